@@ -1,0 +1,1 @@
+"""Bookkeeping for paged state. Holds no tensors."""

@@ -1,0 +1,116 @@
+"""A pool of reference-counted pages, and the sequences laid over them."""
+
+from array import array
+
+from msgspec import Struct
+
+# Rows that pad a captured batch write here, so it is never handed out.
+PADDING_PAGE = 0
+
+
+class Span(Struct, array_like=True, gc=False):
+    """One sequence's share of a step: `length` new tokens after `past` cached ones."""
+
+    resource: str
+    # Packed int32: the pages that hold the past and the new tokens.
+    pages: bytes
+    past: int
+    length: int
+    position: int
+    # Per axis, each new token's position relative to `position`. None counts up from it.
+    offsets: list[list[int]] | None = None
+
+
+class PagePool:
+    """Pages 1 to `total`."""
+
+    fixed_size = False
+
+    def __init__(self, name: str, total: int, page_size: int, max_length: int) -> None:
+        self.name = name
+        self.total = total
+        self.page_size = page_size
+        self.max_length = min(max_length, total * page_size)
+        # Last in, first out, so that lazily mapped memory stays small.
+        self._free = list(range(total, PADDING_PAGE, -1))
+        self._references = [0] * (total + 1)
+
+    @property
+    def used(self) -> int:
+        return self.total - len(self._free)
+
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def take(self, count: int) -> list[int] | None:
+        """`count` pages, or None when there are not that many."""
+        if count > len(self._free):
+            return None
+        pages = [self._free.pop() for _ in range(count)]
+        for page in pages:
+            self._references[page] = 1
+        return pages
+
+    def share(self, pages: "array[int]") -> None:
+        for page in pages:
+            self._references[page] += 1
+
+    def give_back(self, pages: "array[int]") -> None:
+        for page in reversed(pages):
+            self._references[page] -= 1
+            if not self._references[page]:
+                self._free.append(page)
+
+
+class SlotPool(PagePool):
+    """Fixed-size state. A sequence has length 1 once it holds its slot.
+
+    Slots count as pages of two tokens. They are thus never full, so a fork copies and never shares.
+    """
+
+    fixed_size = True
+
+    def __init__(self, name: str, total: int) -> None:
+        super().__init__(name, total, page_size=2, max_length=1)
+
+
+class PageTable:
+    """One sequence: its pages, its committed length and its next position."""
+
+    __slots__ = ("length", "pages", "pool", "position")
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.pages = array("i")
+        self.length = 0
+        self.position = 0
+
+    @property
+    def room(self) -> int:
+        return len(self.pages) * self.pool.page_size
+
+    def grow(self, length: int) -> bool:
+        """Make room for `length` tokens in all. Takes nothing when the pool is short."""
+        pages = self.pool.take(max(0, self.pool.pages_for(length) - len(self.pages)))
+        self.pages.extend(pages or ())
+        return pages is not None
+
+    def covering(self, length: int) -> bytes:
+        """The pages that hold the first `length` tokens, as packed int32."""
+        return self.pages[: self.pool.pages_for(length)].tobytes()
+
+    def inherit(self, source: "PageTable") -> None:
+        """Share the source's full pages. A partial last page is for the caller to add and copy."""
+        self.pages = source.pages[: source.length // self.pool.page_size]
+        self.pool.share(self.pages)
+        self.length, self.position = source.length, source.position
+
+    def trim(self) -> None:
+        """Return the pages past the committed length."""
+        kept = self.pool.pages_for(self.length)
+        self.pool.give_back(self.pages[kept:])
+        del self.pages[kept:]
+
+    def clear(self) -> None:
+        self.length = self.position = 0
+        self.trim()

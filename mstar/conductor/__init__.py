@@ -1,0 +1,1 @@
+"""Admission, request programs and supervision, all on one asyncio loop."""

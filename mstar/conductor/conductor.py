@@ -1,0 +1,207 @@
+"""Owns the workers and the requests that run on them."""
+
+import asyncio
+import itertools
+import logging
+import os
+from collections import defaultdict, deque
+from pathlib import Path
+from typing import Any
+
+from mstar.conductor.run import Run
+from mstar.conductor.supervisor import Supervisor
+from mstar.deployment import Deployment, WorkerSpec
+from mstar.errors import RequestError, StartupError
+from mstar.graph import Prompt
+from mstar.transport import messages as wire
+from mstar.transport.arena import create_segment
+from mstar.transport.codec import BFloat16, Codec, HostArray
+from mstar.transport.mailbox import Mailbox
+from mstar.transport.messages import CONDUCTOR
+
+log = logging.getLogger(__name__)
+
+
+def _refuse(value: Any) -> HostArray:
+    raise TypeError(f"a {type(value).__name__} cannot be sent to a worker")
+
+
+def _as_numpy(array: HostArray) -> Any:
+    return array.to_float32() if isinstance(array, BFloat16) else array
+
+
+class Conductor:
+    def __init__(self, deployment: Deployment, folder: Path) -> None:
+        self._deployment = deployment
+        self._folder = folder
+        self._ranks = deployment.placement.ranks
+        self._loop = asyncio.get_running_loop()
+        self._segments = {rank: create_segment() for rank in (CONDUCTOR, *self._ranks)}
+        self._mailbox = Mailbox(
+            folder, CONDUCTOR, Codec(CONDUCTOR, self._segments, _refuse, _as_numpy)
+        )
+        self._numbers = itertools.count()
+        self._flush_scheduled = False
+        self._closed = False
+        self._ready: dict[int, wire.Ready] = {}
+        self._settled = asyncio.Event()
+        self._quiesced: dict[int, dict[int, wire.Quiesced]] = {}
+        self._stats_waiters: dict[int, deque[asyncio.Future[wire.WorkerStats]]] = defaultdict(deque)
+        self.supervisor = Supervisor(self._break_down)
+        self.waiting: dict[int, Run] = {}
+        # Running, or draining until every worker has let go.
+        self.admitted: dict[int, Run] = {}
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+
+    @property
+    def running(self) -> int:
+        return len(self.admitted) - len(self._quiesced)
+
+    @property
+    def is_full(self) -> bool:
+        return self.running + len(self.waiting) >= self._deployment.config.max_concurrent_requests
+
+    def spawn_workers(self) -> None:
+        self._loop.add_reader(self._mailbox.fileno(), self._read_mail)
+        self._read_mail()
+        checkpoint = self._deployment.model.checkpoint
+        for rank in self._ranks:
+            spec = WorkerSpec(
+                rank=rank,
+                config=self._deployment.config,
+                checkpoint_folder=str(checkpoint.folder),
+                random_weights=checkpoint.random,
+                socket_folder=str(self._folder),
+                segments=self._segments,
+                log_level=log.getEffectiveLevel(),
+            )
+            self.supervisor.spawn(spec, len(self._ranks))
+
+    async def wait_until_ready(self) -> None:
+        await self._settled.wait()
+        if self.failure:
+            raise StartupError(self.failure)
+        capacity = self._deployment.model.capacity
+        for ready in self._ready.values():
+            for cache, tokens in ready.capacity.items():
+                capacity[cache] = min(tokens, capacity.get(cache, tokens))
+
+    def submit(self, prompt: Prompt, seed: int, output_modalities: list[str]) -> Run:
+        if self.failure:
+            raise RequestError(self.failure, 503)
+        number = next(self._numbers)
+        run = Run(
+            number, self._deployment, prompt, seed, output_modalities, self._post, self._tear_down
+        )
+        self.waiting[number] = run
+        self._admit()
+        return run
+
+    async def worker_stats(self) -> dict[int, wire.WorkerStats]:
+        if self.failure:
+            raise RequestError(self.failure, 503)
+        futures = [self._loop.create_future() for _ in self._ranks]
+        for rank, future in zip(self._ranks, futures, strict=True):
+            self._stats_waiters[rank].append(future)
+            self._post(rank, wire.AskStats())
+        return dict(zip(self._ranks, await asyncio.gather(*futures), strict=True))
+
+    async def close(self) -> None:
+        self._fail_everything("the server is shutting down")
+        self._closed = True
+        self._loop.remove_reader(self._mailbox.fileno())
+        await self.supervisor.stop()
+        self._mailbox.close()
+        for descriptor in self._segments.values():
+            os.close(descriptor)
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.admitted) < self._deployment.config.max_concurrent_requests:
+            run = self.waiting.pop(next(iter(self.waiting)))
+            self.admitted[run.number] = run
+            run.start()
+
+    def _tear_down(self, run: Run) -> None:
+        """Every request ends here, however it ended: Cancel, Quiesced from all, then Release."""
+        if self.waiting.pop(run.number, None) or self.failure:
+            return
+        self._quiesced[run.number] = {}
+        for rank in run.ranks:
+            self._post(rank, wire.Cancel(run.number))
+        self._release_if_quiet(run)
+
+    def _release_if_quiet(self, run: Run) -> None:
+        replies = self._quiesced[run.number]
+        if len(replies) < len(run.ranks):
+            return
+        for rank in run.ranks:
+            frames = {peer: reply.last_frames.get(rank, 0) for peer, reply in replies.items()}
+            self._post(rank, wire.Release(run.number, frames))
+        del self._quiesced[run.number], self.admitted[run.number]
+        self._admit()
+
+    def _post(self, rank: int, message: wire.Message) -> None:
+        self._mailbox.post(rank, message)
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
+            self._loop.call_soon(self._send_mail)
+
+    def _send_mail(self) -> None:
+        self._flush_scheduled = False
+        if self._closed:
+            return
+        for message, error in self._mailbox.flush():
+            if run := self.admitted.get(getattr(message, "request", -1)):
+                run.end(RequestError(f"the model failed: {error}"))
+
+    def _read_mail(self) -> None:
+        for rank, message in self._mailbox.receive():
+            if self.failure:
+                continue
+            match message:
+                case wire.Items() | wire.Deliver() | wire.Failed():
+                    if run := self.admitted.get(message.request):
+                        run.receive(message)
+                case wire.Quiesced(request):
+                    self._quiesced[request][rank] = message
+                    self._release_if_quiet(self.admitted[request])
+                case wire.WorkerStats():
+                    if not (future := self._stats_waiters[rank].popleft()).done():
+                        future.set_result(message)
+                case _:
+                    self._follow_startup(rank, message)
+        # Acknowledges any tensors that were pulled.
+        self._send_mail()
+
+    def _follow_startup(self, rank: int, message: wire.Message) -> None:
+        match message:
+            case wire.Progress(text):
+                log.info("Worker %d: %s", rank, text)
+            case wire.CannotStart(reason):
+                self._fail_everything(f"worker {rank}: {reason}")
+            case wire.Ready(device, capacity):
+                sizes = "".join(
+                    f"; {name} holds {n} tokens a sequence" for name, n in capacity.items()
+                )
+                log.info("Worker %d: ready on %s%s", rank, device, sizes)
+                self._ready[rank] = message
+                if len(self._ready) == len(self._ranks):
+                    self._settled.set()
+
+    def _break_down(self, reason: str) -> None:
+        log.error("The engine cannot go on: %s", reason)
+        self._fail_everything(reason)
+
+    def _fail_everything(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        for run in [*self.waiting.values(), *self.admitted.values()]:
+            run.end(RequestError(self.failure, 503))
+        for waiters in self._stats_waiters.values():
+            while waiters:
+                if not (future := waiters.pop()).done():
+                    future.set_exception(RequestError(self.failure, 503))
+        self.admitted.clear()
+        self._quiesced.clear()
+        self._settled.set()
+        self.failed.set()

@@ -1,0 +1,47 @@
+"""Tokens to text, piece by piece."""
+
+from tokenizers.decoders import DecodeStream
+
+from mstar.graph import Tokenizer
+
+
+class Detokenizer:
+    """The pieces join to the whole decode, cut before the first stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_strings: list[str]) -> None:
+        self._tokenizer = tokenizer
+        self._stop_strings = stop_strings
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._ids: list[int] = []
+        self._decoded_length = 0
+        self._undecoded = False
+        # Text that may yet turn out to begin a stop string.
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        self._ids.append(token)
+        piece = self._stream.step(self._tokenizer.backend, token)
+        self._undecoded = piece is None
+        if not piece:
+            return ""
+        self._decoded_length += len(piece)
+        return self._release(piece) if self._stop_strings else piece
+
+    def finish(self) -> str:
+        """What was held back, including a character that the last token left incomplete."""
+        if self.stopped:
+            return ""
+        tail = self._tokenizer.decode(self._ids)[self._decoded_length :] if self._undecoded else ""
+        return self._release(tail) + self._held
+
+    def _release(self, piece: str) -> str:
+        text, self._held = self._held + piece, ""
+        if found := [at for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop_strings):
+                self._held = text[start:]
+                return text[:start]
+        return text

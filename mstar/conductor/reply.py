@@ -1,0 +1,96 @@
+"""Turns a run's outputs into the chunks that its client reads."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from mstar.conductor.detokenizer import Detokenizer
+from mstar.conductor.run import Output, Run
+from mstar.graph import Model
+from mstar.media.encode import encode_item
+from mstar.protocol import Chunk, Usage
+from mstar.transport import messages as wire
+
+
+class Reply:
+    """Text that piled up while the reader was busy goes out as one chunk."""
+
+    def __init__(self, run: Run, model: Model, stop_strings: list[str], detokenize: bool) -> None:
+        self._run = run
+        self._model = model
+        self._stop_strings = stop_strings
+        self._detokenize = detokenize
+        self._detokenizers: dict[Output, Detokenizer] = {}
+        self._usage = Usage(run.prompt.prompt_tokens)
+
+    async def chunks(self) -> AsyncGenerator[Chunk]:
+        """Closing the generator early aborts the request."""
+        run = self._run
+        try:
+            while True:
+                await run.changed.wait()
+                run.changed.clear()
+                chunks = []
+                for output in list(run.outputs):
+                    if output.unread and output.modality == "text":
+                        chunks += self._read_text(output)
+                    while output.unread:
+                        chunks += await self._read_media(output)
+                last = run.ended and not any(output.unread for output in run.outputs)
+                if last and not run.error:
+                    chunks = chunks or [Chunk(run.request.output_modalities[0])]
+                    self._conclude(chunks[-1])
+                for chunk in chunks:
+                    yield chunk
+                if last and run.error:
+                    raise run.error
+                if last:
+                    return
+        finally:
+            run.abort()
+
+    def _conclude(self, chunk: Chunk) -> None:
+        ends = [output.end for output in self._run.outputs if output.end]
+        chunk.finish_reason = "length" if any(end.reason == "length" for end in ends) else "stop"
+        stop_tokens = [end.stop_token for end in ends if end.stop_token is not None]
+        chunk.stop_token = stop_tokens[0] if stop_tokens else None
+        self._usage.completion_tokens += len(stop_tokens)
+        chunk.usage = self._usage
+
+    def _read_text(self, output: Output) -> list[Chunk]:
+        chunk, pieces = Chunk("text"), []
+        while output.unread:
+            items = output.unread.popleft()
+            for index, item in enumerate(items.items):
+                if isinstance(item, str):
+                    pieces.append(item)
+                    continue
+                chunk.token_ids.append(item)
+                if items.logprobs:
+                    chunk.logprobs.append(items.logprobs[index])
+                if self._detokenize:
+                    detokenizer = self._detokenizer(output)
+                    pieces.append(detokenizer.push(item))
+                    if detokenizer.stopped:
+                        output.unread.clear()
+                        self._run.close_output(output, wire.End("stop"))
+                        break
+        if output.end and output in self._detokenizers:
+            pieces.append(self._detokenizers.pop(output).finish())
+        self._usage.completion_tokens += len(chunk.token_ids)
+        chunk.data = "".join(pieces).encode()
+        return [chunk] if chunk.data or chunk.token_ids else []
+
+    def _detokenizer(self, output: Output) -> Detokenizer:
+        if output not in self._detokenizers:
+            self._detokenizers[output] = Detokenizer(self._model.tokenizer, self._stop_strings)
+        return self._detokenizers[output]
+
+    async def _read_media(self, output: Output) -> list[Chunk]:
+        chunks = []
+        for item in output.unread.popleft().items:
+            arguments = (output.modality, item, output.sample_rate)
+            if output.modality == "image":
+                chunks.append(await asyncio.to_thread(encode_item, *arguments))
+            else:
+                chunks.append(encode_item(*arguments))
+        return chunks

@@ -1,0 +1,205 @@
+"""One request inside the conductor: its program, its outputs and its live input."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mstar.deployment import Deployment
+from mstar.errors import Aborted, RequestError
+from mstar.graph import Attention, Prompt, Ref, Request, Stream
+from mstar.graph.request import CURRENT
+from mstar.transport import messages as wire
+from mstar.transport.messages import CONDUCTOR
+from mstar.transport.streams import Inlet, Outlet
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Output:
+    modality: str
+    sample_rate: int | None
+    end: wire.End | None = None
+    # What has arrived and the client has not read yet.
+    unread: deque[wire.Items] = field(default_factory=deque)
+
+
+class Run:
+    """Ends when the program has returned and all its outputs have ended, or at a failure."""
+
+    def __init__(
+        self,
+        number: int,
+        deployment: Deployment,
+        prompt: Prompt,
+        seed: int,
+        output_modalities: list[str],
+        post: Callable[[int, wire.Message], None],
+        on_end: Callable[["Run"], None],
+    ) -> None:
+        model = deployment.model
+        self.number = number
+        self.prompt = prompt
+        self.outputs: list[Output] = []
+        # The workers that know of this request, and so take part in its teardown.
+        self.ranks: set[int] = set()
+        self.ended = False
+        self.error: RequestError | None = None
+        self.changed = asyncio.Event()
+        self.on_end = [on_end]
+        self.rank_of = deployment.placement.rank_of
+        self._model = model
+        self._post = post
+        self._loop = asyncio.get_running_loop()
+        self._program: asyncio.Task[None] | None = None
+        self._program_returned = False
+        self._flush_scheduled = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._values: dict[int, asyncio.Future[Any]] = {}
+        self._dropped_values: set[int] = set()
+        self._readers: dict[int, list[Output]] = {}
+        self._inlets: dict[int, Inlet] = {}
+        self._outlets: dict[int, Outlet] = {}
+        states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
+        self.request = Request(self, seed, output_modalities, states, model.client_streams)
+
+    def start(self) -> None:
+        self._program = self._loop.create_task(self._run_program())
+
+    def expire_after(self, seconds: float, reason: str) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, self.end, RequestError(reason, 504))
+
+    def end(self, error: RequestError | None = None) -> None:
+        if self.ended:
+            return
+        self.ended, self.error = True, error
+        for pending in (self._program, self._timer, *self._values.values()):
+            if pending:
+                pending.cancel()
+        self._values.clear()
+        self._outlets.clear()
+        self.changed.set()
+        while self.on_end:
+            self.on_end.pop()(self)
+
+    def abort(self) -> None:
+        self.end(Aborted())
+
+    def close_output(self, output: Output, end: wire.End) -> None:
+        output.end = end
+        self._end_if_complete()
+
+    def write(self, stream: Stream, items: list[Any], end: wire.End | None = None) -> None:
+        """Add to a stream whose producer is the conductor."""
+        index = stream.next_index
+        stream.next_index += len(items)
+        self._outlet(stream.id).put(wire.Items(self.number, stream.id, index, items, None, end))
+
+    def receive(self, message: wire.Deliver | wire.Items | wire.Failed) -> None:
+        if self.ended:
+            return
+        if isinstance(message, wire.Items):
+            for items in self._inlets[message.stream].accept(message):
+                self._deliver(self._readers[message.stream], items)
+        elif isinstance(message, wire.Deliver):
+            self._future_of(message.value).set_result(message.data)
+            if message.value in self._dropped_values:
+                self._dropped_values.remove(message.value)
+                del self._values[message.value]
+        else:
+            self.end(RequestError(message.reason, message.status))
+
+    def expect_value(self, value: int) -> Awaitable[Any]:
+        return asyncio.shield(self._future_of(value))
+
+    def add_output(self, modality: str, source: Any, sample_rate: int | None) -> None:
+        output = Output(modality, sample_rate)
+        self.outputs.append(output)
+
+        def deliver_whole(value: Any) -> None:
+            self._deliver([output], wire.Items(self.number, 0, 0, [value], None, wire.End("stop")))
+
+        if isinstance(source, Stream):
+            self._readers.setdefault(source.id, []).append(output)
+            self._inlets.setdefault(source.id, Inlet())
+        elif isinstance(source, Ref):
+            self._future_of(source.id).add_done_callback(
+                lambda future: None if future.cancelled() else deliver_whole(future.result())
+            )
+        else:
+            deliver_whole(source)
+
+    def flush_soon(self) -> None:
+        # A handle's finaliser calls this, from whichever thread the collector runs in.
+        if not (self._flush_scheduled or self.ended or self._loop.is_closed()):
+            self._flush_scheduled = True
+            self._loop.call_soon_threadsafe(self._flush)
+
+    async def _run_program(self) -> None:
+        CURRENT.set(self.request)
+        try:
+            await self._model.run(self.request, self.prompt)
+        except RequestError as error:
+            self.end(error)
+        except Exception as error:
+            log.exception("A request program failed")
+            self.end(RequestError(f"the model failed: {type(error).__name__}: {error}"))
+        else:
+            self._program_returned = True
+            unended = self.request._unended_streams()
+            self._flush()
+            for stream in unended:
+                self.write(stream, [], wire.End("stop"))
+            self._end_if_complete()
+
+    def _flush(self) -> None:
+        self._flush_scheduled = False
+        if self.ended:
+            return
+        by_rank = self.request._take_operations()
+        own = by_rank.pop(CONDUCTOR, [])
+        for rank, operations in by_rank.items():
+            self.ranks.add(rank)
+            self._post(rank, wire.Submit(self.number, operations))
+        for operation in own:
+            if isinstance(operation, wire.RouteStream):
+                self._outlet(operation.stream).route(operation.ranks)
+            elif isinstance(operation, wire.DropValue) and not self.ended:
+                if self._future_of(operation.value).done():
+                    del self._values[operation.value]
+                else:
+                    self._dropped_values.add(operation.value)
+
+    def _future_of(self, value: int) -> asyncio.Future[Any]:
+        if value not in self._values:
+            self._values[value] = self._loop.create_future()
+        return self._values[value]
+
+    def _outlet(self, stream: int) -> Outlet:
+        if stream not in self._outlets:
+            self._outlets[stream] = Outlet(self._send_items)
+        return self._outlets[stream]
+
+    def _send_items(self, rank: int, items: wire.Items) -> None:
+        if rank == CONDUCTOR:
+            self.receive(items)
+        elif not self.ended:
+            self._post(rank, items)
+
+    def _deliver(self, outputs: list[Output], items: wire.Items) -> None:
+        for output in outputs:
+            if output.end is None:
+                output.unread.append(items)
+                output.end = items.end
+        self.changed.set()
+        if items.end:
+            self._end_if_complete()
+
+    def _end_if_complete(self) -> None:
+        if self._program_returned and all(output.end for output in self.outputs):
+            self.end()

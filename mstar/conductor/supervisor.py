@@ -1,0 +1,69 @@
+"""Starts the worker processes, notices when one dies, and stops them."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from mstar.deployment import WorkerSpec
+
+
+class Supervisor:
+    """Each worker shares a socket pair with us. Either side's death closes it for the other."""
+
+    def __init__(self, on_death: Callable[[str], None]) -> None:
+        self._on_death = on_death
+        self._loop = asyncio.get_running_loop()
+        self._lifelines: list[socket.socket] = []
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def spawn(self, spec: WorkerSpec, workers: int) -> None:
+        spec_path = Path(spec.socket_folder) / f"worker-{spec.rank}.spec"
+        spec_path.write_bytes(msgspec.msgpack.encode(spec))
+        threads = max(1, len(os.sched_getaffinity(0)) // workers)
+        environment = {"OMP_NUM_THREADS": str(threads)} | os.environ
+        environment.pop("MSTAR_API_KEY", None)
+        # Under Triton this process is no ordinary interpreter, so the launcher names one.
+        python = os.environ.get("MSTAR_PYTHON", sys.executable)
+        ours, theirs = socket.socketpair()
+        self._lifelines.append(ours)
+        with theirs:
+            self.processes[spec.rank] = subprocess.Popen(
+                [python, "-P", "-m", "mstar.worker", spec_path, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno(), *spec.segments.values()],
+                # Ctrl-C goes to the frontend alone, which then stops the workers in order.
+                start_new_session=True,
+            )
+        self._loop.add_reader(ours, self._report_death, spec.rank, ours)
+
+    async def stop(self) -> None:
+        for lifeline in self._lifelines:
+            self._loop.remove_reader(lifeline)
+        for process in self.processes.values():
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        for process in self.processes.values():
+            await asyncio.to_thread(process.wait)
+        while self._lifelines:
+            self._lifelines.pop().close()
+
+    def _report_death(self, rank: int, lifeline: socket.socket) -> None:
+        self._loop.remove_reader(lifeline)
+        try:
+            # Descriptors close a moment before the exit status is ready.
+            code = self.processes[rank].wait(0.1)
+        except subprocess.TimeoutExpired:
+            cause = "exited"
+        else:
+            cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        self._on_death(f"worker {rank} {cause}")

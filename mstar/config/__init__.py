@@ -1,0 +1,1 @@
+"""Strict YAML configs and the placement of nodes on ranks."""

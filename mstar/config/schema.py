@@ -1,0 +1,85 @@
+"""The keys of a config file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from msgspec import Meta, Struct, field
+
+from mstar.config.strict import convert
+from mstar.errors import ConfigError
+
+Positive = Annotated[int, Meta(ge=1)]
+Index = Annotated[int, Meta(ge=0)]
+
+
+class NodeGroup(Struct):
+    node_names: Annotated[list[str], Meta(min_length=1)]
+    ranks: Annotated[list[Index], Meta(min_length=1)]
+    graph_walks: Annotated[list[str], Meta(min_length=1)] | None = None
+
+
+class EngineConfig(Struct, kw_only=True):
+    model: str
+    weights: str | None = None
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    max_seq_len: Positive | None = None
+    max_concurrent_requests: Positive = 512
+    max_batch_tokens: Positive | None = None
+    cuda_graphs: bool = True
+    node_groups: list[NodeGroup] = field(default_factory=list)
+    rank_devices: dict[Index, Index] = field(default_factory=dict)
+    resources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def device_of(self, rank: int) -> int:
+        return self.rank_devices.get(rank, rank)
+
+
+class CacheSettings(Struct):
+    max_num_pages: Positive | None = None
+    page_size: Positive = 16
+    max_seq_len: Positive | None = None
+
+
+class SlotSettings(Struct):
+    max_num_slots: Positive | None = None
+
+
+class AttentionSettings(Struct):
+    backend: Literal["auto", "flashinfer", "dense"] = "auto"
+    flashinfer_backend: Literal["fa2", "fa3"] = "fa2"
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would ignore a setting silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"line {key.start_mark.line + 1}: {key.value!r} is set twice")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse_config(data: Any) -> EngineConfig:
+    """Check a mapping with the keys of a config file."""
+    if not isinstance(data, dict):
+        raise ConfigError("a config is a mapping with at least the key 'model'")
+    if "kv_cache" in data:
+        raise ConfigError("move the top-level 'kv_cache' block under 'resources'")
+    return convert(data, EngineConfig, ConfigError)
+
+
+def load_config(path: str | Path) -> EngineConfig:
+    """Read and check a YAML config file."""
+    try:
+        with Path(path).open("rb") as file:
+            return parse_config(yaml.load(file, _UniqueKeyLoader))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ConfigError) as error:
+        raise ConfigError(f"{path}: {error}") from None

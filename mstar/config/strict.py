@@ -1,0 +1,60 @@
+"""Conversion of untrusted mappings to typed structs, with help for misspelt keys."""
+
+import difflib
+import functools
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+T = TypeVar("T")
+
+_type_info = functools.cache(inspect.type_info)
+
+
+def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """A sentence that rejects `name` and offers the nearest of `known`."""
+    choices = sorted(known)
+    shown = repr(name)[:80]
+    if nearest := difflib.get_close_matches(str(name)[:80], choices, n=1, cutoff=0.5):
+        return f"unknown {kind} {shown}; did you mean {nearest[0]!r}?"
+    return f"unknown {kind} {shown}; the choices are: {', '.join(choices) or 'none'}"
+
+
+def convert(data: Any, target: type[T], error: type[Exception], where: str = "") -> T:
+    """Return `data` as a `target`, or raise `error` naming the first fault and its place."""
+    if fault := _find_unknown_key(data, _type_info(target), where):
+        raise error(fault)
+    try:
+        return msgspec.convert(data, target)
+    except msgspec.ValidationError as invalid:
+        fault, _, path = str(invalid).partition(" - at `$")
+        raise error(_located(f"{where}{path.rstrip('`')}", fault)) from None
+
+
+def _located(path: str, fault: str) -> str:
+    return f"{path.lstrip('.')}: {fault}" if path else fault
+
+
+def _find_unknown_key(data: Any, expected: inspect.Type, path: str) -> str | None:
+    children: list[tuple[Any, inspect.Type, str]] = []
+    if isinstance(expected, inspect.StructType) and isinstance(data, dict):
+        if expected.tag_field and data.get(expected.tag_field) != expected.tag:
+            return None
+        fields = {field.encode_name: field.type for field in expected.fields}
+        for key, value in data.items():
+            if key in fields:
+                children.append((value, fields[key], f"{path}.{key}"))
+            elif key != expected.tag_field:
+                return _located(path, describe_unknown("key", key, fields))
+    elif isinstance(expected, inspect.UnionType):
+        children = [(data, member, path) for member in expected.types]
+    elif isinstance(expected, inspect.ListType) and isinstance(data, list):
+        item_type = expected.item_type
+        children = [
+            (item, item_type, f"{path}[{index}]")
+            for index, item in enumerate(data)
+            if isinstance(item, dict)
+        ]
+    return next(filter(None, (_find_unknown_key(*child) for child in children)), None)

@@ -1,0 +1,31 @@
+"""The failures that mstar reports to clients and operators."""
+
+
+class RequestError(Exception):
+    """One request failed. `status` is the HTTP status that fits the cause."""
+
+    def __init__(self, message: str, status: int = 500) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class BadRequest(RequestError):
+    """The client sent something that cannot be served."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 400)
+
+
+class Aborted(RequestError):
+    """The client gave up."""
+
+    def __init__(self) -> None:
+        super().__init__("the request was aborted", 499)
+
+
+class StartupError(Exception):
+    """The engine or a frontend cannot start. The message says what to change."""
+
+
+class ConfigError(StartupError):
+    """The config is invalid."""

@@ -1,0 +1,49 @@
+"""The model author's API. It imports no torch: tensors appear only in a node's module."""
+
+from mstar.errors import BadRequest, ConfigError, StartupError
+from mstar.graph.checkpoint import Checkpoint
+from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
+from mstar.graph.model import Model, Prompt
+from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
+from mstar.graph.options import Options, TextOptions
+from mstar.graph.request import Request
+from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlots
+from mstar.graph.text import TextModel, TextPrompt
+from mstar.graph.tokenizer import Tokenizer, write_toy_tokenizer
+from mstar.protocol import GenerateRequest, Media, Message
+from mstar.transport.messages import Sampling
+
+__all__ = [
+    "Attention",
+    "BadRequest",
+    "Checkpoint",
+    "ConfigError",
+    "ContextCache",
+    "GenerateRequest",
+    "Media",
+    "Message",
+    "Model",
+    "Node",
+    "Options",
+    "PagedCache",
+    "Prompt",
+    "Ref",
+    "Request",
+    "Sampling",
+    "Segment",
+    "Sequence",
+    "Splice",
+    "StartupError",
+    "StateSlots",
+    "Stream",
+    "TextModel",
+    "TextOptions",
+    "TextPrompt",
+    "TokenNode",
+    "TokenWalk",
+    "Tokenizer",
+    "Walk",
+    "Window",
+    "Windows",
+    "write_toy_tokenizer",
+]

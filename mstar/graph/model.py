@@ -1,0 +1,113 @@
+"""The base class of every model family."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from mstar.errors import BadRequest, ConfigError
+from mstar.graph.checkpoint import Checkpoint
+from mstar.graph.nodes import Node
+from mstar.graph.options import Options
+from mstar.graph.request import Request
+from mstar.graph.resources import Attention, Resource
+from mstar.graph.tokenizer import Tokenizer
+from mstar.protocol import GenerateRequest, Media
+
+
+@dataclass(kw_only=True)
+class Prompt:
+    """What `prepare` hands to `run`. A model adds its own fields by subclassing."""
+
+    prompt_tokens: int = 0
+
+
+class NoSettings(Struct):
+    pass
+
+
+class Model:
+    """A family declares its nodes in `declare`, reads a request in `prepare` and runs it in `run`.
+
+    The conductor and each worker construct it, so `declare` must be quick and hold no tensors.
+    """
+
+    default_weights: ClassVar[str | None] = None
+    input_modalities: ClassVar[tuple[str, ...]] = ("text",)
+    output_modalities: ClassVar[tuple[str, ...]] = ("text",)
+    # The API surfaces beyond /generate: "chat", "completions", "transcription".
+    tasks: ClassVar[tuple[str, ...]] = ()
+    client_streams: ClassVar[tuple[str, ...]] = ()
+    options_type: ClassVar[type[Options]] = Options
+    # The keys that a config's `model_kwargs` may set.
+    settings_type: ClassVar[type[Struct]] = NoSettings
+
+    def __init__(self, checkpoint: Checkpoint, settings: Any) -> None:
+        self.checkpoint = checkpoint
+        self.settings = settings
+        # Per modality, the text that stands for one file in a raw prompt.
+        self.placeholders: dict[str, str] = {}
+        # Per cache, the most tokens that one sequence can hold. Known once the workers are up.
+        self.capacity: dict[str, int] = {}
+        self.declare()
+
+    @classmethod
+    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
+        """Write the files that `--weights random` (published sizes) or `tiny` needs."""
+        raise ConfigError(f"{cls.__name__} has no built-in sizes; give it real weights")
+
+    def declare(self) -> None:
+        """Assign each `Node` to an attribute."""
+        raise NotImplementedError
+
+    def warm_up(self) -> None:
+        """Load what `prepare` needs. Runs in the conductor while the workers start."""
+        if "text" in self.output_modalities and self.checkpoint.has("tokenizer.json"):
+            self.tokenizer.encode("warm")
+
+    def prepare(self, request: GenerateRequest, options: Any) -> Prompt:
+        """Decode, tokenize and check a request. Runs in a thread pool; raises `BadRequest`."""
+        raise NotImplementedError
+
+    def prepare_input(self, stream: str, part: str | Media) -> list[Any]:
+        """Turn a piece of live input into items of a client stream. Runs in the same pool."""
+        raise NotImplementedError
+
+    async def run(self, request: Request, prompt: Any) -> None:
+        """Enqueue the request's calls and name its outputs."""
+        raise NotImplementedError
+
+    def output_budget(self, cache: str, prompt_tokens: int, asked: int | None) -> int:
+        """How many tokens may follow the prompt. A length that the client chose is never cut."""
+        capacity = self.capacity[cache]
+        room = capacity - prompt_tokens
+        if room < 1:
+            raise BadRequest(
+                f"the prompt has {prompt_tokens} tokens, and prompt and output together "
+                f"may have {capacity}"
+            )
+        if asked is not None and asked > room:
+            raise BadRequest(
+                f"{prompt_tokens} prompt tokens and {asked} output tokens exceed the limit of "
+                f"{capacity}; ask for at most {room}"
+            )
+        return asked or room
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.checkpoint)
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in vars(self).values() if isinstance(node, Node)}
+
+    @cached_property
+    def resources(self) -> dict[str, Resource]:
+        return {r.name: r for node in self.nodes.values() for r in resources_of(node)}
+
+
+def resources_of(node: Node) -> list[Resource]:
+    """A node's declared resources, and the caches that its attention reads."""
+    caches = [r.cache for r in node.resources if isinstance(r, Attention) and r.cache]
+    return list(dict.fromkeys([*caches, *node.resources]))

@@ -1,0 +1,184 @@
+"""Nodes and their walks: the three verbs of a request program are call, `loop` and `map`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
+from mstar.graph.request import Invocation, current_request
+from mstar.graph.resources import Resource
+from mstar.transport.messages import Sampling
+
+
+class Node:
+    """One component of a model.
+
+    `build` runs in each worker that hosts the node. It gets a `mstar.layers.Weights` and returns
+    the module whose methods the walks name. `max_batch` caps the rows of a tensor walk's step on a
+    GPU, and `max_cpu_batch` on a CPU, where a large batch only makes everyone wait.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[Any], Any],
+        resources: Collection[Resource] = (),
+        *,
+        max_batch: int = 64,
+        max_cpu_batch: int | None = None,
+    ) -> None:
+        self.name = name
+        self.build = build
+        self.resources = tuple(resources)
+        self.max_batch = max_batch
+        self.max_cpu_batch = max_cpu_batch or max_batch
+        self.walk_names: list[str] = []
+
+    def walk(self, name: str, forward: str | None = None) -> Walk:
+        """Declare a tensor walk. Configs place it by `name`; it runs the method `forward`."""
+        self._declare(name)
+        return Walk(self.name, name, forward or name)
+
+    def _declare(self, walk: str) -> None:
+        if walk not in self.walk_names:
+            self.walk_names.append(walk)
+
+
+class TokenNode(Node):
+    """A node that reads tokens and samples the next one.
+
+    Its module has `forward(batch)`, giving each token's hidden state, and `logits(hidden)`.
+    `masks` names sets of banned tokens for `Sampling.mask`. On a GPU, steps of one token per row
+    and no other input run as CUDA graphs, unless `capture` is off.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[Any], Any],
+        resources: Collection[Resource],
+        *,
+        vocab_size: int,
+        masks: Mapping[str, Collection[int]] | None = None,
+        prefill: str = "prefill",
+        decode: str = "decode",
+        capture: bool = True,
+        max_batch: int = 64,
+    ) -> None:
+        super().__init__(name, build, resources, max_batch=max_batch)
+        self.capture = capture
+        self.vocab_size = vocab_size
+        self.masks = dict(masks or {})
+        self.prefill = self.token_walk(prefill)
+        self.decode = self.token_walk(decode)
+
+    def token_walk(self, name: str) -> TokenWalk:
+        """Declare a further name under which configs can place token calls."""
+        self._declare(name)
+        return TokenWalk(self, name)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Runs one batched method. Inputs are plain data, arrays, references or lists of references."""
+
+    node: str
+    name: str
+    forward: str
+
+    def __call__(
+        self, *state: Sequence | Segment, emit: Stream | None = None, **inputs: Any
+    ) -> Ref:
+        return self._enqueue(state, inputs, emit=emit)
+
+    def loop(
+        self,
+        carry: Any,
+        *state: Sequence | Segment,
+        limit: int | None = None,
+        feed: Stream | Windows | None = None,
+        emit: Stream | None = None,
+        **inputs: Any,
+    ) -> Ref:
+        """Feed each step's result back as `carry`, and return the last.
+
+        Ends after `limit` steps, when the forward reports the row done, or when `feed` runs out.
+        """
+        inputs["carry"] = carry
+        return self._enqueue(state, inputs, repeats=True, limit=limit, feed=feed, emit=emit)
+
+    def map(self, feed: Stream | Windows, *state: Sequence | Segment, **inputs: Any) -> Stream:
+        """Run once per window of `feed`, and stream the results."""
+        results = current_request().stream(self.name)
+        self._enqueue(state, inputs, repeats=True, feed=feed, emit=results)
+        return results
+
+    def _enqueue(
+        self, state: tuple[Sequence | Segment, ...], inputs: dict[str, Any], **rest: Any
+    ) -> Ref:
+        invocation = Invocation(self.node, self.name, self.forward, state, inputs, **rest)
+        return current_request()._enqueue(invocation)
+
+
+@dataclass(frozen=True)
+class TokenWalk:
+    """Appends tokens to the first sequence given, then samples. A node's token walks batch as one.
+
+    Further sequences are contexts or slots. A stop token is returned but never emitted: it ends
+    the stream.
+    """
+
+    node: TokenNode
+    name: str
+
+    def __call__(
+        self,
+        tokens: list[int] | list[int | Ref],
+        *state: Sequence | Segment,
+        sampling: Sampling | None = None,
+        splice: Splice | None = None,
+        emit: Stream | None = None,
+        **inputs: Any,
+    ) -> Ref:
+        """Without `sampling` the tokens are only cached, and the result is None."""
+        return self._enqueue(list(tokens), state, inputs, sampling, splice=splice, emit=emit)
+
+    def loop(
+        self,
+        first: int | Ref,
+        *state: Sequence | Segment,
+        sampling: Sampling,
+        limit: int | None = None,
+        feed: Stream | Windows | None = None,
+        emit: Stream | None = None,
+        **inputs: Any,
+    ) -> Ref:
+        """Sample up to `limit` tokens after `first`, and return the last.
+
+        Also ends at a stop token, when the sequence is full, or when `feed` runs out.
+        """
+        return self._enqueue(
+            [first], state, inputs, sampling, repeats=True, limit=limit, feed=feed, emit=emit
+        )
+
+    def _enqueue(
+        self,
+        tokens: list[int | Ref],
+        state: tuple[Sequence | Segment, ...],
+        inputs: dict[str, Any],
+        sampling: Sampling | None,
+        **rest: Any,
+    ) -> Ref:
+        if not tokens or not state:
+            raise ValueError("a token walk needs at least one token and a sequence")
+        # On a GPU an id outside the embedding table would take the whole worker down.
+        if any(isinstance(t, int) and not 0 <= t < self.node.vocab_size for t in tokens):
+            raise ValueError(f"a token is outside the vocabulary of node {self.node.name!r}")
+        if sampling and sampling.mask is not None and sampling.mask not in self.node.masks:
+            raise ValueError(f"node {self.node.name!r} has no mask {sampling.mask!r}")
+        invocation = Invocation(
+            self.node.name, self.name, None, state, inputs, tokens, sampling, **rest
+        )
+        return current_request()._enqueue(invocation)

@@ -1,0 +1,42 @@
+"""The state and attention that a node declares. A config tunes each by its name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedCache:
+    """Keys and values that grow as a sequence does."""
+
+    name: str
+    layers: int
+    kv_heads: int
+    head_dim: int
+    max_seq_len: int
+    position_axes: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextCache(PagedCache):
+    """Keys and values that one call writes and later calls attend to, as in cross-attention."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSlots:
+    """One float32 tensor of fixed shape per sequence, zero at first."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Attention over `cache`, or within each packed segment when there is no cache."""
+
+    name: str
+    heads: int
+    head_dim: int
+    cache: PagedCache | None = None
+
+
+State = PagedCache | StateSlots
+Resource = State | Attention

@@ -1,0 +1,89 @@
+"""What every model that writes text shares: prompts, sampling defaults and stop tokens."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, TypeVar
+
+from msgspec import Struct
+
+from mstar.errors import BadRequest
+from mstar.graph.model import Model, Prompt
+from mstar.graph.nodes import TokenNode
+from mstar.graph.options import Options, TextOptions
+from mstar.protocol import GenerateRequest
+from mstar.transport.messages import Sampling
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class TextPrompt(Prompt):
+    ids: list[int]
+    sampling: Sampling
+    max_tokens: int
+
+
+class _GenerationConfig(Struct):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+def _first(*values: T | None, otherwise: T) -> T:
+    return next((value for value in values if value is not None), otherwise)
+
+
+class TextModel(Model):
+    options_type: ClassVar[type[Options]] = TextOptions
+
+    def prompt_ids(self, request: GenerateRequest, node: TokenNode, cache: str) -> list[int]:
+        """The request's raw prompt, or its messages in the chat template, as tokens."""
+        limit, raw = self.capacity[cache], request.raw_prompt
+        if isinstance(raw, list):
+            ids = raw
+        elif raw is not None:
+            ids = self.tokenizer.encode(raw, special=True, limit=limit)
+        elif request.text or request.media:
+            typed_parts = len(self.input_modalities) > 1
+            text = self.tokenizer.render_chat(request.messages, typed_parts=typed_parts)
+            ids = self.tokenizer.encode(text, limit=limit)
+        else:
+            ids = []
+        if not ids:
+            raise BadRequest("the prompt is empty")
+        if min(ids) < 0 or max(ids) >= node.vocab_size:
+            raise BadRequest(f"prompt token ids must be between 0 and {node.vocab_size - 1}")
+        return ids
+
+    def sampling(self, options: TextOptions) -> Sampling:
+        """The request's choices over the defaults in the checkpoint's generation config."""
+        defaults = self._generation_config
+        ends = defaults.eos_token_id
+        stop_tokens = set(options.stop_token_ids)
+        if ends is not None and not options.ignore_eos:
+            stop_tokens.update([ends] if isinstance(ends, int) else ends)
+        temperature = _first(defaults.temperature, otherwise=1.0) if defaults.do_sample else 0.0
+        return Sampling(
+            temperature=_first(options.temperature, otherwise=temperature),
+            top_k=max(0, _first(options.top_k, defaults.top_k, otherwise=0)),
+            top_p=_first(options.top_p, defaults.top_p, otherwise=1.0),
+            min_p=_first(options.min_p, defaults.min_p, otherwise=0.0),
+            repetition_penalty=_first(
+                options.repetition_penalty, defaults.repetition_penalty, otherwise=1.0
+            ),
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            stop_tokens=frozenset(stop_tokens),
+            logprobs=options.logprobs,
+        )
+
+    @cached_property
+    def _generation_config(self) -> _GenerationConfig:
+        name = "generation_config.json"
+        return self.checkpoint.read(
+            name if self.checkpoint.has(name) else "config.json", _GenerationConfig
+        )

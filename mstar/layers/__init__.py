@@ -1,0 +1,28 @@
+"""The PyTorch building blocks of a node's module."""
+
+from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.batch import Batch, Step
+from mstar.layers.encoder import EncoderLayer, FeedForward
+from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead
+from mstar.layers.norm import RMSNorm
+from mstar.layers.ops import swiglu
+from mstar.layers.rotary import Rotary, Rotation
+from mstar.layers.weights import Weights
+
+__all__ = [
+    "Batch",
+    "Embedding",
+    "EncoderLayer",
+    "FeedForward",
+    "FusedLinear",
+    "Linear",
+    "OutputHead",
+    "PagedAttention",
+    "RMSNorm",
+    "RaggedAttention",
+    "Rotary",
+    "Rotation",
+    "Step",
+    "Weights",
+    "swiglu",
+]

@@ -1,0 +1,1 @@
+"""Attention behind one interface: FlashInfer on CUDA, and PyTorch SDPA everywhere."""

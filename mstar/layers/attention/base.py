@@ -1,0 +1,76 @@
+"""The attention interface that modules see. Tensors are [tokens, heads, head_dim], rows packed."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from mstar.cache.pages import Span
+from mstar.layers import ops
+from mstar.layers.attention.layout import Layout
+from mstar.layers.norm import RMSNorm
+from mstar.layers.rotary import Rotation
+from mstar.layers.storage import KVStorage
+
+
+class PagedAttention(ABC):
+    """Attention over one cache, already planned for the current step."""
+
+    capturable = False
+    # The new tokens' positions, [axes, tokens].
+    positions: Tensor
+    _write_slots: Tensor
+
+    def __init__(self, storage: KVStorage, heads: int) -> None:
+        self._storage = storage
+        self._heads = heads
+        self._device = storage.tensor.device
+
+    def __call__(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotation: Rotation | None = None,
+        head_norms: tuple[RMSNorm, RMSNorm] | None = None,
+    ) -> Tensor:
+        """Cache `k` and `v`, then attend. `head_norms` apply to `q` and `k` before the rotation."""
+        if rotation is None:
+            if head_norms:
+                raise ValueError("head norms need a rotation")
+            self.write(layer, k, v)
+        else:
+            norms = None
+            if head_norms:
+                norms = ops.HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
+            keys, values = self._storage.flat[layer]
+            q = ops.rotate_and_store(q, k, v, rotation, norms, keys, values, self._write_slots)
+        return self.read(layer, q)
+
+    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
+        ops.store_kv(k, v, *self._storage.flat[layer], self._write_slots)
+
+    @abstractmethod
+    def read(self, layer: int, q: Tensor) -> Tensor:
+        """Attend to what is cached. Returns [tokens, heads * head_dim]."""
+
+    def plan(
+        self, spans: list[Span], query_lengths: list[int], causal: bool, captured: bool
+    ) -> None:
+        """With `captured`, each row has one query and the plan goes into a graph's buffers."""
+        axes = self._storage.cache.position_axes
+        self._plan(Layout(spans, query_lengths, self._storage.page_size, axes), causal, captured)
+
+    @abstractmethod
+    def _plan(self, layout: Layout, causal: bool, captured: bool) -> None: ...
+
+
+class RaggedAttention(ABC):
+    """Full attention within each of several packed segments, with no cache."""
+
+    @abstractmethod
+    def plan(self, lengths: list[int]) -> None: ...
+
+    @abstractmethod
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Returns [tokens, heads * head_dim]."""

@@ -1,0 +1,92 @@
+"""Attention on PyTorch's SDPA. Runs on any device, dtype and head size."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.attention.layout import Layout, boundaries
+from mstar.layers.staging import upload
+
+
+class _Group(NamedTuple):
+    """Rows with equally many queries, which attend in one call."""
+
+    # [rows * queries]: their places among the step's tokens.
+    queries: Tensor
+    # [rows, keys]
+    slots: Tensor
+    # [rows, 1, queries, keys], or None when every query sees every key.
+    visible: Tensor | None
+
+
+class DensePagedAttention(PagedAttention):
+    """All decoding rows form one group, padded to the longest. Each prefill is a group alone."""
+
+    def _plan(self, layout: Layout, causal: bool, captured: bool) -> None:
+        self.positions, self._write_slots = upload(
+            [layout.positions, layout.write_slots], self._device
+        )
+        lengths = layout.query_lengths
+        groups = [np.flatnonzero(lengths == 1), *np.flatnonzero(lengths > 1)[:, None]]
+        self._groups = [self._group(layout, rows, causal) for rows in groups if len(rows)]
+
+    def _group(self, layout: Layout, rows: np.ndarray, causal: bool) -> _Group:
+        count, kv_lengths = layout.query_lengths[rows[0]], layout.kv_lengths[rows, None]
+        # Padding repeats a row's last key: unwritten memory may hold NaN, which no mask hides.
+        indices = np.minimum(np.arange(kv_lengths.max()), kv_lengths - 1)
+        keys_seen = kv_lengths - (np.arange(count)[::-1] if causal else 0)
+        queries, slots, limits = upload(
+            [
+                (boundaries(layout.query_lengths)[rows, None] + np.arange(count)).reshape(-1),
+                layout.slots_of(rows[:, None], indices),
+                keys_seen,
+            ],
+            self._device,
+        )
+        if keys_seen.min() == indices.shape[1]:
+            return _Group(queries, slots, None)
+        keys = torch.arange(indices.shape[1], device=self._device)
+        return _Group(queries, slots, keys < limits[:, None, :, None])
+
+    def read(self, layer: int, q: Tensor) -> Tensor:
+        if len(self._groups) == 1:
+            return self._attend(layer, q, self._groups[0])
+        out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])
+        for group in self._groups:
+            out[group.queries] = self._attend(layer, q.index_select(0, group.queries), group)
+        return out
+
+    def _attend(self, layer: int, q: Tensor, group: _Group) -> Tensor:
+        rows, tokens = group.slots.shape[0], q.shape[0]
+        k, v = (
+            cached.index_select(0, group.slots.view(-1)).unflatten(0, (rows, -1)).transpose(1, 2)
+            for cached in self._storage.flat[layer]
+        )
+        if tokens == rows:
+            # The query heads that share a key head stand in for a sequence of queries.
+            q = q.unflatten(1, (k.shape[1], -1))
+            return F.scaled_dot_product_attention(q, k, v, group.visible).reshape(tokens, -1)
+        q = q.transpose(0, 1)[None]
+        out = F.scaled_dot_product_attention(q, k, v, group.visible, enable_gqa=True)
+        return out[0].transpose(0, 1).reshape(tokens, -1)
+
+
+class DenseRaggedAttention(RaggedAttention):
+    def plan(self, lengths: list[int]) -> None:
+        self._lengths = lengths
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if len(set(self._lengths)) == 1:
+            return _attend_evenly(q, k, v, len(self._lengths))
+        segments = zip(*(x.split_with_sizes(self._lengths) for x in (q, k, v)), strict=True)
+        return torch.cat([_attend_evenly(q, k, v, 1) for q, k, v in segments])
+
+
+def _attend_evenly(q: Tensor, k: Tensor, v: Tensor, segments: int) -> Tensor:
+    tokens = q.shape[0]
+    q, k, v = (x.unflatten(0, (segments, -1)).transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(tokens, -1)

@@ -1,0 +1,92 @@
+"""What a node's forward receives, and what a loop's forward may return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.staging import to_device
+from mstar.layers.storage import Storage
+
+
+@dataclass
+class Step:
+    """A forward's result when a sequence with one value per row is not enough."""
+
+    # Each row's result, which a loop also carries into its next step.
+    values: Sequence[Any] | Tensor | None
+    # What each row adds to its stream instead of its value. None in a row adds nothing.
+    items: Sequence[Any] | Tensor | None = None
+    # A bool per row, on the device, that ends the row's loop.
+    done: Tensor | None = None
+
+
+@dataclass(kw_only=True)
+class Batch:
+    """One step's rows. `batch[name]` lists an input over the rows, with None where it is absent.
+
+    Besides a call's own inputs there are "carry" in a loop and "feed", a `Window`, in a map or a
+    fed loop. Arrays arrive as tensors on the node's device.
+    """
+
+    device: torch.device
+    # Per row, how many steps its loop has taken.
+    steps: list[int]
+    # Per row, how many sequences the call named.
+    sequence_counts: list[int]
+    # In a token walk, the rows' new tokens, packed.
+    tokens: Tensor = field(init=False)
+
+    _inputs: list[Mapping[str, Any]]
+    _seeds: list[int]
+    _paged: Mapping[str, PagedAttention]
+    _ragged: Mapping[str, RaggedAttention]
+    _slots: Mapping[str, tuple[Storage, list[int]]]
+    _spliced: tuple[Tensor, Tensor] | None = None
+    _draws: int = 0
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, name: str) -> list[Any]:
+        return [inputs.get(name) for inputs in self._inputs]
+
+    def stack(self, name: str) -> Tensor:
+        return torch.stack(self[name])
+
+    def splice(self, embeddings: Tensor) -> Tensor:
+        """Overwrite the embeddings of placeholder tokens with those that their calls supplied."""
+        if self._spliced:
+            places, supplied = self._spliced
+            embeddings[places] = supplied.to(embeddings.dtype)
+        return embeddings
+
+    def attention(self, name: str) -> PagedAttention:
+        return self._paged[name]
+
+    def ragged(self, name: str, lengths: list[int]) -> RaggedAttention:
+        """Cacheless attention, planned for packed segments of these lengths."""
+        self._ragged[name].plan(lengths)
+        return self._ragged[name]
+
+    def read_slots(self, name: str) -> Tensor:
+        storage, slots = self._slots[name]
+        return storage.gather(slots)
+
+    def write_slots(self, name: str, state: Tensor) -> None:
+        """Call this last: when a forward raises, each of its rows runs again alone."""
+        storage, slots = self._slots[name]
+        storage.scatter(slots, state)
+
+    def noise(self, *shape: int) -> Tensor:
+        """Standard normal float32 [rows, *shape], fixed by each row's request, node and step."""
+        self._draws += 1
+        generator = torch.Generator()
+        rows = [
+            torch.randn(shape, generator=generator.manual_seed(hash((seed, step, self._draws))))
+            for seed, step in zip(self._seeds, self.steps, strict=True)
+        ]
+        return to_device(torch.stack(rows), self.device)

@@ -1,0 +1,1 @@
+"""Triton kernels. Import them only where a GPU, or Triton's interpreter, will run them."""

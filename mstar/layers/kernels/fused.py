@@ -1,0 +1,197 @@
+"""One kernel each for add + norm, SwiGLU, and rotation + cache write. See `mstar.layers.ops`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mstar.layers.ops import HeadNorms
+from mstar.layers.rotary import Rotation
+
+
+@triton.jit
+def _add_rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    total: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scale = tl.load(weight + columns, inside).to(tl.float32)
+    row = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    if ADD:
+        row += tl.load(residual + at, inside, other=0.0).to(tl.float32)
+        tl.store(total + at, row, inside)
+    tl.store(normed + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * scale, inside)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    tokens, width = x.shape
+    normed = torch.empty_like(x)
+    total = x if residual is None else torch.empty_like(x)
+    other = x if residual is None else residual.contiguous()
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 256, 1), 16)
+    _add_rms_norm[(tokens,)](
+        x, other, weight, normed, total, eps, width, block, residual is not None, num_warps=warps
+    )
+    return normed, total
+
+
+@triton.jit
+def _swiglu(both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(both + token * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(both + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    tokens, width, block = gate_and_up.shape[0], gate_and_up.shape[1] // 2, 1024
+    out = gate_and_up.new_empty(tokens, width)
+    _swiglu[(tokens, triton.cdiv(width, block))](gate_and_up.contiguous(), out, width, block)
+    return out
+
+
+@triton.jit
+def _store_kv(
+    k: tl.tensor,
+    v: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    k_stride: int,
+    v_stride: int,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    cached = tl.load(slots + token).to(tl.int64) * WIDTH + columns
+    tl.store(keys + cached, tl.load(k + token * k_stride + columns, inside), inside)
+    tl.store(values + cached, tl.load(v + token * v_stride + columns, inside), inside)
+
+
+def store_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    k, v = _dense_heads(k), _dense_heads(v)
+    width = k.shape[1] * k.shape[2]
+    block = triton.next_power_of_2(width)
+    _store_kv[(k.shape[0],)](k, v, keys, values, slots, k.stride(0), v.stride(0), width, block)
+
+
+@triton.jit
+def _rotate_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    norm: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    heads, channels = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    inside = (heads < HEADS) & (channels < HALF)
+    at = heads * 2 * HALF + channels
+    first = tl.load(source + at, inside, other=0.0).to(tl.float32)
+    second = tl.load(source + at + HALF, inside, other=0.0).to(tl.float32)
+    if NORM:
+        squares = tl.sum(first * first + second * second, axis=1)[:, None]
+        scale = tl.rsqrt(squares / (2 * HALF) + eps)
+        first *= scale * tl.load(norm + channels, channels < HALF).to(tl.float32)
+        second *= scale * tl.load(norm + HALF + channels, channels < HALF).to(tl.float32)
+    tl.store(target + at, first * cos - second * sin, inside)
+    tl.store(target + at + HALF, second * cos + first * sin, inside)
+
+
+@triton.jit
+def _rotate_and_store(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    rotated_q: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    eps: float,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    """Per token and KV head, one program each for the group of queries, the key and the value."""
+    token, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    channels = tl.arange(0, HALF_BLOCK)[None, :]
+    cos = tl.load(cosines + token * HALF + channels, channels < HALF)
+    sin = tl.load(sines + token * HALF + channels, channels < HALF)
+    cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head) * 2 * HALF
+    if part == 0:
+        _rotate_heads(
+            q + token * Q_STRIDE + head * GROUP * 2 * HALF,
+            rotated_q + (token * KV_HEADS + head) * GROUP * 2 * HALF,
+            cos, sin, q_norm, eps, GROUP, GROUP_BLOCK, HALF, HALF_BLOCK, NORM,
+        )  # fmt: skip
+    elif part == 1:
+        _rotate_heads(
+            k + token * K_STRIDE + head * 2 * HALF,
+            keys + cached,
+            cos, sin, k_norm, eps, 1, 1, HALF, HALF_BLOCK, NORM,
+        )  # fmt: skip
+    else:
+        whole = tl.arange(0, 2 * HALF_BLOCK)
+        value = tl.load(v + token * V_STRIDE + head * 2 * HALF + whole, whole < 2 * HALF)
+        tl.store(values + cached + whole, value, whole < 2 * HALF)
+
+
+def rotate_and_store(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Rotation,
+    norms: HeadNorms | None,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    q, k, v = _dense_heads(q), _dense_heads(k), _dense_heads(v)
+    tokens, kv_heads, head_dim = k.shape
+    group, half = q.shape[1] // kv_heads, head_dim // 2
+    rotated_q = q.new_empty(q.shape)
+    q_norm, k_norm, eps = norms or (q, k, 0.0)
+    _rotate_and_store[(tokens, kv_heads, 3)](
+        q, k, v, rotated_q, *rotation, q_norm, k_norm, keys, values, slots, eps,
+        q.stride(0), k.stride(0), v.stride(0), kv_heads,
+        group, triton.next_power_of_2(group), half, triton.next_power_of_2(half),
+        norms is not None, num_warps=1,
+    )  # fmt: skip
+    return rotated_q
+
+
+def _dense_heads(x: Tensor) -> Tensor:
+    """The kernels take any stride between tokens, but each token's heads must be contiguous."""
+    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()

@@ -1,0 +1,232 @@
+"""The draw of `mstar.layers.sampler` in two kernels, with no sort.
+
+The first spreads over the vocabulary and finds the best noisy score. The second tests whether
+truncation keeps that token. If not, no lower score is kept either, so it tries the best noisy score
+among the higher ones. That ends on the token that sorting would give, mostly in one round.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mstar.layers import draws
+
+_TILE, _SWEEP = 2048, 8192
+
+_SLOT, _POSITION = tl.constexpr(draws.SLOT), tl.constexpr(draws.POSITION)
+_KEY_LOW, _KEY_HIGH = tl.constexpr(draws.KEY_LOW), tl.constexpr(draws.KEY_HIGH)
+_MASK, _PENALISED = tl.constexpr(draws.MASK), tl.constexpr(draws.PENALISED)
+_TOP_K, _TOP_P = tl.constexpr(draws.TOP_K), tl.constexpr(draws.TOP_P)
+_TEMPERATURE, _LOG_MIN_P = tl.constexpr(draws.TEMPERATURE), tl.constexpr(draws.LOG_MIN_P)
+_PRESENCE, _FREQUENCY = tl.constexpr(draws.PRESENCE), tl.constexpr(draws.FREQUENCY)
+_REPETITION, _WIDTH = tl.constexpr(draws.REPETITION), tl.constexpr(draws.WIDTH)
+_HASH_FIRST, _HASH_SECOND = tl.constexpr(draws.HASH_FIRST), tl.constexpr(draws.HASH_SECOND)
+_MAX_SEEN, _MAX_SCORE = tl.constexpr(draws.MAX_SEEN), tl.constexpr(draws.MAX_SCORE)
+_NEVER = tl.constexpr(float("-inf"))
+# The noise spans less than this, so a token further below the best score can never win.
+_REACH = tl.constexpr(30.0)
+
+
+@triton.jit
+def _load_float(address: tl.tensor) -> tl.tensor:
+    return tl.load(address).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _load_word(address: tl.tensor) -> tl.tensor:
+    return tl.load(address).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _hash(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * _HASH_FIRST
+    x = (x ^ (x >> 15)) * _HASH_SECOND
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _gumbel(draw: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    inner = _hash(_load_word(draw + _KEY_LOW) ^ _hash(_load_word(draw + _POSITION)))
+    outer = _hash(_load_word(draw + _KEY_HIGH) + inner)
+    bits = _hash(_hash(ids.to(tl.uint32) ^ inner) + outer)
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
+    # -log(1 - u), by its series where the subtraction would lose the small values that win.
+    exponential = tl.where(u < 0.01, u * (1 + u * (0.5 + u * 0.33333334)), -tl.log(1 - u))
+    return -tl.log(exponential)
+
+
+@triton.jit
+def _score(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    banned: tl.tensor,
+    seen: tl.tensor,
+    scores: tl.tensor,
+    noisy: tl.tensor,
+    tile_tops: tl.tensor,
+    tile_bests: tl.tensor,
+    tile_winners: tl.tensor,
+    LOGITS_STRIDE: tl.constexpr,
+    VOCAB: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    draw = rows + row * _WIDTH
+    ids = tile * TILE + tl.arange(0, TILE)
+    allowed = ids < VOCAB
+    x = tl.load(logits + row * LOGITS_STRIDE + ids, allowed, other=0.0).to(tl.float32)
+    x = tl.where(x == x, x, -_MAX_SCORE)  # noqa: PLR0124
+    if tl.load(draw + _PENALISED) != 0:
+        slot = tl.load(draw + _SLOT).to(tl.int64)
+        times = tl.load(seen + slot * VOCAB + ids, allowed, other=0).to(tl.int32)
+        repetition = _load_float(draw + _REPETITION)
+        x = tl.where(times > 0, tl.where(x > 0, x / repetition, x * repetition), x)
+        x -= tl.where(times > 1, _load_float(draw + _PRESENCE), 0.0)
+        x -= (times >> 1).to(tl.float32) * _load_float(draw + _FREQUENCY)
+    mask = tl.load(draw + _MASK)
+    if mask != 0:
+        allowed &= tl.load(banned + mask * VOCAB + ids, allowed, other=1) == 0
+    temperature = _load_float(draw + _TEMPERATURE)
+    x /= tl.where(temperature > 0, temperature, 1.0)
+    x = tl.where(allowed, tl.minimum(tl.maximum(x, -_MAX_SCORE), _MAX_SCORE), _NEVER)
+    summary = row * (PADDED // TILE) + tile
+    tl.store(tile_tops + summary, tl.max(x))
+    if temperature > 0:
+        tl.store(scores + row * PADDED + ids, x)
+        x += _gumbel(draw, ids)
+        tl.store(noisy + row * PADDED + ids, x)
+    best, winner = tl.max(x, axis=0, return_indices=True)
+    tl.store(tile_bests + summary, best)
+    tl.store(tile_winners + summary, tile * TILE + winner)
+
+
+@triton.jit
+def _kth_score(
+    scores: tl.tensor,
+    k: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    PADDED: tl.constexpr,
+    SWEEP: tl.constexpr,
+) -> tl.tensor:
+    """Bisects, snapping both bounds to actual scores so that ties end the search too."""
+    while low < high:
+        middle = (low + high) * 0.5
+        middle = tl.where(middle > low, middle, high)
+        count = tl.zeros([SWEEP], tl.int32)
+        least_above = tl.full([SWEEP], _MAX_SCORE, tl.float32)
+        most_below = tl.full([SWEEP], _NEVER, tl.float32)
+        for start in range(0, PADDED, SWEEP):
+            x = tl.load(scores + start + tl.arange(0, SWEEP))
+            count += (x >= middle).to(tl.int32)
+            least_above = tl.minimum(least_above, tl.where(x >= middle, x, _MAX_SCORE))
+            most_below = tl.maximum(most_below, tl.where(x >= middle, _NEVER, x))
+        above = tl.sum(count)
+        low = tl.where(above >= k, tl.min(least_above), low)
+        high = tl.where(above > k, high, tl.where(above == k, low, tl.max(most_below)))
+    return low
+
+
+@triton.jit
+def _share_above(
+    scores: tl.tensor,
+    score: tl.tensor,
+    kth: tl.tensor,
+    top: tl.tensor,
+    PADDED: tl.constexpr,
+    SWEEP: tl.constexpr,
+) -> tl.tensor:
+    """The probability of all scores over `score`, among those from `kth` up."""
+    total, above = tl.zeros([SWEEP], tl.float32), tl.zeros([SWEEP], tl.float32)
+    for start in range(0, PADDED, SWEEP):
+        x = tl.load(scores + start + tl.arange(0, SWEEP))
+        weight = tl.where(x >= kth, tl.exp(x - top), 0.0)
+        total += weight
+        above += tl.where(x > score, weight, 0.0)
+    return tl.sum(above) / tl.sum(total)
+
+
+@triton.jit
+def _best_above(
+    scores: tl.tensor,
+    noisy: tl.tensor,
+    rejected: tl.tensor,
+    floor: tl.tensor,
+    PADDED: tl.constexpr,
+    SWEEP: tl.constexpr,
+) -> tl.tensor:
+    best, winner = tl.full([SWEEP], _NEVER, tl.float32), tl.zeros([SWEEP], tl.int32)
+    for start in range(0, PADDED, SWEEP):
+        ids = start + tl.arange(0, SWEEP)
+        x, value = tl.load(scores + ids), tl.load(noisy + ids)
+        better = (x > rejected) & (x >= floor) & (value > best)
+        best, winner = tl.where(better, value, best), tl.where(better, ids, winner)
+    return tl.min(tl.where(best == tl.max(best), winner, PADDED))
+
+
+@triton.jit
+def _pick(
+    rows: tl.tensor,
+    scores: tl.tensor,
+    noisy: tl.tensor,
+    tile_tops: tl.tensor,
+    tile_bests: tl.tensor,
+    tile_winners: tl.tensor,
+    seen: tl.tensor,
+    latest: tl.tensor,
+    tokens: tl.tensor,
+    VOCAB: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILES: tl.constexpr,
+    TILES_BLOCK: tl.constexpr,
+    SWEEP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    draw = rows + row * _WIDTH
+    scores += row * PADDED
+    noisy += row * PADDED
+    tiles = tl.arange(0, TILES_BLOCK)
+    bests = tl.load(tile_bests + row * TILES + tiles, tiles < TILES, other=_NEVER)
+    token = tl.load(tile_winners + row * TILES + tl.argmax(bests, axis=0))
+    if _load_float(draw + _TEMPERATURE) > 0:
+        top = tl.max(tl.load(tile_tops + row * TILES + tiles, tiles < TILES, other=_NEVER))
+        kth, top_k, top_p = top - _REACH, tl.load(draw + _TOP_K), _load_float(draw + _TOP_P)
+        if top_k > 0:
+            kth = _kth_score(scores, top_k, kth, top, PADDED, SWEEP)
+        floor = tl.maximum(kth, top + _load_float(draw + _LOG_MIN_P))
+        score = tl.load(scores + token)
+        undecided = score < top
+        while undecided:
+            rejected = score < floor
+            if (score >= floor) & (top_p < 1):
+                rejected = _share_above(scores, score, kth, top, PADDED, SWEEP) >= top_p
+            if rejected:
+                token = _best_above(scores, noisy, score, floor, PADDED, SWEEP)
+                score = tl.load(scores + token)
+            undecided = rejected & (score < top)
+    slot = tl.load(draw + _SLOT).to(tl.int64)
+    tl.store(tokens + row, token)
+    tl.store(latest + slot, token)
+    if tl.load(draw + _PENALISED) != 0:
+        times = tl.load(seen + slot * VOCAB + token)
+        tl.store(seen + slot * VOCAB + token, times + 2, times < _MAX_SEEN)
+
+
+def sample(logits: Tensor, rows: Tensor, banned: Tensor, seen: Tensor, latest: Tensor) -> Tensor:
+    size, vocab = logits.shape
+    padded = triton.cdiv(vocab, _SWEEP) * _SWEEP
+    tiles = padded // _TILE
+    scores, noisy = (rows.new_empty(size, padded, dtype=torch.float32) for _ in range(2))
+    tops, bests = (rows.new_empty(size, tiles, dtype=torch.float32) for _ in range(2))
+    winners, tokens = rows.new_empty(size, tiles), rows.new_empty(size)
+    _score[(size, tiles)](
+        logits, rows, banned, seen, scores, noisy, tops, bests, winners,
+        logits.stride(0), vocab, padded, _TILE, num_warps=8,
+    )  # fmt: skip
+    _pick[(size,)](
+        rows, scores, noisy, tops, bests, winners, seen, latest, tokens,
+        vocab, padded, tiles, triton.next_power_of_2(tiles), _SWEEP, num_warps=32,
+    )  # fmt: skip
+    return tokens

@@ -1,0 +1,77 @@
+"""The small operations between matrix products: Triton on a GPU, plain PyTorch elsewhere."""
+
+import functools
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mstar.layers.rotary import Rotation
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms applied to each query and key head before rotation."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from mstar.layers.kernels import fused
+
+    return fused
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    if x.is_cuda:
+        return _kernels().add_rms_norm(x, residual, weight, eps)
+    total = x if residual is None else x + residual
+    return F.rms_norm(total, weight.shape, weight, eps), total
+
+
+def swiglu(gate_and_up: Tensor) -> Tensor:
+    """SiLU of the first half of each row times the second half."""
+    if gate_and_up.is_cuda:
+        return _kernels().swiglu(gate_and_up)
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+def store_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """Write [tokens, heads, head_dim] keys and values to their slots in a flat cache."""
+    if k.is_cuda:
+        _kernels().store_kv(k, v, keys, values, slots)
+    else:
+        keys[slots], values[slots] = k, v
+
+
+def rotate_and_store(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotation: Rotation,
+    norms: HeadNorms | None,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    """Rotate `q` and `k`, cache `k` and `v`, and return the rotated `q`."""
+    if q.is_cuda:
+        return _kernels().rotate_and_store(q, k, v, rotation, norms, keys, values, slots)
+    if norms:
+        q = F.rms_norm(q, norms.query.shape, norms.query, norms.eps)
+        k = F.rms_norm(k, norms.key.shape, norms.key, norms.eps)
+    store_kv(_rotate(k, rotation), v, keys, values, slots)
+    return _rotate(q, rotation)
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1).to(x.dtype)

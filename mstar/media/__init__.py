@@ -1,0 +1,6 @@
+"""Files to arrays and back. Decoders go by content, and refuse oversized input from its header."""
+
+from mstar.media.audio import decode_audio
+from mstar.media.image import decode_image
+
+__all__ = ["decode_audio", "decode_image"]

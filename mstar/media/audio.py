@@ -1,0 +1,74 @@
+"""Recordings of any common format, rate and channel count."""
+
+import io
+from collections.abc import Iterator
+
+import numpy as np
+import soundfile
+import soxr
+
+from mstar.errors import BadRequest
+from mstar.protocol import Media
+
+_RATES = range(1_000, 768_001)
+_BLOCK_SAMPLES = 1 << 18
+# Containers only: FFmpeg's playlist formats would open the files and URLs that they name.
+_CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,mp3,ogg,wav,flac,amr,asf,mpegts,avi"
+# Lossy encoders pad a clip by a few frames, which should not push it over a limit.
+_PADDING_SECONDS = 0.1
+
+
+def decode_audio(media: Media, sample_rate: int, max_seconds: float) -> np.ndarray:
+    """Mono float32 samples. Decoding stops as soon as the limit is passed."""
+    blocks, frames, rate = [], 0, 0
+    for rate, block in _blocks(media):
+        if rate not in _RATES:
+            raise BadRequest(f"{media.label} has a sample rate of {rate} Hz")
+        blocks.append(block)
+        frames += len(block)
+        if frames > (max_seconds + _PADDING_SECONDS) * rate:
+            raise BadRequest(f"{media.label} is longer than the limit of {max_seconds:g} s")
+    if not frames:
+        raise BadRequest(f"{media.label} holds no sound")
+    samples = np.concatenate(blocks)
+    if not np.isfinite(samples).all():
+        raise BadRequest(f"{media.label} holds samples that are not finite")
+    if rate != sample_rate:
+        samples = soxr.resample(samples, rate, sample_rate)
+    return samples[: round(max_seconds * sample_rate)]
+
+
+def _blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
+    try:
+        file = soundfile.SoundFile(io.BytesIO(media.data))
+    except soundfile.SoundFileError:
+        yield from _container_blocks(media)
+        return
+    with file:
+        frames = max(1, _BLOCK_SAMPLES // file.channels)
+        try:
+            while len(block := file.read(frames, "float32", always_2d=True)):
+                yield file.samplerate, block.mean(axis=1)
+        except soundfile.SoundFileError as error:
+            raise BadRequest(f"{media.label} is corrupt: {error}") from None
+
+
+def _container_blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
+    try:
+        import av
+    except ImportError:
+        raise BadRequest(
+            f"{media.label} is not wav, flac, ogg or mp3, or is corrupt; "
+            "other formats need the server's 'media' extra"
+        ) from None
+    try:
+        options = {"format_whitelist": _CONTAINERS}
+        with av.open(io.BytesIO(media.data), "r", container_options=options) as container:
+            if not container.streams.audio:
+                raise BadRequest(f"{media.label} has no sound track")
+            resampler = av.AudioResampler(format="fltp")
+            for decoded in container.decode(audio=0):
+                for frame in resampler.resample(decoded):
+                    yield frame.sample_rate, frame.to_ndarray().mean(axis=0)
+    except (av.FFmpegError, ValueError):
+        raise BadRequest(f"{media.label} is corrupt, or not a known audio format") from None

@@ -1,0 +1,22 @@
+"""A model's output arrays in their wire formats."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mstar.protocol import Chunk
+
+
+def encode_item(modality: str, item: Any, sample_rate: int | None) -> Chunk:
+    array = np.asarray(item)
+    if modality == "audio":
+        pcm = (np.nan_to_num(array).clip(-1, 1) * 32767).round().astype("<i2")
+        return Chunk(modality, pcm.tobytes(), {"sample_rate": sample_rate})
+    if modality == "image":
+        file = io.BytesIO()
+        Image.fromarray(array).save(file, "PNG", compress_level=1)
+        return Chunk(modality, file.getvalue())
+    metadata = {"shape": list(array.shape), "dtype": "float32"}
+    return Chunk(modality, array.astype("<f4").tobytes(), metadata)

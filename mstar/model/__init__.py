@@ -1,0 +1,1 @@
+"""Model families. Each is imported only when a config names it."""

@@ -1,0 +1,84 @@
+"""The part of a checkpoint's config.json that shapes a Llama-style decoder."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from mstar.graph import Attention, PagedCache, StartupError
+
+
+class DecoderConfig(Struct, kw_only=True):
+    model_type: str = "llama"
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    use_sliding_window: bool = False
+    # Checkpoints have either the first of these or the other two.
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float = 10_000.0
+
+    def __post_init__(self) -> None:
+        if self.model_type not in ("llama", "qwen2", "qwen3"):
+            raise StartupError(f"model type {self.model_type!r} is not llama, qwen2 or qwen3")
+        if self.hidden_act != "silu" or self.use_sliding_window:
+            raise StartupError("only SiLU decoders without a sliding window are supported")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        return {"rope_theta": self.rope_theta} | (self.rope_parameters or self.rope_scaling or {})
+
+    def attention(self) -> Attention:
+        """The resource `attn`, over the cache `kv_cache`."""
+        cache = PagedCache(
+            name="kv_cache",
+            layers=self.num_hidden_layers,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_size,
+            max_seq_len=self.max_position_embeddings,
+        )
+        return Attention(
+            name="attn", heads=self.num_attention_heads, head_dim=self.head_size, cache=cache
+        )
+
+
+TINY = {
+    "vocab_size": 512,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+}
+SMOLLM2_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100_000,
+    "tie_word_embeddings": True,
+}

@@ -1,0 +1,95 @@
+"""Text in, text out: one prefill and one decode loop."""
+
+from typing import Any, ClassVar
+
+from mstar.graph import (
+    Checkpoint,
+    GenerateRequest,
+    Request,
+    Splice,
+    TextModel,
+    TextOptions,
+    TextPrompt,
+    TokenNode,
+    write_toy_tokenizer,
+)
+from mstar.model.llama.config import SMOLLM2_135M, TINY, DecoderConfig
+
+
+def write_text(
+    llm: TokenNode, request: Request, prompt: TextPrompt, splice: Splice | None = None
+) -> None:
+    kv, tokens = request.sequence("kv_cache"), request.stream("new_token")
+    first = llm.prefill(prompt.ids, kv, sampling=prompt.sampling, splice=splice, emit=tokens)
+    llm.decode.loop(first, kv, sampling=prompt.sampling, limit=prompt.max_tokens - 1, emit=tokens)
+    request.output("text", tokens)
+
+
+class Llama(TextModel):
+    default_weights = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tasks = ("chat", "completions")
+    model_type: ClassVar[str] = "llama"
+    published_sizes: ClassVar[dict[str, Any]] = SMOLLM2_135M
+
+    @classmethod
+    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
+        sizes = TINY if tiny else cls.published_sizes
+        identity = {"model_type": cls.model_type, "eos_token_id": sizes["vocab_size"] - 1}
+        checkpoint.write("config.json", sizes | identity)
+        write_toy_tokenizer(checkpoint, sizes["vocab_size"], ["<|end|>"])
+
+    def declare(self) -> None:
+        self.config = self.checkpoint.read("config.json", DecoderConfig)
+        self.LLM = TokenNode(
+            "LLM", self._build, [self.config.attention()], vocab_size=self.config.vocab_size
+        )
+
+    def prepare(self, request: GenerateRequest, options: TextOptions) -> TextPrompt:
+        ids = self.prompt_ids(request, self.LLM, "kv_cache")
+        return TextPrompt(
+            ids=ids,
+            prompt_tokens=len(ids),
+            sampling=self.sampling(options),
+            max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
+        )
+
+    async def run(self, request: Request, prompt: TextPrompt) -> None:
+        write_text(self.LLM, request, prompt)
+
+    def _build(self, weights: Any) -> Any:
+        from mstar.model.llama.network import load_decoder
+
+        return load_decoder(self.config, weights)
+
+
+class Qwen2(Llama):
+    default_weights = "Qwen/Qwen2.5-0.5B-Instruct"
+    model_type = "qwen2"
+    published_sizes: ClassVar[dict[str, Any]] = {
+        "vocab_size": 151936,
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32768,
+        "rope_theta": 1_000_000,
+        "tie_word_embeddings": True,
+    }
+
+
+class Qwen3(Llama):
+    default_weights = "Qwen/Qwen3-0.6B"
+    model_type = "qwen3"
+    published_sizes: ClassVar[dict[str, Any]] = {
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1_000_000,
+        "tie_word_embeddings": True,
+    }

@@ -1,0 +1,105 @@
+"""The decoder. Qwen2 adds biases to q, k and v; Qwen3 adds norms on q and k."""
+
+from torch import Tensor, nn
+
+from mstar.layers import (
+    Batch,
+    Embedding,
+    FusedLinear,
+    Linear,
+    OutputHead,
+    PagedAttention,
+    RMSNorm,
+    Rotary,
+    Rotation,
+    Weights,
+    swiglu,
+)
+from mstar.model.llama.config import DecoderConfig
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        super().__init__()
+        self.layer, self.head_dim = layer, config.head_size
+        queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
+        self.qkv = FusedLinear(
+            config.hidden_size,
+            {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+            bias=config.attention_bias or config.model_type == "qwen2",
+        )
+        self.o_proj = Linear(queries, config.hidden_size, config.attention_bias)
+        self.head_norms = None
+        if config.model_type == "qwen3":
+            self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
+            self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
+            self.head_norms = (self.q_norm, self.k_norm)
+
+    def forward(self, x: Tensor, attention: PagedAttention, rotation: Rotation) -> Tensor:
+        q, k, v = self.qkv.heads(x, self.head_dim)
+        return self.o_proj(attention(self.layer, q, k, v, rotation, self.head_norms))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_up = FusedLinear(width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
+        self.down_proj = Linear(inner, width, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(swiglu(self.gate_up(x)))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = SelfAttention(config, layer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GatedMLP(config)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, attention: PagedAttention, rotation: Rotation
+    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.input_layernorm(x, residual)
+        x, residual = self.post_attention_layernorm(
+            self.self_attn(x, attention, rotation), residual
+        )
+        return self.mlp(x), residual
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, n) for n in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        tied_to = self.embed_tokens if config.tie_word_embeddings else None
+        self.lm_head = OutputHead(config.vocab_size, config.hidden_size, tied_to)
+        self.rotary = Rotary(config.head_size, config.rope)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.transform(
+            batch.splice(self.embed_tokens(batch.tokens)), batch.attention("attn")
+        )
+
+    def transform(self, x: Tensor, attention: PagedAttention) -> Tensor:
+        rotation, residual = self.rotary(attention.positions), None
+        for layer in self.layers:
+            x, residual = layer(x, residual, attention, rotation)
+        return self.norm(x, residual)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+
+def load_decoder(
+    config: DecoderConfig, weights: Weights, prefix: str = "model.", ignore: tuple[str, ...] = ()
+) -> Decoder:
+    """In a checkpoint the head lies beside `prefix`, and some store it even when it is tied."""
+    if config.tie_word_embeddings:
+        ignore = (*ignore, "lm_head.")
+    return weights.load(Decoder(config), {"^": prefix, f"^{prefix}lm_head": "lm_head"}, ignore)

@@ -1,0 +1,1 @@
+"""SmolVLM: a SigLIP encoder whose tiles are spliced into a Llama prompt."""

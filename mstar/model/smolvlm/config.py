@@ -1,0 +1,78 @@
+"""The parts of a SmolVLM checkpoint's config files that we use."""
+
+from msgspec import Struct
+
+from mstar.graph import Checkpoint, write_toy_tokenizer
+from mstar.model.llama.config import SMOLLM2_135M, TINY, DecoderConfig
+
+
+class VisionConfig(Struct, kw_only=True):
+    hidden_size: int = 1152
+    intermediate_size: int = 3072
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 16
+    image_size: int = 224
+    patch_size: int = 32
+    hidden_act: str = "gelu_pytorch_tanh"
+    layer_norm_eps: float = 1e-6
+
+
+class SmolVLMConfig(Struct, kw_only=True):
+    text_config: DecoderConfig
+    vision_config: VisionConfig
+    image_token_id: int
+    scale_factor: int = 2
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        self.text_config.tie_word_embeddings = self.tie_word_embeddings
+
+    @property
+    def patches_per_side(self) -> int:
+        return self.vision_config.image_size // self.vision_config.patch_size
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return (self.patches_per_side // self.scale_factor) ** 2
+
+
+class Edge(Struct):
+    longest_edge: int
+
+
+class Preprocessing(Struct, kw_only=True):
+    size: Edge
+    max_image_size: Edge
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+
+
+def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
+    text = TINY if tiny else SMOLLM2_135M | {"vocab_size": 49280}
+    vision = VisionConfig(hidden_size=768, num_attention_heads=12, image_size=512, patch_size=16)
+    if tiny:
+        vision = VisionConfig(
+            hidden_size=128,
+            intermediate_size=96,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            image_size=64,
+            patch_size=8,
+        )
+    vocab_size, tile = int(text["vocab_size"]), vision.image_size
+    checkpoint.write(
+        "config.json",
+        {
+            "model_type": "idefics3",
+            "text_config": text,
+            "vision_config": vision,
+            "scale_factor": 4,
+            "image_token_id": vocab_size - 2,
+            "eos_token_id": vocab_size - 1,
+        },
+    )
+    checkpoint.write(
+        "preprocessor_config.json", Preprocessing(size=Edge(4 * tile), max_image_size=Edge(tile))
+    )
+    special = ["<global-img>", "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
+    write_toy_tokenizer(checkpoint, vocab_size, special)

@@ -1,0 +1,97 @@
+"""Pictures and text in, text out."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mstar.graph import (
+    Attention,
+    BadRequest,
+    Checkpoint,
+    GenerateRequest,
+    Node,
+    Request,
+    Splice,
+    TextModel,
+    TextOptions,
+    TextPrompt,
+    TokenNode,
+)
+from mstar.model.llama.model import write_text
+from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig, write_configs
+from mstar.model.smolvlm.tiles import IMAGE, Tiler
+
+
+@dataclass(kw_only=True)
+class PicturePrompt(TextPrompt):
+    tiles: list[np.ndarray]
+
+
+class SmolVLM(TextModel):
+    default_weights = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    input_modalities = ("text", "image")
+    tasks = ("chat", "completions")
+
+    @classmethod
+    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
+        write_configs(checkpoint, tiny)
+
+    def declare(self) -> None:
+        self.config = self.checkpoint.read("config.json", SmolVLMConfig)
+        self.preprocessing = self.checkpoint.read("preprocessor_config.json", Preprocessing)
+        self.placeholders["image"] = IMAGE
+        text, vision = self.config.text_config, self.config.vision_config
+        heads = vision.num_attention_heads
+        vit_attn = Attention(name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads)
+        self.vit_encoder = Node("vit_encoder", self._build_encoder, [vit_attn], max_cpu_batch=2)
+        self.encode_tile = self.vit_encoder.walk("prefill")
+        self.LLM = TokenNode("LLM", self._build_llm, [text.attention()], vocab_size=text.vocab_size)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        _ = self._tiler
+
+    def prepare(self, request: GenerateRequest, options: TextOptions) -> PicturePrompt:
+        placeholder, pictures = self.config.image_token_id, request.media
+        short_ids = self.prompt_ids(request, self.LLM, "kv_cache")
+        if (count := short_ids.count(placeholder)) != len(pictures):
+            raise BadRequest(f"the prompt has {count} {IMAGE} marks for {len(pictures)} pictures")
+        ids, tiles, remaining = [], [], iter(pictures)
+        for token in short_ids:
+            if token != placeholder:
+                ids.append(token)
+                continue
+            tiling = self._tiler(next(remaining))
+            tiles += tiling.tiles
+            ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
+            # Refuses a prompt that is already too long before decoding further pictures.
+            self.output_budget("kv_cache", len(ids), None)
+        return PicturePrompt(
+            ids=ids,
+            tiles=tiles,
+            prompt_tokens=len(ids),
+            sampling=self.sampling(options),
+            max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
+        )
+
+    async def run(self, request: Request, prompt: PicturePrompt) -> None:
+        embeddings = [self.encode_tile(tile=tile) for tile in prompt.tiles]
+        splice = Splice(self.config.image_token_id, embeddings) if embeddings else None
+        write_text(self.LLM, request, prompt, splice)
+
+    @cached_property
+    def _tiler(self) -> Tiler:
+        return Tiler(self.checkpoint, self.preprocessing)
+
+    def _build_encoder(self, weights: Any) -> Any:
+        from mstar.model.smolvlm.network import load_encoder
+
+        return load_encoder(self.config, self.preprocessing, weights)
+
+    def _build_llm(self, weights: Any) -> Any:
+        from mstar.model.llama.network import load_decoder
+
+        others = ("model.vision_model.", "model.connector.")
+        return load_decoder(self.config.text_config, weights, "model.text_model.", others)

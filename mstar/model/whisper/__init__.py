@@ -1,0 +1,1 @@
+"""Whisper speech recognition, for clips of up to 30 seconds."""

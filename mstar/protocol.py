@@ -1,0 +1,86 @@
+"""The plain data that goes into the engine and comes out of it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Detail = Literal["auto", "low", "high"]
+
+
+class Media(Struct):
+    """An encoded file: a picture, a recording or a video."""
+
+    modality: str
+    data: bytes
+    name: str = ""
+    detail: Detail = "auto"
+
+    @property
+    def label(self) -> str:
+        """How error messages refer to this file."""
+        return f"{self.modality} {self.name!r}" if self.name else f"the {self.modality}"
+
+
+class Message(Struct):
+    """One turn of a conversation."""
+
+    role: str
+    parts: list[str | Media]
+
+
+class GenerateRequest(Struct, kw_only=True):
+    messages: list[Message] = field(default_factory=list)
+    # Text or token ids that skip the chat template. `messages` then supplies only the media.
+    raw_prompt: str | list[int] | None = None
+    # None asks for the model's first output modality.
+    output_modalities: list[str] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    request_id: str | None = None
+    # False leaves text as token ids, for frontends that detokenize themselves.
+    detokenize: bool = True
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for turn in self.messages for part in turn.parts if isinstance(part, Media)]
+
+    @property
+    def text(self) -> str:
+        """All text in the messages, joined by spaces."""
+        parts = [part for turn in self.messages for part in turn.parts]
+        return " ".join(part for part in parts if isinstance(part, str))
+
+
+class TokenLogprobs(Struct, array_like=True):
+    """Log-probabilities at one position, before temperature, penalties and masks."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def as_dict(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+
+
+class Chunk(Struct):
+    """A piece of output. The last chunk of a reply has `finish_reason` and `usage`."""
+
+    modality: str
+    data: bytes = b""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_token: int | None = None
+    usage: Usage | None = None
+
+    @property
+    def text(self) -> str:
+        return self.data.decode() if self.modality == "text" else ""

@@ -1,0 +1,48 @@
+"""Finds a model family by name, or from a checkpoint's config."""
+
+import pkgutil
+from importlib.metadata import entry_points
+
+from mstar.config.strict import describe_unknown
+from mstar.errors import ConfigError
+from mstar.graph import Model
+
+ENTRY_POINT_GROUP = "mstar.models"
+
+_BUILT_IN = {
+    "llama": "mstar.model.llama.model:Llama",
+    "qwen2": "mstar.model.llama.model:Qwen2",
+    "qwen3": "mstar.model.llama.model:Qwen3",
+    "smolvlm": "mstar.model.smolvlm.model:SmolVLM",
+    "whisper": "mstar.model.whisper.model:Whisper",
+}
+# Checkpoint model types that differ from their family's name.
+_FAMILY_OF_TYPE = {"idefics3": "smolvlm"}
+
+
+def families() -> dict[str, str]:
+    """Each family's name and the import path of its class."""
+    return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | _BUILT_IN
+
+
+def find_family(name: str) -> type[Model]:
+    """`name` is a registered name, or an import path such as "package.module:Class"."""
+    path = name if ":" in name else families().get(name)
+    if path is None:
+        raise ConfigError(describe_unknown("model", name, families()))
+    try:
+        family = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"cannot import model {name!r}: {error}") from error
+    if not (isinstance(family, type) and issubclass(family, Model)):
+        raise ConfigError(f"{path} is not a subclass of mstar.graph.Model")
+    return family
+
+
+def family_of_type(model_type: str) -> str:
+    """The family that serves checkpoints whose config.json has this `model_type`."""
+    name = _FAMILY_OF_TYPE.get(model_type, model_type)
+    if name not in families():
+        known = ", ".join(sorted(families()))
+        raise ConfigError(f"no family serves model type {model_type!r}; the families are: {known}")
+    return name

@@ -1,0 +1,1 @@
+"""Typed messages between the conductor and the workers, and how tensors travel."""

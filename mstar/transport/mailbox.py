@@ -1,0 +1,93 @@
+"""One process's end of the message fabric."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+
+from mstar.transport.codec import Codec
+from mstar.transport.messages import Frame, Message
+
+
+class Mailbox:
+    """Collects outgoing messages and sends one frame per peer at each `flush`. Never blocks."""
+
+    def __init__(self, folder: Path, rank: int, codec: Codec) -> None:
+        self._folder = folder
+        self._rank = rank
+        self._codec = codec
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.SNDHWM, 0)
+        self._context.setsockopt(zmq.RCVHWM, 0)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.bind(self._address(rank))
+        self._peers: dict[int, zmq.Socket[bytes]] = {}
+        self._outgoing: defaultdict[int, list[Message]] = defaultdict(list)
+        self._frames_sent: Counter[int] = Counter()
+        self.frames_received: Counter[int] = Counter()
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._codec.arena.used_bytes
+
+    def post(self, rank: int, message: Message) -> None:
+        self._outgoing[rank].append(message)
+
+    def last_frames(self) -> dict[int, int]:
+        """Per peer, the number of the last frame that holds anything posted so far."""
+        return dict(self._frames_sent + Counter(self._outgoing.keys()))
+
+    def flush(self) -> list[tuple[Message, Exception]]:
+        """Send what was posted. Returns the messages whose contents cannot be encoded."""
+        refused: list[tuple[Message, Exception]] = []
+        for rank in self._outgoing.keys() | self._codec.pulled.keys():
+            messages = self._outgoing.pop(rank, [])
+            pulled = self._codec.pulled.pop(rank, [])
+            try:
+                self._send(rank, Frame(self._rank, messages, pulled))
+            except (TypeError, ValueError, OverflowError):
+                refused += self._send_singly(rank, messages, pulled)
+        return refused
+
+    def receive(self) -> Iterator[tuple[int, Message]]:
+        """The messages that have arrived, each with its sender."""
+        while self._inbox.get(zmq.EVENTS) == zmq.POLLIN:
+            frame = self._codec.decode(self._inbox.recv())
+            for message in frame.messages:
+                yield frame.sender, message
+            self.frames_received[frame.sender] += 1
+
+    def wait(self) -> None:
+        """Block until a frame arrives."""
+        self._inbox.poll()
+
+    def fileno(self) -> int:
+        """An edge-triggered descriptor: exhaust `receive` whenever it turns readable."""
+        return self._inbox.fileno()
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._context.destroy(linger_ms)
+        self._codec.close()
+
+    def _address(self, rank: int) -> str:
+        return f"ipc://{self._folder}/{rank}"
+
+    def _send(self, rank: int, frame: Frame) -> None:
+        if rank not in self._peers:
+            self._peers[rank] = self._context.socket(zmq.PUSH)
+            self._peers[rank].connect(self._address(rank))
+        self._peers[rank].send(self._codec.encode(frame))
+        self._frames_sent[rank] += 1
+
+    def _send_singly(
+        self, rank: int, messages: list[Message], pulled: list[int]
+    ) -> list[tuple[Message, Exception]]:
+        refused: list[tuple[Message, Exception]] = []
+        for message in messages:
+            try:
+                self._send(rank, Frame(self._rank, [message], []))
+            except (TypeError, ValueError, OverflowError) as error:
+                refused.append((message, error))
+        self._send(rank, Frame(self._rank, [], pulled))
+        return refused

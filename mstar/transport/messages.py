@@ -1,0 +1,226 @@
+"""Everything that the conductor and the workers say to each other.
+
+Requests, values, sequences and streams are named by increasing integers. The last three share one
+counter per request.
+"""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from mstar.protocol import TokenLogprobs
+
+CONDUCTOR = -1
+
+
+class Record(Struct, array_like=True):
+    pass
+
+
+class Tagged(Record, tag=True):
+    pass
+
+
+class Sampling(Record, kw_only=True, frozen=True):
+    """How a token walk picks its next token. A temperature of 0 is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop_tokens: frozenset[int] = frozenset()
+    # How many alternatives to report beside each token; None reports no log-probabilities.
+    logprobs: int | None = None
+    # The name of one of the node's masks.
+    mask: str | None = None
+
+
+class SegmentUse(Record):
+    sequence: int
+    resource: str
+    length: int
+    causal: bool
+    commit: bool
+    advance: int
+    offsets: list[list[int]] | None
+
+
+class Feed(Record):
+    stream: int
+    size: int
+    stride: int
+    flush: bool
+
+
+class Loop(Record):
+    limit: int | None
+    feed: Feed | None
+
+
+class Call(Tagged, kw_only=True):
+    """Run a node once or, with `loop`, until something ends it."""
+
+    result: int
+    node: str
+    # The module's method for a tensor walk; None for a token walk.
+    forward: str | None
+    seed: int
+    segments: list[SegmentUse]
+    inputs: dict[str, Any]
+    refs: dict[str, int | list[int]]
+    # A negative entry stands for the value with that id, negated.
+    tokens: list[int] = field(default_factory=list)
+    placeholder: int | None = None
+    sampling: Sampling | None = None
+    # The prompt so far, sent only when a repetition penalty needs it.
+    history: list[int] = field(default_factory=list)
+    loop: Loop | None = None
+    emit: int | None = None
+    first_index: int = 0
+
+
+class Fork(Tagged):
+    source: int
+    target: int
+    resource: str
+
+
+class MoveOut(Tagged):
+    """Turn a sequence into a value and free its pages."""
+
+    sequence: int
+    resource: str
+    value: int
+
+
+class MoveIn(Tagged):
+    sequence: int
+    resource: str
+    value: int
+
+
+class FreeSequence(Tagged):
+    sequence: int
+    resource: str
+
+
+class RouteValue(Tagged):
+    value: int
+    rank: int
+
+
+class RouteStream(Tagged):
+    stream: int
+    ranks: list[int]
+    # Set for audio that a client plays as it arrives.
+    sample_rate: int | None
+
+
+class DropValue(Tagged):
+    value: int
+
+
+Operation = Call | Fork | MoveOut | MoveIn | FreeSequence | RouteValue | RouteStream | DropValue
+
+
+class Submit(Tagged):
+    request: int
+    operations: list[Operation]
+
+
+class Deliver(Tagged):
+    request: int
+    value: int
+    data: Any
+
+
+class End(Record):
+    reason: str
+    stop_token: int | None = None
+
+
+class Items(Tagged):
+    """Consecutive items of a stream, from position `index`, and perhaps its end."""
+
+    request: int
+    stream: int
+    index: int
+    items: list[Any]
+    logprobs: list[TokenLogprobs] | None = None
+    end: End | None = None
+
+
+class Failed(Tagged):
+    request: int
+    status: int
+    reason: str
+
+
+class Cancel(Tagged):
+    request: int
+
+
+class Quiesced(Tagged):
+    request: int
+    # Per peer, the number of the last frame that may hold data of this request.
+    last_frames: dict[int, int]
+
+
+class Release(Tagged):
+    request: int
+    # Per peer, the frame to wait for, so that late data cannot revive the request.
+    after_frames: dict[int, int]
+
+
+class Progress(Tagged):
+    text: str
+
+
+class Ready(Tagged):
+    device: str
+    # Per cache, the most tokens that one sequence can hold.
+    capacity: dict[str, int]
+
+
+class CannotStart(Tagged):
+    reason: str
+
+
+class AskStats(Tagged):
+    pass
+
+
+class WorkerStats(Tagged):
+    requests: int
+    pages_used: dict[str, int]
+    pages_total: dict[str, int]
+    arena_bytes: int
+    steps: int
+    captured_steps: int
+    largest_batch: dict[str, int]
+
+
+Message = (
+    Submit
+    | Deliver
+    | Items
+    | Failed
+    | Cancel
+    | Quiesced
+    | Release
+    | Progress
+    | Ready
+    | CannotStart
+    | AskStats
+    | WorkerStats
+)
+
+
+class Frame(Record):
+    sender: int
+    messages: list[Message]
+    # Offsets in the receiver's arena that the sender has finished reading.
+    pulled: list[int]

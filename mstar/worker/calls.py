@@ -1,0 +1,142 @@
+"""The life of one call on a worker: admitted, stepped, and ended."""
+
+import math
+
+from mstar.cache.pages import Span
+from mstar.errors import BadRequest, RequestError
+from mstar.transport import messages as wire
+from mstar.worker.dataflow import Dataflow
+from mstar.worker.plan import Row, RowResult, Start
+from mstar.worker.state import CallTask, SequenceTask
+
+
+def admit(task: CallTask, vocab_size: int) -> None:
+    """Fill in the values that the call waited for, and work out how many steps it may take."""
+    call, cells = task.call, task.cells
+    task.admitted = True
+    task.tokens = [cells[-token].data if token < 0 else token for token in call.tokens]
+    for token in (cells[-token].data for token in call.tokens if token < 0):
+        if not isinstance(token, int) or not 0 <= token < vocab_size:
+            raise RequestError(f"node {call.node!r} was given {token!r:.40} as a token")
+    task.inputs = call.inputs | {
+        name: [cells[i].data for i in ids] if isinstance(ids, list) else cells[ids].data
+        for name, ids in call.refs.items()
+    }
+    if call.loop:
+        task.limit = math.inf if call.loop.limit is None else call.loop.limit
+        task.latest = task.tokens[0] if task.tokens else task.inputs.get("carry")
+        can_stop_early = bool(task.tokens) or "carry" in task.inputs
+        task.stateful_loop = can_stop_early and any(s.pool.fixed_size for s in task.sequences)
+    for table, use in zip(task.sequences, call.segments, strict=True):
+        room = table.pool.max_length - table.length
+        if call.loop and use.commit and use.length:
+            task.limit = min(task.limit, room // use.length)
+        elif use.length > room:
+            raise BadRequest(
+                f"{table.length + use.length} tokens do not fit in {use.resource!r}, "
+                f"which holds {table.pool.max_length} per sequence"
+            )
+
+
+def can_step(task: CallTask) -> bool:
+    if task.launched >= task.limit or (task.reader and not task.reader.has_window):
+        return False
+    # A step too many can be rolled back in a cache but not in a slot, unless nobody reads it after.
+    if task.stateful_loop and task.launched > task.collected:
+        return all(
+            len(table.queue) > 1
+            and isinstance(following := table.queue[1], SequenceTask)
+            and isinstance(following.operation, wire.FreeSequence)
+            for table in task.sequences
+            if table.pool.fixed_size
+        )
+    return True
+
+
+def next_row(task: CallTask, token_budget: int) -> Row:
+    """Plan one step, or one chunk of a prefill. The task's sequences must have room."""
+    call, cursor = task.call, task.cursor
+    start = None
+    if not (task.launched or cursor):
+        start = Start(
+            call.seed,
+            task.inputs,
+            task.tokens,
+            call.placeholder,
+            call.sampling,
+            call.history,
+            is_loop=call.loop is not None,
+        )
+    tokens, final = None, True
+    if task.tokens and not task.launched:
+        chunked = call.segments[0].causal and not call.loop
+        tokens = task.tokens[cursor : cursor + token_budget] if chunked else task.tokens
+        task.cursor += len(tokens)
+        final = task.cursor == len(task.tokens)
+    else:
+        cursor = 0
+    spans = []
+    for table, use in zip(task.sequences, call.segments, strict=True):
+        if table.pool.fixed_size:
+            spans.append(Span(use.resource, table.covering(1), table.length, 0, 0))
+            table.length = 1
+            continue
+        skipped, length = (cursor, len(tokens)) if tokens and use.length else (0, use.length)
+        past = table.length + skipped
+        span = Span(use.resource, table.covering(past + length), past, length, table.position)
+        if use.offsets is None:
+            span.position += skipped
+        else:
+            span.offsets = [axis[skipped : skipped + length] for axis in use.offsets]
+        spans.append(span)
+        if final and use.commit:
+            table.length += use.length
+            table.position += use.advance
+    window = task.reader.take() if task.reader else None
+    row = Row(task.id, task.slot, task.launched, spans, tokens, final, window, start)
+    task.launched += final
+    return row
+
+
+def record_result(dataflow: Dataflow, task: CallTask, result: RowResult) -> None:
+    call = task.call
+    task.collected += 1
+    task.latest = result.value
+    if call.sampling and result.value in call.sampling.stop_tokens:
+        _finish(dataflow, task, wire.End("stop", result.value))
+        return
+    if result.item is not None or not call.loop:
+        dataflow.emit(task, [result.item], [result.logprobs] if result.logprobs else None)
+    if not call.loop:
+        _finish(dataflow, task, None)
+    elif result.done:
+        _finish(dataflow, task, wire.End("stop"))
+    elif task.launched == task.collected:
+        end_if_spent(dataflow, task)
+
+
+def end_if_spent(dataflow: Dataflow, task: CallTask) -> None:
+    """End a loop that has no step in flight and no step left to take."""
+    call = task.call
+    if not call.loop or task.launched > task.collected:
+        return
+    if call.sampling and task.latest in call.sampling.stop_tokens:
+        _finish(dataflow, task, wire.End("stop", task.latest))
+    elif task.reader and task.reader.end and task.reader.exhausted:
+        # Output that was cut upstream is reported as cut.
+        _finish(dataflow, task, wire.End(task.reader.end.reason))
+    elif task.launched >= task.limit:
+        _finish(dataflow, task, wire.End("length"))
+
+
+def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
+    overshoot = task.launched - task.collected
+    for table, use in zip(task.sequences, task.call.segments, strict=True):
+        if use.commit:
+            table.length -= overshoot * use.length
+            table.position -= overshoot * use.advance
+        table.trim()
+    if end:
+        dataflow.emit(task, [], end=end)
+    dataflow.resolve(task.request, task.call.result, task.latest)
+    dataflow.finish(task)

@@ -1,0 +1,102 @@
+"""Builds everything that one rank runs: modules, caches, attention and graphs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from mstar.cache.pages import PagePool
+from mstar.deployment import Deployment
+from mstar.graph.model import resources_of
+from mstar.graph.nodes import TokenNode
+from mstar.graph.resources import Attention, Resource
+from mstar.layers.attention.backends import build_paged, build_ragged
+from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.storage import KVStorage, Storage
+from mstar.layers.weights import Weights
+from mstar.worker.assembler import Assembler
+from mstar.worker.memory import allocate_state, choose_device
+from mstar.worker.runner import Runner
+from mstar.worker.scheduler import NodeLimits
+from mstar.worker.tensor_steps import TensorSteps
+from mstar.worker.token_steps import TokenSteps
+
+_DEFAULT_BATCH_TOKENS = {"cuda": 2048, "cpu": 512}
+
+
+@dataclass
+class Loaded:
+    device: torch.device
+    description: str
+    runner: Runner
+    pools: dict[str, PagePool]
+    limits: dict[str, NodeLimits]
+    max_batch_tokens: int
+
+
+def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) -> Loaded:
+    config, model = deployment.config, deployment.model
+    device, dtype = choose_device(config, rank)
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(device)
+    nodes = [
+        node for name, node in model.nodes.items() if name in deployment.placement.nodes_on(rank)
+    ]
+    weights, modules = Weights(model.checkpoint, device, dtype), {}
+    for node in nodes:
+        report(f"loading {node.name}")
+        with weights.as_default():
+            modules[node.name] = node.build(weights)
+
+    resources = list({r.name: r for node in nodes for r in resources_of(node)}.values())
+    pools, storages = allocate_state(deployment, rank, resources, device, dtype)
+    if on_gpu:
+        report("preparing kernels (the first start compiles them, which takes a minute or two)")
+    paged, ragged = _build_attention(deployment, resources, pools, storages, device, dtype)
+
+    tensor_steps, token_steps, limits = {}, {}, {}
+    slots = config.max_concurrent_requests
+    for node in nodes:
+        assembler = Assembler(node, device, storages, paged, ragged)
+        tensor_steps[node.name] = TensorSteps(modules[node.name], assembler)
+        max_batch = node.max_batch if on_gpu else node.max_cpu_batch
+        limits[node.name] = NodeLimits(max_batch)
+        if isinstance(node, TokenNode):
+            limits[node.name] = NodeLimits(max_batch, slots, node.vocab_size)
+            steps = token_steps[node.name] = TokenSteps(node, modules[node.name], assembler, slots)
+            if steps.capturable:
+                steps.warm_up()
+            if steps.capturable and config.cuda_graphs:
+                report(f"capturing CUDA graphs of {node.name}")
+                steps.capture()
+
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    return Loaded(
+        device,
+        f"{name}, {str(dtype).removeprefix('torch.')}",
+        Runner(device, storages, tensor_steps, token_steps),
+        pools,
+        limits,
+        config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type],
+    )
+
+
+def _build_attention(
+    deployment: Deployment,
+    resources: list[Resource],
+    pools: dict[str, PagePool],
+    storages: dict[str, Storage],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> tuple[dict[str, PagedAttention], dict[str, RaggedAttention]]:
+    paged, ragged = {}, {}
+    max_rows = deployment.config.max_concurrent_requests
+    for attention in (r for r in resources if isinstance(r, Attention)):
+        settings = deployment.attention[attention.name]
+        if attention.cache is None:
+            ragged[attention.name] = build_ragged(attention, settings, device, dtype)
+        elif isinstance(storage := storages[attention.cache.name], KVStorage):
+            max_length = pools[attention.cache.name].max_length
+            paged[attention.name] = build_paged(attention, settings, storage, max_rows, max_length)
+    return paged, ragged

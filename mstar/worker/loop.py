@@ -1,0 +1,77 @@
+"""The worker's one thread."""
+
+from mstar.transport import messages as wire
+from mstar.transport.mailbox import Mailbox
+from mstar.transport.messages import CONDUCTOR
+from mstar.worker.dataflow import Dataflow
+from mstar.worker.loading import Loaded
+from mstar.worker.scheduler import Scheduler
+
+
+class Worker:
+    def __init__(self, rank: int, mailbox: Mailbox, loaded: Loaded) -> None:
+        self._mailbox = mailbox
+        self._runner = loaded.runner
+        self._pools = loaded.pools
+        self._dataflow = Dataflow(rank, loaded.pools, mailbox.post)
+        self._scheduler = Scheduler(self._dataflow, loaded.limits, loaded.max_batch_tokens)
+        self._releases: list[wire.Release] = []
+
+    def serve(self) -> None:
+        """Plan and launch step N+1 while the device runs step N, then collect N."""
+        running = None
+        while True:
+            self._read_mail()
+            plan = self._scheduler.plan()
+            launched = self._runner.launch(plan) if plan else None
+            if running:
+                self._scheduler.complete(self._runner.collect(running))
+            if self._send_mail() and not (running or launched):
+                self._mailbox.wait()
+            running = launched
+
+    def _read_mail(self) -> None:
+        for _, message in self._mailbox.receive():
+            match message:
+                case wire.Submit() | wire.Deliver() | wire.Items():
+                    self._dataflow.handle(message)
+                case wire.Cancel(request):
+                    self._dataflow.cancel(request)
+                    self._mailbox.post(
+                        CONDUCTOR, wire.Quiesced(request, self._mailbox.last_frames())
+                    )
+                case wire.Release():
+                    self._releases.append(message)
+                case wire.AskStats():
+                    self._release_drained()
+                    self._mailbox.post(CONDUCTOR, self._stats())
+        self._release_drained()
+
+    def _release_drained(self) -> None:
+        received = self._mailbox.frames_received
+        releases, self._releases = self._releases, []
+        for release in releases:
+            if all(received[peer] >= frame for peer, frame in release.after_frames.items()):
+                self._dataflow.release(release.request)
+            else:
+                self._releases.append(release)
+
+    def _send_mail(self) -> bool:
+        """False when a request had to be failed, which leaves more to do."""
+        refused = self._mailbox.flush()
+        for message, error in refused:
+            if not isinstance(message, wire.Deliver | wire.Items):
+                raise error
+            self._dataflow.fail(message.request, 500, f"a node's result cannot be sent: {error}")
+        return not refused
+
+    def _stats(self) -> wire.WorkerStats:
+        return wire.WorkerStats(
+            requests=len(self._dataflow.requests),
+            pages_used={name: pool.used for name, pool in self._pools.items()},
+            pages_total={name: pool.total for name, pool in self._pools.items()},
+            arena_bytes=self._mailbox.arena_bytes,
+            steps=self._runner.steps,
+            captured_steps=self._runner.captured_steps,
+            largest_batch=dict(self._runner.largest_batch),
+        )

@@ -1,0 +1,108 @@
+"""Chooses a worker's device, and sizes and allocates its caches."""
+
+import os
+
+import torch
+
+from mstar.cache.pages import PagePool, SlotPool
+from mstar.config.schema import EngineConfig
+from mstar.deployment import Deployment
+from mstar.errors import StartupError
+from mstar.graph.resources import PagedCache, Resource, StateSlots
+from mstar.layers.storage import KVStorage, SlotStorage, Storage
+
+_GPU_SHARE = 0.9
+# For activations, graphs, sampler tables and attention scratch.
+_GPU_HEADROOM_BYTES = 3 << 30
+_CPU_SHARE = 0.25
+_CPU_MAX_BYTES = 8 << 30
+
+
+def choose_device(config: EngineConfig, rank: int) -> tuple[torch.device, torch.dtype]:
+    available = torch.cuda.device_count() if config.device != "cpu" else 0
+    if config.device == "cuda" and not available:
+        raise StartupError("the config says 'device: cuda', but PyTorch sees no GPU")
+    index = config.device_of(rank)
+    if available and index >= available:
+        raise StartupError(
+            f"rank {rank} needs GPU {index}, but only {available} can be seen; "
+            f"'rank_devices: {{{rank}: 0}}' shares the first"
+        )
+    device = torch.device("cuda", index) if available else torch.device("cpu")
+    if config.dtype != "auto":
+        return device, getattr(torch, config.dtype)
+    if not available:
+        return device, torch.float32
+    return device, torch.bfloat16 if torch.cuda.get_device_capability(device)[
+        0
+    ] >= 8 else torch.half
+
+
+def allocate_state(
+    deployment: Deployment,
+    rank: int,
+    resources: list[Resource],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> tuple[dict[str, PagePool], dict[str, Storage]]:
+    """Call this once the weights are loaded: caches of no set size share what is left."""
+    pools: dict[str, PagePool] = {}
+    storages: dict[str, Storage] = {}
+    for slots in (r for r in resources if isinstance(r, StateSlots)):
+        count = deployment.slots[slots.name].max_num_slots
+        count = count or deployment.config.max_concurrent_requests
+        pools[slots.name] = SlotPool(slots.name, count)
+        storages[slots.name] = SlotStorage(slots, count, device)
+    caches = [r for r in resources if isinstance(r, PagedCache)]
+    budget = _memory_budget(deployment, rank, device)
+    for cache, pages in _page_counts(deployment, caches, budget, dtype.itemsize).items():
+        page_size = deployment.caches[cache.name].page_size
+        pools[cache.name] = PagePool(cache.name, pages, page_size, deployment.max_length(cache))
+        try:
+            storages[cache.name] = KVStorage(cache, pages, page_size, device, dtype)
+        except RuntimeError as error:
+            raise StartupError(
+                f"{pages} pages of {cache.name!r} do not fit in memory; lower its max_num_pages"
+            ) from error
+    return pools, storages
+
+
+def _memory_budget(deployment: Deployment, rank: int, device: torch.device) -> float:
+    ranks, config = deployment.placement.ranks, deployment.config
+    if device.type == "cpu":
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min(installed * _CPU_SHARE, _CPU_MAX_BYTES) / len(ranks)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    sharers = sum(config.device_of(other) == config.device_of(rank) for other in ranks)
+    own_share = total * _GPU_SHARE / sharers - torch.cuda.memory_reserved(device)
+    return min(own_share, free * _GPU_SHARE) - _GPU_HEADROOM_BYTES
+
+
+def _page_counts(
+    deployment: Deployment, caches: list[PagedCache], budget: float, itemsize: int
+) -> dict[PagedCache, int]:
+    """Unsized caches each hold the same number of full-length sequences."""
+    counts: dict[PagedCache, int] = {}
+    pages_per_sequence: dict[PagedCache, int] = {}
+    bytes_per_sequence = 0
+    for cache in caches:
+        settings = deployment.caches[cache.name]
+        page_bytes = (
+            cache.layers * 2 * settings.page_size * cache.kv_heads * cache.head_dim * itemsize
+        )
+        if settings.max_num_pages:
+            counts[cache] = settings.max_num_pages
+            budget -= settings.max_num_pages * page_bytes
+        else:
+            pages_per_sequence[cache] = -(-deployment.max_length(cache) // settings.page_size)
+            bytes_per_sequence += pages_per_sequence[cache] * page_bytes
+    # More than one per request, since a request may fork.
+    most_sequences = 4 * deployment.config.max_concurrent_requests
+    for cache, pages in pages_per_sequence.items():
+        counts[cache] = int(pages * min(budget / bytes_per_sequence, most_sequences))
+        if counts[cache] < 1:
+            raise StartupError(
+                f"no memory is left for {cache.name!r}; free the device, or set its max_num_pages"
+            )
+    return counts

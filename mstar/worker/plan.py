@@ -1,0 +1,81 @@
+"""What the scheduler tells the runner to do in one step, and what comes back. Plain data."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from mstar.cache.pages import Span
+from mstar.graph.handles import Window
+from mstar.protocol import TokenLogprobs
+from mstar.transport.messages import Sampling
+
+
+class Start(Struct):
+    """Comes with a task's first row. The runner keeps it until told to forget the task."""
+
+    seed: int
+    inputs: dict[str, Any]
+    tokens: list[int]
+    placeholder: int | None
+    sampling: Sampling | None
+    history: list[int]
+    is_loop: bool
+
+
+class Row(Struct, gc=False):
+    task: int
+    # The row of the node's device tables; token walks only.
+    slot: int
+    step: int
+    spans: list[Span]
+    # None means the token that this task sampled last, which only the device knows yet.
+    tokens: list[int] | None
+    # False for all but the last chunk of a prefill.
+    gives_result: bool
+    window: Window | None = None
+    start: Start | None = None
+
+
+class CopyPage(Struct):
+    resource: str
+    source: int
+    target: int
+
+
+class GatherPages(Struct):
+    resource: str
+    pages: list[int]
+
+
+class ScatterPages(Struct):
+    resource: str
+    pages: list[int]
+    data: Any
+
+
+Chore = CopyPage | GatherPages | ScatterPages
+
+
+class Plan(Struct):
+    """The runner forgets, then does the chores in order, then runs the rows as one batch."""
+
+    forget: list[int] = field(default_factory=list)
+    chores: list[Chore] = field(default_factory=list)
+    node: str = ""
+    forward: str | None = None
+    causal: bool = True
+    rows: list[Row] = field(default_factory=list)
+
+
+class RowResult(Struct, gc=False):
+    value: Any = None
+    item: Any = None
+    done: bool = False
+    logprobs: TokenLogprobs | None = None
+    error: Exception | None = None
+
+
+class StepResult(Struct):
+    rows: list[RowResult]
+    # One entry per GatherPages chore.
+    gathered: list[Any]

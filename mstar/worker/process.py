@@ -1,0 +1,56 @@
+"""A worker process from its spec to its loop."""
+
+import gc
+import logging
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+
+from mstar.deployment import Deployment, WorkerSpec
+from mstar.errors import StartupError
+from mstar.graph import Checkpoint
+from mstar.transport import messages as wire
+from mstar.transport.codec import Codec
+from mstar.transport.mailbox import Mailbox
+from mstar.transport.messages import CONDUCTOR
+from mstar.worker.bridge import Bridge
+from mstar.worker.loading import load_rank
+from mstar.worker.loop import Worker
+
+log = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def run(spec_path: Path) -> None:
+    spec = msgspec.msgpack.decode(spec_path.read_bytes(), type=WorkerSpec)
+    logging.basicConfig(format=f"worker {spec.rank}: %(message)s", stream=sys.stderr)
+    logging.getLogger("mstar").setLevel(spec.log_level)
+    bridge = Bridge()
+    codec = Codec(spec.rank, spec.segments, bridge.to_host, bridge.from_host)
+    mailbox = Mailbox(Path(spec.socket_folder), spec.rank, codec)
+
+    def tell(message: wire.Message) -> None:
+        mailbox.post(CONDUCTOR, message)
+        mailbox.flush()
+
+    try:
+        checkpoint = Checkpoint(Path(spec.checkpoint_folder), spec.random_weights)
+        deployment = Deployment(spec.config, checkpoint)
+        loaded = load_rank(deployment, spec.rank, lambda text: tell(wire.Progress(text)))
+    except Exception as error:
+        expected = isinstance(error, StartupError)
+        if not expected:
+            log.exception("Loading failed")
+        tell(wire.CannotStart(str(error) if expected else f"{type(error).__name__}: {error}"))
+        # Staying until the conductor ends us lets it report the reason rather than a bare exit.
+        mailbox.wait()
+        return
+    bridge.attach(loaded.device)
+    # Later collections then skip the long-lived objects, and so cannot stall a step.
+    gc.collect()
+    gc.freeze()
+    capacity = {name: pool.max_length for name, pool in loaded.pools.items() if not pool.fixed_size}
+    tell(wire.Ready(loaded.description, capacity))
+    Worker(spec.rank, mailbox, loaded).serve()

@@ -1,0 +1,193 @@
+"""Chooses what each step runs. It sees no tensors."""
+
+import time
+from collections import deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from mstar.errors import RequestError
+from mstar.worker import calls
+from mstar.worker.chores import Chores
+from mstar.worker.dataflow import Dataflow
+from mstar.worker.paging import Paging
+from mstar.worker.plan import Plan, Row, StepResult
+from mstar.worker.state import CallTask, SequenceTask
+
+# A listener with less audio than this in hand is about to starve.
+_STARVING_SECONDS = 0.25
+# Starving work jumps this many turns. It is finite so that all other work still advances.
+_STARVING_TURNS = 3
+
+
+@dataclass(frozen=True)
+class NodeLimits:
+    max_batch: int
+    # For token nodes: the rows of their device tables, and the size of their vocabulary.
+    slots: int = 0
+    vocab_size: int = 0
+
+
+@dataclass
+class _Lane:
+    """The calls that can share a batch."""
+
+    node: str
+    forward: str | None
+    causal: bool
+    loops: dict[CallTask, None] = field(default_factory=dict)
+    single_calls: dict[CallTask, None] = field(default_factory=dict)
+    turns_waited: int = 0
+
+    def tasks(self) -> list[CallTask]:
+        return [*self.loops, *self.single_calls]
+
+    def holder_of(self, task: CallTask) -> dict[CallTask, None]:
+        return self.loops if task.call.loop else self.single_calls
+
+
+class Scheduler:
+    """`plan` may run one step ahead of `complete`. Both go in the same order."""
+
+    def __init__(
+        self, dataflow: Dataflow, limits: Mapping[str, NodeLimits], max_batch_tokens: int
+    ) -> None:
+        self._dataflow = dataflow
+        self._limits = limits
+        self._max_batch_tokens = max_batch_tokens
+        self._paging = Paging()
+        self._chores = Chores(dataflow, self._paging)
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
+        self._in_flight: deque[list[tuple[CallTask, Row]]] = deque()
+
+    def plan(self) -> Plan | None:
+        """The next step, or None when nothing can run until a message or a result arrives."""
+        plan = Plan()
+        while True:
+            self._absorb_changes(plan)
+            batch = self._choose_batch(plan)
+            if batch or plan.chores or plan.forget:
+                self._in_flight.append(batch)
+                return plan
+            if self._in_flight or not self._break_deadlock():
+                return None
+
+    def complete(self, result: StepResult) -> None:
+        self._chores.complete(result.gathered)
+        for (task, row), outcome in zip(self._in_flight.popleft(), result.rows, strict=True):
+            if task.retired:
+                continue
+            if outcome.error:
+                self._fail(task, outcome.error)
+            elif row.gives_result:
+                calls.record_result(self._dataflow, task, outcome)
+
+    def _absorb_changes(self, plan: Plan) -> None:
+        stirred, retired = self._dataflow.stirred, self._dataflow.retired
+        self._chores.plan(plan.chores)
+        while stirred or retired:
+            while stirred:
+                task = stirred.popleft()
+                if isinstance(task, SequenceTask):
+                    self._chores.tasks.append(task)
+                elif isinstance(task, CallTask) and not task.retired:
+                    self._review(task)
+            while retired:
+                self._paging.forget(task := retired.popleft())
+                if isinstance(task, CallTask) and task.admitted:
+                    self._remove(task, plan)
+            self._chores.plan(plan.chores)
+
+    def _review(self, task: CallTask) -> None:
+        if not task.admitted:
+            self._lane_of(task).holder_of(task)[task] = None
+            try:
+                calls.admit(task, self._limits[task.call.node].vocab_size)
+            except RequestError as error:
+                self._fail(task, error)
+                return
+        calls.end_if_spent(self._dataflow, task)
+
+    def _remove(self, task: CallTask, plan: Plan) -> None:
+        del self._lane_of(task).holder_of(task)[task]
+        task.inputs = {}
+        if task.slot >= 0:
+            self._free_slots[task.call.node].append(task.slot)
+        if task.launched or task.cursor:
+            plan.forget.append(task.id)
+
+    def _lane_of(self, task: CallTask) -> _Lane:
+        call = task.call
+        causal = all(use.causal for use in call.segments)
+        key = (call.node, call.forward, causal, frozenset(use.resource for use in call.segments))
+        if key not in self._lanes:
+            self._lanes[key] = _Lane(call.node, call.forward, causal)
+        return self._lanes[key]
+
+    def _choose_batch(self, plan: Plan) -> list[tuple[CallTask, Row]]:
+        lanes = [lane for lane in self._lanes.values() if lane.loops or lane.single_calls]
+        if len(lanes) > 1:
+            lanes.sort(key=self._urgency, reverse=True)
+        for lane in lanes:
+            lane.turns_waited += 1
+        for lane in lanes:
+            if batch := self._fill(lane):
+                lane.turns_waited = 0
+                plan.node, plan.forward, plan.causal = lane.node, lane.forward, lane.causal
+                plan.rows = [row for _, row in batch]
+                return batch
+        return []
+
+    def _urgency(self, lane: _Lane) -> int:
+        soon = time.monotonic() + _STARVING_SECONDS
+        starving = any((task.request.plays_until or soon) < soon for task in lane.tasks())
+        return lane.turns_waited + _STARVING_TURNS * starving
+
+    def _fill(self, lane: _Lane) -> list[tuple[CallTask, Row]]:
+        limits, tasks = self._limits[lane.node], lane.tasks()
+        is_token_lane = lane.forward is None
+        max_rows = limits.slots if is_token_lane else limits.max_batch
+        if len(tasks) > max_rows:
+            soon = time.monotonic() + _STARVING_SECONDS
+            tasks.sort(key=lambda task: task.request.plays_until or soon)
+        free_slots, budget = self._free_slots[lane.node], self._max_batch_tokens
+        batch: list[tuple[CallTask, Row]] = []
+        for task in tasks:
+            prefills = is_token_lane and not task.call.loop
+            needs_slot = is_token_lane and task.slot < 0
+            if (prefills and budget <= 0) or (needs_slot and not free_slots):
+                continue
+            if not calls.can_step(task) or not self._make_room(task):
+                continue
+            if needs_slot:
+                task.slot = free_slots.pop()
+            row = calls.next_row(task, budget)
+            if prefills:
+                budget -= len(row.tokens or ())
+            batch.append((task, row))
+            if len(batch) == max_rows:
+                break
+        return batch
+
+    def _make_room(self, task: CallTask) -> bool:
+        """A prefill takes the pages for all its chunks at once, so that it never stops halfway."""
+        for table, use in zip(task.sequences, task.call.segments, strict=True):
+            length = 1 if table.pool.fixed_size else table.length + use.length
+            if length > table.room and not self._paging.grow(task, table, length):
+                return False
+        return True
+
+    def _break_deadlock(self) -> bool:
+        deadlock = self._paging.find_deadlock(self._dataflow.requests.values())
+        if deadlock:
+            request, pool = deadlock
+            reason = f"{pool.name!r} ran out of memory; retry, or lower max_concurrent_requests"
+            self._dataflow.fail(request.id, 503, reason)
+        return deadlock is not None
+
+    def _fail(self, task: CallTask, error: Exception) -> None:
+        if isinstance(error, RequestError):
+            self._dataflow.fail(task.request.id, error.status, str(error))
+        else:
+            reason = f"node {task.call.node!r} failed: {type(error).__name__}: {error}"
+            self._dataflow.fail(task.request.id, 500, reason)

@@ -1,0 +1,126 @@
+"""What a worker knows about a request. Values are opaque here."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from mstar.cache.pages import PagePool, PageTable
+from mstar.graph.handles import Window
+from mstar.transport import messages as wire
+from mstar.transport.streams import Inlet, Outlet
+
+SequenceOperation = wire.Fork | wire.MoveOut | wire.MoveIn | wire.FreeSequence
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    """A value, or the promise of one."""
+
+    data: Any = None
+    resolved: bool = False
+    dropped: bool = False
+    waiters: list[Task] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+
+
+class SequenceState(PageTable):
+    __slots__ = ("queue",)
+
+    def __init__(self, pool: PagePool) -> None:
+        super().__init__(pool)
+        # Only the task at the head may run.
+        self.queue: deque[Task] = deque()
+
+
+class Reader:
+    """Cuts a stream into one task's windows. The cuts never depend on when items arrive."""
+
+    def __init__(self, feed: wire.Feed) -> None:
+        self._feed = feed
+        self._seen: deque[Any] = deque(maxlen=feed.size - feed.stride)
+        self._fresh: deque[Any] = deque()
+        self._owes_flush = feed.flush
+        self.end: wire.End | None = None
+
+    def push(self, items: wire.Items) -> None:
+        self._fresh.extend(items.items)
+        self.end = items.end
+
+    @property
+    def exhausted(self) -> bool:
+        return bool(self.end) and not self._fresh and not self._owes_flush
+
+    @property
+    def has_window(self) -> bool:
+        return len(self._fresh) >= self._feed.stride or bool(self.end and not self.exhausted)
+
+    def take(self) -> Window:
+        last = len(self._fresh) < self._feed.stride
+        fresh = [self._fresh.popleft() for _ in range(min(self._feed.stride, len(self._fresh)))]
+        window = Window([*self._seen, *fresh], len(fresh), last)
+        self._seen.extend(fresh)
+        self._owes_flush &= not last
+        return window
+
+
+@dataclass(eq=False, slots=True)
+class StreamState:
+    outlet: Outlet
+    inlet: Inlet = field(default_factory=Inlet)
+    readers: list[CallTask] = field(default_factory=list)
+    # Items that came from a peer before the conductor's word on who reads them.
+    unread: list[wire.Items] = field(default_factory=list)
+    sample_rate: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class RequestState:
+    id: int
+    cells: dict[int, Cell] = field(default_factory=dict)
+    sequences: dict[int, SequenceState] = field(default_factory=dict)
+    streams: dict[int, StreamState] = field(default_factory=dict)
+    tasks: set[Task] = field(default_factory=set)
+    cancelled: bool = False
+    # When a listener runs out of the audio sent so far. None when nobody listens.
+    plays_until: float | None = None
+
+    def holds(self, pool: PagePool) -> bool:
+        return any(table.pool is pool and table.pages for table in self.sequences.values())
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Task:
+    """An operation that runs once its values exist and it heads all its sequences."""
+
+    id: int
+    request: RequestState
+    sequences: list[SequenceState]
+    cells: dict[int, Cell] = field(default_factory=dict)
+    blockers: int = 0
+    retired: bool = False
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class SequenceTask(Task):
+    operation: SequenceOperation
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class CallTask(Task):
+    call: wire.Call
+    reader: Reader | None = None
+    emits: StreamState | None = None
+    next_index: int = 0
+    # The rest is the scheduler's.
+    admitted: bool = False
+    inputs: dict[str, Any] = field(default_factory=dict)
+    tokens: list[int] = field(default_factory=list)
+    cursor: int = 0
+    slot: int = -1
+    limit: float = 1
+    launched: int = 0
+    collected: int = 0
+    latest: Any = None
+    stateful_loop: bool = False
