@@ -66,6 +66,6 @@ def _borrow_configs(source: Checkpoint, target: Checkpoint) -> None:
     for pattern in _SMALL_FILES:
         for path in source.folder.glob(pattern):
             shutil.copyfile(path, target.folder / path.name)
-    if not target.has("tokenizer.json"):
-        if vocab_size := source.read("config.json", dict).get("vocab_size"):
-            write_toy_tokenizer(target, vocab_size, ["<|end|>"])
+    vocab_size = source.read("config.json", dict).get("vocab_size")
+    if vocab_size and not target.has("tokenizer.json"):
+        write_toy_tokenizer(target, vocab_size, ["<|end|>"])

@@ -19,7 +19,8 @@ class Deployment:
         self.config = config
         self.model = family(checkpoint, settings)
         walks = {name: node.walk_names for name, node in self.model.nodes.items()}
-        self.placement = Placement(config, walks)
+        optional = [name for name, node in self.model.nodes.items() if node.optional]
+        self.placement = Placement(config, walks, optional)
         resources = self.model.resources
         for name in config.resources:
             if name not in resources:

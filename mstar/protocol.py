@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 Detail = Literal["auto", "low", "high"]
 
@@ -84,3 +84,13 @@ class Chunk(Struct):
     @property
     def text(self) -> str:
         return self.data.decode() if self.modality == "text" else ""
+
+    @staticmethod
+    def join_text(chunks: list["Chunk"]) -> "Chunk":
+        """A whole text reply as one chunk."""
+        return structs.replace(
+            chunks[-1],
+            data=b"".join(chunk.data for chunk in chunks),
+            token_ids=[token for chunk in chunks for token in chunk.token_ids],
+            logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
+        )

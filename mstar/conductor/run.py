@@ -49,8 +49,8 @@ class Run:
         self.ended = False
         self.error: RequestError | None = None
         self.changed = asyncio.Event()
-        self.on_end = [on_end]
-        self.rank_of = deployment.placement.rank_of
+        self.on_end: list[Callable[[Run], object]] = [on_end]
+        self._placement = deployment.placement
         self._model = model
         self._post = post
         self._loop = asyncio.get_running_loop()
@@ -113,6 +113,12 @@ class Run:
                 del self._values[message.value]
         else:
             self.end(RequestError(message.reason, message.status))
+
+    def rank_of(self, node: str, walk: str) -> int:
+        return self._placement.rank_of(node, walk)
+
+    def is_placed(self, node: str) -> bool:
+        return node in self._placement.nodes
 
     def expect_value(self, value: int) -> Awaitable[Any]:
         return asyncio.shield(self._future_of(value))

@@ -10,15 +10,22 @@ from mstar.errors import ConfigError
 class Placement:
     """A config's `node_groups`, checked against the walks that the model's nodes declare."""
 
-    def __init__(self, config: EngineConfig, walks: Mapping[str, Collection[str]]) -> None:
+    def __init__(
+        self,
+        config: EngineConfig,
+        walks: Mapping[str, Collection[str]],
+        optional: Collection[str] = (),
+    ) -> None:
+        required = [node for node in walks if node not in optional]
         self._ranks: dict[tuple[str, str], int] = {}
-        for index, group in enumerate(config.node_groups or [NodeGroup(list(walks), [0])]):
+        for index, group in enumerate(config.node_groups or [NodeGroup(required, [0])]):
             try:
                 self._place(group, walks)
             except ConfigError as error:
                 raise ConfigError(f"node_groups[{index}]: {error}") from None
-        for node, names in walks.items():
-            for walk in names:
+        self.nodes = {*required, *(node for node, _ in self._ranks)}
+        for node in sorted(self.nodes):
+            for walk in walks[node]:
                 if (node, walk) not in self._ranks:
                     raise ConfigError(f"node_groups: no group runs walk {walk!r} of node {node!r}")
         self.ranks = sorted(set(self._ranks.values()))

@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,24 +10,30 @@ from msgspec import inspect
 
 T = TypeVar("T")
 
-_type_info = functools.cache(inspect.type_info)
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
 def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """A sentence that rejects `name` and offers the nearest of `known`."""
     choices = sorted(known)
     shown = repr(name)[:80]
-    if nearest := difflib.get_close_matches(str(name)[:80], choices, n=1, cutoff=0.5):
-        return f"unknown {kind} {shown}; did you mean {nearest[0]!r}?"
+    folded = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(name)[:80].lower(), folded, n=1, cutoff=0.5):
+        return f"unknown {kind} {shown}; did you mean {folded[nearest[0]]!r}?"
     return f"unknown {kind} {shown}; the choices are: {', '.join(choices) or 'none'}"
 
 
-def convert(data: Any, target: type[T], error: type[Exception], where: str = "") -> T:
-    """Return `data` as a `target`, or raise `error` naming the first fault and its place."""
+def convert(
+    data: Any, target: type[T], error: type[Exception], where: str = "", *, from_text: bool = False
+) -> T:
+    """Return `data` as a `target`, or raise `error` naming the first fault and its place.
+
+    With `from_text`, numbers and booleans may be strings, as they are in a form.
+    """
     if fault := _find_unknown_key(data, _type_info(target), where):
         raise error(fault)
     try:
-        return msgspec.convert(data, target)
+        return msgspec.convert(data, target, strict=not from_text)
     except msgspec.ValidationError as invalid:
         fault, _, path = str(invalid).partition(" - at `$")
         raise error(_located(f"{where}{path.rstrip('`')}", fault)) from None

@@ -17,7 +17,8 @@ class Node:
 
     `build` runs in each worker that hosts the node. It gets a `mstar.layers.Weights` and returns
     the module whose methods the walks name. `max_batch` caps the rows of a tensor walk's step on a
-    GPU, and `max_cpu_batch` on a CPU, where a large batch only makes everyone wait.
+    GPU, and `max_cpu_batch` on a CPU, where a large batch only makes everyone wait. An `optional`
+    node runs only where a config places it; `Request.is_placed` tells.
     """
 
     def __init__(
@@ -28,12 +29,14 @@ class Node:
         *,
         max_batch: int = 64,
         max_cpu_batch: int | None = None,
+        optional: bool = False,
     ) -> None:
         self.name = name
         self.build = build
         self.resources = tuple(resources)
         self.max_batch = max_batch
         self.max_cpu_batch = max_cpu_batch or max_batch
+        self.optional = optional
         self.walk_names: list[str] = []
 
     def walk(self, name: str, forward: str | None = None) -> Walk:

@@ -48,6 +48,7 @@ class Link(Protocol):
     """What a request needs from the conductor."""
 
     def rank_of(self, node: str, walk: str) -> int: ...
+    def is_placed(self, node: str) -> bool: ...
     def flush_soon(self) -> None: ...
     def expect_value(self, value: int) -> Awaitable[Any]: ...
     def add_output(self, modality: str, source: Any, sample_rate: int | None) -> None: ...
@@ -90,6 +91,10 @@ class Request:
     def client_stream(self, name: str) -> Stream:
         """One of the model's `client_streams`, which the client of a live call feeds."""
         return self._client_streams[name]
+
+    def is_placed(self, node: str) -> bool:
+        """Whether the config runs the named node. Only an optional node can be left out."""
+        return self._link.is_placed(node)
 
     def output(self, modality: str, source: Any, *, sample_rate: int | None = None) -> None:
         """Send a stream, a reference or a plain value to the client.

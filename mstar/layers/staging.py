@@ -22,8 +22,8 @@ def upload(
 ) -> list[Tensor]:
     """Send integer arrays in one copy, and return them as int32 tensors of the same shapes.
 
-    With `into`, the tensors are views of it at addresses that depend only on the sizes of the arrays
-    before them, which is what a CUDA graph needs.
+    With `into`, the tensors are views of it at addresses that depend only on the sizes of the
+    arrays before them, which is what a CUDA graph needs.
     """
     starts = [0]
     for array in arrays:

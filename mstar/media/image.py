@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mstar.errors import BadRequest
 from mstar.protocol import Media
@@ -22,7 +22,7 @@ def decode_image(media: Media) -> Image.Image:
         return _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError:
         raise BadRequest(f"{media.label} has more than {MAX_PIXELS:,} pixels") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise BadRequest(f"{media.label} is not one of: {', '.join(_FORMATS)}") from None
     except Exception as error:
         # A damaged file can raise nearly anything from inside a format's reader.

@@ -3,7 +3,6 @@
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,11 +16,11 @@ _INLINE, _OFFERED = 1, 2
 _BFLOAT16 = "bfloat16"
 
 
-@dataclass
 class BFloat16:
     """A bfloat16 array as its int16 bit patterns, since numpy lacks the type."""
 
-    bits: np.ndarray
+    def __init__(self, bits: np.ndarray) -> None:
+        self.bits = bits
 
     def to_float32(self) -> np.ndarray:
         return (self.bits.astype(np.int32) << 16).view(np.float32)

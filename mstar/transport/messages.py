@@ -21,7 +21,7 @@ class Tagged(Record, tag=True):
     pass
 
 
-class Sampling(Record, kw_only=True, frozen=True):
+class Sampling(Struct, array_like=True, kw_only=True, frozen=True):
     """How a token walk picks its next token. A temperature of 0 is greedy."""
 
     temperature: float = 0.0

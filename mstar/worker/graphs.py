@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ class Graphs:
     def __init__(self) -> None:
         self._sizes: list[int] = []
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
-        self._pool: tuple[int, int] | None = None
+        self._pool: Any = None
 
     def capture(self, size: int, step: Callable[[], Outputs]) -> None:
         """`step` must read its inputs from fixed addresses. Capture the largest size first."""

@@ -36,6 +36,10 @@ class Runner:
         self._storages = storages
         self._tensor_steps = tensor_steps
         self._token_steps = token_steps
+        self._all_steps: list[TensorSteps | TokenSteps] = [
+            *tensor_steps.values(),
+            *token_steps.values(),
+        ]
         self.steps = 0
         self.largest_batch: Counter[str] = Counter()
 
@@ -46,7 +50,7 @@ class Runner:
     def launch(self, plan: Plan) -> Launched:
         """Queue the step on the device, without waiting for it."""
         for task in plan.forget:
-            for steps in (*self._tensor_steps.values(), *self._token_steps.values()):
+            for steps in self._all_steps:
                 steps.forget(task)
         gathered = []
         for chore in plan.chores:

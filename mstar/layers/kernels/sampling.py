@@ -77,7 +77,7 @@ def _score(
     ids = tile * TILE + tl.arange(0, TILE)
     allowed = ids < VOCAB
     x = tl.load(logits + row * LOGITS_STRIDE + ids, allowed, other=0.0).to(tl.float32)
-    x = tl.where(x == x, x, -_MAX_SCORE)  # noqa: PLR0124
+    x = tl.where(x == x, x, -_MAX_SCORE)
     if tl.load(draw + _PENALISED) != 0:
         slot = tl.load(draw + _SLOT).to(tl.int64)
         times = tl.load(seen + slot * VOCAB + ids, allowed, other=0).to(tl.int32)

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ class Tiler:
             Idefics3ImageProcessorPil,
         )
 
-        self._processor = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
         self._tile = preprocessing.max_image_size.longest_edge
         self._stock_edge = preprocessing.size.longest_edge
 

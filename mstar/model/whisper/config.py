@@ -54,9 +54,16 @@ def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
         decoder_attention_heads=width // 64,
         decoder_ffn_dim=4 * width,
     )
-    names = (
-        "startoftranscript en fr translate transcribe startofprev notimestamps endoftext".split()
-    )
+    names = [
+        "startoftranscript",
+        "en",
+        "fr",
+        "translate",
+        "transcribe",
+        "startofprev",
+        "notimestamps",
+        "endoftext",
+    ]
     ids = {name: vocab_size - len(names) + index for index, name in enumerate(names)}
     tokens = SpecialTokens(
         decoder_start_token_id=ids["startoftranscript"],

@@ -1,0 +1,1 @@
+"""The `mstar` and `mstar-serve` commands."""

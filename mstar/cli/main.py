@@ -1,0 +1,32 @@
+"""Entry points."""
+
+import argparse
+import functools
+
+from mstar import __version__
+from mstar.cli import bench, serve
+from mstar.launch import configure_logging, run_main
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mstar", description="Serve composite multimodal models.")
+    parser.add_argument("--version", action="version", version=f"mstar {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve.add_flags(commands.add_parser("serve", help="serve a model"), takes_model=True)
+    bench.add_flags(commands.add_parser("bench", help="measure a running server"))
+    return parser
+
+
+def main() -> int:
+    return _run(build_parser().parse_args())
+
+
+def serve_config() -> int:
+    parser = argparse.ArgumentParser("mstar-serve", description="Serve the model of a config file.")
+    serve.add_flags(parser, takes_model=False)
+    return _run(parser.parse_args())
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    configure_logging(arguments.log_level)
+    return run_main(functools.partial(arguments.run, arguments))

@@ -1,0 +1,43 @@
+"""The last thing that start-up prints: where the server is, and a request to paste."""
+
+import json
+from typing import Any
+
+from mstar.graph import Model
+from mstar.integrations.triton.repository import model_name
+
+_QUESTION = "What is the capital of France?"
+_RECORDING = "speech.wav"
+_ENCODED = "@RECORDING@"
+
+
+def welcome(
+    family: type[Model], name: str, frontend: str, host: str, port: int, keyed: bool
+) -> str:
+    host = {"0.0.0.0": "localhost", "::": "localhost"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    curl = 'curl -H "Authorization: Bearer $MSTAR_API_KEY"' if keyed else "curl"
+    listens = "transcription" in family.tasks
+    if frontend == "triton":
+        asking = {"text_input": _QUESTION, "apply_chat_template": True, "max_tokens": 64}
+        route = f"{url}/v2/models/{model_name(name)}/generate"
+        command = _post(curl, route, {"audio": _ENCODED} if listens else asking)
+    elif listens and frontend == "standalone":
+        command = f"{curl} {url}/v1/audio/transcriptions -F file=@{_RECORDING}"
+    elif "chat" in family.tasks:
+        audio = [{"type": "input_audio", "input_audio": {"data": _ENCODED, "format": "wav"}}]
+        messages = [{"role": "user", "content": audio if listens else _QUESTION}]
+        body = {"model": name, "messages": messages, "max_tokens": 64}
+        command = _post(curl, f"{url}/v1/chat/completions", body)
+    else:
+        modality = family.output_modalities[0]
+        command = f"{curl} {url}/generate -F text=Hello -F output_modalities={modality}"
+    return f"\n{name} is ready at {url} ({frontend}). Try:\n\n{command}\n"
+
+
+def _post(curl: str, url: str, body: dict[str, Any]) -> str:
+    start, text = f"{curl} {url} -H 'Content-Type: application/json'", json.dumps(body)
+    if _ENCODED not in text:
+        return f"{start} \\\n  -d '{text}'"
+    # An encoded recording is too long for an argument, so it goes through standard input.
+    return f"{start} -d @- <<END\n{text.replace(_ENCODED, f'$(base64 -w0 {_RECORDING})')}\nEND"

@@ -1,0 +1,1 @@
+"""mstar inside NVIDIA Dynamo and Triton."""

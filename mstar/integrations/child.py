@@ -1,0 +1,66 @@
+"""Runs Dynamo's or Triton's server as a child, for `mstar serve --frontend`."""
+
+import asyncio
+import contextlib
+import ctypes
+import http.client
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from mstar.errors import StartupError
+
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.2
+
+
+@contextlib.contextmanager
+def child_process(
+    command: Sequence[str | Path], environment: Mapping[str, str], grace: float
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A frontend's server. It gets SIGTERM when the block ends or this process dies."""
+    prctl = ctypes.CDLL(None).prctl
+    process = subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
+    )
+    try:
+        yield process
+    finally:
+        process.terminate()
+        try:
+            process.wait(grace)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+async def exited(process: subprocess.Popen[bytes]) -> None:
+    while process.poll() is None:  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def wait_until_serving(
+    process: subprocess.Popen[bytes], host: str, port: int, path: str, expected: str = ""
+) -> None:
+    """Return once a GET of `path` succeeds, with `expected` in the body."""
+    local_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+    def answers() -> bool:
+        with contextlib.closing(http.client.HTTPConnection(local_host, port, timeout=5)) as link:
+            try:
+                link.request("GET", path)
+                response = link.getresponse()
+                return response.status == 200 and expected.encode() in response.read()
+            except (OSError, http.client.HTTPException):
+                return False
+
+    while not await asyncio.to_thread(answers):
+        if process.poll() is not None:
+            raise StartupError(f"the frontend exited with status {process.returncode}; see above")
+        await asyncio.sleep(_POLL_SECONDS)

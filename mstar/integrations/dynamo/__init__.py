@@ -1,0 +1,1 @@
+"""The NVIDIA Dynamo worker: `python -m mstar.integrations.dynamo`."""

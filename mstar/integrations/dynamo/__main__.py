@@ -1,0 +1,26 @@
+"""Joins the Dynamo deployment that the DYN_* variables describe."""
+
+import argparse
+import sys
+
+from mstar.integrations.dynamo.local import require_packages
+from mstar.launch import add_engine_flags, configure_logging, resolve_launch, run_main
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m mstar.integrations.dynamo", description=__doc__)
+    add_engine_flags(parser, takes_model=True)
+    arguments = parser.parse_args()
+    configure_logging(arguments.log_level)
+
+    async def start() -> int:
+        require_packages("dynamo.runtime")
+        from mstar.integrations.dynamo.worker import serve
+
+        return await serve(resolve_launch(arguments))
+
+    return run_main(start)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

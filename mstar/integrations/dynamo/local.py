@@ -1,0 +1,64 @@
+"""Dynamo's frontend and our worker on one machine, with no etcd or NATS."""
+
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+
+from mstar.errors import StartupError
+from mstar.integrations.child import child_process, exited, wait_until_serving
+from mstar.launch import Launch, bind
+
+_LOOPBACK_ONLY = (
+    "DYN_TCP_RPC_HOST",
+    "DYN_TCP_RESPONSE_STREAM_HOST",
+    "DYN_EVENT_PLANE_HOST",
+    "DYN_SYSTEM_HOST",
+)
+
+
+def require_packages(*modules: str) -> None:
+    for module in modules:
+        if not (importlib.util.find_spec("dynamo") and importlib.util.find_spec(module)):
+            raise StartupError(
+                f"{module} is not installed; run 'make setup-dynamo' in the checkout"
+            )
+
+
+def local_environment(discovery_folder: str) -> dict[str, str]:
+    """What the frontend and the worker must both be told."""
+    return dict.fromkeys(_LOOPBACK_ONLY, "127.0.0.1") | {
+        "DYN_DISCOVERY_BACKEND": "file",
+        "DYN_FILE_KV": discovery_folder,
+        "DYN_REQUEST_PLANE": "tcp",
+        "DYN_EVENT_PLANE": "zmq",
+    }
+
+
+async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], None]) -> int:
+    require_packages("dynamo.runtime", "dynamo.frontend")
+    bind(host, port).close()
+    with tempfile.TemporaryDirectory(prefix="mstar-dynamo-") as folder:
+        os.environ.update(local_environment(folder))
+        os.environ.setdefault("DYN_LOG", "warn,mm_routing=error,request_span=warn")
+        # The frontend reads the tokenizer from this machine's disk.
+        os.environ.setdefault("DYN_SELF_HOST_METADATA", "0")
+        # Without this a streamed request gets its 200 before we can refuse it.
+        os.environ.setdefault("DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "200")
+        # Dynamo reads those variables as it is imported.
+        from mstar.integrations.dynamo import worker
+
+        address = ["--http-host", host, "--http-port", str(port)]
+        command = [sys.executable, "-m", "dynamo.frontend", *address]
+        with child_process(command, os.environ, grace=5) as frontend:
+
+            async def watch_frontend() -> None:
+                await wait_until_serving(
+                    frontend, host, port, "/v1/models", json.dumps(launch.name)
+                )
+                on_ready()
+                await exited(frontend)
+
+            return await worker.serve(launch, watch_frontend)

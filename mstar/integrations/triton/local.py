@@ -1,0 +1,47 @@
+"""Starts `tritonserver` on a repository written for one launch."""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from mstar.errors import StartupError
+from mstar.integrations.child import child_process, exited, wait_until_serving
+from mstar.integrations.triton.install import installed_server
+from mstar.integrations.triton.repository import model_name, write_model
+from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind
+
+
+def server_command(repository: Path, host: str, port: int) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment. gRPC and metrics take the two ports after HTTP's."""
+    environment: dict[str, str]
+    if path := shutil.which("tritonserver"):
+        command, environment = [path], {}
+    elif installed := installed_server():
+        command, environment = installed
+    else:
+        raise StartupError("tritonserver is not installed; run 'make setup-triton' in the checkout")
+    command += [f"--model-repository={repository}", f"--exit-timeout-secs={DRAIN_SECONDS}"]
+    for offset, service in enumerate(("http", "grpc", "metrics")):
+        bind(host, port + offset).close()
+        command += [f"--{service}-address={host}", f"--{service}-port={port + offset}"]
+    return command, {**os.environ, **environment, "MSTAR_PYTHON": sys.executable}
+
+
+async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], None]) -> int:
+    shutdown, name = Shutdown(), model_name(launch.name)
+    level = logging.getLogger("mstar").getEffectiveLevel()
+    parameters = {"timeout": str(launch.timeout), "log_level": logging.getLevelName(level)}
+    if launch.cache_dir:
+        parameters["cache_dir"] = str(launch.cache_dir)
+    with tempfile.TemporaryDirectory(prefix="mstar-triton-") as folder:
+        write_model(Path(folder, name), launch.config, parameters)
+        command, environment = server_command(Path(folder), host, port)
+        command.append(f"--log-info={str(level <= logging.DEBUG).lower()}")
+        with child_process(command, environment, grace=DRAIN_SECONDS + 10) as server:
+            await wait_until_serving(server, host, port, f"/v2/models/{name}/ready")
+            on_ready()
+            return 0 if await shutdown.wait(exited(server)) else 1

@@ -1,0 +1,166 @@
+"""What every way of starting mstar shares: the engine's flags, logging, signals and exit codes."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from rich.console import Console
+from rich.logging import RichHandler
+
+from mstar.checkpoints import RANDOM_PREFIX, fetch
+from mstar.config.strict import describe_unknown
+from mstar.engine import Engine, EngineConfig, load_config
+from mstar.errors import ConfigError, StartupError
+from mstar.registry import families, family_of_type
+
+DRAIN_SECONDS = 30
+_PACKAGE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: EngineConfig
+    name: str
+    timeout: float
+    cache_dir: Path | None
+
+    def engine(self) -> Engine:
+        return Engine(self.config, timeout=self.timeout, cache_dir=self.cache_dir)
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < float("inf"):
+        raise argparse.ArgumentTypeError("must be a positive number")
+    return float(text)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
+    flag = parser.add_argument
+    if takes_model:
+        flag("model", nargs="?", help="a family, a shipped config, a Hugging Face id or a folder")
+    else:
+        parser.set_defaults(model=None)
+    flag("--config", type=Path, required=not takes_model, help="a YAML config")
+    flag("--weights", help="a Hugging Face id, a folder, 'random' (published sizes) or 'tiny'")
+    flag("--served-model-name", help="what clients call the model")
+    flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
+    flag("--timeout", type=positive, default=600.0, help="seconds per request (default: 600)")
+    levels = ("DEBUG", "INFO", "WARNING", "ERROR")
+    flag("--log-level", type=str.upper, choices=levels, default="INFO")
+
+
+def shipped_configs() -> dict[str, Path]:
+    # A wheel holds them inside the package, a checkout beside it.
+    folder = (
+        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+    )
+    return {path.stem: path for path in folder.glob("*.yaml")}
+
+
+def resolve_launch(arguments: argparse.Namespace) -> Launch:
+    """`--config` replaces a named model's default layout, and `--weights` the config's weights."""
+    model, weights, shipped = arguments.model, arguments.weights, shipped_configs()
+    if model is None:
+        if arguments.config is None:
+            raise ConfigError(f"name a model ({', '.join(sorted(families()))}) or give --config")
+        default = None
+    elif model in shipped:
+        default = load_config(shipped[model])
+    elif model in families():
+        default = EngineConfig(model=model)
+    elif "/" in model or Path(model).is_dir():
+        default, weights = _from_checkpoint(model, weights, arguments.cache_dir)
+        model = Path(model).resolve().name if Path(model).is_dir() else model
+    else:
+        raise ConfigError(describe_unknown("model", model, {*shipped, *families()}))
+    config = default if default and not arguments.config else load_config(arguments.config)
+    if default and default.model != config.model:
+        raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
+    config.weights = weights or config.weights or (default.weights if default else None)
+    name = arguments.served_model_name or model or config.model
+    return Launch(config, name, arguments.timeout, arguments.cache_dir)
+
+
+def _from_checkpoint(
+    source: str, weights: str | None, cache_dir: Path | None
+) -> tuple[EngineConfig, str]:
+    if weights not in (None, "random"):
+        raise ConfigError(
+            f"{source} already names the weights; --weights can only be 'random' here"
+        )
+    model_type = (
+        fetch(source, cache_dir, with_weights=False).read("config.json", dict).get("model_type")
+    )
+    config = EngineConfig(model=family_of_type(str(model_type)))
+    return config, RANDOM_PREFIX + source if weights else source
+
+
+def configure_logging(level: str) -> None:
+    handler: logging.Handler = RichHandler(console=Console(stderr=True), show_path=False)
+    style = "%(message)s"
+    if not sys.stderr.isatty():
+        handler, style = logging.StreamHandler(), "%(asctime)s %(levelname)s %(message)s"
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.basicConfig(format=style, datefmt="%H:%M:%S", handlers=[handler])
+    logging.getLogger("mstar").setLevel(level)
+
+
+def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
+    """The exit status of `main`. A start-up error is one line on stderr, and status 2."""
+    try:
+        return uvloop.run(main())
+    except StartupError as error:
+        print(f"mstar: {error}", file=sys.stderr)
+        return 2
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        return 130
+
+
+class Shutdown:
+    """SIGTERM or Ctrl-C ends `wait`. During start-up, or a second time, it cancels the task."""
+
+    def __init__(self) -> None:
+        self._main = asyncio.current_task()
+        self._waiting = False
+        self._asked = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+
+    async def wait(self, *failures: Awaitable[object]) -> bool:
+        """Wait for a signal or for one of `failures`. True means a signal."""
+        self._waiting = True
+        waits = [asyncio.ensure_future(waited) for waited in (self._asked.wait(), *failures)]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._waiting = False
+            for waited in waits:
+                waited.cancel()
+        return self._asked.is_set()
+
+    def _on_signal(self) -> None:
+        if self._waiting:
+            self._asked.set()
+        elif self._main:
+            self._main.cancel()
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim the port now, so that a clash shows before the weights load."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise StartupError(f"cannot listen on {host}:{port}: {error}") from None
+    return listener

@@ -1,0 +1,45 @@
+"""The ASGI application."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from mstar import __version__
+from mstar.engine import Engine
+from mstar.errors import Aborted, RequestError
+from mstar.server import generate, openai_routes
+from mstar.server.guards import LimitBody, RequireKey
+from mstar.server.responses import error_response
+
+
+def create_app(
+    engine: Engine, name: str, *, api_key: str = "", max_body_mb: float = 128
+) -> FastAPI:
+    """`name` is what /v1/models and replies call the model."""
+    # The stock documentation pages load their scripts from other hosts.
+    app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
+    app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
+    app.add_api_route("/health", _health)
+    app.include_router(generate.router)
+    app.include_router(openai_routes.router)
+    for failure in (RequestError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(failure, _refuse)
+    app.add_middleware(LimitBody, max_bytes=int(max_body_mb * 2**20))
+    if api_key:
+        app.add_middleware(RequireKey, key=api_key)
+    return app
+
+
+async def _health(http: Request) -> Response:
+    if reason := http.app.state.engine.health():
+        return JSONResponse({"status": "unhealthy", "reason": reason}, 503)
+    return JSONResponse({"status": "healthy"})
+
+
+async def _refuse(http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(error.detail, error.status_code)
+    return error_response(http.url.path, error if isinstance(error, RequestError) else Aborted())

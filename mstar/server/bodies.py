@@ -1,0 +1,47 @@
+"""Reads request bodies, turning every malformed one into a 400."""
+
+from typing import Any
+
+import msgspec
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
+
+from mstar.errors import BadRequest
+
+# The size of the whole body is limited before this, so a field needs no limit of its own.
+_ANY_SIZE = 1 << 62
+
+
+def parse_json(data: bytes | str, what: str) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadRequest(f"{what} is not valid JSON: {error}") from None
+
+
+async def read_json(request: Request) -> Any:
+    return parse_json(await request.body(), "the body")
+
+
+async def read_form(
+    request: Request, file_field: str
+) -> tuple[dict[str, str], list[tuple[str, bytes]]]:
+    """The text fields, and the name and content of each upload in `file_field`."""
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind not in ("multipart/form-data", "application/x-www-form-urlencoded"):
+        raise BadRequest("send the request as multipart/form-data")
+    fields, files = {}, []
+    try:
+        async with request.form(max_part_size=_ANY_SIZE) as form:
+            for name, value in form.multi_items():
+                if isinstance(value, UploadFile) != (name == file_field):
+                    raise BadRequest(f"uploads go in {file_field!r}, and only they; check {name!r}")
+                if isinstance(value, UploadFile):
+                    files.append((value.filename or "", await value.read()))
+                elif name in fields:
+                    raise BadRequest(f"field {name!r} is given twice")
+                else:
+                    fields[name] = value
+    except ValueError as error:
+        raise BadRequest(f"the form is malformed: {error}") from None
+    return fields, files

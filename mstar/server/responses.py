@@ -1,0 +1,102 @@
+"""Responses that run engine work, and stop it when the client goes away."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+from msgspec.json import encode
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mstar.errors import RequestError
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
+
+
+def error_response(path: str, error: RequestError) -> Response:
+    body = openai_error(error) if path.startswith("/v1/") else {"detail": str(error)}
+    return Response(encode(body), error.status, media_type="application/json")
+
+
+class _Watched(Response):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.ensure_future(self._respond(scope, receive, send))
+        watch = asyncio.ensure_future(_disconnect(receive))
+        try:
+            await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watch.cancel()
+            work.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await work
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        raise NotImplementedError
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Whole(_Watched):
+    """Answers with what `produce` returns: JSON, or plain text for a string."""
+
+    def __init__(self, produce: Callable[[], Awaitable[Any]]) -> None:
+        super().__init__()
+        self._produce = produce
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        result = await self._produce()
+        if isinstance(result, str):
+            response = Response(result, media_type="text/plain")
+        else:
+            response = Response(encode(result), media_type="application/json")
+        await response(scope, receive, send)
+
+
+class Streamed(_Watched):
+    """Holds the headers until the first event, so that an early failure keeps its status."""
+
+    def __init__(
+        self,
+        events: AsyncGenerator[Any],
+        media_type: str,
+        template: bytes,
+        describe_error: Callable[[RequestError], Any],
+        closing: bytes = b"",
+    ) -> None:
+        super().__init__()
+        self._events = events
+        self._start = {
+            "type": "http.response.start",
+            "status": 200,
+            "headers": [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache")],
+        }
+        self._template = template
+        self._describe_error = describe_error
+        self._closing = closing
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(event: Any) -> None:
+            body = self._template % encode(event)
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        async with contextlib.aclosing(self._events) as events:
+            first = await anext(events)
+            await send(self._start)
+            try:
+                await write(first)
+                async for event in events:
+                    await write(event)
+            except RequestError as error:
+                await write(self._describe_error(error))
+        await send({"type": "http.response.body", "body": self._closing})
+
+
+def server_sent(events: AsyncGenerator[Any]) -> Streamed:
+    return Streamed(events, "text/event-stream", b"data: %b\n\n", openai_error, b"data: [DONE]\n\n")

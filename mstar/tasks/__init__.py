@@ -1,0 +1,1 @@
+"""What an OpenAI-style request means, written once for every frontend."""

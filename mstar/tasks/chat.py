@@ -1,0 +1,63 @@
+"""Chat completions."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from mstar.engine import Engine
+from mstar.errors import BadRequest
+from mstar.protocol import Chunk, GenerateRequest
+from mstar.tasks.completion import Body, Completion, Json, TokenLimit, require_task, split_body
+from mstar.tasks.messages import ChatMessage, to_messages
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_completion_tokens: TokenLimit | None = None
+    modalities: list[str] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+
+
+class ChatCompletion(Completion):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+
+    def __init__(self, engine: Engine, name: str, data: Any) -> None:
+        require_task(engine, "chat")
+        body, options = split_body(engine, data, ChatBody)
+        if body.max_completion_tokens:
+            options["max_output_tokens"] = body.max_completion_tokens
+        if body.logprobs:
+            options["logprobs"] = body.top_logprobs
+        elif body.top_logprobs:
+            raise BadRequest("top_logprobs needs 'logprobs': true")
+        if body.modalities not in (None, ["text"]):
+            raise BadRequest("chat answers in text only; 'modalities' must be [\"text\"]")
+        request = GenerateRequest(
+            messages=to_messages(body.messages), output_modalities=["text"], options=options
+        )
+        super().__init__(engine, name, body, request)
+
+    def _whole_content(self, reply: Chunk) -> Json:
+        return {"message": {"role": "assistant", "content": reply.text, "refusal": None}}
+
+    def _event_content(self, chunk: Chunk, first: bool) -> Json:
+        if first:
+            return {"delta": {"role": "assistant", "content": chunk.text}}
+        return {"delta": {"content": chunk.text}}
+
+    def _logprobs(self, chunk: Chunk) -> Json:
+        content = [
+            self._entry(token, entry.chosen)
+            | {"top_logprobs": [self._entry(*alternative) for alternative in entry.top]}
+            for token, entry in zip(chunk.token_ids, chunk.logprobs, strict=True)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        text = self._token_text(token)
+        # A token that is only part of a character has no text to take bytes from.
+        raw = None if "\ufffd" in text else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": raw}

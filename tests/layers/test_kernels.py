@@ -1,0 +1,98 @@
+"""Each Triton kernel against its PyTorch twin. With no GPU, Triton's interpreter runs it."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from mstar.graph import Sampling
+from mstar.layers import Rotary, Rotation, draws, ops
+from mstar.layers.kernels import fused, sampling
+from mstar.layers.sampler import sample_on_host
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+
+
+def random(*shape):
+    """Float32 values that the kernels' dtype holds exactly."""
+    return torch.randn(shape).to(DTYPE).float()
+
+
+def there(*tensors):
+    return [None if tensor is None else tensor.to(DEVICE, DTYPE, copy=True) for tensor in tensors]
+
+
+def assert_close(actual, expected):
+    tolerance = 0.01 if ON_GPU else 1e-5
+    torch.testing.assert_close(actual.float().cpu(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_rms_norm(adds):
+    inputs = (random(3, 576), random(3, 576) if adds else None, random(576))
+    results = fused.add_rms_norm(*there(*inputs), 1e-5)
+    for actual, expected in zip(results, ops.add_rms_norm(*inputs, 1e-5), strict=True):
+        assert_close(actual, expected)
+
+
+def test_swiglu():
+    both = random(3, 2 * 1536)
+    assert_close(fused.swiglu(*there(both)), ops.swiglu(both))
+
+
+@pytest.mark.parametrize(("head_dim", "normed"), [(64, False), (128, True), (80, True)])
+def test_rotate_and_store(head_dim, normed):
+    qkv, cache, scales = random(3, 10, head_dim), random(2, 9, 2, head_dim), random(2, head_dim)
+    rotation = Rotary(head_dim, {"rope_theta": 1e4})(torch.tensor([[0, 17, 5000]]))
+
+    def run(function, qkv, cache, scales):
+        norms = ops.HeadNorms(*scales, 1e-6) if normed else None
+        angles = Rotation(*(part.to(qkv.device) for part in rotation))
+        slots = torch.tensor([7, 0, 3], dtype=torch.int32, device=qkv.device)
+        return function(*qkv.split([6, 2, 2], 1), angles, norms, *cache, slots), cache
+
+    results = run(fused.rotate_and_store, *there(qkv, cache, scales))
+    for actual, expected in zip(
+        results, run(ops.rotate_and_store, qkv, cache, scales), strict=True
+    ):
+        assert_close(actual, expected)
+
+
+def test_store_kv():
+    kv, cache, slots = random(3, 12, 64), random(2, 9, 6, 64), torch.tensor([7, 0, 3]).int()
+    device_kv, device_cache = there(kv, cache)
+    fused.store_kv(*device_kv.split(6, 1), *device_cache, slots.to(DEVICE))
+    ops.store_kv(*kv.split(6, 1), *cache, slots)
+    assert_close(device_cache, cache)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_sampling_picks_the_tokens_that_sorting_does():
+    torch.manual_seed(0)
+    vocab, steps = (156_940, 8) if ON_GPU else (9001, 2)
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
+    settings = [
+        Sampling(
+            temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p, **penalties if top_k else {}
+        )
+        for top_k, top_p, min_p in itertools.product((0, 1, 50, 10**6), (1, 0.8, 0.05), (0, 0.1))
+    ] + [Sampling(), Sampling(**penalties), *[Sampling(temperature=1.0, top_k=5, top_p=0.5)] * 2]
+    size = len(settings)
+    rows = torch.from_numpy(
+        np.stack(
+            [draws.describe(s, size - 1 - i, 2**62 + i * 77, i % 2) for i, s in enumerate(settings)]
+        )
+    )
+    banned = torch.stack([torch.zeros(vocab), torch.rand(vocab) < 0.5]).to(torch.int8)
+    host = [banned, torch.randint(6, (size, vocab)).short(), torch.zeros(size, dtype=torch.int32)]
+    device = [table.to(DEVICE, copy=True) for table in host]
+    for step in range(steps):
+        rows[:, draws.POSITION] = step
+        # Rounding to bfloat16 makes many scores equal, as it does in service.
+        logits = (torch.randn(size, vocab) * (1 + 3 * (step % 2))).bfloat16().float()
+        logits[-1], logits[-2, 3:5] = torch.nan, torch.tensor([-torch.inf, torch.inf])
+        actual = sampling.sample(*there(logits), rows.to(DEVICE), *device)
+        assert actual.tolist() == sample_on_host(logits, rows, *host).tolist()
+    assert all(torch.equal(ours.cpu(), theirs) for ours, theirs in zip(device, host, strict=True))

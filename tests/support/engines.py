@@ -1,0 +1,69 @@
+"""Starting engines and asking them things."""
+
+import asyncio
+import contextlib
+import time
+
+import pytest
+
+from mstar.engine import Engine, parse_config
+from mstar.protocol import Chunk, GenerateRequest, Message
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def engine_for(model, weights, layout=(), timeout=600, **config):
+    """`layout` has one entry per rank: "node", "node node" or "node:walk,walk"."""
+    groups = []
+    for rank, entry in enumerate(layout):
+        nodes, _, walks = entry.partition(":")
+        walk_names = walks.split(",") if walks else None
+        groups.append({"node_names": nodes.split(), "ranks": [rank], "graph_walks": walk_names})
+    shared = {
+        "device": "cpu",
+        "node_groups": groups,
+        "rank_devices": dict.fromkeys(range(len(layout)), 0),
+        "max_concurrent_requests": 32,
+    }
+    config = {"model": model, "weights": str(weights)} | shared | config
+    return Engine(parse_config(config), timeout=timeout)
+
+
+def request_for(*parts, raw=None, outputs=None, request_id=None, **options):
+    return GenerateRequest(
+        messages=[Message("user", list(parts))],
+        raw_prompt=raw,
+        output_modalities=outputs,
+        request_id=request_id,
+        options=options,
+    )
+
+
+async def chunks_of(engine, *parts, **rest):
+    return [chunk async for chunk in engine.generate(request_for(*parts, **rest))]
+
+
+async def reply_to(engine, *parts, **rest):
+    return Chunk.join_text(await chunks_of(engine, *parts, **rest))
+
+
+@contextlib.asynccontextmanager
+async def streaming(engine, *parts, **rest):
+    """A request that has given its first chunk. Leaving the block aborts it."""
+    async with contextlib.aclosing(engine.generate(request_for(*parts, **rest))) as chunks:
+        await anext(chunks)
+        yield chunks
+
+
+async def wait_until_idle(engine, seconds=5):
+    """Fails unless every request, page and arena block is released in time."""
+    deadline = time.monotonic() + seconds
+    while True:
+        stats = await engine.stats()
+        held = [stats.waiting, stats.running, stats.draining]
+        for worker in stats.workers.values():
+            held += [worker.requests, worker.arena_bytes, *worker.pages_used.values()]
+        if not any(held):
+            return stats
+        assert time.monotonic() < deadline, stats
+        await asyncio.sleep(0.02)
