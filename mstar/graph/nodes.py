@@ -53,8 +53,8 @@ class TokenNode(Node):
     """A node that reads tokens and samples the next one.
 
     Its module has `forward(batch)`, giving each token's hidden state, and `logits(hidden)`.
-    `masks` names sets of banned tokens for `Sampling.mask`. On a GPU, steps of one token per row
-    and no other input run as CUDA graphs, unless `capture` is off.
+    `masks` names sets of banned tokens for `Sampling.mask`. On a GPU, steps with no input but
+    tokens and splices run as CUDA graphs, unless `capture` is off.
     """
 
     def __init__(

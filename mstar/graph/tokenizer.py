@@ -23,7 +23,10 @@ class Tokenizer:
 
         if not checkpoint.has("tokenizer.json"):
             raise StartupError(f"{checkpoint.folder} has no tokenizer.json")
-        self._wrapper: Any = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+        # Left unset, that flag warns about any large vocabulary, Mistral's or not.
+        self._wrapper: Any = PreTrainedTokenizerFast.from_pretrained(
+            checkpoint.folder, fix_mistral_regex=False
+        )
         self.chat_template: str | dict[str, str] | None = self._wrapper.chat_template
         if checkpoint.has("chat_template.json"):
             self.chat_template = checkpoint.read("chat_template.json", dict)["chat_template"]

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.pieces import is_recording, run_in_gap
 from mstar.layers.staging import to_device
 from mstar.layers.storage import Storage
+
+# The places of placeholder tokens in a step, and their embeddings.
+Spliced = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -45,7 +49,7 @@ class Batch:
     _paged: Mapping[str, PagedAttention]
     _ragged: Mapping[str, RaggedAttention]
     _slots: Mapping[str, tuple[Storage, list[int]]]
-    _spliced: tuple[Tensor, Tensor] | None = None
+    _spliced: Spliced | None = None
     _draws: int = 0
 
     def __len__(self) -> int:
@@ -58,11 +62,16 @@ class Batch:
         return torch.stack(self[name])
 
     def splice(self, embeddings: Tensor) -> Tensor:
-        """Overwrite the embeddings of placeholder tokens with those that their calls supplied."""
+        """`embeddings`, with those of placeholder tokens replaced by what their calls supplied."""
+        if self._spliced or is_recording():
+            return run_in_gap(self._overwrite, embeddings)
+        return embeddings
+
+    def _overwrite(self, embeddings: Tensor, out: Tensor) -> None:
+        out.copy_(embeddings)
         if self._spliced:
             places, supplied = self._spliced
-            embeddings[places] = supplied.to(embeddings.dtype)
-        return embeddings
+            out[places] = supplied.to(out.dtype)
 
     def attention(self, name: str) -> PagedAttention:
         return self._paged[name]

@@ -11,7 +11,7 @@ from mstar.cache.pages import PADDING_PAGE, Span
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import Node
 from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlots
-from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.attention.base import EAGER, PagedAttention, RaggedAttention, Replay
 from mstar.layers.batch import Batch
 from mstar.layers.storage import Storage
 from mstar.worker.plan import Row
@@ -56,7 +56,12 @@ class Assembler:
         return sorted(spans, key=lambda span: span.past)
 
     def build(
-        self, rows: list[Row], inputs: list[Mapping[str, Any]], seeds: list[int], causal: bool
+        self,
+        rows: list[Row],
+        inputs: list[Mapping[str, Any]],
+        seeds: list[int],
+        causal: bool,
+        replay: Replay = EAGER,
     ) -> Batch:
         spans = _by_resource(rows)
         slots = {name: self._claim_slots(name, spans[name]) for name in self._slots & spans.keys()}
@@ -69,34 +74,22 @@ class Assembler:
                 for row, given in zip(rows, inputs, strict=True)
             ],
             _seeds=seeds,
-            _paged=self.plan_attention(rows, causal, captured=False),
+            _paged=self.plan_attention(rows, causal, replay),
             _ragged=self._ragged,
             _slots=slots,
         )
 
-    def build_for_capture(self, rows: list[Row]) -> Batch:
-        return Batch(
-            device=self.device,
-            steps=[0] * len(rows),
-            sequence_counts=[len(row.spans) for row in rows],
-            _inputs=[{}] * len(rows),
-            _seeds=[0] * len(rows),
-            _paged=self.plan_attention(rows, causal=True, captured=True),
-            _ragged={},
-            _slots={},
-        )
-
     def plan_attention(
-        self, rows: list[Row], causal: bool, captured: bool
+        self, rows: list[Row], causal: bool, replay: Replay
     ) -> dict[str, PagedAttention]:
         spans, planned = _by_resource(rows), {}
         for name, cache, attention in self._paged:
             if cache not in spans:
                 continue
             if cache in self._contexts:
-                attention.plan(spans[cache], self._context_queries(rows, cache), False, captured)
+                attention.plan(spans[cache], self._context_queries(rows, cache), False, replay)
             else:
-                attention.plan(spans[cache], [s.length for s in spans[cache]], causal, captured)
+                attention.plan(spans[cache], [s.length for s in spans[cache]], causal, replay)
             planned[name] = attention
         return planned
 

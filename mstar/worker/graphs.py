@@ -1,45 +1,131 @@
-"""CUDA graphs of a node's decode step, one per batch size."""
+"""CUDA graphs of a token node's steps, in buckets that a step is padded up to."""
 
 import bisect
+import functools
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+from mstar.layers import draws
+from mstar.layers.attention.base import Replay
+from mstar.layers.batch import Batch, Spliced
+from mstar.layers.pieces import Pieces, SharedMemory
+from mstar.layers.staging import upload
+from mstar.worker.assembler import Assembler
+from mstar.worker.plan import Row
 
-Outputs = tuple[Tensor, Tensor]
+_ROW_BUCKETS = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    80,
+    96,
+    128,
+    *range(160, 257, 32),
+    320,
+    384,
+    448,
+    512,
+)
+_TOKEN_BUCKETS = (
+    16,
+    32,
+    64,
+    96,
+    *range(128, 512, 64),
+    *range(512, 2048, 128),
+    *range(2048, 4097, 256),
+)
+
+# From a batch and its token ids to each token's hidden state.
+Forward = Callable[[Batch, Tensor], Tensor]
 
 
-def bucket_sizes(max_rows: int) -> list[int]:
-    largest = min(max_rows, _BUCKETS[-1])
-    return [size for size in _BUCKETS if size < largest] + [largest]
+def _sizes(buckets: tuple[int, ...], most: int) -> list[int]:
+    largest = min(most, buckets[-1])
+    return [size for size in buckets if size < largest] + [largest]
 
 
-class Graphs:
-    def __init__(self) -> None:
-        self._sizes: list[int] = []
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Outputs]] = {}
-        self._pool: Any = None
+def _fit(sizes: list[int], needed: int) -> int | None:
+    index = bisect.bisect_left(sizes, needed)
+    return sizes[index] if index < len(sizes) else None
 
-    def capture(self, size: int, step: Callable[[], Outputs]) -> None:
-        """`step` must read its inputs from fixed addresses. Capture the largest size first."""
-        # Compilation and library set-up cannot happen during a capture.
-        step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            outputs = step()
-        self._pool = graph.pool()
-        self._graphs[size] = graph, outputs
-        bisect.insort(self._sizes, size)
 
-    def size_for(self, rows: int) -> int | None:
-        index = bisect.bisect_left(self._sizes, rows)
-        return self._sizes[index] if index < len(self._sizes) else None
+class DecodeGraphs:
+    """Steps of one token per row, each captured whole: attention and sampling included."""
 
-    def replay(self, size: int) -> Outputs:
-        """The outputs last until the next replay of any size, as all share their memory."""
-        graph, outputs = self._graphs[size]
+    def __init__(
+        self,
+        assembler: Assembler,
+        padding: Row,
+        max_rows: int,
+        describe: Callable[[list[Row]], list[np.ndarray]],
+        forward: Forward,
+        sample: Callable[[Tensor, Tensor], Tensor],
+    ) -> None:
+        self._assembler, self._padding, self._describe = assembler, padding, describe
+        self._sizes = _sizes(_ROW_BUCKETS, max_rows)
+        words = (self._sizes[-1] + 4) * (draws.WIDTH + 1)
+        self._inputs = torch.zeros(words, dtype=torch.int32, device=assembler.device)
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        pool = torch.cuda.graph_pool_handle()
+        for size in reversed(self._sizes):
+            rows = [padding] * size
+            batch = assembler.build(rows, [{}] * size, [0] * size, True, Replay(whole=True))
+            ids, draw_rows = upload(describe(rows), assembler.device, self._inputs)
+            # A rehearsal compiles kernels, which a capture cannot.
+            sample(forward(batch, ids), draw_rows)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                hidden = forward(batch, ids)
+                self._graphs[size] = graph, hidden, sample(hidden, draw_rows)
+
+    def replay(self, rows: list[Row]) -> tuple[Tensor, Tensor] | None:
+        """Hidden states and tokens, valid until the next replay. None if no bucket fits."""
+        size = _fit(self._sizes, len(rows))
+        if size is None:
+            return None
+        padded = rows + [self._padding] * (size - len(rows))
+        self._assembler.plan_attention(padded, True, Replay(whole=True))
+        upload(self._describe(padded), self._assembler.device, self._inputs)
+        graph, hidden, tokens = self._graphs[size]
         graph.replay()
-        return outputs
+        return hidden, tokens
+
+
+class PrefillGraphs:
+    """Steps with prompts in them, captured in pieces around attention."""
+
+    def __init__(
+        self, assembler: Assembler, padding: Row, max_tokens: int, forward: Forward
+    ) -> None:
+        self._assembler = assembler
+        self._sizes = _sizes(_TOKEN_BUCKETS, max_tokens)
+        self._ids = torch.zeros(self._sizes[-1], dtype=torch.int32, device=assembler.device)
+        self._captures: dict[int, tuple[Pieces, Batch]] = {}
+        memory = SharedMemory()
+        for size in reversed(self._sizes):
+            batch = assembler.build([padding], [{}], [0], True, Replay(padded_tokens=size))
+            pieces = Pieces(functools.partial(forward, batch, self._ids[:size]), memory)
+            self._captures[size] = pieces, batch
+
+    def replay(
+        self, rows: list[Row], causal: bool, ids: Tensor, spliced: Spliced | None
+    ) -> Tensor | None:
+        """Hidden states, valid until the next replay. None if no bucket fits."""
+        size = _fit(self._sizes, len(ids))
+        if size is None:
+            return None
+        self._assembler.plan_attention(rows, causal, Replay(padded_tokens=size))
+        self._ids[: len(ids)] = ids
+        pieces, batch = self._captures[size]
+        batch._spliced = spliced
+        return pieces.replay(len(ids))

@@ -57,6 +57,7 @@ def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) 
 
     tensor_steps, token_steps, limits = {}, {}, {}
     slots = config.max_concurrent_requests
+    max_batch_tokens = config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
     for node in nodes:
         assembler = Assembler(node, device, storages, paged, ragged)
         tensor_steps[node.name] = TensorSteps(modules[node.name], assembler)
@@ -69,7 +70,7 @@ def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) 
                 steps.warm_up()
             if steps.capturable and config.cuda_graphs:
                 report(f"capturing CUDA graphs of {node.name}")
-                steps.capture()
+                steps.capture(max_batch_tokens)
 
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     return Loaded(
@@ -78,7 +79,7 @@ def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) 
         Runner(device, storages, tensor_steps, token_steps),
         pools,
         limits,
-        config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type],
+        max_batch_tokens,
     )
 
 

@@ -1,6 +1,5 @@
 """Runs the steps of a node's token walks: forward, then sample."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,11 @@ from torch import Tensor
 
 from mstar.graph.nodes import TokenNode
 from mstar.graph.request import SPLICE_INPUT
-from mstar.layers import draws
 from mstar.layers.batch import Batch
 from mstar.layers.sampler import Sampler, finish_logprobs, start_logprobs
 from mstar.layers.staging import to_host, upload
 from mstar.worker.assembler import Assembler
-from mstar.worker.graphs import Graphs, Outputs, bucket_sizes
+from mstar.worker.graphs import DecodeGraphs, PrefillGraphs
 from mstar.worker.plan import Row, RowResult, Start
 from mstar.worker.tensor_steps import Collect
 
@@ -23,8 +21,10 @@ from mstar.worker.tensor_steps import Collect
 @dataclass(slots=True)
 class _Task:
     start: Start
-    # One token per step, sampled, with no other input: what a graph can run.
-    plain: bool
+    # It has every cache of the node, and no input that a graph would not see.
+    capturable: bool
+    # It is also one token per step, sampled.
+    decodes: bool
     logprobs: int | None
     # The cache indices of the placeholder tokens, and an embedding for each.
     spliced: tuple[np.ndarray, Tensor] | None
@@ -39,25 +39,25 @@ class TokenSteps:
         self._sampler = Sampler(node.vocab_size, slots, node.masks, self._device)
         self._tasks: dict[int, _Task] = {}
         self._padding = Row(-1, slots, 0, assembler.padding_spans(), [0], gives_result=True)
-        self._graphs = Graphs()
-        self._graph_inputs = torch.zeros(
-            (slots + 4) * (draws.WIDTH + 1), dtype=torch.int32, device=self._device
-        )
+        self._decode_graphs: DecodeGraphs | None = None
+        self._prefill_graphs: PrefillGraphs | None = None
         self.capturable = node.capture and assembler.capturable and self._device.type == "cuda"
         self.captured_steps = 0
-
-    def capture(self) -> None:
-        for size in reversed(bucket_sizes(self._slots)):
-            rows = [self._padding] * size
-            batch = self._assembler.build_for_capture(rows)
-            ids, draw_rows = self._upload_for_graph(rows)
-            self._graphs.capture(size, functools.partial(self._step, batch, ids, draw_rows))
 
     def warm_up(self) -> None:
         """Run one eager step, so that no request waits for its kernels to compile."""
         rows = [self._padding]
-        batch = self._assembler.build(rows, [{}], [0], causal=True)
-        self._step(batch, *upload([self._ids(rows), self._draws(rows)], self._device))
+        ids, draw_rows = upload(self._describe(rows), self._device)
+        self._sample(self._forward(self._assembler.build(rows, [{}], [0], True), ids), draw_rows)
+
+    def capture(self, max_batch_tokens: int) -> None:
+        assembler, padding, slots = self._assembler, self._padding, self._slots
+        self._decode_graphs = DecodeGraphs(
+            assembler, padding, slots, self._describe, self._forward, self._sample
+        )
+        self._prefill_graphs = PrefillGraphs(
+            assembler, padding, max_batch_tokens + slots, self._forward
+        )
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
@@ -67,16 +67,14 @@ class TokenSteps:
             if row.start:
                 self._start(row, row.start)
         tasks = [self._tasks[row.task] for row in rows]
-        size = self._graphs.size_for(len(rows))
-        if size and all(task.plain for task in tasks):
-            sampled = list(range(len(rows)))
-            hidden, tokens = self._replay(rows, size)
-        else:
-            sampled = [
-                i for i, row in enumerate(rows) if row.gives_result and tasks[i].start.sampling
-            ]
-            hidden, tokens = self._run_eagerly(rows, tasks, sampled, causal)
-        return self._start_collecting(tasks, sampled, hidden, tokens)
+        decoding = all(task.decodes for task in tasks)
+        if decoding and self._decode_graphs and (replayed := self._decode_graphs.replay(rows)):
+            self.captured_steps += 1
+            return self._start_collecting(tasks, list(range(len(rows))), *replayed)
+        sampled = [i for i, row in enumerate(rows) if row.gives_result and tasks[i].start.sampling]
+        return self._start_collecting(
+            tasks, sampled, *self._run_mixed(rows, tasks, sampled, causal)
+        )
 
     def _start(self, row: Row, start: Start) -> None:
         if start.sampling:
@@ -88,66 +86,51 @@ class TokenSteps:
             spliced = places, torch.cat([piece.flatten(0, -2) for piece in embeddings])
             if len(places) != len(spliced[1]):
                 raise ValueError(f"{len(places)} placeholders, but {len(spliced[1])} embeddings")
-        plain = (
-            len(start.tokens) == 1
-            and len(row.spans) == len(self._padding.spans)
-            and start.sampling is not None
-            and not (start.inputs or row.window)
+        capturable = (
+            len(row.spans) == len(self._padding.spans)
+            and start.inputs.keys() <= {SPLICE_INPUT}
+            and row.window is None
         )
+        decodes = capturable and len(start.tokens) == 1 and bool(start.sampling) and not spliced
         logprobs = start.sampling.logprobs if start.sampling else None
-        self._tasks[row.task] = _Task(start, plain, logprobs, spliced)
+        self._tasks[row.task] = _Task(start, capturable, decodes, logprobs, spliced)
 
-    def _step(
-        self, batch: Batch, ids: Tensor, draw_rows: Tensor, sampled_tokens: Tensor | None = None
-    ) -> Outputs:
+    def _forward(self, batch: Batch, ids: Tensor) -> Tensor:
         batch.tokens = self._sampler.look_up(ids)
-        hidden = self._module(batch)
-        if sampled_tokens is not None:
-            hidden = hidden.index_select(0, sampled_tokens)
-        if not len(draw_rows):
-            return hidden, ids[:0]
-        return hidden, self._sampler.sample(self._module.logits(hidden), draw_rows)
+        return self._module(batch)
 
-    def _replay(self, rows: list[Row], size: int) -> Outputs:
-        padded = rows + [self._padding] * (size - len(rows))
-        self._assembler.plan_attention(padded, causal=True, captured=True)
-        self._upload_for_graph(padded)
-        self.captured_steps += 1
-        return self._graphs.replay(size)
+    def _sample(self, hidden: Tensor, draw_rows: Tensor) -> Tensor:
+        return self._sampler.sample(self._module.logits(hidden), draw_rows)
 
-    def _upload_for_graph(self, rows: list[Row]) -> list[Tensor]:
-        return upload([self._ids(rows), self._draws(rows)], self._device, self._graph_inputs)
-
-    def _run_eagerly(
-        self, rows: list[Row], tasks: list[_Task], sampled: list[int], causal: bool
-    ) -> Outputs:
-        batch = self._assembler.build(
-            rows, [task.start.inputs for task in tasks], [task.start.seed for task in tasks], causal
-        )
-        ends = np.cumsum([row.spans[0].length for row in rows])
-        places, embeddings = [], []
-        for row, task, end in zip(rows, tasks, ends, strict=True):
-            if task.spliced:
-                indices, supplied = task.spliced
-                past, length = row.spans[0].past, row.spans[0].length
-                first, last = np.searchsorted(indices, [past, past + length])
-                places += list(indices[first:last] - past + end - length)
-                embeddings.append(supplied[first:last])
-        arrays = [self._ids(rows), self._draws([rows[i] for i in sampled]), ends[sampled] - 1]
-        ids, draw_rows, sampled_tokens, splice_places = upload(
-            [*arrays, np.array(places, int)], self._device
-        )
-        if places:
-            batch._spliced = splice_places, torch.cat(embeddings)
-        return self._step(batch, ids, draw_rows, sampled_tokens)
-
-    def _ids(self, rows: list[Row]) -> np.ndarray:
+    def _describe(self, rows: list[Row]) -> list[np.ndarray]:
+        """The rows' input token ids, and how each row draws its next."""
         latest = self._sampler.latest_token_id
-        return np.array([token for row in rows for token in row.tokens or (latest(row.slot),)])
-
-    def _draws(self, rows: list[Row]) -> np.ndarray:
+        ids = [token for row in rows for token in row.tokens or (latest(row.slot),)]
         positions = [row.spans[0].past + row.spans[0].length for row in rows]
-        return self._sampler.describe([row.slot for row in rows], positions)
+        return [np.array(ids), self._sampler.describe([row.slot for row in rows], positions)]
+
+    def _run_mixed(
+        self, rows: list[Row], tasks: list[_Task], sampled: list[int], causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state and the next token of each row in `sampled`."""
+        ends = np.cumsum([row.spans[0].length for row in rows])
+        places, embeddings = _spliced_in_step(rows, tasks, ends)
+        host_ids, host_draws = self._describe(rows)
+        ids, draw_rows, last_tokens, splice_places = upload(
+            [host_ids, host_draws[sampled], ends[sampled] - 1, np.array(places, int)], self._device
+        )
+        spliced = (splice_places, torch.cat(embeddings)) if places else None
+        hidden = None
+        if self._prefill_graphs and all(task.capturable for task in tasks):
+            hidden = self._prefill_graphs.replay(rows, causal, ids, spliced)
+            self.captured_steps += hidden is not None
+        if hidden is None:
+            inputs, seeds = [t.start.inputs for t in tasks], [t.start.seed for t in tasks]
+            batch = self._assembler.build(rows, inputs, seeds, causal)
+            batch._spliced = spliced
+            hidden = self._forward(batch, ids)
+        hidden = hidden.index_select(0, last_tokens)
+        return hidden, self._sample(hidden, draw_rows) if sampled else last_tokens
 
     def _start_collecting(
         self, tasks: list[_Task], sampled: list[int], hidden: Tensor, tokens: Tensor
@@ -163,9 +146,8 @@ class TokenSteps:
             # Graphs do not keep their logits, so the few steps that need them compute them again.
             [places] = upload([np.array(list(counts))], self._device)
             logits = self._module.logits(hidden)[places]
-            host_logprobs = list(
-                map(to_host, start_logprobs(logits, tokens[places], max(counts.values())))
-            )
+            on_device = start_logprobs(logits, tokens[places], max(counts.values()))
+            host_logprobs = [to_host(tensor) for tensor in on_device]
 
         def collect() -> list[RowResult]:
             results = [RowResult() for _ in tasks]
@@ -178,3 +160,18 @@ class TokenSteps:
             return results
 
         return collect
+
+
+def _spliced_in_step(
+    rows: list[Row], tasks: list[_Task], ends: np.ndarray
+) -> tuple[list[int], list[Tensor]]:
+    """Which of the step's tokens are placeholders, and their embeddings."""
+    places, embeddings = [], []
+    for row, task, end in zip(rows, tasks, ends, strict=True):
+        if task.spliced:
+            indices, supplied = task.spliced
+            past, length = row.spans[0].past, row.spans[0].length
+            first, last = np.searchsorted(indices, [past, past + length])
+            places += list(indices[first:last] - past + end - length)
+            embeddings.append(supplied[first:last])
+    return places, embeddings

@@ -48,7 +48,7 @@ def test_paged_attention_over_scattered_pages(backend, causal):
             Span("kv", own[: -(-end // 16)].tobytes(), past, end - past, past)
             for own, past, end in zip(pages, pasts, ends, strict=True)
         ]
-        attention.plan(spans, lengths, causal, captured=False)
+        attention.plan(spans, lengths, causal)
         steps = list(zip(rows, pasts, ends, strict=True))
         packed = (torch.cat([row[part][past:end] for row, past, end in steps]) for part in range(3))
         expected = torch.cat([plain(q[p:e], k[:e], v[:e], causal) for (q, k, v), p, e in steps])
@@ -74,7 +74,7 @@ def test_positions_on_three_axes_drive_their_own_frequencies():
     attention = build_paged(ATTENTION, AttentionSettings(), storage, 2, 16)
     one, two = (np.int32(page).tobytes() for page in (1, 2))
     spans = [Span("kv", one, 3, 2, 10, [[0, 0], [0, 1], [2, 0]]), Span("kv", two, 0, 1, 7)]
-    attention.plan(spans, [2, 1], causal=True, captured=False)
+    attention.plan(spans, [2, 1], causal=True)
     assert attention.positions.tolist() == [[10, 10, 7], [10, 11, 7], [12, 10, 7]]
     rotation = Rotary(6, {"rope_theta": 1.0}, axes=[2, 0, 1])(attention.positions)
     torch.testing.assert_close(rotation.sin[0], torch.tensor([12.0, 10, 10]).sin())

@@ -1,6 +1,7 @@
 """The attention interface that modules see. Tensors are [tokens, heads, head_dim], rows packed."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +11,18 @@ from mstar.layers.attention.layout import Layout
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import Rotation
 from mstar.layers.storage import KVStorage
+
+
+class Replay(NamedTuple):
+    """Which kind of CUDA graph a plan is for. The default is none."""
+
+    # One graph holds the step, attention included. Each row has one query.
+    whole: bool = False
+    # Attention runs between pieces that were captured for this many tokens.
+    padded_tokens: int = 0
+
+
+EAGER = Replay()
 
 
 class PagedAttention(ABC):
@@ -55,14 +68,13 @@ class PagedAttention(ABC):
         """Attend to what is cached. Returns [tokens, heads * head_dim]."""
 
     def plan(
-        self, spans: list[Span], query_lengths: list[int], causal: bool, captured: bool
+        self, spans: list[Span], query_lengths: list[int], causal: bool, replay: Replay = EAGER
     ) -> None:
-        """With `captured`, each row has one query and the plan goes into a graph's buffers."""
         axes = self._storage.cache.position_axes
-        self._plan(Layout(spans, query_lengths, self._storage.page_size, axes), causal, captured)
+        self._plan(Layout(spans, query_lengths, self._storage.page_size, axes), causal, replay)
 
     @abstractmethod
-    def _plan(self, layout: Layout, causal: bool, captured: bool) -> None: ...
+    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None: ...
 
 
 class RaggedAttention(ABC):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
 from mstar.layers.attention.layout import Layout, boundaries
 from mstar.layers.staging import upload
 
@@ -26,7 +26,7 @@ class _Group(NamedTuple):
 class DensePagedAttention(PagedAttention):
     """All decoding rows form one group, padded to the longest. Each prefill is a group alone."""
 
-    def _plan(self, layout: Layout, causal: bool, captured: bool) -> None:
+    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
         self.positions, self._write_slots = upload(
             [layout.positions, layout.write_slots], self._device
         )

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.cache.pages import PADDING_PAGE
+from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
 from mstar.layers.attention.layout import Layout, boundaries
+from mstar.layers.pieces import run_in_gap
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
@@ -47,7 +49,7 @@ class _Planned:
 @dataclass
 class _Bucket:
     planned: _Planned
-    page_edges: np.ndarray | None = None
+    planned_for: bytes = b""
 
 
 class FlashPagedAttention(PagedAttention):
@@ -70,65 +72,79 @@ class FlashPagedAttention(PagedAttention):
         self._graph_inputs = torch.zeros(
             (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
         )
+        self._piece_inputs: Tensor | None = None
 
     def read(self, layer: int, q: Tensor) -> Tensor:
-        out = q.new_empty(q.shape)
-        self._current.wrapper.run(q, self._storage.paged[layer], out=out)
-        return out.view(q.shape[0], -1)
+        def attend(q: Tensor, out: Tensor) -> None:
+            self._current.wrapper.run(q, self._storage.paged[layer], out=out)
 
-    def _plan(self, layout: Layout, causal: bool, captured: bool) -> None:
-        last_page_lengths = (layout.kv_lengths - 1) % layout.page_size + 1
-        self.positions, self._write_slots, edges, last_lengths, pages = upload(
-            [
-                layout.positions,
-                layout.write_slots,
-                layout.page_edges,
-                last_page_lengths,
-                layout.pages,
-            ],
-            self._device,
-            self._graph_inputs if captured else None,
-        )
-        if captured:
-            bucket = self._bucket(edges, last_lengths, pages)
-            self._current = bucket.planned
-            # The split of work depends on page counts alone; the rest is read from the buffers.
-            if bucket.page_edges is not None and np.array_equal(
-                bucket.page_edges, layout.page_edges
-            ):
-                return
-            bucket.page_edges = layout.page_edges
-            query_edges, extra = [], {}
-        elif layout.query_lengths.any():
-            self._current = self._general
-            query_edges, extra = [_pinned(boundaries(layout.query_lengths))], {"causal": causal}
-        else:
+        return run_in_gap(attend, q).view(q.shape[0], -1)
+
+    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
+        last_lengths = (layout.kv_lengths - 1) % layout.page_size + 1
+        if replay.whole:
+            self._plan_bucket(layout, last_lengths)
             return
-        with self._current.replanning() as wrapper:
-            wrapper.plan(
-                *query_edges,
-                _pinned(layout.page_edges),
-                pages,
-                _pinned(last_page_lengths),
-                *self._shape,
-                **self._dtypes,
-                **extra,
+        if replay.padded_tokens:
+            self._upload_padded(layout, replay.padded_tokens)
+        else:
+            self.positions, self._write_slots = upload(
+                [layout.positions, layout.write_slots], self._device
             )
+        if layout.query_lengths.any():
+            self._current = self._general
+            tables = (
+                boundaries(layout.query_lengths),
+                layout.page_edges,
+                layout.pages,
+                last_lengths,
+            )
+            with self._general.replanning() as wrapper:
+                wrapper.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
 
-    def _bucket(self, edges: Tensor, last_lengths: Tensor, pages: Tensor) -> _Bucket:
+    def _upload_padded(self, layout: Layout, tokens: int) -> None:
+        axes, real = layout.positions.shape
+        positions = np.zeros((axes, tokens), np.int32)
+        slots = np.full(tokens, PADDING_PAGE * layout.page_size)
+        positions[:, :real], slots[:real] = layout.positions, layout.write_slots
+        if self._piece_inputs is None:
+            # The largest bucket is captured first.
+            self._piece_inputs = self._graph_inputs.new_zeros((axes + 1) * (tokens + 4))
+        self.positions, self._write_slots = upload(
+            [positions, slots], self._device, self._piece_inputs
+        )
+
+    def _plan_bucket(self, layout: Layout, last_lengths: np.ndarray) -> None:
+        tables = [
+            layout.positions,
+            layout.write_slots,
+            layout.page_edges,
+            last_lengths,
+            layout.pages,
+        ]
+        self.positions, self._write_slots, edges_buffer, last_lengths_buffer, pages = upload(
+            tables, self._device, self._graph_inputs
+        )
         size = len(last_lengths)
         if size not in self._buckets:
             wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
                 _workspace(self._device),
                 use_cuda_graph=True,
                 use_tensor_cores=True,
-                paged_kv_indptr_buffer=edges,
+                paged_kv_indptr_buffer=edges_buffer,
                 paged_kv_indices_buffer=self._graph_inputs[pages.storage_offset() :],
-                paged_kv_last_page_len_buffer=last_lengths,
+                paged_kv_last_page_len_buffer=last_lengths_buffer,
                 backend="fa2",
             )
             self._buckets[size] = _Bucket(_Planned(wrapper))
-        return self._buckets[size]
+        bucket = self._buckets[size]
+        self._current = bucket.planned
+        # How the work is split depends on page counts alone. Kernels read the rest from buffers.
+        if bucket.planned_for != layout.page_edges.tobytes():
+            with bucket.planned.replanning() as wrapper:
+                edges, lengths = _pinned(layout.page_edges), _pinned(last_lengths)
+                wrapper.plan(edges, pages, lengths, *self._shape, **self._dtypes)
+            bucket.planned_for = layout.page_edges.tobytes()
 
 
 class FlashRaggedAttention(RaggedAttention):

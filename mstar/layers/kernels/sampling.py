@@ -2,7 +2,8 @@
 
 The first spreads over the vocabulary and finds the best noisy score. The second tests whether
 truncation keeps that token. If not, no lower score is kept either, so it tries the best noisy score
-among the higher ones. That ends on the token that sorting would give, mostly in one round.
+among the higher ones, looking again only at the tile that lost its winner. That ends on the token
+that sorting would give, mostly in one round.
 """
 
 import torch
@@ -149,21 +150,19 @@ def _share_above(
 
 
 @triton.jit
-def _best_above(
+def _best_in_tile(
     scores: tl.tensor,
     noisy: tl.tensor,
+    tile: tl.tensor,
     rejected: tl.tensor,
     floor: tl.tensor,
-    PADDED: tl.constexpr,
-    SWEEP: tl.constexpr,
-) -> tl.tensor:
-    best, winner = tl.full([SWEEP], _NEVER, tl.float32), tl.zeros([SWEEP], tl.int32)
-    for start in range(0, PADDED, SWEEP):
-        ids = start + tl.arange(0, SWEEP)
-        x, value = tl.load(scores + ids), tl.load(noisy + ids)
-        better = (x > rejected) & (x >= floor) & (value > best)
-        best, winner = tl.where(better, value, best), tl.where(better, ids, winner)
-    return tl.min(tl.where(best == tl.max(best), winner, PADDED))
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    ids = tile * TILE + tl.arange(0, TILE)
+    x = tl.load(scores + ids)
+    eligible = tl.where((x > rejected) & (x >= floor), tl.load(noisy + ids), _NEVER)
+    best, winner = tl.max(eligible, axis=0, return_indices=True)
+    return best, tile * TILE + winner
 
 
 @triton.jit
@@ -181,6 +180,7 @@ def _pick(
     PADDED: tl.constexpr,
     TILES: tl.constexpr,
     TILES_BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
     SWEEP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -189,23 +189,32 @@ def _pick(
     noisy += row * PADDED
     tiles = tl.arange(0, TILES_BLOCK)
     bests = tl.load(tile_bests + row * TILES + tiles, tiles < TILES, other=_NEVER)
-    token = tl.load(tile_winners + row * TILES + tl.argmax(bests, axis=0))
+    winners = tl.load(tile_winners + row * TILES + tiles, tiles < TILES, other=0)
+    token = tl.sum(tl.where(tiles == tl.argmax(bests, axis=0), winners, 0))
     if _load_float(draw + _TEMPERATURE) > 0:
-        top = tl.max(tl.load(tile_tops + row * TILES + tiles, tiles < TILES, other=_NEVER))
+        tops = tl.load(tile_tops + row * TILES + tiles, tiles < TILES, other=_NEVER)
+        top = tl.max(tops)
         kth, top_k, top_p = top - _REACH, tl.load(draw + _TOP_K), _load_float(draw + _TOP_P)
         if top_k > 0:
+            # The k-th highest of the tiles' tops is a lower bound, and nearly always a close one.
+            ranks = tl.sum((tops[None, :] >= tops[:, None]).to(tl.int32), axis=1)
+            kth = tl.maximum(kth, tl.max(tl.where(ranks >= top_k, tops, _NEVER)))
             kth = _kth_score(scores, top_k, kth, top, PADDED, SWEEP)
         floor = tl.maximum(kth, top + _load_float(draw + _LOG_MIN_P))
-        score = tl.load(scores + token)
+        rejected, score = tl.full([], _NEVER, tl.float32), tl.load(scores + token)
         undecided = score < top
         while undecided:
-            rejected = score < floor
-            if (score >= floor) & (top_p < 1):
-                rejected = _share_above(scores, score, kth, top, PADDED, SWEEP) >= top_p
-            if rejected:
-                token = _best_above(scores, noisy, score, floor, PADDED, SWEEP)
+            kept = (score > rejected) & (score >= floor)
+            if kept & (top_p < 1):
+                kept = _share_above(scores, score, kth, top, PADDED, SWEEP) < top_p
+            if not kept:
+                rejected = tl.maximum(rejected, score)
+                best, winner = _best_in_tile(scores, noisy, token // TILE, rejected, floor, TILE)
+                bests = tl.where(tiles == token // TILE, best, bests)
+                winners = tl.where(tiles == token // TILE, winner, winners)
+                token = tl.sum(tl.where(tiles == tl.argmax(bests, axis=0), winners, 0))
                 score = tl.load(scores + token)
-            undecided = rejected & (score < top)
+            undecided = (not kept) & (score < top)
     slot = tl.load(draw + _SLOT).to(tl.int64)
     tl.store(tokens + row, token)
     tl.store(latest + slot, token)
@@ -227,6 +236,6 @@ def sample(logits: Tensor, rows: Tensor, banned: Tensor, seen: Tensor, latest: T
     )  # fmt: skip
     _pick[(size,)](
         rows, scores, noisy, tops, bests, winners, seen, latest, tokens,
-        vocab, padded, tiles, triton.next_power_of_2(tiles), _SWEEP, num_warps=32,
+        vocab, padded, tiles, triton.next_power_of_2(tiles), _TILE, _SWEEP, num_warps=32,
     )  # fmt: skip
     return tokens
