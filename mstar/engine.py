@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import os
 import re
@@ -24,6 +25,7 @@ from mstar.config.strict import convert, describe_unknown
 from mstar.deployment import Deployment
 from mstar.errors import Aborted, BadRequest, RequestError
 from mstar.graph import Model, Options, Prompt, TextOptions
+from mstar.media.allowance import ALLOWANCE, Allowance
 from mstar.protocol import Chunk, GenerateRequest, Media
 from mstar.registry import find_family
 from mstar.transport.messages import End, WorkerStats
@@ -187,9 +189,13 @@ class Engine:
         return prompt, items
 
     async def _in_pool(self, function: Callable[..., T], *arguments: Any) -> T:
+        context, allowance = contextvars.Context(), Allowance()
+        context.run(ALLOWANCE.set, allowance)
         try:
             async with asyncio.timeout(self._timeout):
-                result = await asyncio.wrap_future(self._pool.submit(function, *arguments))
+                result = await asyncio.wrap_future(
+                    self._pool.submit(context.run, function, *arguments)
+                )
         except RequestError:
             raise
         except TimeoutError:
@@ -197,6 +203,8 @@ class Engine:
         except Exception as error:
             log.exception("Preparing a request failed")
             raise RequestError(f"preparing the input failed: {error!r}") from error
+        finally:
+            allowance.abandoned = True
         if reason := self.health():
             raise RequestError(reason, 503)
         return result

@@ -20,7 +20,7 @@ class Reply:
         self._stop_strings = stop_strings
         self._detokenize = detokenize
         self._detokenizers: dict[Output, Detokenizer] = {}
-        self._usage = Usage(run.prompt.prompt_tokens)
+        self._usage = Usage(run.prompt_tokens)
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
         """Closing the generator early aborts the request."""

@@ -42,7 +42,8 @@ class Run:
     ) -> None:
         model = deployment.model
         self.number = number
-        self.prompt = prompt
+        self.prompt_tokens = prompt.prompt_tokens
+        self._prompt: Prompt | None = prompt
         self.outputs: list[Output] = []
         # The workers that know of this request, and so take part in its teardown.
         self.ranks: set[int] = set()
@@ -81,6 +82,9 @@ class Run:
         for pending in (self._program, self._timer, *self._values.values()):
             if pending:
                 pending.cancel()
+        # The run and its request refer to each other, so decoded media would otherwise linger.
+        self._prompt = self._program = None
+        self.request._take_operations()
         self._values.clear()
         self._outlets.clear()
         self.changed.set()
@@ -149,7 +153,7 @@ class Run:
     async def _run_program(self) -> None:
         CURRENT.set(self.request)
         try:
-            await self._model.run(self.request, self.prompt)
+            await self._model.run(self.request, self._prompt)
         except RequestError as error:
             self.end(error)
         except Exception as error:

@@ -56,11 +56,12 @@ def _find_unknown_key(data: Any, expected: inspect.Type, path: str) -> str | Non
                 return _located(path, describe_unknown("key", key, fields))
     elif isinstance(expected, inspect.UnionType):
         children = [(data, member, path) for member in expected.types]
-    elif isinstance(expected, inspect.ListType) and isinstance(data, list):
+    elif (
+        isinstance(expected, inspect.ListType)
+        and isinstance(data, list)
+        and data
+        and isinstance(data[0], dict)
+    ):
         item_type = expected.item_type
-        children = [
-            (item, item_type, f"{path}[{index}]")
-            for index, item in enumerate(data)
-            if isinstance(item, dict)
-        ]
+        children = [(item, item_type, f"{path}[{index}]") for index, item in enumerate(data)]
     return next(filter(None, (_find_unknown_key(*child) for child in children)), None)

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -27,4 +28,4 @@ class TextOptions(Options, kw_only=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = field(default_factory=list)
-    stop_token_ids: Annotated[list[int], Meta(max_length=256)] = field(default_factory=list)
+    stop_token_ids: Annotated[list[_TokenId], Meta(max_length=256)] = field(default_factory=list)

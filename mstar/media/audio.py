@@ -1,6 +1,7 @@
 """Recordings of any common format, rate and channel count."""
 
 import io
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,10 +9,12 @@ import soundfile
 import soxr
 
 from mstar.errors import BadRequest
+from mstar.media.allowance import spend
 from mstar.protocol import Media
 
 _RATES = range(1_000, 768_001)
 _BLOCK_SAMPLES = 1 << 18
+_MP3_LENGTH_TAG = re.compile(rb"(Xing|Info)\0\0\0")
 # Containers only: FFmpeg's playlist formats would open the files and URLs that they name.
 _CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,mp3,ogg,wav,flac,amr,asf,mpegts,avi"
 # Lossy encoders pad a clip by a few frames, which should not push it over a limit.
@@ -22,6 +25,7 @@ def decode_audio(media: Media, sample_rate: int, max_seconds: float) -> np.ndarr
     """Mono float32 samples. Decoding stops as soon as the limit is passed."""
     blocks, frames, rate = [], 0, 0
     for rate, block in _blocks(media):
+        spend()
         if rate not in _RATES:
             raise BadRequest(f"{media.label} has a sample rate of {rate} Hz")
         blocks.append(block)
@@ -39,18 +43,20 @@ def decode_audio(media: Media, sample_rate: int, max_seconds: float) -> np.ndarr
 
 
 def _blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
+    """libsndfile trusts a file's stated length, so files that state none go to FFmpeg."""
+    blocks = 0
     try:
-        file = soundfile.SoundFile(io.BytesIO(media.data))
-    except soundfile.SoundFileError:
-        yield from _container_blocks(media)
-        return
-    with file:
-        frames = max(1, _BLOCK_SAMPLES // file.channels)
-        try:
-            while len(block := file.read(frames, "float32", always_2d=True)):
-                yield file.samplerate, block.mean(axis=1)
-        except soundfile.SoundFileError as error:
+        with soundfile.SoundFile(io.BytesIO(media.data)) as file:
+            if file.format != "MP3" or _MP3_LENGTH_TAG.search(media.data):
+                frames = max(1, _BLOCK_SAMPLES // file.channels)
+                while len(block := file.read(frames, "float32", always_2d=True)):
+                    blocks += 1
+                    yield file.samplerate, block.mean(axis=1)
+    except soundfile.SoundFileError as error:
+        if blocks:
             raise BadRequest(f"{media.label} is corrupt: {error}") from None
+    if not blocks:
+        yield from _container_blocks(media)
 
 
 def _container_blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
@@ -58,8 +64,8 @@ def _container_blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
         import av
     except ImportError:
         raise BadRequest(
-            f"{media.label} is not wav, flac, ogg or mp3, or is corrupt; "
-            "other formats need the server's 'media' extra"
+            f"{media.label} is corrupt, or not wav, flac, ogg or mp3 with a stated length; "
+            "others need the server's 'media' extra"
         ) from None
     try:
         options = {"format_whitelist": _CONTAINERS}

@@ -5,10 +5,11 @@ import io
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, RequestError
+from mstar.media.allowance import spend
 from mstar.protocol import Media
 
-MAX_PIXELS = 64_000_000
+MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 # Pillow's other readers include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
@@ -17,11 +18,16 @@ def decode_image(media: Media) -> Image.Image:
     """An upright RGB picture, with any transparency flattened onto white."""
     try:
         image = Image.open(io.BytesIO(media.data), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise Image.DecompressionBombError
+        spend(image.width * image.height)
         return _to_rgb(ImageOps.exif_transpose(image))
+    except RequestError:
+        raise
     except Image.DecompressionBombError:
-        raise BadRequest(f"{media.label} has more than {MAX_PIXELS:,} pixels") from None
+        raise BadRequest(
+            f"{media.label} has more than {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side"
+        ) from None
     except UnidentifiedImageError:
         raise BadRequest(f"{media.label} is not one of: {', '.join(_FORMATS)}") from None
     except Exception as error:

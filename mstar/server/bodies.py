@@ -1,8 +1,10 @@
 """Reads request bodies, turning every malformed one into a 400."""
 
 from typing import Any
+from urllib.parse import quote_from_bytes
 
 import msgspec
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
@@ -27,9 +29,17 @@ async def read_form(
     request: Request, file_field: str
 ) -> tuple[dict[str, str], list[tuple[str, bytes]]]:
     """The text fields, and the name and content of each upload in `file_field`."""
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if kind not in ("multipart/form-data", "application/x-www-form-urlencoded"):
+    kind, parameters = parse_options_header(request.headers.get("content-type", ""))
+    body = await request.body()
+    if kind.lower() == b"application/x-www-form-urlencoded":
+        # Starlette reads these as Latin-1, but `curl -d` sends raw UTF-8.
+        escaped = quote_from_bytes(body, safe=bytes(range(128))).encode()
+        request = Request(request.scope, lambda: _whole_body(escaped))
+    elif kind.lower() != b"multipart/form-data":
         raise BadRequest("send the request as multipart/form-data")
+    elif b"--%b--" % parameters.get(b"boundary", b"") not in body[-4096:]:
+        # The parser would drop an unfinished part without a word.
+        raise BadRequest("the form is cut short: it has no closing boundary")
     fields, files = {}, []
     try:
         async with request.form(max_part_size=_ANY_SIZE) as form:
@@ -45,3 +55,7 @@ async def read_form(
     except ValueError as error:
         raise BadRequest(f"the form is malformed: {error}") from None
     return fields, files
+
+
+async def _whole_body(body: bytes) -> dict[str, Any]:
+    return {"type": "http.request", "body": body}

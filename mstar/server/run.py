@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import uvicorn
 
 from mstar.errors import StartupError
-from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind
+from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind, listen
 from mstar.server.app import create_app
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ async def serve(
                 timeout_graceful_shutdown=DRAIN_SECONDS,
             )
             server = Server(config)
-            listener.listen(config.backlog)
+            listen(listener, config.backlog)
             serving = asyncio.create_task(server.serve([listener]))
             # Later collections then skip the long-lived objects, and so cannot stall streams.
             gc.collect()

@@ -7,8 +7,18 @@ from msgspec import Meta
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.protocol import Chunk, GenerateRequest
-from mstar.tasks.completion import Body, Completion, Json, TokenLimit, require_task, split_body
+from mstar.tasks.completion import (
+    Body,
+    Completion,
+    Json,
+    TokenLimit,
+    require_task,
+    set_token_limit,
+    split_body,
+)
 from mstar.tasks.messages import ChatMessage, to_messages
+
+_MAX_PARTS = 8192
 
 
 class ChatBody(Body, kw_only=True):
@@ -26,9 +36,10 @@ class ChatCompletion(Completion):
 
     def __init__(self, engine: Engine, name: str, data: Any) -> None:
         require_task(engine, "chat")
+        _check_size(data)
         body, options = split_body(engine, data, ChatBody)
         if body.max_completion_tokens:
-            options["max_output_tokens"] = body.max_completion_tokens
+            set_token_limit(options, body.max_completion_tokens)
         if body.logprobs:
             options["logprobs"] = body.top_logprobs
         elif body.top_logprobs:
@@ -61,3 +72,12 @@ class ChatCompletion(Completion):
         # A token that is only part of a character has no text to take bytes from.
         raw = None if "\ufffd" in text else list(text.encode())
         return {"token": text, "logprob": logprob, "bytes": raw}
+
+
+def _check_size(data: Any) -> None:
+    """Before the parts are checked one by one, which would hold up the event loop."""
+    messages = data.get("messages") if isinstance(data, dict) else None
+    if isinstance(messages, list):
+        contents = (m.get("content") for m in messages[:_MAX_PARTS] if isinstance(m, dict))
+        if len(messages) + sum(len(c) for c in contents if isinstance(c, list)) > _MAX_PARTS:
+            raise BadRequest(f"a chat may have {_MAX_PARTS} messages and parts together")

@@ -76,8 +76,13 @@ def split_body(engine: Engine, data: Any, shape: type[B]) -> tuple[B, Json]:
             )
     body = convert(own, shape, BadRequest)
     if body.max_tokens:
-        options["max_output_tokens"] = body.max_tokens
+        set_token_limit(options, body.max_tokens)
     return body, options
+
+
+def set_token_limit(options: Json, limit: int) -> None:
+    if options.setdefault("max_output_tokens", limit) != limit:
+        raise BadRequest("max_tokens, max_completion_tokens and max_output_tokens disagree")
 
 
 class Completion(ABC):

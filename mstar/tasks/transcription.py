@@ -1,10 +1,10 @@
 """Speech to text."""
 
 import contextlib
-import json
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from mstar.config.strict import convert
@@ -36,7 +36,7 @@ class Transcription:
         self._request = GenerateRequest(
             messages=[Message("user", [recording, fields.prompt])],
             output_modalities=["text"],
-            options={name: _typed(value) for name, value in given.items()},
+            options={name: _typed(name, value) for name, value in given.items()},
         )
 
     async def whole(self) -> Json:
@@ -60,9 +60,10 @@ class Transcription:
                     yield {"type": "transcript.text.done", "text": text, "usage": usage}
 
 
-def _typed(value: str) -> Any:
+def _typed(name: str, value: str) -> Any:
     """A form has only text: numbers, booleans and lists are written in it as JSON."""
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
+        parsed = msgspec.json.decode(value)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         return value
+    return value if name == "stop" and not isinstance(parsed, list) else parsed

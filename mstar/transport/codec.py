@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from msgspec import msgpack
+from msgspec import Raw, ValidationError, msgpack
 
 from mstar.transport.arena import Arena
-from mstar.transport.messages import Frame
+from mstar.transport.messages import Failed, Frame, Message
 
 INLINE_BYTES = 64 << 10
 _INLINE, _OFFERED = 1, 2
@@ -48,7 +48,7 @@ class Codec:
         self._offered: list[int] = []
         self.arena = Arena(self._memories[rank])
         # Per owner, the blocks that were read and not yet acknowledged.
-        self.pulled: defaultdict[int, list[int]] = defaultdict(list)
+        self.pulled: defaultdict[int, set[int]] = defaultdict(set)
 
     def encode(self, frame: Frame) -> bytes:
         self._offered.clear()
@@ -60,7 +60,11 @@ class Codec:
             raise
 
     def decode(self, data: bytes) -> Frame:
-        frame = self._decoder.decode(data)
+        try:
+            frame = self._decoder.decode(data)
+        except (ValidationError, TypeError):
+            sender, messages, pulled = msgpack.decode(data, type=tuple[int, list[Raw], list[int]])
+            frame = Frame(sender, [self._salvage(message) for message in messages], pulled)
         for offset in frame.pulled:
             self.arena.release(offset)
         return frame
@@ -69,12 +73,20 @@ class Codec:
         for memory in self._memories.values():
             memory.close()
 
+    def _salvage(self, data: Raw) -> Message:
+        """Encoding checks no types, so a model's mistake shows here. It fails that request only."""
+        try:
+            return msgpack.Decoder(Message, ext_hook=self._decode_array).decode(data)
+        except (ValidationError, TypeError) as error:
+            _tag, request, *_ = msgpack.decode(data, ext_hook=self._decode_array)
+            return Failed(request, 500, f"the model made a call that cannot be read: {error}")
+
     def _encode_array(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         host = value if isinstance(value, np.ndarray) else self._to_host(value)
         array = host.bits if isinstance(host, BFloat16) else host
-        if array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf" or array.itemsize > 8 or not array.dtype.isnative:
             raise TypeError(f"arrays of {array.dtype} cannot be sent")
         header = (_BFLOAT16 if isinstance(host, BFloat16) else array.dtype.str, array.shape)
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -90,7 +102,7 @@ class Codec:
         if code == _OFFERED:
             owner, offset, size = source
             data = np.frombuffer(self._memories[owner], np.uint8, size, offset).copy()
-            self.pulled[owner].append(offset)
+            self.pulled[owner].add(offset)
         else:
             data = np.frombuffer(source, np.uint8).copy()
         if dtype == _BFLOAT16:

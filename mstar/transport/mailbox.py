@@ -43,7 +43,7 @@ class Mailbox:
         refused: list[tuple[Message, Exception]] = []
         for rank in self._outgoing.keys() | self._codec.pulled.keys():
             messages = self._outgoing.pop(rank, [])
-            pulled = self._codec.pulled.pop(rank, [])
+            pulled = list(self._codec.pulled.pop(rank, ()))
             try:
                 self._send(rank, Frame(self._rank, messages, pulled))
             except (TypeError, ValueError, OverflowError):

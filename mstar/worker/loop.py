@@ -35,6 +35,8 @@ class Worker:
             match message:
                 case wire.Submit() | wire.Deliver() | wire.Items():
                     self._dataflow.handle(message)
+                case wire.Failed(request, status, reason):
+                    self._dataflow.fail(request, status, reason)
                 case wire.Cancel(request):
                     self._dataflow.cancel(request)
                     self._mailbox.post(

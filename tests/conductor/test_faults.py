@@ -36,6 +36,7 @@ async def test_large_tensors_cross_every_hop_and_are_released(engine):
         ("refusal", 400, "the node refuses this"),
         ("result", 500, "cannot be sent"),
         ("input", 500, "cannot be sent"),
+        ("limit", 500, "cannot be read"),
         ("program", 500, "ZeroDivisionError"),
         ("prepare", 500, "KeyError"),
     ],

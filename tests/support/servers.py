@@ -60,7 +60,7 @@ class Running:
     def workers(self):
         return [process for process in self.family() if "mstar.worker" in process.cmdline()]
 
-    def wait_for(self, condition, seconds=400):
+    def wait_for(self, condition, seconds=240):
         def check():
             assert self.process.poll() is None, self.log()
             return condition()
@@ -89,3 +89,17 @@ def serving(*arguments, command=(*MSTAR, "serve"), env=None):
     with running([*command, *map(str, arguments), *address], port, env) as server:
         server.wait_for(lambda: "is ready at" in server.log())
         yield server
+
+
+def assert_work_stops(server, seconds=1):
+    """For frontends whose engine we cannot ask: a worker with nothing to do uses no CPU."""
+    [worker] = server.workers()
+    time.sleep(seconds)
+    assert worker.cpu_percent(interval=0.3) < 10
+
+
+def assert_listens_on_loopback_only(server):
+    listeners = [c for p in server.family() for c in p.net_connections() if c.status == "LISTEN"]
+    assert {connection.laddr.ip.removeprefix("::ffff:") for connection in listeners} == {
+        "127.0.0.1"
+    }

@@ -57,9 +57,9 @@ class Faulty(Model):
     async def run(self, request, prompt):
         fault = prompt.options.fault
         data = object() if fault == "input" else np.arange(prompt.options.size, dtype=np.float32)
-        if fault == "endless":
+        if fault in ("endless", "limit"):
             ticks = request.stream("ticks")
-            self.tick.loop(data, emit=ticks)
+            self.tick.loop(data, emit=ticks, limit=6 / 2 if fault == "limit" else None)
             request.output("tensor", ticks)
             return
         for echo in self.echoes:

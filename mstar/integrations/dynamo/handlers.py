@@ -32,7 +32,7 @@ _SAME_NAMED_OPTIONS = (
 )
 
 
-def as_handler(translate: Translate) -> Handler:
+def as_handler(engine: Engine, translate: Translate) -> Handler:
     """Adds cancellation and Dynamo's error types."""
 
     async def handle(request: Json, context: Any) -> AsyncGenerator[Json]:
@@ -53,7 +53,7 @@ def as_handler(translate: Translate) -> Handler:
             while not (work.done() and replies.empty()) and (reply := await replies.get()):
                 yield reply
             if not work.cancelled() and (error := work.exception()):
-                raise _for_dynamo(error) from error
+                raise _for_dynamo(error, engine) from error
         finally:
             work.cancel()
             stopped.cancel()
@@ -61,14 +61,15 @@ def as_handler(translate: Translate) -> Handler:
     return handle
 
 
-def _for_dynamo(error: BaseException) -> Exception:
+def _for_dynamo(error: BaseException, engine: Engine) -> Exception:
     if not isinstance(error, RequestError):
         # Dynamo would report a ValueError or TypeError of ours as the client's fault.
         log.error("A Dynamo request failed", exc_info=error)
         return RuntimeError(repr(error))
     if error.status == 400:
         return InvalidArgument(str(error))
-    if error.status == 503:
+    if engine.health():
+        # This also makes routers avoid us, so one request's 503 must not raise it.
         return EngineShutdown(str(error))
     return HttpError(error.status, str(error))
 
@@ -77,9 +78,11 @@ def text_chat(engine: Engine, name: str) -> Translate:
     def translate(request: Json) -> AsyncGenerator[Json]:
         # These are for the frontend, which also decides whether its client gets a stream.
         body = {
-            key: value for key, value in request.items() if key not in ("nvext", "stream_options")
+            key: value
+            for key, value in request.items()
+            if key not in ("nvext", "stream_options", "mm_processor_kwargs")
         }
-        options = body.pop("mm_processor_kwargs", None) or {}
+        options = _model_options(request)
         task = ChatCompletion(engine, name, body | options)
         wishes = request.get("stream_options") or {}
         task.include_usage = bool(wishes.get("include_usage") or not task.stream)
@@ -97,6 +100,14 @@ def token_chat(engine: Engine) -> Translate:
     return translate
 
 
+def _model_options(request: Json) -> Json:
+    """The one field whose contents the frontend lets through unchecked."""
+    options = request.get("mm_processor_kwargs") or {}
+    if not isinstance(options, dict):
+        raise BadRequest("mm_processor_kwargs must be a JSON object")
+    return options
+
+
 def _engine_request(request: Json) -> GenerateRequest:
     sampling, stops = request["sampling_options"], request["stop_conditions"]
     output = request.get("output_options") or {}
@@ -106,6 +117,8 @@ def _engine_request(request: Json) -> GenerateRequest:
         "min_tokens": stops.get("min_tokens") and not stops.get("ignore_eos"),
         "prompt_logprobs": output.get("prompt_logprobs") is not None,
     }
+    passed_on = (request.get("extra_args") or {}).get("sampling_options") or {}
+    unsupported |= {name: value not in (None, [], {}) for name, value in passed_on.items()}
     if asked := [name for name, given in unsupported.items() if given]:
         raise BadRequest(f"not supported: {', '.join(asked)}")
     # Stop strings are left out: the frontend cuts the text at them, and then cancels us.
@@ -116,7 +129,7 @@ def _engine_request(request: Json) -> GenerateRequest:
         + (stops.get("stop_token_ids_hidden") or []),
         "logprobs": output.get("logprobs"),
     }
-    options |= request.get("mm_processor_kwargs") or {}
+    options |= _model_options(request)
     return GenerateRequest(
         messages=[Message("user", [*_media(request)])],
         raw_prompt=request["token_ids"],
@@ -129,6 +142,8 @@ def _media(request: Json) -> list[Media]:
     """The files come apart from the messages, which still say each picture's `detail`."""
     messages = (request.get("extra_args") or {}).get("messages") or []
     parts = [p for m in messages if isinstance(m.get("content"), list) for p in m["content"]]
+    if any(part["type"] == "input_audio" for part in parts):
+        raise BadRequest("this model takes no audio")
     details = iter(part["image_url"].get("detail") for part in parts if part["type"] == "image_url")
     return [
         media_from_url(

@@ -1,7 +1,9 @@
 """Dynamo's frontend and our worker on one machine, with no etcd or NATS."""
 
+import asyncio
 import importlib.util
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +13,9 @@ from mstar.errors import StartupError
 from mstar.integrations.child import child_process, exited, wait_until_serving
 from mstar.launch import Launch, bind
 
+log = logging.getLogger(__name__)
+
+_LISTING_SECONDS = 60
 _LOOPBACK_ONLY = (
     "DYN_TCP_RPC_HOST",
     "DYN_TCP_RESPONSE_STREAM_HOST",
@@ -55,9 +60,14 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         with child_process(command, os.environ, grace=5) as frontend:
 
             async def watch_frontend() -> None:
-                await wait_until_serving(
-                    frontend, host, port, "/v1/models", json.dumps(launch.name)
-                )
+                try:
+                    async with asyncio.timeout(_LISTING_SECONDS):
+                        await wait_until_serving(
+                            frontend, host, port, "/v1/models", json.dumps(launch.name)
+                        )
+                except (TimeoutError, StartupError):
+                    log.error("Dynamo's frontend did not list the model; its log above says why")
+                    return
                 on_ready()
                 await exited(frontend)
 

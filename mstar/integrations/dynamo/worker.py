@@ -80,7 +80,7 @@ async def _register(engine: Engine, name: str, endpoint: Endpoint, scratch: Path
             ModelInput.Text, ModelType.Chat, endpoint, name, name,
             worker_type=role, skip_model_assets=True,
         )  # fmt: skip
-        return as_handler(text_chat(engine, name))
+        return as_handler(engine, text_chat(engine, name))
     limits = ModelRuntimeConfig()
     limits.context_length = max(model.capacity.values())
     limits.max_num_seqs = engine.config.max_concurrent_requests
@@ -95,4 +95,4 @@ async def _register(engine: Engine, name: str, endpoint: Endpoint, scratch: Path
         worker_type=role, runtime_config=limits,
         custom_template_path=str(template_path) if template_path else None,
     )  # fmt: skip
-    return as_handler(token_chat(engine))
+    return as_handler(engine, token_chat(engine))

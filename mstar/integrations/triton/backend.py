@@ -5,6 +5,8 @@ import concurrent.futures
 import contextlib
 import json
 import logging
+import os
+import signal
 import threading
 from collections.abc import Coroutine
 from pathlib import Path
@@ -46,6 +48,9 @@ class TritonPythonModel:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._submit(self._engine.start()).result()
+        self._watch = None
+        if parameters.get("stop_server_on_failure") == "true":
+            self._watch = self._submit(self._stop_server_on_failure())
 
     def is_ready(self) -> bool:
         return self._engine.health() is None
@@ -59,9 +64,16 @@ class TritonPythonModel:
             answering.add_done_callback(self._open.discard)
 
     def finalize(self) -> None:
+        if self._watch:
+            self._watch.cancel()
         self._submit(self._engine.close()).result()
         concurrent.futures.wait(list(self._open), timeout=5)
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _stop_server_on_failure(self) -> None:
+        """Older Triton never asks `is_ready`, and would go on reporting good health."""
+        await self._engine.wait_for_failure()
+        os.kill(os.getppid(), signal.SIGTERM)
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

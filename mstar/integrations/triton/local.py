@@ -34,7 +34,11 @@ def server_command(repository: Path, host: str, port: int) -> tuple[list[str], d
 async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], None]) -> int:
     shutdown, name = Shutdown(), model_name(launch.name)
     level = logging.getLogger("mstar").getEffectiveLevel()
-    parameters = {"timeout": str(launch.timeout), "log_level": logging.getLevelName(level)}
+    parameters = {
+        "timeout": str(launch.timeout),
+        "log_level": logging.getLevelName(level),
+        "stop_server_on_failure": "true",
+    }
     if launch.cache_dir:
         parameters["cache_dir"] = str(launch.cache_dir)
     with tempfile.TemporaryDirectory(prefix="mstar-triton-") as folder:

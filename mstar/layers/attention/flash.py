@@ -67,6 +67,9 @@ class FlashPagedAttention(PagedAttention):
                 _workspace(self._device), backend=backend
             )
         )
+        # Larger batches fill the GPU unsplit, so FlashInfer's merging pass would only copy.
+        processors = torch.cuda.get_device_properties(self._device).multi_processor_count
+        self._most_split_rows = 2 * processors // cache.kv_heads
         self._buckets: dict[int, _Bucket] = {}
         words_per_row = -(-max_length // storage.page_size) + cache.position_axes + 3
         self._graph_inputs = torch.zeros(
@@ -143,7 +146,14 @@ class FlashPagedAttention(PagedAttention):
         if bucket.planned_for != layout.page_edges.tobytes():
             with bucket.planned.replanning() as wrapper:
                 edges, lengths = _pinned(layout.page_edges), _pinned(last_lengths)
-                wrapper.plan(edges, pages, lengths, *self._shape, **self._dtypes)
+                wrapper.plan(
+                    edges,
+                    pages,
+                    lengths,
+                    *self._shape,
+                    disable_split_kv=size > self._most_split_rows,
+                    **self._dtypes,
+                )
             bucket.planned_for = layout.page_edges.tobytes()
 
 

@@ -34,7 +34,11 @@ class Llama(TextModel):
     @classmethod
     def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
         sizes = TINY if tiny else cls.published_sizes
-        identity = {"model_type": cls.model_type, "eos_token_id": sizes["vocab_size"] - 1}
+        identity = {
+            "model_type": cls.model_type,
+            "architectures": [f"{cls.model_type.capitalize()}ForCausalLM"],
+            "eos_token_id": sizes["vocab_size"] - 1,
+        }
         checkpoint.write("config.json", sizes | identity)
         write_toy_tokenizer(checkpoint, sizes["vocab_size"], ["<|end|>"])
 

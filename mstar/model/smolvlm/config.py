@@ -64,6 +64,7 @@ def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
         "config.json",
         {
             "model_type": "idefics3",
+            "architectures": ["Idefics3ForConditionalGeneration"],
             "text_config": text,
             "vision_config": vision,
             "scale_factor": 4,

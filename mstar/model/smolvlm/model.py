@@ -63,11 +63,11 @@ class SmolVLM(TextModel):
             if token != placeholder:
                 ids.append(token)
                 continue
+            # What cannot fit is refused before any further picture is decoded.
+            self.output_budget("kv_cache", max(len(ids), len(short_ids)), options.max_output_tokens)
             tiling = self._tiler(next(remaining))
             tiles += tiling.tiles
             ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
-            # Refuses a prompt that is already too long before decoding further pictures.
-            self.output_budget("kv_cache", len(ids), None)
         return PicturePrompt(
             ids=ids,
             tiles=tiles,

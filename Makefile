@@ -1,0 +1,58 @@
+PYTHON ?= python3
+MODEL ?= smolvlm
+FRONTEND ?= standalone
+HOST ?= 127.0.0.1
+PORT ?= 8000
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# FlashInfer only helps on an NVIDIA GPU.
+EXTRAS := media,bench$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(shell echo ,cuda))
+
+.PHONY: serve setup setup-standalone setup-dynamo setup-triton test quick lint format
+
+serve: setup-$(FRONTEND)
+	$(BIN)/mstar serve $(MODEL) --frontend $(FRONTEND) --host $(HOST) --port $(PORT) $(ARGS)
+
+setup: .venv/dev.done setup-dynamo setup-triton
+setup-standalone: .venv/base.done
+setup-dynamo: .venv/dynamo.done
+setup-triton: .venv/triton.done
+
+test: setup lint
+	$(BIN)/pytest
+
+quick: .venv/dev.done lint
+	$(BIN)/pytest -m "not slow"
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev.done
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+.venv/base.done: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing mstar into .venv"
+	$(PIP) torch==2.13.0
+	$(PIP) -e '.[$(EXTRAS)]'
+	touch $@
+
+.venv/dev.done: .venv/base.done
+	$(PIP) -e '.[dev]'
+	touch $@
+
+# ai-dynamo asks for aisimulate, which builds only with access to NVIDIA's own index. The frontend
+# does not use it, so the extra lists what the frontend does need.
+.venv/dynamo.done: .venv/base.done
+	$(PIP) -e '.[dynamo-frontend]'
+	$(PIP) --no-deps ai-dynamo==1.6.1
+	touch $@
+
+.venv/triton.done: .venv/base.done
+	$(BIN)/python -m mstar.integrations.triton.install
+	touch $@
