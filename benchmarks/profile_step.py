@@ -74,7 +74,7 @@ def main() -> None:
         if not isinstance(deployment.model, TextModel):
             sys.exit("the config must be a text model's")
         sampling = deployment.model.sampling(TextOptions(ignore_eos=True))
-        loaded = load_rank(deployment, 0, print)
+        loaded = load_rank(deployment, 0, Path(folder), print)
     for rows in sys.argv[2:]:
         report(loaded, sampling, int(rows))
 

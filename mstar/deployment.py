@@ -4,11 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from mstar.config.placement import Placement
+from mstar.config.placement import NodeTraits, Placement
 from mstar.config.schema import AttentionSettings, CacheSettings, EngineConfig, SlotSettings
 from mstar.config.strict import convert, describe_unknown
 from mstar.errors import ConfigError
-from mstar.graph import Attention, Checkpoint, PagedCache, StateSlots
+from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots
+from mstar.graph.model import resources_of
 from mstar.registry import find_family
 
 
@@ -18,9 +19,9 @@ class Deployment:
         settings = convert(config.model_kwargs, family.settings_type, ConfigError, "model_kwargs")
         self.config = config
         self.model = family(checkpoint, settings)
-        walks = {name: node.walk_names for name, node in self.model.nodes.items()}
-        optional = [name for name, node in self.model.nodes.items() if node.optional]
-        self.placement = Placement(config, walks, optional)
+        self.placement = Placement(
+            config, {name: _traits(node) for name, node in self.model.nodes.items()}
+        )
         resources = self.model.resources
         for name in config.resources:
             if name not in resources:
@@ -44,6 +45,11 @@ class Deployment:
             for name, resource in self.model.resources.items()
             if isinstance(resource, kind)
         }
+
+
+def _traits(node: Node) -> NodeTraits:
+    states = [r.name for r in resources_of(node) if not isinstance(r, Attention)]
+    return NodeTraits(node.walk_names, states, node.parallel, node.optional)
 
 
 class WorkerSpec(Struct):

@@ -165,8 +165,7 @@ class Engine:
             raise
         finally:
             self._aborted.discard(request_id)
-        seed = secrets.randbits(63) if options.seed is None else options.seed
-        run = self._open[request_id] = self._started.submit(prompt, seed, modalities)
+        run = self._open[request_id] = self._started.submit(prompt, options, modalities)
         run.on_end.append(lambda _: self._open.pop(request_id))
         run.expire_after(deadline - time.monotonic(), self._timeout_reason)
         stop = options.stop if isinstance(options, TextOptions) else []

@@ -1,6 +1,8 @@
 """A pool of reference-counted pages, and the sequences laid over them."""
 
 from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -22,7 +24,10 @@ class Span(Struct, array_like=True, gc=False):
 
 
 class PagePool:
-    """Pages 1 to `total`."""
+    """Pages 1 to `total`.
+
+    A page that has a key keeps its contents after its last holder lets go, until room is needed.
+    """
 
     fixed_size = False
 
@@ -31,35 +36,73 @@ class PagePool:
         self.total = total
         self.page_size = page_size
         self.max_length = min(max_length, total * page_size)
+        # None turns the prefix cache off.
+        self.prefix_salt: str | None = None
+        self.host: PagePool | None = None
+        # Pages that lost their key to `take` and still have their contents, for the host to save.
+        self.evicted: list[tuple[int, bytes]] = []
         # Last in, first out, so that lazily mapped memory stays small.
         self._free = list(range(total, PADDING_PAGE, -1))
         self._references = [0] * (total + 1)
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def cached(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
 
     @property
     def used(self) -> int:
-        return self.total - len(self._free)
+        return self.total - self.available
 
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
     def take(self, count: int) -> list[int] | None:
         """`count` pages, or None when there are not that many."""
-        if count > len(self._free):
+        if count > self.available:
             return None
-        pages = [self._free.pop() for _ in range(count)]
+        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         for page in pages:
             self._references[page] = 1
         return pages
 
-    def share(self, pages: "array[int]") -> None:
+    def share(self, pages: Sequence[int]) -> None:
         for page in pages:
+            self._idle.pop(page, None)
             self._references[page] += 1
 
-    def give_back(self, pages: "array[int]") -> None:
+    def give_back(self, pages: Sequence[int]) -> None:
+        # Last page first, so that a prefix outlives its continuations.
         for page in reversed(pages):
             self._references[page] -= 1
-            if not self._references[page]:
+            if self._references[page]:
+                continue
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
                 self._free.append(page)
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def label(self, page: int, key: bytes) -> None:
+        """Offer a held, full page to later requests."""
+        if key not in self._page_of and page not in self._key_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        key = self._key_of.pop(page)
+        del self._page_of[key]
+        if self.host:
+            self.evicted.append((page, key))
+        return page
 
 
 class SlotPool(PagePool):

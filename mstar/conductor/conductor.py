@@ -8,11 +8,12 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
+from mstar.conductor.router import Router
 from mstar.conductor.run import Run
 from mstar.conductor.supervisor import Supervisor
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.errors import RequestError, StartupError
-from mstar.graph import Prompt
+from mstar.graph import Options, Prompt
 from mstar.transport import messages as wire
 from mstar.transport.arena import create_segment
 from mstar.transport.codec import BFloat16, Codec, HostArray
@@ -40,6 +41,7 @@ class Conductor:
         self._mailbox = Mailbox(
             folder, CONDUCTOR, Codec(CONDUCTOR, self._segments, _refuse, _as_numpy)
         )
+        self._router = Router()
         self._numbers = itertools.count()
         self._flush_scheduled = False
         self._closed = False
@@ -87,12 +89,19 @@ class Conductor:
             for cache, tokens in ready.capacity.items():
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
 
-    def submit(self, prompt: Prompt, seed: int, output_modalities: list[str]) -> Run:
+    def submit(self, prompt: Prompt, options: Options, output_modalities: list[str]) -> Run:
         if self.failure:
             raise RequestError(self.failure, 503)
         number = next(self._numbers)
         run = Run(
-            number, self._deployment, prompt, seed, output_modalities, self._post, self._tear_down
+            number,
+            self._deployment,
+            prompt,
+            options,
+            self._router,
+            output_modalities,
+            self._post,
+            self._tear_down,
         )
         self.waiting[number] = run
         self._admit()

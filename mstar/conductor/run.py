@@ -7,9 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mstar.conductor.router import Router
+from mstar.config.placement import Instance
 from mstar.deployment import Deployment
 from mstar.errors import Aborted, RequestError
-from mstar.graph import Attention, Prompt, Ref, Request, Stream
+from mstar.graph import Attention, Options, Prompt, Ref, Request, Stream, TextPrompt
 from mstar.graph.request import CURRENT
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
@@ -35,7 +37,8 @@ class Run:
         number: int,
         deployment: Deployment,
         prompt: Prompt,
-        seed: int,
+        options: Options,
+        router: Router,
         output_modalities: list[str],
         post: Callable[[int, wire.Message], None],
         on_end: Callable[["Run"], None],
@@ -52,6 +55,8 @@ class Run:
         self.changed = asyncio.Event()
         self.on_end: list[Callable[[Run], object]] = [on_end]
         self._placement = deployment.placement
+        self._router = router
+        self._chosen: dict[tuple[Instance, ...], int] = {}
         self._model = model
         self._post = post
         self._loop = asyncio.get_running_loop()
@@ -65,7 +70,7 @@ class Run:
         self._inlets: dict[int, Inlet] = {}
         self._outlets: dict[int, Outlet] = {}
         states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
-        self.request = Request(self, seed, output_modalities, states, model.client_streams)
+        self.request = Request(self, options, output_modalities, states, model.client_streams)
 
     def start(self) -> None:
         self._program = self._loop.create_task(self._run_program())
@@ -85,6 +90,8 @@ class Run:
         # The run and its request refer to each other, so decoded media would otherwise linger.
         self._prompt = self._program = None
         self.request._take_operations()
+        while self._chosen:
+            self._router.release(self._chosen.popitem()[1])
         self._values.clear()
         self._outlets.clear()
         self.changed.set()
@@ -119,7 +126,14 @@ class Run:
             self.end(RequestError(message.reason, message.status))
 
     def rank_of(self, node: str, walk: str) -> int:
-        return self._placement.rank_of(node, walk)
+        """A request stays with the replica that it first gets."""
+        replicas = self._placement.replicas[node, walk]
+        if replicas not in self._chosen:
+            keyed = isinstance(self._prompt, TextPrompt) and self.request._reuses_prefixes
+            self._chosen[replicas] = self._router.acquire(
+                replicas, getattr(self._prompt, "ids", []) if keyed else []
+            )
+        return self._chosen[replicas]
 
     def is_placed(self, node: str) -> bool:
         return node in self._placement.nodes

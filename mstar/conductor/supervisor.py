@@ -28,7 +28,7 @@ class Supervisor:
         spec_path = Path(spec.socket_folder) / f"worker-{spec.rank}.spec"
         spec_path.write_bytes(msgspec.msgpack.encode(spec))
         threads = max(1, len(os.sched_getaffinity(0)) // workers)
-        # With OpenMP's long default spin, CPU steps slow severalfold once anything else uses a core.
+        # With OpenMP's long default spin, CPU steps slow severalfold when a core is shared.
         environment = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"} | os.environ
         environment.pop("MSTAR_API_KEY", None)
         # Under Triton this process is no ordinary interpreter, so the launcher names one.

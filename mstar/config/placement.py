@@ -1,57 +1,133 @@
-"""Which rank runs each walk of each node."""
+"""Which ranks run each walk of each node."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
-from mstar.config.schema import EngineConfig, NodeGroup
+from mstar.config.schema import EngineConfig, ExpertSettings, NodeGroup
 from mstar.config.strict import describe_unknown
 from mstar.errors import ConfigError
 
 
-class Placement:
-    """A config's `node_groups`, checked against the walks that the model's nodes declare."""
+@dataclass(frozen=True)
+class NodeTraits:
+    """What a model declares about a node that bears on where it can run."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        walks: Mapping[str, Collection[str]],
-        optional: Collection[str] = (),
-    ) -> None:
-        required = [node for node in walks if node not in optional]
-        self._ranks: dict[tuple[str, str], int] = {}
+    walks: Collection[str]
+    # The names of its caches and slots.
+    states: Collection[str] = ()
+    # Which of "tp", "sp" and "ep" its module supports.
+    parallel: Collection[str] = ()
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Instance:
+    """The ranks that run one copy of a node. The first schedules, and the rest follow."""
+
+    ranks: tuple[int, ...]
+    tp_size: int = 1
+
+    @property
+    def leader(self) -> int:
+        return self.ranks[0]
+
+    @property
+    def sp_size(self) -> int:
+        return len(self.ranks) // self.tp_size
+
+
+class Placement:
+    """A config's `node_groups`, checked against what the model's nodes declare."""
+
+    def __init__(self, config: EngineConfig, traits: Mapping[str, NodeTraits]) -> None:
+        self._traits = traits
+        self.replicas: dict[tuple[str, str], tuple[Instance, ...]] = {}
+        self.experts: dict[str, ExpertSettings] = {}
+        # Per rank, each of its nodes and the instance that it is part of.
+        self.hosted: dict[int, dict[str, Instance]] = {}
+        required = [node for node, declared in traits.items() if not declared.optional]
         for index, group in enumerate(config.node_groups or [NodeGroup(required, [0])]):
             try:
-                self._place(group, walks)
+                self._place(group)
             except ConfigError as error:
                 raise ConfigError(f"node_groups[{index}]: {error}") from None
-        self.nodes = {*required, *(node for node, _ in self._ranks)}
+        self.nodes = {*required, *(node for node, _ in self.replicas)}
         for node in sorted(self.nodes):
-            for walk in walks[node]:
-                if (node, walk) not in self._ranks:
+            for walk in traits[node].walks:
+                if (node, walk) not in self.replicas:
                     raise ConfigError(f"node_groups: no group runs walk {walk!r} of node {node!r}")
-        self.ranks = sorted(set(self._ranks.values()))
+        self.ranks = sorted(self.hosted)
         for rank in config.rank_devices:
             if rank not in self.ranks:
                 raise ConfigError(f"rank_devices: no node group uses rank {rank}")
 
-    def rank_of(self, node: str, walk: str) -> int:
-        return self._ranks[node, walk]
+    def lockstep_of(self, rank: int) -> Instance | None:
+        """The one instance of several ranks that this rank is part of, if any."""
+        return next((i for i in self.hosted[rank].values() if len(i.ranks) > 1), None)
 
-    def nodes_on(self, rank: int) -> set[str]:
-        return {node for (node, _), placed in self._ranks.items() if placed == rank}
-
-    def _place(self, group: NodeGroup, walks: Mapping[str, Collection[str]]) -> None:
-        if len(group.ranks) > 1:
-            raise ConfigError("a group runs on one rank; give each rank a group of its own")
+    def _place(self, group: NodeGroup) -> None:
         for node in group.node_names:
-            if node not in walks:
-                raise ConfigError(describe_unknown("node", node, walks))
-        offered = [(node, walk) for node in group.node_names for walk in walks[node]]
+            if node not in self._traits:
+                raise ConfigError(describe_unknown("node", node, self._traits))
+        offered = [(node, walk) for node in group.node_names for walk in self._traits[node].walks]
         names = {walk for _, walk in offered}
         for walk in group.graph_walks or ():
             if walk not in names:
                 raise ConfigError(describe_unknown("walk", walk, names))
+        instances = _instances(group)
         for node, walk in offered:
             if group.graph_walks is None or walk in group.graph_walks:
-                if (node, walk) in self._ranks:
-                    raise ConfigError(f"walk {walk!r} of node {node!r} is already placed")
-                self._ranks[node, walk] = group.ranks[0]
+                if (node, walk) in self.replicas:
+                    raise ConfigError(
+                        f"walk {walk!r} of node {node!r} is already placed; "
+                        "for replicas, list all their ranks in one group"
+                    )
+                self._check_parallelism(node, group)
+                self.replicas[node, walk] = instances
+                for instance in instances:
+                    for rank in instance.ranks:
+                        self._host(rank, node, instance)
+
+    def _check_parallelism(self, node: str, group: NodeGroup) -> None:
+        asked = {
+            "tp": ("tp_size", group.tp_size > 1),
+            "sp": ("sp_size", group.sp_size > 1),
+            "ep": ("ep_config", group.ep_config is not None),
+        }
+        for kind, (key, given) in asked.items():
+            if given and kind not in self._traits[node].parallel:
+                raise ConfigError(
+                    f"node {node!r} is not {kind.upper()}-enabled; "
+                    f"remove {key}, or move the node to a group without it"
+                )
+        experts = group.ep_config or ExpertSettings()
+        if self.experts.setdefault(node, experts) != experts:
+            raise ConfigError(f"node {node!r} has two different ep_config blocks; make them equal")
+
+    def _host(self, rank: int, node: str, instance: Instance) -> None:
+        hosted = self.hosted.setdefault(rank, {})
+        for other, theirs in hosted.items():
+            if theirs == instance:
+                continue
+            if len(theirs.ranks) > 1 and len(instance.ranks) > 1:
+                raise ConfigError(
+                    f"rank {rank} would run {other!r} and {node!r} in different lockstep groups; "
+                    "give them the same ranks, tp_size and sp_size, or separate ranks"
+                )
+            if other == node or set(self._traits[other].states) & set(self._traits[node].states):
+                raise ConfigError(
+                    f"rank {rank} would hold weights or a cache of {node!r} both split and whole; "
+                    "use separate ranks"
+                )
+        hosted[node] = instance
+
+
+def _instances(group: NodeGroup) -> tuple[Instance, ...]:
+    """A group with more ranks than one instance needs is that many replicas."""
+    ranks, size = group.ranks, group.tp_size * group.sp_size
+    if len(set(ranks)) < len(ranks):
+        raise ConfigError("a rank is listed twice; rank_devices puts two ranks on one GPU")
+    if len(ranks) % size:
+        raise ConfigError(f"tp_size times sp_size is {size}, so list a multiple of {size} ranks")
+    firsts = range(0, len(ranks), size)
+    return tuple(Instance(tuple(ranks[first : first + size]), group.tp_size) for first in firsts)

@@ -13,10 +13,25 @@ Positive = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
 
 
+class ExpertSettings(Struct, frozen=True):
+    parallel: Literal["tp", "ep"] = "tp"
+    ep_group: Literal["tp"] = "tp"
+    debug_check_routing: bool = False
+    log_expert_load_every: Index = 0
+    mask_padding: bool = False
+
+    def __post_init__(self) -> None:
+        if self.parallel != "ep" and (self.debug_check_routing or self.log_expert_load_every):
+            raise ValueError("debug_check_routing and log_expert_load_every need 'parallel: ep'")
+
+
 class NodeGroup(Struct):
     node_names: Annotated[list[str], Meta(min_length=1)]
     ranks: Annotated[list[Index], Meta(min_length=1)]
     graph_walks: Annotated[list[str], Meta(min_length=1)] | None = None
+    tp_size: Positive = 1
+    sp_size: Positive = 1
+    ep_config: ExpertSettings | None = None
 
 
 class EngineConfig(Struct, kw_only=True):
@@ -28,6 +43,8 @@ class EngineConfig(Struct, kw_only=True):
     max_concurrent_requests: Positive = 512
     max_batch_tokens: Positive | None = None
     cuda_graphs: bool = True
+    mps: bool = False
+    dist_timeout_s: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     node_groups: list[NodeGroup] = field(default_factory=list)
     rank_devices: dict[Index, Index] = field(default_factory=dict)
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -41,6 +58,10 @@ class CacheSettings(Struct):
     max_num_pages: Positive | None = None
     page_size: Positive = 16
     max_seq_len: Positive | None = None
+    cpu_offload_pages: Index = 0
+    prefix_cache: bool = True
+    prefix_cache_salt: str = ""
+    prefix_cache_tp: bool = False
 
 
 class SlotSettings(Struct):

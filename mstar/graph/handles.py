@@ -81,10 +81,18 @@ class Segment:
 
 @dataclass(frozen=True)
 class Splice:
-    """Embeddings that take the place of each `placeholder` token of a prompt, in order."""
+    """Embeddings that take the place of each `placeholder` token of a prompt, in order.
+
+    `keys` has a digest of the content behind each. Without them the prompt is not cached.
+    """
 
     placeholder: int
     embeddings: list[Ref]
+    keys: list[bytes] | None = None
+
+    def __post_init__(self) -> None:
+        if self.keys is not None and len(self.keys) != len(self.embeddings):
+            raise ValueError("a splice needs one key per embedding")
 
 
 @dataclass(eq=False)

@@ -18,7 +18,8 @@ class Node:
     `build` runs in each worker that hosts the node. It gets a `mstar.layers.Weights` and returns
     the module whose methods the walks name. `max_batch` caps the rows of a tensor walk's step on a
     GPU, and `max_cpu_batch` on a CPU, where a large batch only makes everyone wait. An `optional`
-    node runs only where a config places it; `Request.is_placed` tells.
+    node runs only where a config places it; `Request.is_placed` tells. `parallel` lists which of
+    "tp", "sp" and "ep" the module is written for.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Node:
         max_batch: int = 64,
         max_cpu_batch: int | None = None,
         optional: bool = False,
+        parallel: Collection[str] = (),
     ) -> None:
         self.name = name
         self.build = build
@@ -37,6 +39,7 @@ class Node:
         self.max_batch = max_batch
         self.max_cpu_batch = max_cpu_batch or max_batch
         self.optional = optional
+        self.parallel = parallel
         self.walk_names: list[str] = []
 
     def walk(self, name: str, forward: str | None = None) -> Walk:
@@ -68,9 +71,10 @@ class TokenNode(Node):
         prefill: str = "prefill",
         decode: str = "decode",
         capture: bool = True,
+        parallel: Collection[str] = (),
         max_batch: int = 64,
     ) -> None:
-        super().__init__(name, build, resources, max_batch=max_batch)
+        super().__init__(name, build, resources, max_batch=max_batch, parallel=parallel)
         self.capture = capture
         self.vocab_size = vocab_size
         self.masks = dict(masks or {})

@@ -11,6 +11,8 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
 class Options(Struct, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    # False neither reads nor fills the prefix cache.
+    prefix_cache: bool = True
 
 
 class TextOptions(Options, kw_only=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import secrets
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Mapping
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
+from mstar.graph.options import Options
 from mstar.graph.resources import State
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
@@ -60,12 +62,13 @@ class Request:
     def __init__(
         self,
         link: Link,
-        seed: int,
+        options: Options,
         output_modalities: list[str],
         states: Mapping[str, State],
         client_streams: tuple[str, ...],
     ) -> None:
-        self.seed = seed
+        self.seed = secrets.randbits(63) if options.seed is None else options.seed
+        self._reuses_prefixes = options.prefix_cache
         self.output_modalities = output_modalities
         self._link = link
         self._states = states
@@ -133,7 +136,9 @@ class Request:
             refs=refs,
             tokens=[-self._route(t, rank) if isinstance(t, Ref) else t for t in call.tokens],
             placeholder=call.splice.placeholder if call.splice else None,
+            splice_keys=call.splice.keys if call.splice else None,
             sampling=call.sampling,
+            reuses_prefixes=self._reuses_prefixes,
         )
         if call.tokens:
             prompt = segments[0].sequence.prompt_tokens

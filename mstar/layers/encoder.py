@@ -18,8 +18,8 @@ class FeedForward(nn.Module):
         if activation not in _GELU_FORMS:
             raise StartupError(f"the activation {activation!r} is not supported")
         self._approximate = _GELU_FORMS[activation]
-        self.fc1 = Linear(width, inner_width, bias=True)
-        self.fc2 = Linear(inner_width, width, bias=True)
+        self.fc1 = Linear(width, inner_width, bias=True, split="outputs")
+        self.fc2 = Linear(inner_width, width, bias=True, split="inputs")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.fc2(F.gelu(self.fc1(x), approximate=self._approximate))
@@ -41,8 +41,10 @@ class EncoderLayer(nn.Module):
         self._head_dim = width // heads
         self.layer_norm1 = nn.LayerNorm(width, eps)
         parts = dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), width)
-        self.qkv = FusedLinear(width, parts, qkv_bias)
-        self.self_attn = nn.ModuleDict({"out_proj": Linear(width, width, bias=True)})
+        self.qkv = FusedLinear(width, parts, qkv_bias, self._head_dim)
+        self.self_attn = nn.ModuleDict(
+            {"out_proj": Linear(width, width, bias=True, split="inputs")}
+        )
         self.layer_norm2 = nn.LayerNorm(width, eps)
         self.mlp = FeedForward(width, inner_width, activation)
 

@@ -1,10 +1,15 @@
 """Matrix products. Weights start uninitialised, for `Weights.load` to fill."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from mstar.errors import StartupError
+from mstar.layers.parallel import Group, current_parallel
+from mstar.layers.shard import Shard
 
 # cuBLAS takes a much slower kernel when a product's width is not aligned.
 _VOCAB_ALIGNMENT = 64
@@ -27,37 +32,90 @@ def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, matrix, bias)
 
 
-def _padded_table(size: int, width: int) -> Tensor:
-    return torch.zeros(-(-size // _VOCAB_ALIGNMENT) * _VOCAB_ALIGNMENT, width)
+def _padded_size(size: int) -> int:
+    alignment = _VOCAB_ALIGNMENT * current_parallel().tensor.size
+    return -(-size // alignment) * alignment
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    """Under tensor parallelism, `split` says which side the ranks divide.
+
+    A layer that splits its outputs feeds one that splits its inputs, which sums over the ranks.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        split: Literal["inputs", "outputs"] | None = None,
+    ) -> None:
         super().__init__()
-        self.weight = _parameter(torch.empty(outputs, inputs))
-        self.bias = _parameter(torch.zeros(outputs)) if bias else None
+        group = current_parallel().tensor if split else Group()
+        self._shape, self._dim = (outputs, inputs), int(split == "inputs")
+        self._summed_over = group if split == "inputs" and group.size > 1 else None
+        if self._shape[self._dim] % group.size:
+            raise StartupError(
+                f"a width of {self._shape[self._dim]} cannot be divided among {group.size} ranks"
+            )
+        self._own = group.share(self._shape[self._dim], "channels")
+        own_shape = (outputs, len(self._own)) if self._dim else (len(self._own), inputs)
+        self.weight = _parameter(torch.empty(own_shape))
+        self.bias = _parameter(torch.zeros(own_shape[0])) if bias else None
+
+    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
+        yield f"{path}.weight", Shard(self.weight, self._shape, self._dim, self._own.start)
+        if self.bias is not None:
+            yield (
+                f"{path}.bias",
+                Shard(self.bias, self._shape[:1], 0, 0 if self._dim else self._own.start),
+            )
 
     def after_load(self) -> None:
         self.weight = _parameter(_packed(self.weight))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _product(x, self.weight, self.bias)
+        if self._summed_over is None:
+            return _product(x, self.weight, self.bias)
+        total = self._summed_over.sum(_product(x, self.weight, None))
+        return total if self.bias is None else total + self.bias
 
 
 class FusedLinear(Linear):
     """Several projections of one input as one product.
 
     `parts` gives each one's name in the checkpoint, beside this module's own, and its width.
-    `bias` is True for all of them, or names those that have one.
+    `bias` is True for all of them, or names those that have one. With `split_unit`, tensor
+    parallelism divides each part's outputs in blocks of that size, such as heads.
     """
 
     def __init__(
-        self, inputs: int, parts: Mapping[str, int], bias: bool | Collection[str] = False
+        self,
+        inputs: int,
+        parts: Mapping[str, int],
+        bias: bool | Collection[str] = False,
+        split_unit: int | None = None,
     ) -> None:
-        super().__init__(inputs, sum(parts.values()), bool(bias))
-        self.parts = dict(parts)
-        self.biased_parts = set(parts if bias is True else bias or ())
-        self._widths = list(parts.values())
+        group, unit = current_parallel().tensor if split_unit else Group(), split_unit or 1
+        shares = [group.share(width // unit, f"outputs of {name}") for name, width in parts.items()]
+        super().__init__(inputs, unit * sum(map(len, shares)), bool(bias))
+        self._parts = dict(parts)
+        self._biased_parts = set(parts if bias is True else bias or ())
+        self._starts = [share.start * unit for share in shares]
+        self._widths = [len(share) * unit for share in shares]
+
+    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
+        parent, offset = path[: path.rfind(".") + 1], 0
+        for (part, width), start, own in zip(
+            self._parts.items(), self._starts, self._widths, strict=True
+        ):
+            rows = slice(offset, offset := offset + own)
+            yield (
+                f"{parent}{part}.weight",
+                Shard(self.weight[rows], (width, self._shape[1]), 0, start),
+            )
+            if self.bias is not None and part in self._biased_parts:
+                yield f"{parent}{part}.bias", Shard(self.bias[rows], (width,), 0, start)
 
     def heads(self, x: Tensor, head_dim: int) -> tuple[Tensor, ...]:
         """Each part's output, as a view shaped [tokens, heads, head_dim]."""
@@ -68,7 +126,7 @@ class FusedLinear(Linear):
 class Embedding(nn.Module):
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.table = _padded_table(size, width)
+        self.table = torch.zeros(_padded_size(size), width)
         self.weight = _parameter(self.table[:size])
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -76,16 +134,31 @@ class Embedding(nn.Module):
 
 
 class OutputHead(nn.Module):
-    """Hidden states to logits, through its own matrix or that of the embedding it is tied to."""
+    """Hidden states to logits, through its own matrix or that of the embedding it is tied to.
+
+    Tensor parallelism divides the vocabulary, and every rank gets all the logits.
+    """
 
     def __init__(self, size: int, width: int, tied_to: Embedding | None = None) -> None:
         super().__init__()
-        self._size = size
-        self._matrix = _padded_table(size, width) if tied_to is None else tied_to.table
-        self.weight = _parameter(self._matrix[:size]) if tied_to is None else None
+        self._size, self._width, self._tied = size, width, tied_to is not None
+        self._group = current_parallel().tensor
+        self._own = self._group.share(_padded_size(size), "tokens")
+        if tied_to is None:
+            self._matrix = torch.zeros(len(self._own), width)
+        else:
+            self._matrix = tied_to.table[self._own.start : self._own.stop]
+
+    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
+        if not self._tied:
+            real = self._matrix[: max(0, self._size - self._own.start)]
+            yield (
+                f"{path}.weight",
+                Shard(real, (self._size, self._width), 0, min(self._own.start, self._size)),
+            )
 
     def after_load(self) -> None:
-        self._matrix, self.weight = _packed(self._matrix), None
+        self._matrix = _packed(self._matrix)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return _product(hidden, self._matrix, None)[:, : self._size]
+        return self._group.gather(_product(hidden, self._matrix, None), dim=1)[:, : self._size]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mstar.cache.pages import PADDING_PAGE
 from mstar.graph.resources import PagedCache, StateSlots
+from mstar.layers.parallel import ALONE, Group
 from mstar.layers.staging import to_device
 
 
@@ -13,6 +14,7 @@ class Storage:
 
     def __init__(self, tensor: Tensor, page_dim: int) -> None:
         self.tensor = tensor
+        self._host: Tensor | None = None
         self._page_dim = page_dim
         tensor.select(page_dim, PADDING_PAGE).zero_()
 
@@ -25,6 +27,18 @@ class Storage:
     def scatter(self, pages: list[int], data: Tensor) -> None:
         self.tensor.index_copy_(self._page_dim, self._index(pages), data.to(self.tensor.dtype))
 
+    def reserve_host_pages(self, count: int) -> None:
+        """Page first, so that each page crosses to the device in one copy."""
+        page = self.tensor.select(self._page_dim, 0)
+        self._host = torch.empty(count + 1, *page.shape, dtype=page.dtype, pin_memory=page.is_cuda)
+
+    def swap(self, pages: list[int], host_pages: list[int], to_host: bool) -> None:
+        """Copies this rank's part of each page, in stream order and without waiting."""
+        assert self._host is not None
+        for page, host_page in zip(pages, host_pages, strict=True):
+            here, there = self.tensor.select(self._page_dim, page), self._host[host_page]
+            (there if to_host else here).copy_(here if to_host else there, non_blocking=True)
+
     def _index(self, pages: list[int]) -> Tensor:
         return to_device(torch.tensor(pages, dtype=torch.long), self.tensor.device)
 
@@ -35,7 +49,11 @@ class SlotStorage(Storage):
 
 
 class KVStorage(Storage):
-    """Left uninitialised, so that a CPU pool takes memory only as it is used."""
+    """Left uninitialised, so that a CPU pool takes memory only as it is used.
+
+    The ranks of `group` divide the heads. `gather` and `scatter` deal in all of them, so that a
+    sequence can move between groups of different sizes.
+    """
 
     def __init__(
         self,
@@ -44,12 +62,23 @@ class KVStorage(Storage):
         page_size: int,
         device: torch.device,
         dtype: torch.dtype,
+        group: Group = ALONE.whole,
     ) -> None:
-        shape = (cache.layers, 2, pages + 1, page_size, cache.kv_heads, cache.head_dim)
+        self._group, self._heads = group, group.share(cache.kv_heads, "KV heads")
+        self.cache, self.pages, self.page_size = cache, pages, page_size
+        self.kv_heads = len(self._heads)
+        shape = (cache.layers, 2, pages + 1, page_size, self.kv_heads, cache.head_dim)
         super().__init__(torch.empty(shape, device=device, dtype=dtype), page_dim=2)
-        self.cache = cache
-        self.pages = pages
-        self.page_size = page_size
         # Per layer, (keys, values) by page and by token slot.
         self.paged = [(layer[0], layer[1]) for layer in self.tensor]
         self.flat = [(k.flatten(0, 1), v.flatten(0, 1)) for k, v in self.paged]
+
+    def gather(self, pages: list[int]) -> Tensor:
+        own = super().gather(pages)
+        if self._group.size == 1:
+            return own
+        copies = max(1, self._group.size // self.cache.kv_heads)
+        return self._group.gather(own, dim=-2)[..., ::copies, :].contiguous()
+
+    def scatter(self, pages: list[int], data: Tensor) -> None:
+        super().scatter(pages, data[..., self._heads.start : self._heads.stop, :])

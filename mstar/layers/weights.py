@@ -4,15 +4,15 @@ import contextlib
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import nn
 
 from mstar.errors import StartupError
 from mstar.graph.checkpoint import Checkpoint
-from mstar.layers.linear import FusedLinear
+from mstar.layers.shard import Shard
 
 M = TypeVar("M", bound=nn.Module)
 _INDEX = "model.safetensors.index.json"
@@ -46,10 +46,11 @@ class Weights:
         that starts with "^" matches only at the start. Keys that start with one of `ignore` belong
         to other nodes.
         """
-        targets = {_renamed(name, rename or {}): tensor for name, tensor in _targets(module)}
+        targets = {_renamed(name, rename or {}): shard for name, shard in _shards(module)}
         if self._checkpoint.random:
-            for name, target in targets.items():
-                _randomise(name, target)
+            for name, shard in targets.items():
+                if shard:
+                    _randomise(name, shard)
         else:
             self._read(targets, ignore)
         for part in module.modules():
@@ -57,14 +58,15 @@ class Weights:
                 after_load()
         return module.eval()
 
-    def _read(self, targets: dict[str, Tensor], ignore: tuple[str, ...]) -> None:
+    def _read(self, targets: dict[str, Shard | None], ignore: tuple[str, ...]) -> None:
         missing, unexpected = set(targets), []
         for path in self._files():
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118
                         if name in targets:
-                            _copy(name, file.get_tensor(name), targets[name])
+                            if shard := targets[name]:
+                                _copy(name, file.get_slice(name), shard)
                             missing.discard(name)
                         elif not name.startswith(ignore) and not name.endswith(".inv_freq"):
                             unexpected.append(name)
@@ -85,17 +87,13 @@ class Weights:
         raise StartupError(f"{folder} has no .safetensors file; --weights random needs none")
 
 
-def _targets(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def _shards(root: nn.Module) -> Iterator[tuple[str, Shard | None]]:
     for path, module in root.named_modules():
-        if not isinstance(module, FusedLinear):
-            yield from module.named_parameters(path, recurse=False)
-            continue
-        parent, start = path[: path.rfind(".") + 1], 0
-        for part, width in module.parts.items():
-            yield f"{parent}{part}.weight", module.weight[start : start + width]
-            if module.bias is not None and part in module.biased_parts:
-                yield f"{parent}{part}.bias", module.bias[start : start + width]
-            start += width
+        if own_shards := getattr(module, "shards", None):
+            yield from own_shards(path)
+        else:
+            for name, parameter in module.named_parameters(path, recurse=False):
+                yield name, Shard(parameter, tuple(parameter.shape))
 
 
 def _renamed(name: str, rename: Mapping[str, str]) -> str:
@@ -104,18 +102,22 @@ def _renamed(name: str, rename: Mapping[str, str]) -> str:
     return name
 
 
-def _copy(name: str, source: Tensor, target: Tensor) -> None:
-    if source.shape != target.shape:
+def _copy(name: str, source: Any, shard: Shard) -> None:
+    """Reads only this rank's part."""
+    if tuple(source.get_shape()) != shard.shape:
         raise StartupError(
-            f"{name} has shape {list(source.shape)}, but the config implies {list(target.shape)}"
+            f"{name} has shape {source.get_shape()}, but the config implies {list(shard.shape)}"
         )
-    target.copy_(source)
+    if shard.target.numel():
+        shard.target.copy_(source[shard.index or ...])
 
 
-def _randomise(name: str, target: Tensor) -> None:
-    """Seeded by name, so that every worker that hosts a node makes the same weights."""
-    generator = torch.Generator(target.device).manual_seed(zlib.crc32(name.encode()))
-    if target.ndim > 1:
-        target.normal_(0, target[0].numel() ** -0.5, generator=generator)
+def _randomise(name: str, shard: Shard) -> None:
+    """Seeded by name, so that every layout gets the same weights."""
+    whole = shard.target.new_empty(shard.shape)
+    generator = torch.Generator(whole.device).manual_seed(zlib.crc32(name.encode()))
+    if whole.ndim > 1:
+        whole.normal_(0, whole[0].numel() ** -0.5, generator=generator)
     else:
-        target.normal_(1.0 if name.endswith("weight") else 0.0, 0.1, generator=generator)
+        whole.normal_(1.0 if name.endswith("weight") else 0.0, 0.1, generator=generator)
+    shard.target.copy_(whole[shard.index])

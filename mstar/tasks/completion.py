@@ -114,7 +114,7 @@ class Completion(ABC):
         header, first = self._header | {"object": self.event_object}, True
         async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
             async for chunk in chunks:
-                if chunk.data or chunk.logprobs or chunk.finish_reason:
+                if chunk.data or chunk.token_ids or chunk.finish_reason:
                     choice = self._choice(chunk, self._event_content(chunk, first))
                     yield {**header, "choices": [choice]}
                     first = False

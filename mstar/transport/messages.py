@@ -74,6 +74,8 @@ class Call(Tagged, kw_only=True):
     # A negative entry stands for the value with that id, negated.
     tokens: list[int] = field(default_factory=list)
     placeholder: int | None = None
+    splice_keys: list[bytes] | None = None
+    reuses_prefixes: bool = False
     sampling: Sampling | None = None
     # The prompt so far, sent only when a repetition penalty needs it.
     history: list[int] = field(default_factory=list)
@@ -175,6 +177,13 @@ class Release(Tagged):
     after_frames: dict[int, int]
 
 
+class Follow(Tagged):
+    """A leader's next plan, for the ranks in lockstep with it."""
+
+    number: int
+    plan: Any
+
+
 class Progress(Tagged):
     text: str
 
@@ -201,6 +210,11 @@ class WorkerStats(Tagged):
     steps: int
     captured_steps: int
     largest_batch: dict[str, int]
+    # Pages that only the prefix cache holds. They do not count as used.
+    pages_cached: dict[str, int]
+    host_pages_used: dict[str, int]
+    # "prefix_query_tokens", "prefix_hit_tokens", "offloads" and "recomputes".
+    counters: dict[str, int]
 
 
 Message = (
@@ -211,6 +225,7 @@ Message = (
     | Cancel
     | Quiesced
     | Release
+    | Follow
     | Progress
     | Ready
     | CannotStart

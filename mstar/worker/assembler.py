@@ -1,7 +1,7 @@
 """Builds the `Batch` of a node's step from the plan's rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Assembler:
     def build(
         self,
         rows: list[Row],
-        inputs: list[Mapping[str, Any]],
+        inputs: Sequence[Mapping[str, Any]],
         seeds: list[int],
         causal: bool,
         replay: Replay = EAGER,

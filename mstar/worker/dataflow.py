@@ -34,7 +34,8 @@ class Dataflow:
         self._rank = rank
         self._pools = pools
         self._post = post
-        self._task_ids = itertools.count()
+        # Unique across ranks, since a follower runs its leader's tasks beside its own.
+        self._task_ids = itertools.count(rank << 48)
         self.requests: dict[int, RequestState] = {}
         # Tasks that have just become free to run, or whose feed has just ended.
         self.stirred: deque[Task] = deque()

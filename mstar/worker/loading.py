@@ -1,23 +1,28 @@
 """Builds everything that one rank runs: modules, caches, attention and graphs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
 from mstar.cache.pages import PagePool
 from mstar.deployment import Deployment
+from mstar.errors import StartupError
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenNode
 from mstar.graph.resources import Attention, Resource
 from mstar.layers.attention.backends import build_paged, build_ragged
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
+from mstar.layers.parallel import ALONE, Parallel, building_for
 from mstar.layers.storage import KVStorage, Storage
 from mstar.layers.weights import Weights
+from mstar.worker import lockstep
 from mstar.worker.assembler import Assembler
 from mstar.worker.memory import allocate_state, choose_device
 from mstar.worker.runner import Runner
 from mstar.worker.scheduler import NodeLimits
+from mstar.worker.team import Team
 from mstar.worker.tensor_steps import TensorSteps
 from mstar.worker.token_steps import TokenSteps
 
@@ -32,25 +37,32 @@ class Loaded:
     pools: dict[str, PagePool]
     limits: dict[str, NodeLimits]
     max_batch_tokens: int
+    team: Team
 
 
-def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) -> Loaded:
+def load_rank(
+    deployment: Deployment, rank: int, folder: Path, report: Callable[[str], None]
+) -> Loaded:
     config, model = deployment.config, deployment.model
     device, dtype = choose_device(config, rank)
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device)
-    nodes = [
-        node for name, node in model.nodes.items() if name in deployment.placement.nodes_on(rank)
-    ]
+    hosted, instance = deployment.placement.hosted[rank], deployment.placement.lockstep_of(rank)
+    shared = lockstep.join(instance, rank, config, device, folder) if instance else ALONE
+    nodes = [node for name, node in model.nodes.items() if name in hosted]
     weights, modules = Weights(model.checkpoint, device, dtype), {}
+    resources: dict[Resource, Parallel] = {}
     for node in nodes:
         report(f"loading {node.name}")
-        with weights.as_default():
+        parallel = shared if hosted[node.name] == instance else ALONE
+        resources |= dict.fromkeys(resources_of(node), parallel)
+        experts = deployment.placement.experts[node.name]
+        with weights.as_default(), building_for(replace(parallel, experts=experts)):
             modules[node.name] = node.build(weights)
 
-    resources = list({r.name: r for node in nodes for r in resources_of(node)}.values())
-    pools, storages = allocate_state(deployment, rank, resources, device, dtype)
+    groups = {resource.name: parallel.whole for resource, parallel in resources.items()}
+    pools, storages = allocate_state(deployment, rank, list(resources), device, dtype, groups)
     if on_gpu:
         report("preparing kernels (the first start compiles them, which takes a minute or two)")
     paged, ragged = _build_attention(deployment, resources, pools, storages, device, dtype)
@@ -72,6 +84,10 @@ def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) 
                 report(f"capturing CUDA graphs of {node.name}")
                 steps.capture(max_batch_tokens)
 
+    if instance:
+        lockstep.start_serving(shared, config, device)
+    in_lockstep = {node.name for node in nodes if hosted[node.name] == instance}
+    in_lockstep_states = {name for name, group in groups.items() if group.size > 1}
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     return Loaded(
         device,
@@ -80,12 +96,17 @@ def load_rank(deployment: Deployment, rank: int, report: Callable[[str], None]) 
         pools,
         limits,
         max_batch_tokens,
+        Team(
+            instance.ranks[1:] if instance and instance.leader == rank else (),
+            in_lockstep,
+            in_lockstep_states,
+        ),
     )
 
 
 def _build_attention(
     deployment: Deployment,
-    resources: list[Resource],
+    resources: dict[Resource, Parallel],
     pools: dict[str, PagePool],
     storages: dict[str, Storage],
     device: torch.device,
@@ -93,11 +114,23 @@ def _build_attention(
 ) -> tuple[dict[str, PagedAttention], dict[str, RaggedAttention]]:
     paged, ragged = {}, {}
     max_rows = deployment.config.max_concurrent_requests
-    for attention in (r for r in resources if isinstance(r, Attention)):
-        settings = deployment.attention[attention.name]
+    for declared, parallel in resources.items():
+        if not isinstance(declared, Attention):
+            continue
+        name, ranks = declared.name, parallel.whole.size
+        if declared.heads % ranks:
+            raise StartupError(
+                f"the {declared.heads} heads of {name!r} cannot be divided among {ranks} ranks"
+            )
+        attention, settings = (
+            replace(declared, heads=declared.heads // ranks),
+            deployment.attention[name],
+        )
         if attention.cache is None:
-            ragged[attention.name] = build_ragged(attention, settings, device, dtype)
+            ragged[name] = build_ragged(attention, settings, device, dtype)
+            ragged[name].sequence = parallel.sequence
         elif isinstance(storage := storages[attention.cache.name], KVStorage):
             max_length = pools[attention.cache.name].max_length
-            paged[attention.name] = build_paged(attention, settings, storage, max_rows, max_length)
+            paged[name] = build_paged(attention, settings, storage, max_rows, max_length)
+            paged[name].sequence = parallel.sequence
     return paged, ragged

@@ -5,6 +5,8 @@ from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.loading import Loaded
+from mstar.worker.plan import Plan
+from mstar.worker.runner import Launched
 from mstar.worker.scheduler import Scheduler
 
 
@@ -13,6 +15,7 @@ class Worker:
         self._mailbox = mailbox
         self._runner = loaded.runner
         self._pools = loaded.pools
+        self._team = loaded.team
         self._dataflow = Dataflow(rank, loaded.pools, mailbox.post)
         self._scheduler = Scheduler(self._dataflow, loaded.limits, loaded.max_batch_tokens)
         self._releases: list[wire.Release] = []
@@ -23,18 +26,27 @@ class Worker:
         while True:
             self._read_mail()
             plan = self._scheduler.plan()
-            launched = self._runner.launch(plan) if plan else None
+            launched = self._launch(plan) if plan else None
             if running:
                 self._scheduler.complete(self._runner.collect(running))
             if self._send_mail() and not (running or launched):
                 self._mailbox.wait()
             running = launched
 
+    def _launch(self, plan: Plan) -> Launched:
+        if message := self._team.share(plan):
+            for rank in self._team.followers:
+                self._mailbox.post(rank, message)
+            self._send_mail()
+        return self._runner.launch(plan)
+
     def _read_mail(self) -> None:
         for _, message in self._mailbox.receive():
             match message:
                 case wire.Submit() | wire.Deliver() | wire.Items():
                     self._dataflow.handle(message)
+                case wire.Follow():
+                    self._runner.launch(self._team.adopt(message))
                 case wire.Failed(request, status, reason):
                     self._dataflow.fail(request, status, reason)
                 case wire.Cancel(request):
@@ -76,4 +88,9 @@ class Worker:
             steps=self._runner.steps,
             captured_steps=self._runner.captured_steps,
             largest_batch=dict(self._runner.largest_batch),
+            pages_cached={name: pool.cached for name, pool in self._pools.items()},
+            host_pages_used={
+                name: pool.host.used for name, pool in self._pools.items() if pool.host
+            },
+            counters=dict(self._scheduler.counters),
         )

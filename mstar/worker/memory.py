@@ -1,6 +1,7 @@
 """Chooses a worker's device, and sizes and allocates its caches."""
 
 import os
+from collections.abc import Mapping
 
 import torch
 
@@ -9,6 +10,7 @@ from mstar.config.schema import EngineConfig
 from mstar.deployment import Deployment
 from mstar.errors import StartupError
 from mstar.graph.resources import PagedCache, Resource, StateSlots
+from mstar.layers.parallel import Group
 from mstar.layers.storage import KVStorage, SlotStorage, Storage
 
 _GPU_SHARE = 0.9
@@ -44,8 +46,12 @@ def allocate_state(
     resources: list[Resource],
     device: torch.device,
     dtype: torch.dtype,
+    groups: Mapping[str, Group],
 ) -> tuple[dict[str, PagePool], dict[str, Storage]]:
-    """Call this once the weights are loaded: caches of no set size share what is left."""
+    """Call this once the weights are loaded: caches of no set size share what is left.
+
+    `groups` has, per resource, the ranks that divide it.
+    """
     pools: dict[str, PagePool] = {}
     storages: dict[str, Storage] = {}
     for slots in (r for r in resources if isinstance(r, StateSlots)):
@@ -55,14 +61,24 @@ def allocate_state(
         storages[slots.name] = SlotStorage(slots, count, device)
     caches = [r for r in resources if isinstance(r, PagedCache)]
     budget = _memory_budget(deployment, rank, device)
-    for cache, pages in _page_counts(deployment, caches, budget, dtype.itemsize).items():
-        page_size = deployment.caches[cache.name].page_size
-        pools[cache.name] = PagePool(cache.name, pages, page_size, deployment.max_length(cache))
+    for cache, fitting in _page_counts(deployment, caches, budget, dtype.itemsize, groups).items():
+        settings, group = deployment.caches[cache.name], groups[cache.name]
+        # The leader hands out page numbers that every rank must have.
+        pages = int(group.gather(torch.tensor([fitting], device=device)).min())
+        pool = pools[cache.name] = PagePool(
+            cache.name, pages, settings.page_size, deployment.max_length(cache)
+        )
+        if settings.prefix_cache and (group.size == 1 or settings.prefix_cache_tp):
+            pool.prefix_salt = settings.prefix_cache_salt
         try:
-            storages[cache.name] = KVStorage(cache, pages, page_size, device, dtype)
+            storages[cache.name] = KVStorage(cache, pages, settings.page_size, device, dtype, group)
+            if count := settings.cpu_offload_pages:
+                pool.host = PagePool(cache.name, count, settings.page_size, pool.max_length)
+                storages[cache.name].reserve_host_pages(count)
         except RuntimeError as error:
             raise StartupError(
-                f"{pages} pages of {cache.name!r} do not fit in memory; lower its max_num_pages"
+                f"{pages} pages of {cache.name!r} do not fit in memory; "
+                "lower its max_num_pages or cpu_offload_pages"
             ) from error
     return pools, storages
 
@@ -80,7 +96,11 @@ def _memory_budget(deployment: Deployment, rank: int, device: torch.device) -> f
 
 
 def _page_counts(
-    deployment: Deployment, caches: list[PagedCache], budget: float, itemsize: int
+    deployment: Deployment,
+    caches: list[PagedCache],
+    budget: float,
+    itemsize: int,
+    groups: Mapping[str, Group],
 ) -> dict[PagedCache, int]:
     """Unsized caches each hold the same number of full-length sequences."""
     counts: dict[PagedCache, int] = {}
@@ -88,9 +108,8 @@ def _page_counts(
     bytes_per_sequence = 0
     for cache in caches:
         settings = deployment.caches[cache.name]
-        page_bytes = (
-            cache.layers * 2 * settings.page_size * cache.kv_heads * cache.head_dim * itemsize
-        )
+        heads = len(groups[cache.name].share(cache.kv_heads, "KV heads"))
+        page_bytes = cache.layers * 2 * settings.page_size * heads * cache.head_dim * itemsize
         if settings.max_num_pages:
             counts[cache] = settings.max_num_pages
             budget -= settings.max_num_pages * page_bytes

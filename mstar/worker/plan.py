@@ -10,7 +10,7 @@ from mstar.protocol import TokenLogprobs
 from mstar.transport.messages import Sampling
 
 
-class Start(Struct):
+class Start(Struct, array_like=True):
     """Comes with a task's first row. The runner keeps it until told to forget the task."""
 
     seed: int
@@ -22,7 +22,7 @@ class Start(Struct):
     is_loop: bool
 
 
-class Row(Struct, gc=False):
+class Row(Struct, array_like=True, gc=False):
     task: int
     # The row of the node's device tables; token walks only.
     slot: int
@@ -36,24 +36,31 @@ class Row(Struct, gc=False):
     start: Start | None = None
 
 
-class CopyPage(Struct):
+class CopyPage(Struct, tag=True):
     resource: str
     source: int
     target: int
 
 
-class GatherPages(Struct):
+class GatherPages(Struct, tag=True):
     resource: str
     pages: list[int]
 
 
-class ScatterPages(Struct):
+class ScatterPages(Struct, tag=True):
     resource: str
     pages: list[int]
     data: Any
 
 
-Chore = CopyPage | GatherPages | ScatterPages
+class SwapPages(Struct, tag=True):
+    resource: str
+    pages: list[int]
+    host_pages: list[int]
+    to_host: bool
+
+
+Chore = CopyPage | GatherPages | ScatterPages | SwapPages
 
 
 class Plan(Struct):

@@ -38,7 +38,9 @@ def run(spec_path: Path) -> None:
     try:
         checkpoint = Checkpoint(Path(spec.checkpoint_folder), spec.random_weights)
         deployment = Deployment(spec.config, checkpoint)
-        loaded = load_rank(deployment, spec.rank, lambda text: tell(wire.Progress(text)))
+        loaded = load_rank(
+            deployment, spec.rank, Path(spec.socket_folder), lambda text: tell(wire.Progress(text))
+        )
     except Exception as error:
         expected = isinstance(error, StartupError)
         if not expected:

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from mstar.errors import RequestError
 from mstar.layers.storage import Storage
-from mstar.worker.plan import CopyPage, GatherPages, Plan, Row, RowResult, ScatterPages, StepResult
+from mstar.worker.plan import (
+    CopyPage,
+    GatherPages,
+    Plan,
+    Row,
+    RowResult,
+    ScatterPages,
+    StepResult,
+    SwapPages,
+)
 from mstar.worker.tensor_steps import Collect, TensorSteps
 from mstar.worker.token_steps import TokenSteps
 
@@ -62,6 +71,8 @@ class Runner:
                     gathered.append(storage.gather(pages))
                 case ScatterPages(_, pages, data):
                     storage.scatter(pages, data)
+                case SwapPages(_, pages, host_pages, to_host):
+                    storage.swap(pages, host_pages, to_host)
         parts = []
         if plan.rows:
             parts = self._run(plan, plan.rows)
@@ -82,6 +93,9 @@ class Runner:
                 return [self._token_steps[plan.node].launch(rows, plan.causal)]
             return [self._tensor_steps[plan.node].launch(plan.forward, rows, plan.causal)]
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) and torch.distributed.is_initialized():
+                # The other ranks did not fail, and so would not retry in step with us.
+                raise
             if len(rows) == 1:
                 if not isinstance(error, RequestError):
                     log.exception("A step of node %r failed", plan.node)

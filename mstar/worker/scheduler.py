@@ -1,7 +1,7 @@
 """Chooses what each step runs. It sees no tensors."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -54,6 +54,7 @@ class Scheduler:
         self._dataflow = dataflow
         self._limits = limits
         self._max_batch_tokens = max_batch_tokens
+        self.counters: Counter[str] = Counter()
         self._paging = Paging()
         self._chores = Chores(dataflow, self._paging)
         self._lanes: dict[Hashable, _Lane] = {}

@@ -31,7 +31,10 @@ def deploy(path, scratch):
         (VLM + "node_groups: [{node_names: [llm], ranks: [0]}]", "unknown node 'llm'.*'LLM'"),
         (VLM + "node_groups: [{node_names: [LLM], ranks: [0]}]", "no group runs .*'vit_encoder'"),
         (VLM + "node_groups: [{node_names: [LLM, LLM], ranks: [0]}]", "already placed"),
-        (VLM + "node_groups: [{node_names: [LLM], ranks: [0, 1]}]", "one rank"),
+        (
+            VLM + "node_groups: [{node_names: [LLM], ranks: [0]}, {node_names: [LLM], ranks: [1]}]",
+            "for replicas",
+        ),
         (VLM + "node_groups: [{node_names: [LLM], ranks: [0], graph_walks: [decod]}]", "'decode'"),
         (VLM + "rank_devices: {3: 0}", "no node group uses rank 3"),
         (VLM + "node_groups: [", "line 2"),

@@ -29,7 +29,7 @@ SHAPES = [(1, 40), (15, 3), (16, 30), (17, 9), (140, 20), (300, 14), (5, 1), (64
 def forced_logprobs(folder, texts, **config):
     """Per text, the whole distribution at each step that follows its prompt."""
     config = parse_config({"model": "llama", "max_concurrent_requests": 16} | config)
-    loaded, sent = load_rank(Deployment(config, fetch(str(folder), None)), 0, print), []
+    loaded, sent = load_rank(Deployment(config, fetch(str(folder), None)), 0, folder, print), []
     dataflow = Dataflow(0, loaded.pools, lambda _, message: sent.append(message))
     scheduler = Scheduler(dataflow, loaded.limits, 128)
     for request, (prompt, following) in enumerate(texts):

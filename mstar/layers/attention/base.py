@@ -9,6 +9,7 @@ from mstar.cache.pages import Span
 from mstar.layers import ops
 from mstar.layers.attention.layout import Layout
 from mstar.layers.norm import RMSNorm
+from mstar.layers.parallel import Group
 from mstar.layers.rotary import Rotation
 from mstar.layers.storage import KVStorage
 
@@ -29,6 +30,8 @@ class PagedAttention(ABC):
     """Attention over one cache, already planned for the current step."""
 
     capturable = False
+    # Under sequence parallelism a module passes only this rank's tokens, from `split_tokens`.
+    sequence = Group()
     # The new tokens' positions, [axes, tokens].
     positions: Tensor
     _write_slots: Tensor
@@ -48,6 +51,9 @@ class PagedAttention(ABC):
         head_norms: tuple[RMSNorm, RMSNorm] | None = None,
     ) -> Tensor:
         """Cache `k` and `v`, then attend. `head_norms` apply to `q` and `k` before the rotation."""
+        if self.sequence.size > 1:
+            tokens = self.positions.shape[1]
+            q, k, v = (self.sequence.trade_tokens_for_heads(x, tokens) for x in (q, k, v))
         if rotation is None:
             if head_norms:
                 raise ValueError("head norms need a rotation")
@@ -58,7 +64,7 @@ class PagedAttention(ABC):
                 norms = ops.HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
             keys, values = self._storage.flat[layer]
             q = ops.rotate_and_store(q, k, v, rotation, norms, keys, values, self._write_slots)
-        return self.read(layer, q)
+        return self.sequence.trade_heads_for_tokens(self.read(layer, q))
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:
         ops.store_kv(k, v, *self._storage.flat[layer], self._write_slots)
@@ -80,9 +86,15 @@ class PagedAttention(ABC):
 class RaggedAttention(ABC):
     """Full attention within each of several packed segments, with no cache."""
 
-    @abstractmethod
-    def plan(self, lengths: list[int]) -> None: ...
+    sequence = Group()
 
-    @abstractmethod
+    def plan(self, lengths: list[int]) -> None:
+        self._lengths, self._tokens = lengths, sum(lengths)
+
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Returns [tokens, heads * head_dim]."""
+        q, k, v = (self.sequence.trade_tokens_for_heads(x, self._tokens) for x in (q, k, v))
+        return self.sequence.trade_heads_for_tokens(self._attend(q, k, v))
+
+    @abstractmethod
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...

@@ -76,10 +76,7 @@ class DensePagedAttention(PagedAttention):
 
 
 class DenseRaggedAttention(RaggedAttention):
-    def plan(self, lengths: list[int]) -> None:
-        self._lengths = lengths
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if len(set(self._lengths)) == 1:
             return _attend_evenly(q, k, v, len(self._lengths))
         segments = zip(*(x.split_with_sizes(self._lengths) for x in (q, k, v)), strict=True)

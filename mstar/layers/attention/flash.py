@@ -60,7 +60,7 @@ class FlashPagedAttention(PagedAttention):
     ) -> None:
         super().__init__(storage, heads)
         cache, dtype = storage.cache, storage.tensor.dtype
-        self._shape = (heads, cache.kv_heads, cache.head_dim, storage.page_size)
+        self._shape = (heads, storage.kv_heads, cache.head_dim, storage.page_size)
         self._dtypes = {"q_data_type": dtype, "kv_data_type": dtype}
         self._general = self._current = _Planned(
             flashinfer.BatchPrefillWithPagedKVCacheWrapper(
@@ -69,7 +69,7 @@ class FlashPagedAttention(PagedAttention):
         )
         # Larger batches fill the GPU unsplit, so FlashInfer's merging pass would only copy.
         processors = torch.cuda.get_device_properties(self._device).multi_processor_count
-        self._most_split_rows = 2 * processors // cache.kv_heads
+        self._most_split_rows = 2 * processors // storage.kv_heads
         self._buckets: dict[int, _Bucket] = {}
         words_per_row = -(-max_length // storage.page_size) + cache.position_axes + 3
         self._graph_inputs = torch.zeros(
@@ -167,13 +167,14 @@ class FlashRaggedAttention(RaggedAttention):
         )
 
     def plan(self, lengths: list[int]) -> None:
+        super().plan(lengths)
         edges = _pinned(boundaries(np.array(lengths)))
         with self._planned.replanning() as wrapper:
             wrapper.plan(
                 edges, edges, self._heads, self._heads, self._head_dim, q_data_type=self._dtype
             )
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = q.new_empty(q.shape)
         self._planned.wrapper.run(q, k, v, out=out)
         return out.view(q.shape[0], -1)

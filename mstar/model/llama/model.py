@@ -45,7 +45,11 @@ class Llama(TextModel):
     def declare(self) -> None:
         self.config = self.checkpoint.read("config.json", DecoderConfig)
         self.LLM = TokenNode(
-            "LLM", self._build, [self.config.attention()], vocab_size=self.config.vocab_size
+            "LLM",
+            self._build,
+            [self.config.attention()],
+            vocab_size=self.config.vocab_size,
+            parallel=("tp", "sp"),
         )
 
     def prepare(self, request: GenerateRequest, options: TextOptions) -> TextPrompt:

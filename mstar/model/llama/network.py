@@ -27,8 +27,9 @@ class SelfAttention(nn.Module):
             config.hidden_size,
             {"q_proj": queries, "k_proj": keys, "v_proj": keys},
             bias=config.attention_bias or config.model_type == "qwen2",
+            split_unit=self.head_dim,
         )
-        self.o_proj = Linear(queries, config.hidden_size, config.attention_bias)
+        self.o_proj = Linear(queries, config.hidden_size, config.attention_bias, split="inputs")
         self.head_norms = None
         if config.model_type == "qwen3":
             self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
@@ -44,8 +45,10 @@ class GatedMLP(nn.Module):
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
         width, inner = config.hidden_size, config.intermediate_size
-        self.gate_up = FusedLinear(width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias)
-        self.down_proj = Linear(inner, width, config.mlp_bias)
+        self.gate_up = FusedLinear(
+            width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias, split_unit=1
+        )
+        self.down_proj = Linear(inner, width, config.mlp_bias, split="inputs")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(swiglu(self.gate_up(x)))
@@ -88,9 +91,10 @@ class Decoder(nn.Module):
 
     def transform(self, x: Tensor, attention: PagedAttention) -> Tensor:
         rotation, residual = self.rotary(attention.positions), None
+        tokens, x = len(x), attention.sequence.split_tokens(x)
         for layer in self.layers:
             x, residual = layer(x, residual, attention, rotation)
-        return self.norm(x, residual)[0]
+        return attention.sequence.join_tokens(self.norm(x, residual)[0], tokens)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)

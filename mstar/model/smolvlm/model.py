@@ -1,5 +1,6 @@
 """Pictures and text in, text out."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,7 @@ from mstar.model.smolvlm.tiles import IMAGE, Tiler
 @dataclass(kw_only=True)
 class PicturePrompt(TextPrompt):
     tiles: list[np.ndarray]
+    tile_keys: list[bytes]
 
 
 class SmolVLM(TextModel):
@@ -45,9 +47,17 @@ class SmolVLM(TextModel):
         text, vision = self.config.text_config, self.config.vision_config
         heads = vision.num_attention_heads
         vit_attn = Attention(name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads)
-        self.vit_encoder = Node("vit_encoder", self._build_encoder, [vit_attn], max_cpu_batch=2)
+        self.vit_encoder = Node(
+            "vit_encoder", self._build_encoder, [vit_attn], max_cpu_batch=2, parallel=("tp", "sp")
+        )
         self.encode_tile = self.vit_encoder.walk("prefill")
-        self.LLM = TokenNode("LLM", self._build_llm, [text.attention()], vocab_size=text.vocab_size)
+        self.LLM = TokenNode(
+            "LLM",
+            self._build_llm,
+            [text.attention()],
+            vocab_size=text.vocab_size,
+            parallel=("tp", "sp"),
+        )
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -71,6 +81,7 @@ class SmolVLM(TextModel):
         return PicturePrompt(
             ids=ids,
             tiles=tiles,
+            tile_keys=[hashlib.sha256(tile.tobytes()).digest() for tile in tiles],
             prompt_tokens=len(ids),
             sampling=self.sampling(options),
             max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
@@ -78,7 +89,9 @@ class SmolVLM(TextModel):
 
     async def run(self, request: Request, prompt: PicturePrompt) -> None:
         embeddings = [self.encode_tile(tile=tile) for tile in prompt.tiles]
-        splice = Splice(self.config.image_token_id, embeddings) if embeddings else None
+        splice = (
+            Splice(self.config.image_token_id, embeddings, prompt.tile_keys) if embeddings else None
+        )
         write_text(self.LLM, request, prompt, splice)
 
     @cached_property

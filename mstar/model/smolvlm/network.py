@@ -35,8 +35,10 @@ class VisionEncoder(nn.Module):
         pixels = ((batch.stack("tile") / 255 - self.mean) / self.std).to(positions.dtype)
         x = (self.patch_embedding(pixels).flatten(2).transpose(1, 2) + positions).flatten(0, 1)
         attention = batch.ragged("vit_attn", [self.side**2] * len(batch))
+        tokens, x = len(x), attention.sequence.split_tokens(x)
         for layer in self.layers:
             x = layer(x, attention)
+        x = attention.sequence.join_tokens(x, tokens)
         # Each square of merge x merge patches becomes one token.
         cells = self.side // self.merge
         squares = self.post_layernorm(x).view(len(batch), cells, self.merge, cells, self.merge, -1)

@@ -55,7 +55,12 @@ class Whisper(TextModel):
         heads = config.encoder_attention_heads
         encoder_attn = Attention(name="encoder_attn", heads=heads, head_dim=config.d_model // heads)
         self.audio_encoder = Node(
-            "audio_encoder", self._build_encoder, [encoder_attn], max_batch=16, max_cpu_batch=2
+            "audio_encoder",
+            self._build_encoder,
+            [encoder_attn],
+            max_batch=16,
+            max_cpu_batch=2,
+            parallel=("tp",),
         )
         self.encode = self.audio_encoder.walk("prefill")
 
@@ -76,6 +81,7 @@ class Whisper(TextModel):
             vocab_size=config.vocab_size,
             masks=self._masks(),
             max_batch=16,
+            parallel=("tp",),
         )
         self.write_context = self.decoder.walk("prefill", forward="write_context")
 

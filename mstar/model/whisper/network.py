@@ -56,20 +56,27 @@ class DecoderLayer(nn.Module):
         width = config.d_model
         self.layer, self.head_dim = layer, width // config.decoder_attention_heads
         self.self_attn_layer_norm = nn.LayerNorm(width)
-        self.self_attn = nn.ModuleDict({"out_proj": Linear(width, width, bias=True)})
+        self.self_attn = nn.ModuleDict(
+            {"out_proj": Linear(width, width, bias=True, split="inputs")}
+        )
         self.qkv = FusedLinear(
             width,
             {f"self_attn.{part}_proj": width for part in "qkv"},
             bias=("self_attn.q_proj", "self_attn.v_proj"),
+            split_unit=self.head_dim,
         )
         self.encoder_attn_layer_norm = nn.LayerNorm(width)
         self.encoder_attn = nn.ModuleDict(
-            {name: Linear(width, width, bias=True) for name in ("q_proj", "out_proj")}
+            {
+                "q_proj": Linear(width, width, bias=True, split="outputs"),
+                "out_proj": Linear(width, width, bias=True, split="inputs"),
+            }
         )
         self.audio_kv = FusedLinear(
             width,
             {f"encoder_attn.{part}_proj": width for part in "kv"},
             bias=("encoder_attn.v_proj",),
+            split_unit=self.head_dim,
         )
         self.final_layer_norm = nn.LayerNorm(width)
         self.mlp = FeedForward(width, config.decoder_ffn_dim, config.activation_function)

@@ -1,0 +1,112 @@
+"""The ranks that run a node in lockstep. On one rank every operation here is the identity."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from mstar.config.schema import ExpertSettings
+from mstar.errors import StartupError
+
+# PyTorch renamed it after 2.11.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    process_group: Any = None
+    # A faster way to sum small tensors. It returns None for a tensor that it does not take.
+    fast_sum: Callable[[Tensor], Tensor | None] | None = None
+
+    def share(self, units: int, what: str) -> range:
+        """This rank's part of `units`. With fewer units than ranks, neighbours share one."""
+        if units % self.size and self.size % units:
+            raise StartupError(f"{units} {what} cannot be divided among {self.size} ranks")
+        first = self.rank * units // self.size
+        return range(first, first + max(1, units // self.size))
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, perhaps in place. Every rank gets the same bits."""
+        if self.size == 1:
+            return x
+        if self.fast_sum and (total := self.fast_sum(x)) is not None:
+            return total
+        dist.all_reduce(x, group=self.process_group)
+        return x
+
+    def gather(self, x: Tensor, dim: int = 0) -> Tensor:
+        """The ranks' equally shaped tensors, joined along `dim`."""
+        if self.size == 1:
+            return x
+        joined = x.new_empty(self.size * len(x), *x.shape[1:])
+        _all_gather(joined, x.contiguous(), group=self.process_group)
+        dim %= x.ndim
+        return joined.view(self.size, *x.shape).movedim(0, dim).flatten(dim, dim + 1)
+
+    def split_tokens(self, x: Tensor) -> Tensor:
+        """This rank's run of [tokens, ...], padded so that all runs are equally long."""
+        return x if self.size == 1 else self._padded(x).chunk(self.size)[self.rank]
+
+    def join_tokens(self, x: Tensor, tokens: int) -> Tensor:
+        return x if self.size == 1 else self.gather(x)[:tokens]
+
+    def trade_tokens_for_heads(self, x: Tensor, tokens: int) -> Tensor:
+        """From all heads of this rank's tokens, to this rank's heads of all `tokens`."""
+        if self.size == 1:
+            return x
+        if x.shape[1] < self.size:
+            x = x.repeat_interleave(self.size // x.shape[1], dim=1)
+        return self._exchange(x.unflatten(1, (self.size, -1)).transpose(0, 1)).flatten(0, 1)[
+            :tokens
+        ]
+
+    def trade_heads_for_tokens(self, x: Tensor) -> Tensor:
+        """The way back, for attention's output of [tokens, width]."""
+        if self.size == 1:
+            return x
+        return (
+            self._exchange(self._padded(x).unflatten(0, (self.size, -1))).transpose(0, 1).flatten(1)
+        )
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % self.size))
+
+    def _exchange(self, by_rank: Tensor) -> Tensor:
+        received = by_rank.new_empty(by_rank.shape)
+        dist.all_to_all_single(received, by_rank.contiguous(), group=self.process_group)
+        return received
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """`tensor` divides a node's weights, and `sequence` its tokens. `whole` spans both."""
+
+    tensor: Group = Group()
+    sequence: Group = Group()
+    whole: Group = Group()
+    experts: ExpertSettings = field(default_factory=ExpertSettings)
+
+
+ALONE = Parallel()
+_building: ContextVar[Parallel] = ContextVar("parallel", default=ALONE)
+
+
+def current_parallel() -> Parallel:
+    """For layers to call as they are constructed."""
+    return _building.get()
+
+
+@contextlib.contextmanager
+def building_for(parallel: Parallel) -> Iterator[None]:
+    restore = _building.set(parallel)
+    try:
+        yield
+    finally:
+        _building.reset(restore)
