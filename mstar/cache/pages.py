@@ -91,6 +91,9 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def can_supply(self, key: bytes) -> bool:
+        return key in self._page_of or bool(self.host and self.host.find(key))
+
     def label(self, page: int, key: bytes) -> None:
         """Offer a held, full page to later requests."""
         if key not in self._page_of and page not in self._key_of:
@@ -131,12 +134,6 @@ class PageTable:
     @property
     def room(self) -> int:
         return len(self.pages) * self.pool.page_size
-
-    def grow(self, length: int) -> bool:
-        """Make room for `length` tokens in all. Takes nothing when the pool is short."""
-        pages = self.pool.take(max(0, self.pool.pages_for(length) - len(self.pages)))
-        self.pages.extend(pages or ())
-        return pages is not None
 
     def covering(self, length: int) -> bytes:
         """The pages that hold the first `length` tokens, as packed int32."""

@@ -1,9 +1,11 @@
 """The life of one call on a worker: admitted, stepped, and ended."""
 
 import math
+from typing import Any
 
 from mstar.cache.pages import Span
 from mstar.errors import BadRequest, RequestError
+from mstar.graph.request import SPLICE_INPUT
 from mstar.transport import messages as wire
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.plan import Row, RowResult, Start
@@ -14,6 +16,8 @@ def admit(task: CallTask, vocab_size: int) -> None:
     """Fill in the values that the call waited for, and work out how many steps it may take."""
     call, cells = task.call, task.cells
     task.admitted = True
+    if task.recomputes:
+        return
     task.tokens = [cells[-token].data if token < 0 else token for token in call.tokens]
     for token in (cells[-token].data for token in call.tokens if token < 0):
         if not isinstance(token, int) or not 0 <= token < vocab_size:
@@ -36,10 +40,48 @@ def admit(task: CallTask, vocab_size: int) -> None:
                 f"{table.length + use.length} tokens do not fit in {use.resource!r}, "
                 f"which holds {table.pool.max_length} per sequence"
             )
+    if embeddings := task.inputs.get(SPLICE_INPUT):
+        tokens = enumerate(task.tokens, task.sequences[0].length)
+        task.places = [place for place, token in tokens if token == call.placeholder]
+        if (supplied := sum(map(_token_count, embeddings))) != len(task.places):
+            raise RequestError(f"{len(task.places)} placeholders, but {supplied} embeddings")
+    _extend_history(task)
+
+
+def _token_count(embedding: Any) -> int:
+    return math.prod(getattr(embedding, "shape", (0, 0))[:-1])
+
+
+def _extend_history(task: CallTask) -> None:
+    call = task.call
+    if not call.segments:
+        return
+    table, use = task.sequences[0], call.segments[0]
+    plain = (
+        task.tokens
+        and len(call.segments) == 1
+        and (use.causal and use.commit and use.offsets is None and use.advance == use.length)
+        and task.inputs.keys() <= {SPLICE_INPUT}
+        and task.reader is None
+    )
+    if not (plain and table.history and table.history.node in (None, call.node)):
+        return
+    history = task.history = table.history if call.loop else table.history.copy()
+    history.node = call.node
+    history.shareable &= call.reuses_prefixes and not (task.places and call.splice_keys is None)
+    if call.loop:
+        return
+    history.tokens += task.tokens
+    if task.places:
+        history.places += task.places
+        history.embeddings += task.inputs[SPLICE_INPUT]
+        for key, embedding in zip(call.splice_keys or (), task.inputs[SPLICE_INPUT], strict=False):
+            history.mark(key, _token_count(embedding))
+    task.page_keys = history.page_keys(table.pool.prefix_salt, table.pool.page_size)
 
 
 def can_step(task: CallTask) -> bool:
-    if task.launched >= task.limit or (task.reader and not task.reader.has_window):
+    if task.blockers or task.launched >= task.limit or (task.reader and not task.reader.has_window):
         return False
     # A step too many can be rolled back in a cache but not in a slot, unless nobody reads it after.
     if task.stateful_loop and task.launched > task.collected:
@@ -57,12 +99,13 @@ def next_row(task: CallTask, token_budget: int) -> Row:
     """Plan one step, or one chunk of a prefill. The task's sequences must have room."""
     call, cursor = task.call, task.cursor
     start = None
-    if not (task.launched or cursor):
+    if not task.started:
+        task.started = True
         start = Start(
             call.seed,
             task.inputs,
             task.tokens,
-            call.placeholder,
+            task.places,
             call.sampling,
             call.history,
             is_loop=call.loop is not None,
@@ -92,6 +135,8 @@ def next_row(task: CallTask, token_budget: int) -> Row:
         if final and use.commit:
             table.length += use.length
             table.position += use.advance
+            if use.length and not task.history:
+                table.history = None
     window = task.reader.take() if task.reader else None
     row = Row(task.id, task.slot, task.launched, spans, tokens, final, window, start)
     task.launched += final
@@ -101,6 +146,8 @@ def next_row(task: CallTask, token_budget: int) -> Row:
 def record_result(dataflow: Dataflow, task: CallTask, result: RowResult) -> None:
     call = task.call
     task.collected += 1
+    if task.history and call.loop:
+        task.history.tokens.append(task.latest)
     task.latest = result.value
     if call.sampling and result.value in call.sampling.stop_tokens:
         _finish(dataflow, task, wire.End("stop", result.value))
@@ -136,6 +183,9 @@ def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
             table.length -= overshoot * use.length
             table.position -= overshoot * use.advance
         table.trim()
+    if task.history:
+        task.sequences[0].history = task.history
+        task.sequences[0].offer_pages()
     if end:
         dataflow.emit(task, [], end=end)
     dataflow.resolve(task.request, task.call.result, task.latest)

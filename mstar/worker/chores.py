@@ -1,13 +1,16 @@
-"""Plans the work on whole sequences: forks, moves between workers, and frees."""
+"""Plans the work on whole sequences: forks, moves, reloads and frees."""
 
 from collections import deque
 from typing import Any
 
+import msgspec
+
+from mstar.cache.history import History
 from mstar.transport import messages as wire
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.paging import Paging
-from mstar.worker.plan import Chore, CopyPage, GatherPages, ScatterPages
-from mstar.worker.state import RequestState, SequenceTask
+from mstar.worker.plan import Chore, CopyPage, GatherPages, ScatterPages, SwapPages
+from mstar.worker.state import Reload, RequestState, SequenceTask
 
 
 class Chores:
@@ -17,18 +20,18 @@ class Chores:
         self._dataflow = dataflow
         self._paging = paging
         self._moving_out: deque[tuple[RequestState, int, dict[str, Any]]] = deque()
-        self.tasks: list[SequenceTask] = []
+        self.tasks: dict[SequenceTask, None] = {}
 
-    def plan(self, chores: list[Chore]) -> None:
-        """Add what can be done now. Tasks short of pages stay for later."""
-        tasks, self.tasks = self.tasks, []
+    def plan(self) -> None:
+        """Plan what can be done now. Tasks short of pages stay for later."""
+        tasks, self.tasks = self.tasks, {}
         for task in tasks:
-            if task.retired:
+            if task.retired or task.blockers:
                 continue
-            if self._plan_one(task, chores):
+            if self._plan_one(task, self._paging.chores):
                 self._dataflow.finish(task)
             else:
-                self.tasks.append(task)
+                self.tasks[task] = None
 
     def complete(self, gathered: list[Any]) -> None:
         for data in gathered:
@@ -41,15 +44,22 @@ class Chores:
         match task.operation:
             case wire.Fork(resource=resource):
                 fork = task.sequences[1]
-                if not fork.length:
-                    fork.inherit(table)
-                if fork.room < fork.length:
-                    if not self._paging.grow(task, fork, fork.length):
+                copies = []
+                if table.length % table.pool.page_size:
+                    copies = self._paging.take(task, table.pool, 1) or []
+                    if not copies:
                         return False
-                    chores.append(CopyPage(resource, table.pages[-1], fork.pages[-1]))
+                    chores.append(CopyPage(resource, table.pages[-1], copies[0]))
+                fork.inherit(table)
+                fork.pages.extend(copies)
+                fork.history = table.history and table.history.copy()
             case wire.MoveOut(_, resource, value):
                 chores.append(GatherPages(resource, list(table.pages)))
-                header = {"length": table.length, "position": table.position}
+                header = {
+                    "length": table.length,
+                    "position": table.position,
+                    "history": table.history,
+                }
                 self._moving_out.append((task.request, value, header))
                 table.clear()
             case wire.MoveIn(_, resource, value):
@@ -61,7 +71,15 @@ class Chores:
                 if not self._paging.grow(task, table, moved["length"]):
                     return False
                 table.length, table.position = moved["length"], moved["position"]
+                table.history = msgspec.convert(moved["history"], History | None)
                 chores.append(ScatterPages(resource, list(table.pages), moved["data"]))
+            case Reload():
+                if not self._paging.grow(task, table, table.length):
+                    return False
+                chores.append(
+                    SwapPages(table.pool.name, list(table.pages), table.host_pages, to_host=False)
+                )
+                table.release_host_pages()
             case wire.FreeSequence(sequence):
                 table.clear()
                 del task.request.sequences[sequence]

@@ -87,6 +87,18 @@ class Dataflow:
         task.next_index += len(items)
         stream.outlet.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
 
+    def new_task_id(self) -> int:
+        return next(self._task_ids)
+
+    def put_first(self, task: Task) -> None:
+        """Make a task of the worker's own go before all else on its one sequence."""
+        [sequence] = task.sequences
+        if sequence.queue:
+            sequence.queue[0].blockers += 1
+        sequence.queue.appendleft(task)
+        task.request.tasks.add(task)
+        self.stirred.append(task)
+
     def finish(self, task: Task) -> None:
         """Retire the task and pass its sequences to whatever is next on them."""
         task.request.tasks.remove(task)
@@ -151,7 +163,7 @@ class Dataflow:
 
     def _add_call(self, request: RequestState, call: wire.Call) -> None:
         sequences = [self._sequence(request, use.sequence, use.resource) for use in call.segments]
-        task = CallTask(id=next(self._task_ids), request=request, sequences=sequences, call=call)
+        task = CallTask(id=self.new_task_id(), request=request, sequences=sequences, call=call)
         if call.emit is not None:
             task.emits, task.next_index = self._stream(request, call.emit), call.first_index
         if call.loop and call.loop.feed:
@@ -172,7 +184,7 @@ class Dataflow:
             ids = [operation.sequence]
         sequences = [self._sequence(request, sequence, operation.resource) for sequence in ids]
         task = SequenceTask(
-            id=next(self._task_ids), request=request, sequences=sequences, operation=operation
+            id=self.new_task_id(), request=request, sequences=sequences, operation=operation
         )
         self._add(task, [operation.value] if isinstance(operation, wire.MoveIn) else [])
 

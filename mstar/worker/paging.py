@@ -1,9 +1,12 @@
-"""Decides who gets pages when a pool runs short."""
+"""Decides who gets pages, and finds them in the prefix cache where it can."""
 
+import itertools
+from collections import Counter
 from collections.abc import Collection
 
 from mstar.cache.pages import PagePool, PageTable
-from mstar.worker.state import RequestState, Task
+from mstar.worker.plan import Chore, SwapPages
+from mstar.worker.state import CallTask, RequestState, Task
 
 
 class Paging:
@@ -11,37 +14,106 @@ class Paging:
 
     def __init__(self) -> None:
         self._waiting: dict[Task, PagePool] = {}
+        # For the plan being made, in the order they must run.
+        self.chores: list[Chore] = []
+        self.counters: Counter[str] = Counter()
+
+    def take(self, task: Task, pool: PagePool, count: int) -> list[int] | None:
+        """`count` pages, or None after putting the task among those waiting."""
+        pages = None if self._must_yield(task.request, pool) else pool.take(count)
+        if pages is None:
+            self._waiting[task] = pool
+        else:
+            self._waiting.pop(task, None)
+            self._save_evicted(pool)
+        return pages
 
     def grow(self, task: Task, table: PageTable, length: int) -> bool:
-        """Make room for `length` tokens, or put the task among those waiting."""
-        if not self._must_yield(task.request, table.pool) and table.grow(length):
-            self._waiting.pop(task, None)
-            return True
-        self._waiting[task] = table.pool
-        return False
+        """Make room for `length` tokens in all."""
+        missing = table.pool.pages_for(length) - len(table.pages)
+        pages = self.take(task, table.pool, missing) if missing > 0 else []
+        table.pages.extend(pages or ())
+        return pages is not None
+
+    def start_prefill(self, task: CallTask) -> bool:
+        """Make room for a keyed prompt, and move the task's cursor past what is cached."""
+        table = task.sequences[0]
+        pool, host, length = table.pool, table.pool.host, table.length + len(task.tokens)
+        if self._must_yield(task.request, pool):
+            self._waiting[task] = pool
+            return False
+        # The last token always runs, since its output is wanted.
+        first, last = table.length // pool.page_size, (length - 1) // pool.page_size
+        keys = list(itertools.takewhile(pool.can_supply, task.page_keys[first:last]))
+        hits = [pool.find(key) for key in keys]
+        on_device = [page for page in hits if page]
+        on_host = [
+            host.find(k) or 0 for k, page in zip(keys, hits, strict=True) if host and not page
+        ]
+        # The hits are held first, so that taking the rest cannot evict them.
+        pool.share(on_device)
+        if host:
+            host.share(on_host)
+        kept = first if hits else len(table.pages)
+        fresh = self.take(task, pool, pool.pages_for(length) - kept - len(on_device))
+        if host:
+            host.give_back(on_host)
+        if fresh is None:
+            pool.give_back(on_device)
+            return False
+        if on_host:
+            self.chores.append(SwapPages(pool.name, fresh[: len(on_host)], on_host, to_host=False))
+        pool.give_back(table.pages[kept:])
+        unused = iter(fresh)
+        del table.pages[kept:]
+        table.pages.extend([page or next(unused) for page in hits] + list(unused))
+        task.cursor = (first + len(hits)) * pool.page_size - table.length if hits else 0
+        if not task.recomputes:
+            self.counters.update(
+                prefix_query_tokens=len(task.tokens), prefix_hit_tokens=task.cursor
+            )
+        return True
 
     def forget(self, task: Task) -> None:
         self._waiting.pop(task, None)
 
     def find_deadlock(
         self, requests: Collection[RequestState]
-    ) -> tuple[RequestState, PagePool] | None:
-        """When waiting requests hold all the pages they wait for: the youngest, and its pool."""
+    ) -> tuple[RequestState, PagePool, bool] | None:
+        """When waiting requests hold all the pages they wait for: who must leave which pool.
+
+        That is the youngest holder in an older request's way. If there is none, the oldest request
+        does not fit even alone, and the last item is False.
+        """
         stuck = {task.request: pool for task, pool in self._waiting.items()}
-        holders = {
-            pool: [request for request in requests if request.holds(pool)]
-            for pool in set(stuck.values())
-        }
-        while freed := [
-            r for r, pool in stuck.items() if any(h not in stuck for h in holders[pool])
+        holders = {pool: [r for r in requests if r.holds(pool)] for pool in set(stuck.values())}
+        while moving := [
+            pool for pool, held in holders.items() if any(r not in stuck for r in held)
         ]:
-            for request in freed:
-                del stuck[request]
-        victims = [(holder, pool) for pool in set(stuck.values()) for holder in holders[pool]]
-        return max(victims, key=lambda victim: victim[0].id, default=None)
+            holders = {pool: held for pool, held in holders.items() if pool not in moving}
+            stuck = {request: pool for request, pool in stuck.items() if pool in holders}
+        if not stuck:
+            return None
+        oldest = min(stuck, key=lambda request: request.id)
+        youngest = max([oldest, *holders[stuck[oldest]]], key=lambda request: request.id)
+        return youngest, stuck[oldest], youngest is not oldest
 
     def _must_yield(self, request: RequestState, pool: PagePool) -> bool:
-        rivals = [task.request for task, awaited in self._waiting.items() if awaited is pool]
-        if not rivals or request.holds(pool):
+        if not self._waiting or request.holds(pool):
             return False
+        rivals = (task.request for task, awaited in self._waiting.items() if awaited is pool)
         return any(rival.id < request.id or rival.holds(pool) for rival in rivals)
+
+    def _save_evicted(self, pool: PagePool) -> None:
+        """A cached page goes to the host only as it leaves the device, so most are never copied."""
+        if not (pool.evicted and (host := pool.host)):
+            return
+        chore = SwapPages(pool.name, [], [], to_host=True)
+        for page, key in pool.evicted:
+            if not host.find(key) and (target := host.take(1)):
+                host.label(target[0], key)
+                host.give_back(target)
+                chore.pages.append(page)
+                chore.host_pages += target
+        pool.evicted.clear()
+        self.chores.append(chore)

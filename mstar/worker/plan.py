@@ -16,7 +16,8 @@ class Start(Struct, array_like=True):
     seed: int
     inputs: dict[str, Any]
     tokens: list[int]
-    placeholder: int | None
+    # The cache indices of the tokens that a splice replaces.
+    places: list[int]
     sampling: Sampling | None
     history: list[int]
     is_loop: bool

@@ -1,7 +1,7 @@
 """Chooses what each step runs. It sees no tensors."""
 
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ from mstar.worker.chores import Chores
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.paging import Paging
 from mstar.worker.plan import Plan, Row, StepResult
+from mstar.worker.preemption import preempt
 from mstar.worker.state import CallTask, SequenceTask
 
 # A listener with less audio than this in hand is about to starve.
@@ -54,8 +55,8 @@ class Scheduler:
         self._dataflow = dataflow
         self._limits = limits
         self._max_batch_tokens = max_batch_tokens
-        self.counters: Counter[str] = Counter()
         self._paging = Paging()
+        self.counters = self._paging.counters
         self._chores = Chores(dataflow, self._paging)
         self._lanes: dict[Hashable, _Lane] = {}
         self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
@@ -64,6 +65,7 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None when nothing can run until a message or a result arrives."""
         plan = Plan()
+        self._paging.chores = plan.chores
         while True:
             self._absorb_changes(plan)
             batch = self._choose_batch(plan)
@@ -85,19 +87,19 @@ class Scheduler:
 
     def _absorb_changes(self, plan: Plan) -> None:
         stirred, retired = self._dataflow.stirred, self._dataflow.retired
-        self._chores.plan(plan.chores)
+        self._chores.plan()
         while stirred or retired:
             while stirred:
                 task = stirred.popleft()
                 if isinstance(task, SequenceTask):
-                    self._chores.tasks.append(task)
+                    self._chores.tasks[task] = None
                 elif isinstance(task, CallTask) and not task.retired:
                     self._review(task)
             while retired:
                 self._paging.forget(task := retired.popleft())
                 if isinstance(task, CallTask) and task.admitted:
                     self._remove(task, plan)
-            self._chores.plan(plan.chores)
+            self._chores.plan()
 
     def _review(self, task: CallTask) -> None:
         if not task.admitted:
@@ -111,10 +113,10 @@ class Scheduler:
 
     def _remove(self, task: CallTask, plan: Plan) -> None:
         del self._lane_of(task).holder_of(task)[task]
-        task.inputs = {}
+        task.inputs, task.history = {}, None
         if task.slot >= 0:
             self._free_slots[task.call.node].append(task.slot)
-        if task.launched or task.cursor:
+        if task.started:
             plan.forget.append(task.id)
 
     def _lane_of(self, task: CallTask) -> _Lane:
@@ -155,7 +157,7 @@ class Scheduler:
         batch: list[tuple[CallTask, Row]] = []
         for task in tasks:
             prefills = is_token_lane and not task.call.loop
-            needs_slot = is_token_lane and task.slot < 0
+            needs_slot = task.slot < 0 and task.call.sampling is not None
             if (prefills and budget <= 0) or (needs_slot and not free_slots):
                 continue
             if not calls.can_step(task) or not self._make_room(task):
@@ -172,6 +174,8 @@ class Scheduler:
 
     def _make_room(self, task: CallTask) -> bool:
         """A prefill takes the pages for all its chunks at once, so that it never stops halfway."""
+        if task.page_keys and not task.started:
+            return self._paging.start_prefill(task)
         for table, use in zip(task.sequences, task.call.segments, strict=True):
             length = 1 if table.pool.fixed_size else table.length + use.length
             if length > table.room and not self._paging.grow(task, table, length):
@@ -180,11 +184,14 @@ class Scheduler:
 
     def _break_deadlock(self) -> bool:
         deadlock = self._paging.find_deadlock(self._dataflow.requests.values())
-        if deadlock:
-            request, pool = deadlock
-            reason = f"{pool.name!r} ran out of memory; retry, or lower max_concurrent_requests"
-            self._dataflow.fail(request.id, 503, reason)
-        return deadlock is not None
+        if deadlock is None:
+            return False
+        request, pool, helps = deadlock
+        token_nodes = {node for node, limits in self._limits.items() if limits.slots}
+        if not (helps and preempt(self._dataflow, self._paging, request, pool, token_nodes)):
+            advice = "retry later" if helps else "this request alone needs more than it holds"
+            self._dataflow.fail(request.id, 503, f"{pool.name!r} ran out of memory; {advice}")
+        return True
 
     def _fail(self, task: CallTask, error: Exception) -> None:
         if isinstance(error, RequestError):

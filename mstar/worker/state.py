@@ -6,10 +6,16 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from mstar.cache.history import History
 from mstar.cache.pages import PagePool, PageTable
 from mstar.graph.handles import Window
 from mstar.transport import messages as wire
 from mstar.transport.streams import Inlet, Outlet
+
+
+class Reload:
+    """Bring a preempted sequence back from the host."""
+
 
 SequenceOperation = wire.Fork | wire.MoveOut | wire.MoveIn | wire.FreeSequence
 
@@ -26,12 +32,36 @@ class Cell:
 
 
 class SequenceState(PageTable):
-    __slots__ = ("queue",)
+    __slots__ = ("history", "host_pages", "queue")
 
     def __init__(self, pool: PagePool) -> None:
         super().__init__(pool)
         # Only the task at the head may run.
         self.queue: deque[Task] = deque()
+        self.history: History | None = None if pool.fixed_size else History()
+        self.host_pages: list[int] = []
+
+    def offer_pages(self) -> None:
+        """Put the full pages in the prefix cache. All of the sequence must have been computed."""
+        if self.history:
+            keys = self.history.page_keys(self.pool.prefix_salt, self.pool.page_size)
+            for page, key in zip(self.pages, keys, strict=False):
+                self.pool.label(page, key)
+
+    def park(self, host_pages: list[int]) -> None:
+        self.pool.give_back(self.pages)
+        del self.pages[:]
+        self.host_pages = host_pages
+
+    def release_host_pages(self) -> None:
+        if self.pool.host:
+            self.pool.host.give_back(self.host_pages)
+        self.host_pages = []
+
+    def clear(self) -> None:
+        super().clear()
+        self.release_host_pages()
+        self.history = None if self.pool.fixed_size else History()
 
 
 class Reader:
@@ -104,7 +134,7 @@ class Task:
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class SequenceTask(Task):
-    operation: SequenceOperation
+    operation: SequenceOperation | Reload
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -117,6 +147,13 @@ class CallTask(Task):
     admitted: bool = False
     inputs: dict[str, Any] = field(default_factory=dict)
     tokens: list[int] = field(default_factory=list)
+    # The cache indices of the tokens that a splice replaces.
+    places: list[int] = field(default_factory=list)
+    # Its sequence's history once the call is done, and the keys of the pages in that.
+    history: History | None = None
+    page_keys: list[bytes] = field(default_factory=list)
+    recomputes: bool = False
+    started: bool = False
     cursor: int = 0
     slot: int = -1
     limit: float = 1

@@ -82,10 +82,10 @@ class TokenSteps:
             self._sampler.start(row.slot, start.sampling, start.seed, start.history, generated)
         spliced = None
         if embeddings := start.inputs.get(SPLICE_INPUT):
-            places = np.flatnonzero(np.array(start.tokens) == start.placeholder) + row.spans[0].past
-            spliced = places, torch.cat([piece.flatten(0, -2) for piece in embeddings])
-            if len(places) != len(spliced[1]):
-                raise ValueError(f"{len(places)} placeholders, but {len(spliced[1])} embeddings")
+            spliced = (
+                np.array(start.places),
+                torch.cat([piece.flatten(0, -2) for piece in embeddings]),
+            )
         capturable = (
             len(row.spans) == len(self._padding.spans)
             and start.inputs.keys() <= {SPLICE_INPUT}

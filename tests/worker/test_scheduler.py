@@ -99,10 +99,21 @@ def test_requests_enter_a_full_pool_in_order_of_arrival():
     assert (order, rig.pool.used) == ([0, 1, 2], 0)
 
 
-def test_when_all_wait_for_pages_the_youngest_gives_way():
+def test_when_all_wait_for_pages_the_youngest_is_recomputed():
     rig = Rig(pages=6)
     for request in range(2):
         rig.ask(request, prompt=4, limit=18, then=FREE)
+    rig.run()
+    assert rig.tokens(0) == rig.tokens(1) == list(range(4, 23))
+    assert [message.request for message in rig.sent if message.end] == [0, 1]
+    assert (rig.scheduler.counters["recomputes"], rig.pool.used) == (1, 0)
+
+
+def test_a_sequence_that_cannot_be_recomputed_fails_alone():
+    rig = Rig(pages=6)
+    for request in range(2):
+        rig.ask(request, prompt=4, limit=18, then=FREE)
+        rig.dataflow.requests[request].sequences[1].history = None
     rig.run()
     [failure] = [message for message in rig.sent if isinstance(message, wire.Failed)]
     assert (failure.request, failure.status) == (1, 503)

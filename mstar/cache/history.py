@@ -1,0 +1,47 @@
+"""What a sequence was made from. It names the sequence's pages, and can make them again."""
+
+import hashlib
+from array import array
+from typing import Any, Self
+
+from msgspec import Struct, field, structs
+
+
+class History(Struct, array_like=True):
+    """Kept only while a sequence is plain causal tokens through one node."""
+
+    node: str | None = None
+    tokens: list[int] = field(default_factory=list)
+    # The tokens that embeddings replaced, a stand-in for the content at each, and the embeddings.
+    places: list[int] = field(default_factory=list)
+    marks: list[int] = field(default_factory=list)
+    embeddings: list[Any] = field(default_factory=list)
+    shareable: bool = True
+
+    def copy(self) -> Self:
+        return structs.replace(
+            self,
+            tokens=[*self.tokens],
+            places=[*self.places],
+            marks=[*self.marks],
+            embeddings=[*self.embeddings],
+        )
+
+    def mark(self, key: bytes, count: int) -> None:
+        """The next `count` places hold the content that `key` digests."""
+        # Negative, so that no token can pass for it.
+        self.marks += [~(int.from_bytes(hashlib.sha256(key).digest()[:8]) >> 1)] * count
+
+    def page_keys(self, salt: str | None, page_size: int) -> list[bytes]:
+        """A key per full page, which covers all that comes before it too."""
+        if salt is None or not self.shareable:
+            return []
+        content = array("q", self.tokens)
+        for place, mark in zip(self.places, self.marks, strict=True):
+            content[place] = mark
+        keys = [hashlib.sha256(f"{self.node}/{salt}".encode()).digest()]
+        for end in range(page_size, len(content) + 1, page_size):
+            keys.append(
+                hashlib.sha256(keys[-1] + content[end - page_size : end].tobytes()).digest()
+            )
+        return keys[1:]
