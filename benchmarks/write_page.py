@@ -9,9 +9,12 @@ PAGE = HERE.parent / "docs" / "performance.md"
 
 # A column appears when a result's rows have its key.
 _COLUMNS = {
+    "layout": ("Layout", "{}"),
     "concurrency": ("Open requests", "{}"),
     "tokens_per_second": ("Tokens/s", "{:,.1f}"),
     "first_token_ms": ("First token, ms", "{:,.1f}"),
+    "unshared_first_token_ms": ("With nothing shared, ms", "{:,.1f}"),
+    "times_real_time": ("Times real time", "{:,.0f}"),
     "between_tokens_ms": ("Between tokens, ms", "{:.2f}"),
     "floor_ms": ("Floor, ms", "{:.2f}"),
     "share": ("Share", "{:.3f}"),

@@ -67,5 +67,9 @@ async def _measure_server(
         for concurrency in concurrencies:
             figures = await load.measure(concurrency)
             log.info("Concurrency %d: %.0f tokens/s", concurrency, figures["tokens_per_second"])
+            if workload.prefix_tokens:
+                unshared = dataclasses.replace(workload, prefix_tokens=0)
+                without = await Load(session, url, models[0]["id"], unshared).measure(concurrency)
+                figures["unshared_first_token_ms"] = without["first_token_ms"]
             rows.append({"concurrency": concurrency, **figures})
     return models[0]["id"], rows

@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--concurrency", type=_counts, default="1,8", help="a comma list of open requests")
     flag("--prompt-tokens", type=_count, default=128, help="the length of each prompt")
     flag("--output-tokens", type=_count, default=128, help="the length of each reply")
+    flag("--prefix-tokens", type=int, default=0, help="how much of each prompt is shared")
     flag("--rounds", type=_count, default=2, help="requests per open connection in a run")
     flag("--runs", type=_count, default=3, help="runs, of which the median is reported")
     flag("--checkpoint", help="the served model's folder or id; on a GPU, adds the memory floor")
@@ -46,12 +47,18 @@ async def run(arguments: argparse.Namespace) -> int:
         raise StartupError("--baseline needs --checkpoint")
     if arguments.output_tokens < 2:
         raise StartupError("--output-tokens must be at least 2, to time the gap between tokens")
+    if not 0 <= arguments.prefix_tokens <= arguments.prompt_tokens:
+        raise StartupError("--prefix-tokens must be between 0 and --prompt-tokens")
     from mstar.bench.report import describe_run, print_rows, save
     from mstar.bench.session import measure
     from mstar.bench.workload import Workload
 
     workload = Workload(
-        arguments.prompt_tokens, arguments.output_tokens, arguments.rounds, arguments.runs
+        arguments.prompt_tokens,
+        arguments.output_tokens,
+        arguments.rounds,
+        arguments.runs,
+        arguments.prefix_tokens,
     )
     figures = await measure(
         arguments.url, workload, arguments.concurrency, arguments.checkpoint, arguments.baseline

@@ -17,8 +17,18 @@ def bench(weights, output, *flags):
 
 
 def test_a_result_file_has_a_row_per_concurrency(tiny_llama, tmp_path):
-    flags = ("--concurrency", "1,3", "--output-tokens", "20", "--baseline", "batched")
+    flags = (
+        "--concurrency",
+        "1,3",
+        "--output-tokens",
+        "20",
+        "--prefix-tokens",
+        "64",
+        "--baseline",
+        "batched",
+    )
     result = bench(tiny_llama[0], tmp_path / "result.json", *flags)
+    assert all(row["unshared_first_token_ms"] > 0 for row in result["rows"])
     assert {"command", "card", "versions", "commit"} <= result.keys()
     assert [(row["concurrency"], row["baseline"]["batch_size"]) for row in result["rows"]] == [
         (1, 1),

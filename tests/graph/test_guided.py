@@ -8,9 +8,13 @@ from tests.support.engines import DEVICES, chunks_of, engine_for, wait_until_idl
 from tests.toys.guided import LATENT_TOKENS, PICTURE, SYSTEM, guide
 
 LAYOUTS = {
-    "one worker": ["LLM"],
-    "flow apart": ["LLM:prefill,decode", "LLM:image_gen"],
-    "a worker per branch": ["LLM combine_cfg", "LLM_cfg_img", "LLM_cfg_text"],
+    "one worker": {},
+    "flow apart": {"layout": ["LLM:prefill,decode", "LLM:image_gen"]},
+    "a worker per branch": {"layout": ["LLM combine_cfg", "LLM_cfg_img", "LLM_cfg_text"]},
+    "sequence parallel": {
+        "node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "sp_size": 2}],
+        "rank_devices": {1: 0},
+    },
 }
 
 
@@ -58,7 +62,7 @@ async def test_guidance_matches_transformers(tiny_llama, noise_by_seed, layout, 
     cases = [(list(range(50, 50 + n)), 1 + n % 3, n / 10) for n in (1, 11, 12, 13, 40)]
     model = "tests.toys.guided:Guided"
     async with engine_for(
-        model, folder, LAYOUTS[layout], device=device, max_batch_tokens=16
+        model, folder, device=device, max_batch_tokens=16, **LAYOUTS[layout]
     ) as engine:
         asked = [
             chunks_of(engine, raw=ids, seed=seed, steps=steps, scale=scale)

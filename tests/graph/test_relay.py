@@ -17,9 +17,19 @@ from tests.toys.relay import SAMPLE_RATE, TALKER_START
 
 BOTH = ["text", "audio"]
 LAYOUTS = {
-    "one worker": [],
-    "a worker per stage": ["Thinker", "Talker", "Codec"],
-    "prefill apart": ["Thinker Talker:prefill", "Thinker Talker Codec:decode,codec_chunk"],
+    "one worker": {},
+    "a worker per stage": {"layout": ["Thinker", "Talker", "Codec"]},
+    "prefill apart": {
+        "layout": ["Thinker Talker:prefill", "Thinker Talker Codec:decode,codec_chunk"]
+    },
+    # Two lockstep nodes on one pool, whose follower also schedules a node of its own.
+    "lockstep": {
+        "node_groups": [
+            {"node_names": ["Thinker", "Talker"], "ranks": [0, 1], "tp_size": 2},
+            {"node_names": ["Codec"], "ranks": [1]},
+        ],
+        "rank_devices": {1: 0},
+    },
 }
 
 
@@ -31,7 +41,7 @@ def device(request):
 @pytest.fixture(scope="module", params=LAYOUTS)
 async def engine(request, tiny_llama, device):
     layout, model = LAYOUTS[request.param], "tests.toys.relay:Relay"
-    async with engine_for(model, tiny_llama[0], layout, device=device, dtype="float32") as engine:
+    async with engine_for(model, tiny_llama[0], device=device, dtype="float32", **layout) as engine:
         yield engine
         await wait_until_idle(engine)
 

@@ -68,7 +68,7 @@ class Guided(Model):
         def build(weights):
             return weights.load(Network(config), {"^": "model.", "model.lm_head": "lm_head"})
 
-        self.LLM = TokenNode("LLM", build, attention, vocab_size=config.vocab_size)
+        self.LLM = TokenNode("LLM", build, attention, vocab_size=config.vocab_size, parallel=["sp"])
         self.LLM_cfg_img = Node("LLM_cfg_img", build, attention, optional=True)
         self.LLM_cfg_text = Node("LLM_cfg_text", build, attention, optional=True)
         self.combine_cfg = Node("combine_cfg", lambda _: Combiner(), optional=True)

@@ -44,13 +44,18 @@ class Relay(TextModel):
         resources, size = [config.attention()], config.vocab_size
         names = {"^": "model.", "model.lm_head": "lm_head"}
         self.Thinker = TokenNode(
-            "Thinker", lambda weights: load_decoder(config, weights), resources, vocab_size=size
+            "Thinker",
+            lambda weights: load_decoder(config, weights),
+            resources,
+            vocab_size=size,
+            parallel=["tp"],
         )
         self.Talker = TokenNode(
             "Talker",
             lambda weights: weights.load(Talker(config), names),
             resources,
             vocab_size=size,
+            parallel=["tp"],
             capture=False,
         )
         self.Codec = Node("Codec", lambda _: Codec(), [StateSlots(name="total", shape=(1,))])
