@@ -63,6 +63,12 @@ class TokenSteps:
         self._tasks.pop(task, None)
 
     def launch(self, rows: list[Row], causal: bool) -> Collect:
+        collect = self._launch(rows, causal)
+        if after_step := getattr(self._module, "after_step", None):
+            after_step()
+        return collect
+
+    def _launch(self, rows: list[Row], causal: bool) -> Collect:
         for row in rows:
             if row.start:
                 self._start(row, row.start)

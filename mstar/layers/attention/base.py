@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mstar.cache.pages import Span
+from mstar.cache.pages import PADDING_PAGE, Span
 from mstar.layers import ops
 from mstar.layers.attention.layout import Layout
 from mstar.layers.norm import RMSNorm
@@ -40,6 +40,11 @@ class PagedAttention(ABC):
         self._storage = storage
         self._heads = heads
         self._device = storage.tensor.device
+
+    @property
+    def real_tokens(self) -> Tensor:
+        """Per token of the step, False if it only pads a graph."""
+        return self._write_slots // self._storage.page_size != PADDING_PAGE
 
     def __call__(
         self,
