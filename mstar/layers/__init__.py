@@ -3,6 +3,8 @@
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.batch import Batch, Step
 from mstar.layers.encoder import EncoderLayer, FeedForward
+from mstar.layers.expert_layers import ExpertLayers
+from mstar.layers.experts import MixtureOfExperts
 from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead
 from mstar.layers.norm import RMSNorm
 from mstar.layers.ops import swiglu
@@ -13,9 +15,11 @@ __all__ = [
     "Batch",
     "Embedding",
     "EncoderLayer",
+    "ExpertLayers",
     "FeedForward",
     "FusedLinear",
     "Linear",
+    "MixtureOfExperts",
     "OutputHead",
     "PagedAttention",
     "RMSNorm",

@@ -1,0 +1,86 @@
+"""A mixture of SwiGLU experts behind a softmax router."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from mstar.errors import StartupError
+from mstar.layers.expert_ops import NO_EXPERT, HeldExperts, route, run_experts
+from mstar.layers.linear import Linear
+from mstar.layers.parallel import current_parallel
+from mstar.layers.shard import Shard
+
+
+class MixtureOfExperts(nn.Module):
+    """Each token runs its `top_k` likeliest experts, which are `inner` channels wide.
+
+    The tensor-parallel ranks divide every expert's channels, or with `parallel: ep` the experts.
+    All of them see every token and route it alike, so one sum joins their parts either way.
+    """
+
+    def __init__(
+        self, width: int, inner: int, experts: int, top_k: int, renormalise: bool = False
+    ) -> None:
+        super().__init__()
+        parallel = current_parallel()
+        # The tensor-parallel group is the only one that `ep_group` can name.
+        self._group, self._settings = parallel.tensor, parallel.experts
+        self._experts, self._inner = experts, inner
+        self._top_k, self._renormalise = top_k, renormalise
+        if not 1 <= top_k <= experts:
+            raise StartupError(f"a token cannot choose {top_k} of {experts} experts")
+        self._own, self._channels = range(experts), range(inner)
+        if self._settings.parallel == "ep":
+            self._own = self._share(experts, "experts", "tp")
+        else:
+            self._channels = self._share(inner, "channels per expert", "ep")
+        self.gate = Linear(width, experts)
+        held, channels = len(self._own), len(self._channels)
+        self.gate_up = nn.Parameter(torch.empty(held, 2 * channels, width), requires_grad=False)
+        self.down = nn.Parameter(torch.empty(held, width, channels), requires_grad=False)
+        # Per expert of the whole layer, the tokens sent to it. `ExpertLayers` reads and clears it.
+        self.load = torch.zeros(experts, dtype=torch.int64)
+        # False for the tokens that pad this forward. `ExpertLayers` sets it where it is needed.
+        self.real_tokens: Tensor | None = None
+
+    def _share(self, units: int, what: str, other_mode: str) -> range:
+        if units % self._group.size:
+            raise StartupError(
+                f"{units} {what} cannot be divided among {self._group.size} ranks; choose a "
+                f"tp_size that divides {units}, or set 'parallel: {other_mode}' in ep_config"
+            )
+        return self._group.share(units, what)
+
+    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
+        width, start = self.down.shape[1], self._channels.start
+        for expert in range(self._experts):
+            shards: list[Shard | None] = [None] * 3
+            if expert in self._own:
+                own = expert - self._own.start
+                gate, up = self.gate_up[own].chunk(2)
+                shards = [
+                    Shard(gate, (self._inner, width), 0, start),
+                    Shard(up, (self._inner, width), 0, start),
+                    Shard(self.down[own], (width, self._inner), 1, start),
+                ]
+            for part, shard in zip(("gate", "up", "down"), shards, strict=True):
+                yield f"{path}.experts.{expert}.{part}_proj.weight", shard
+
+    def forward(self, x: Tensor) -> Tensor:
+        wanted = self.real_tokens if self._settings.mask_padding else None
+        routes = route(self.gate(x), self._top_k, self._renormalise, wanted)
+        if self._settings.debug_check_routing:
+            differs = self._of_real_tokens(
+                self._group.gather(routes.experts[None]) != routes.experts
+            )
+            torch._assert_async(~differs.any(), "the ranks routed a token to different experts")
+        if self._settings.log_expert_load_every:
+            counted = self._of_real_tokens(routes.experts != NO_EXPERT)
+            self.load.index_add_(0, routes.experts.clamp(min=0).flatten(), counted.flatten().long())
+        held = HeldExperts(self.gate_up, self.down, self._own.start, self._experts)
+        return self._group.sum(run_experts(x, routes, held))
+
+    def _of_real_tokens(self, flags: Tensor) -> Tensor:
+        """Clears the padding's part of [..., tokens, top_k]."""
+        return flags if self.real_tokens is None else flags & self.real_tokens[:, None]
