@@ -1,6 +1,6 @@
 """The part of a checkpoint's config.json that shapes a Llama-style decoder."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
@@ -8,6 +8,8 @@ from mstar.graph import Attention, PagedCache, StartupError
 
 
 class DecoderConfig(Struct, kw_only=True):
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "qwen2", "qwen3")
+
     model_type: str = "llama"
     vocab_size: int
     hidden_size: int
@@ -29,8 +31,9 @@ class DecoderConfig(Struct, kw_only=True):
     rope_theta: float = 10_000.0
 
     def __post_init__(self) -> None:
-        if self.model_type not in ("llama", "qwen2", "qwen3"):
-            raise StartupError(f"model type {self.model_type!r} is not llama, qwen2 or qwen3")
+        if self.model_type not in self.model_types:
+            served = " or ".join(self.model_types)
+            raise StartupError(f"model type {self.model_type!r} is not {served}")
         if self.hidden_act != "silu" or self.use_sliding_window:
             raise StartupError("only SiLU decoders without a sliding window are supported")
 

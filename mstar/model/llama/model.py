@@ -30,26 +30,29 @@ class Llama(TextModel):
     tasks = ("chat", "completions")
     model_type: ClassVar[str] = "llama"
     published_sizes: ClassVar[dict[str, Any]] = SMOLLM2_135M
+    tiny_sizes: ClassVar[dict[str, Any]] = TINY
+    config_type: ClassVar[type[DecoderConfig]] = DecoderConfig
+    parallel: ClassVar[tuple[str, ...]] = ("tp", "sp")
 
     @classmethod
     def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        sizes = TINY if tiny else cls.published_sizes
+        sizes = cls.tiny_sizes if tiny else cls.published_sizes
         identity = {
             "model_type": cls.model_type,
-            "architectures": [f"{cls.model_type.capitalize()}ForCausalLM"],
+            "architectures": [cls.model_type.title().replace("_", "") + "ForCausalLM"],
             "eos_token_id": sizes["vocab_size"] - 1,
         }
         checkpoint.write("config.json", sizes | identity)
         write_toy_tokenizer(checkpoint, sizes["vocab_size"], ["<|end|>"])
 
     def declare(self) -> None:
-        self.config = self.checkpoint.read("config.json", DecoderConfig)
+        self.config = self.checkpoint.read("config.json", self.config_type)
         self.LLM = TokenNode(
             "LLM",
             self._build,
             [self.config.attention()],
             vocab_size=self.config.vocab_size,
-            parallel=("tp", "sp"),
+            parallel=self.parallel,
         )
 
     def prepare(self, request: GenerateRequest, options: TextOptions) -> TextPrompt:

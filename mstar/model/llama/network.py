@@ -1,5 +1,7 @@
 """The decoder. Qwen2 adds biases to q, k and v; Qwen3 adds norms on q and k."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from mstar.layers import (
@@ -31,7 +33,7 @@ class SelfAttention(nn.Module):
         )
         self.o_proj = Linear(queries, config.hidden_size, config.attention_bias, split="inputs")
         self.head_norms = None
-        if config.model_type == "qwen3":
+        if config.model_type.startswith("qwen3"):
             self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
             self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
             self.head_norms = (self.q_norm, self.k_norm)
@@ -55,12 +57,12 @@ class GatedMLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    def __init__(self, config: DecoderConfig, layer: int, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = SelfAttention(config, layer)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedMLP(config)
+        self.mlp = mlp
 
     def forward(
         self, x: Tensor, residual: Tensor | None, attention: PagedAttention, rotation: Rotation
@@ -77,12 +79,16 @@ class Decoder(nn.Module):
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(
-            DecoderLayer(config, n) for n in range(config.num_hidden_layers)
+            DecoderLayer(config, n, self.build_mlp(config, n))
+            for n in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = OutputHead(config.vocab_size, config.hidden_size, tied_to)
         self.rotary = Rotary(config.head_size, config.rope)
+
+    def build_mlp(self, config: Any, layer: int) -> nn.Module:
+        return GatedMLP(config)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.transform(
@@ -101,9 +107,13 @@ class Decoder(nn.Module):
 
 
 def load_decoder(
-    config: DecoderConfig, weights: Weights, prefix: str = "model.", ignore: tuple[str, ...] = ()
+    config: DecoderConfig,
+    weights: Weights,
+    prefix: str = "model.",
+    ignore: tuple[str, ...] = (),
+    kind: type[Decoder] = Decoder,
 ) -> Decoder:
     """In a checkpoint the head lies beside `prefix`, and some store it even when it is tied."""
     if config.tie_word_embeddings:
         ignore = (*ignore, "lm_head.")
-    return weights.load(Decoder(config), {"^": prefix, f"^{prefix}lm_head": "lm_head"}, ignore)
+    return weights.load(kind(config), {"^": prefix, f"^{prefix}lm_head": "lm_head"}, ignore)
