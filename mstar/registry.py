@@ -13,6 +13,7 @@ _BUILT_IN = {
     "llama": "mstar.model.llama.model:Llama",
     "qwen2": "mstar.model.llama.model:Qwen2",
     "qwen3": "mstar.model.llama.model:Qwen3",
+    "qwen3_moe": "mstar.model.qwen3_moe.model:Qwen3Moe",
     "smolvlm": "mstar.model.smolvlm.model:SmolVLM",
     "whisper": "mstar.model.whisper.model:Whisper",
 }

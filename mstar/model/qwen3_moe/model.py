@@ -1,0 +1,21 @@
+"""Served as the dense families are, with expert parallelism besides."""
+
+from typing import Any
+
+from mstar.model.llama.model import Llama
+from mstar.model.qwen3_moe.config import QWEN3_30B_A3B, TINY, SparseConfig
+
+
+class Qwen3Moe(Llama):
+    default_weights = "Qwen/Qwen3-30B-A3B"
+    model_type = "qwen3_moe"
+    published_sizes = QWEN3_30B_A3B
+    tiny_sizes = TINY
+    config_type = SparseConfig
+    parallel = ("tp", "sp", "ep")
+
+    def _build(self, weights: Any) -> Any:
+        from mstar.model.llama.network import load_decoder
+        from mstar.model.qwen3_moe.network import SparseDecoder
+
+        return load_decoder(self.config, weights, kind=SparseDecoder)
