@@ -8,21 +8,32 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 # FlashInfer only helps on an NVIDIA GPU.
 EXTRAS := media,bench$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),$(shell echo ,cuda))
+# Mooncake links these libraries even for TCP, and its tests need `unshare` and `ip`.
+lacking = $(shell PATH="$$PATH:/usr/sbin:/sbin"; $(1) >/dev/null 2>&1 || echo $(2))
+MISSING = $(strip \
+	$(call lacking,ldconfig -p | grep libibverbs.so.1,libibverbs1) \
+	$(call lacking,ldconfig -p | grep libnuma.so.1,libnuma1) \
+	$(call lacking,ldconfig -p | grep libcurl.so.4,libcurl4) \
+	$(call lacking,command -v unshare,util-linux) \
+	$(call lacking,command -v ip,iproute2))
+APT = $(if $(filter 0,$(shell id -u)),,sudo )apt-get -qq
 
-.PHONY: serve setup setup-standalone setup-dynamo setup-triton test quick lint format
+.PHONY: serve setup setup-standalone setup-dynamo setup-triton setup-mooncake test quick lint format
 
 serve: setup-$(FRONTEND)
 	$(BIN)/mstar serve $(MODEL) --frontend $(FRONTEND) --host $(HOST) --port $(PORT) $(ARGS)
 
-setup: .venv/dev.done setup-dynamo setup-triton
+setup: .venv/dev.done setup-dynamo setup-triton setup-mooncake
 setup-standalone: .venv/base.done
 setup-dynamo: .venv/dynamo.done
 setup-triton: .venv/triton.done
+setup-mooncake: .venv/mooncake.done
+	$(if $(MISSING),$(APT) update && $(APT) install --yes --no-install-recommends $(MISSING))
 
 test: setup lint
 	$(BIN)/pytest
 
-quick: .venv/dev.done lint
+quick: .venv/dev.done setup-mooncake lint
 	$(BIN)/pytest -m "not slow"
 
 lint: .venv/dev.done
@@ -51,6 +62,10 @@ format: .venv/dev.done
 .venv/dynamo.done: .venv/base.done
 	$(PIP) -e '.[dynamo-frontend]'
 	$(PIP) --no-deps ai-dynamo==1.6.1
+	touch $@
+
+.venv/mooncake.done: .venv/base.done
+	$(PIP) -e '.[mooncake]'
 	touch $@
 
 .venv/triton.done: .venv/base.done

@@ -11,6 +11,7 @@ from mstar.errors import ConfigError
 from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots
 from mstar.graph.model import resources_of
 from mstar.registry import find_family
+from mstar.transport.settings import Transport
 
 
 class Deployment:
@@ -63,3 +64,5 @@ class WorkerSpec(Struct):
     # Per rank, the inherited descriptor of its arena.
     segments: dict[int, int]
     log_level: int
+    # None when the layout passes nothing between workers.
+    transport: Transport | None

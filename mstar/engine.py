@@ -29,8 +29,17 @@ from mstar.media.allowance import ALLOWANCE, Allowance
 from mstar.protocol import Chunk, GenerateRequest, Media
 from mstar.registry import find_family
 from mstar.transport.messages import End, WorkerStats
+from mstar.transport.settings import Transport
 
-__all__ = ["Engine", "EngineConfig", "EngineStats", "LiveCall", "load_config", "parse_config"]
+__all__ = [
+    "Engine",
+    "EngineConfig",
+    "EngineStats",
+    "LiveCall",
+    "Transport",
+    "load_config",
+    "parse_config",
+]
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +62,17 @@ class Engine:
     model: Model
 
     def __init__(
-        self, config: EngineConfig, *, timeout: float = 600.0, cache_dir: Path | None = None
+        self,
+        config: EngineConfig,
+        *,
+        timeout: float = 600.0,
+        cache_dir: Path | None = None,
+        transport: Transport | None = None,
     ) -> None:
         self.config = config
         self._timeout = timeout
         self._cache_dir = cache_dir
+        self._transport = transport or Transport()
         self._conductor: Conductor | None = None
         self._cleanup = contextlib.AsyncExitStack()
         self._pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)) + 2), "mstar-prepare")
@@ -85,9 +100,9 @@ class Engine:
             )
             deployment = Deployment(self.config, checkpoint)
             self.model = deployment.model
-            conductor = Conductor(deployment, folder)
+            conductor = Conductor(deployment, folder, self._transport)
             self._cleanup.push_async_callback(conductor.close)
-            conductor.spawn_workers()
+            await conductor.spawn_workers()
             await asyncio.to_thread(self.model.warm_up)
             await conductor.wait_until_ready()
             self._conductor = conductor

@@ -21,6 +21,7 @@ from mstar.config.strict import describe_unknown
 from mstar.engine import Engine, EngineConfig, load_config
 from mstar.errors import ConfigError, StartupError
 from mstar.registry import families, family_of_type
+from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Transport
 
 DRAIN_SECONDS = 30
 _PACKAGE = Path(__file__).parent
@@ -32,9 +33,12 @@ class Launch:
     name: str
     timeout: float
     cache_dir: Path | None
+    transport: Transport
 
     def engine(self) -> Engine:
-        return Engine(self.config, timeout=self.timeout, cache_dir=self.cache_dir)
+        return Engine(
+            self.config, timeout=self.timeout, cache_dir=self.cache_dir, transport=self.transport
+        )
 
 
 def positive(text: str) -> float:
@@ -54,6 +58,16 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> N
     flag("--served-model-name", help="what clients call the model")
     flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
     flag("--timeout", type=positive, default=600.0, help="seconds per request (default: 600)")
+    flag(
+        "--tensor-comm-protocol",
+        type=str.upper,
+        choices=PROTOCOLS,
+        # Only mstar-serve takes no model.
+        default="SHM" if takes_model else "RDMA",
+        help="how large tensors pass between workers (default: %(default)s)",
+    )
+    flag("--mooncake-port", type=int, help=f"Mooncake's lowest port (default: {DEFAULT_PORT})")
+    flag("--tcp-transfer-device", help="the interface that TCP transfers use (default: loopback)")
     levels = ("DEBUG", "INFO", "WARNING", "ERROR")
     flag("--log-level", type=str.upper, choices=levels, default="INFO")
 
@@ -68,6 +82,9 @@ def shipped_configs() -> dict[str, Path]:
 
 def resolve_launch(arguments: argparse.Namespace) -> Launch:
     """`--config` replaces a named model's default layout, and `--weights` the config's weights."""
+    transport = Transport(
+        arguments.tensor_comm_protocol, arguments.mooncake_port, arguments.tcp_transfer_device
+    )
     model, weights, shipped = arguments.model, arguments.weights, shipped_configs()
     if model is None:
         if arguments.config is None:
@@ -87,7 +104,7 @@ def resolve_launch(arguments: argparse.Namespace) -> Launch:
         raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
     config.weights = weights or config.weights or (default.weights if default else None)
     name = arguments.served_model_name or model or config.model
-    return Launch(config, name, arguments.timeout, arguments.cache_dir)
+    return Launch(config, name, arguments.timeout, arguments.cache_dir, transport)
 
 
 def _from_checkpoint(

@@ -8,9 +8,11 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
+from mstar.conductor.mps import Mps
 from mstar.conductor.router import Router
 from mstar.conductor.run import Run
 from mstar.conductor.supervisor import Supervisor
+from mstar.conductor.transports import choose_transport
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.errors import RequestError, StartupError
 from mstar.graph import Options, Prompt
@@ -19,6 +21,7 @@ from mstar.transport.arena import create_segment
 from mstar.transport.codec import BFloat16, Codec, HostArray
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
+from mstar.transport.settings import Transport
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +35,8 @@ def _as_numpy(array: HostArray) -> Any:
 
 
 class Conductor:
-    def __init__(self, deployment: Deployment, folder: Path) -> None:
+    def __init__(self, deployment: Deployment, folder: Path, transport: Transport) -> None:
+        self._transport = choose_transport(transport, deployment.placement)
         self._deployment = deployment
         self._folder = folder
         self._ranks = deployment.placement.ranks
@@ -49,6 +53,7 @@ class Conductor:
         self._settled = asyncio.Event()
         self._quiesced: dict[int, dict[int, wire.Quiesced]] = {}
         self._stats_waiters: dict[int, deque[asyncio.Future[wire.WorkerStats]]] = defaultdict(deque)
+        self._mps = Mps(self._break_down)
         self.supervisor = Supervisor(self._break_down)
         self.waiting: dict[int, Run] = {}
         # Running, or draining until every worker has let go.
@@ -64,7 +69,8 @@ class Conductor:
     def is_full(self) -> bool:
         return self.running + len(self.waiting) >= self._deployment.config.max_concurrent_requests
 
-    def spawn_workers(self) -> None:
+    async def spawn_workers(self) -> None:
+        variables = await self._mps.start() if self._deployment.config.mps else {}
         self._loop.add_reader(self._mailbox.fileno(), self._read_mail)
         self._read_mail()
         checkpoint = self._deployment.model.checkpoint
@@ -77,8 +83,9 @@ class Conductor:
                 socket_folder=str(self._folder),
                 segments=self._segments,
                 log_level=log.getEffectiveLevel(),
+                transport=self._transport,
             )
-            self.supervisor.spawn(spec, len(self._ranks))
+            self.supervisor.spawn(spec, len(self._ranks), variables)
 
     async def wait_until_ready(self) -> None:
         await self._settled.wait()
@@ -121,6 +128,7 @@ class Conductor:
         self._closed = True
         self._loop.remove_reader(self._mailbox.fileno())
         await self.supervisor.stop()
+        await self._mps.stop()
         self._mailbox.close()
         for descriptor in self._segments.values():
             os.close(descriptor)

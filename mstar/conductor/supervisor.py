@@ -7,12 +7,22 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
 
 from mstar.deployment import WorkerSpec
+
+
+def python_module(name: str) -> list[str]:
+    """The command that runs a module of ours."""
+    # Under Triton this process is no ordinary interpreter, so the launcher names one.
+    return [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", "-m", name]
+
+
+def child_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"}
 
 
 class Supervisor:
@@ -24,20 +34,18 @@ class Supervisor:
         self._lifelines: list[socket.socket] = []
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
 
-    def spawn(self, spec: WorkerSpec, workers: int) -> None:
+    def spawn(self, spec: WorkerSpec, workers: int, variables: Mapping[str, str]) -> None:
         spec_path = Path(spec.socket_folder) / f"worker-{spec.rank}.spec"
         spec_path.write_bytes(msgspec.msgpack.encode(spec))
         threads = max(1, len(os.sched_getaffinity(0)) // workers)
         # With OpenMP's long default spin, CPU steps slow severalfold when a core is shared.
-        environment = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"} | os.environ
-        environment.pop("MSTAR_API_KEY", None)
-        # Under Triton this process is no ordinary interpreter, so the launcher names one.
-        python = os.environ.get("MSTAR_PYTHON", sys.executable)
+        environment = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"}
+        environment |= {**child_environment(), **variables}
         ours, theirs = socket.socketpair()
         self._lifelines.append(ours)
         with theirs:
             self.processes[spec.rank] = subprocess.Popen(
-                [python, "-P", "-m", "mstar.worker", spec_path, str(theirs.fileno())],
+                [*python_module("mstar.worker"), spec_path, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno(), *spec.segments.values()],

@@ -21,35 +21,56 @@ def create_segment() -> int:
     return descriptor
 
 
-class Arena:
-    """The sending side of one segment: first-fit blocks, each held until a peer has read it."""
+class TransferError(Exception):
+    """A block that a peer offered cannot be read."""
 
-    def __init__(self, memory: mmap.mmap) -> None:
-        self._memory = memory
+
+class Blocks:
+    """First-fit blocks of some memory, each held until a peer has read it."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
         self._blocks: list[tuple[int, int]] = []
-        self._high_water = 0
 
     @property
     def used_bytes(self) -> int:
         return sum(end - start for start, end in self._blocks)
 
-    def offer(self, data: memoryview) -> int | None:
-        """Copy `data` in and return its offset, or None when there is no room."""
+    def reserve(self, size: int) -> int | None:
+        """The offset of a new block, or None when there is no room."""
         start = 0
         for taken_start, taken_end in self._blocks:
-            if start + data.nbytes <= taken_start:
+            if start + size <= taken_start:
                 break
             start = -(-taken_end // _ALIGNMENT) * _ALIGNMENT
-        end = start + data.nbytes
-        if end > len(self._memory):
+        if start + size > self._size:
             return None
-        bisect.insort(self._blocks, (start, end))
-        self._high_water = max(self._high_water, end)
-        self._memory[start:end] = data
+        bisect.insort(self._blocks, (start, start + size))
         return start
 
     def release(self, offset: int) -> None:
         del self._blocks[bisect.bisect_left(self._blocks, (offset, 0))]
-        if not self._blocks and self._high_water > _RESIDENT_BYTES:
+
+
+class Arena(Blocks):
+    """The sending side of one segment of host memory."""
+
+    def __init__(self, memory: mmap.mmap, shrinks: bool = True) -> None:
+        super().__init__(len(memory))
+        self._memory = memory
+        self._shrinks = shrinks
+        self._high_water = 0
+
+    def offer(self, data: memoryview) -> int | None:
+        """Copy `data` in and return its offset, or None when there is no room."""
+        start = self.reserve(data.nbytes)
+        if start is not None:
+            self._high_water = max(self._high_water, start + data.nbytes)
+            self._memory[start : start + data.nbytes] = data
+        return start
+
+    def release(self, offset: int) -> None:
+        super().release(offset)
+        if self._shrinks and not self._blocks and self._high_water > _RESIDENT_BYTES:
             self._memory.madvise(mmap.MADV_REMOVE, _RESIDENT_BYTES)
             self._high_water = _RESIDENT_BYTES

@@ -1,18 +1,25 @@
 """Frames to bytes and back. Arrays go inline when small and through an arena when large."""
 
+import logging
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec import Raw, ValidationError, msgpack
 
-from mstar.transport.arena import Arena
-from mstar.transport.messages import Failed, Frame, Message
+from mstar.transport.arena import Arena, Blocks, TransferError
+from mstar.transport.buffers import Buffers
+from mstar.transport.messages import CONDUCTOR, Failed, Follow, Frame, Message
+from mstar.transport.mooncake import Mooncake
+
+log = logging.getLogger(__name__)
 
 INLINE_BYTES = 64 << 10
-_INLINE, _OFFERED = 1, 2
+_INLINE, _SHARED, _MOONCAKE, _DEVICE = 1, 2, 3, 4
+# A ticket names a block: its arena's code times this, plus its offset.
+_TICKETS_PER_ARENA = 1 << 40
 _BFLOAT16 = "bfloat16"
 
 
@@ -27,6 +34,18 @@ class BFloat16:
 
 
 HostArray = np.ndarray | BFloat16
+
+
+class DevicePath(Protocol):
+    """Moves tensors from one worker's device to another's, without passing through the host."""
+
+    blocks: Blocks
+
+    def offer(self, value: Any, reader: int) -> tuple[int, Any] | None:
+        """The block's offset and what `read` needs, or None when the value must go another way."""
+
+    def read(self, offset: int, details: Any) -> Any:
+        """A copy of a peer's block, complete on return. Raises `TransferError`."""
 
 
 class Codec:
@@ -45,66 +64,139 @@ class Codec:
         self._from_host = from_host
         self._encoder = msgpack.Encoder(enc_hook=self._encode_array)
         self._decoder = msgpack.Decoder(Frame, ext_hook=self._decode_array)
+        self._buffers = Buffers()
+        self._shared = Arena(self._memories[rank])
+        self._arenas: dict[int, Blocks] = {_SHARED: self._shared}
+        self._mooncake: Mooncake | None = None
+        self._device: DevicePath | None = None
+        # Of the frame that is being encoded.
+        self._reader = CONDUCTOR
         self._offered: list[int] = []
-        self.arena = Arena(self._memories[rank])
-        # Per owner, the blocks that were read and not yet acknowledged.
+        self._said: set[str] = set()
+        # Per owner, the tickets of blocks that were read and not yet acknowledged.
         self.pulled: defaultdict[int, set[int]] = defaultdict(set)
 
-    def encode(self, frame: Frame) -> bytes:
+    @property
+    def offered_bytes(self) -> int:
+        return sum(arena.used_bytes for arena in self._arenas.values())
+
+    def use_mooncake(self, mooncake: Mooncake) -> None:
+        """Large arrays for other workers go this way from now on."""
+        self._mooncake, self._arenas[_MOONCAKE] = mooncake, mooncake.arena
+
+    def use_device(self, device: DevicePath) -> None:
+        """Tensors for other workers are offered to this path first."""
+        self._device, self._arenas[_DEVICE] = device, device.blocks
+
+    def encode(self, frame: Frame, reader: int) -> bytes:
+        self._reader = reader
         self._offered.clear()
         try:
             return self._encoder.encode(frame)
         except Exception:
-            for offset in self._offered:
-                self.arena.release(offset)
+            self._release(self._offered)
             raise
 
     def decode(self, data: bytes) -> Frame:
         try:
             frame = self._decoder.decode(data)
-        except (ValidationError, TypeError):
+        except (ValidationError, TypeError, TransferError):
             sender, messages, pulled = msgpack.decode(data, type=tuple[int, list[Raw], list[int]])
             frame = Frame(sender, [self._salvage(message) for message in messages], pulled)
-        for offset in frame.pulled:
-            self.arena.release(offset)
+        self._release(frame.pulled)
         return frame
 
     def close(self) -> None:
         for memory in self._memories.values():
             memory.close()
 
+    def _release(self, tickets: list[int]) -> None:
+        for ticket in tickets:
+            code, offset = divmod(ticket, _TICKETS_PER_ARENA)
+            self._arenas[code].release(offset)
+
     def _salvage(self, data: Raw) -> Message:
-        """Encoding checks no types, so a model's mistake shows here. It fails that request only."""
+        """Encoding checks no types, so a model's mistake shows here, as does a failed read.
+
+        Either fails that request only.
+        """
         try:
             return msgpack.Decoder(Message, ext_hook=self._decode_array).decode(data)
-        except (ValidationError, TypeError) as error:
-            _tag, request, *_ = msgpack.decode(data, ext_hook=self._decode_array)
+        except (ValidationError, TypeError, TransferError) as error:
+            tag, request, *_ = msgpack.decode(data, ext_hook=self._skip_array)
+            if tag == Follow.__name__:
+                # The leader is already running this plan, and would wait for us for ever.
+                raise
+            if isinstance(error, TransferError):
+                return Failed(request, 503, f"a tensor did not pass between workers: {error}")
             return Failed(request, 500, f"the model made a call that cannot be read: {error}")
 
     def _encode_array(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
+        to_worker = self._reader != CONDUCTOR
+        if self._device and to_worker and (block := self._device.offer(value, self._reader)):
+            return self._describe(_DEVICE, *block)
         host = value if isinstance(value, np.ndarray) else self._to_host(value)
         array = host.bits if isinstance(host, BFloat16) else host
         if array.dtype.kind not in "biuf" or array.itemsize > 8 or not array.dtype.isnative:
             raise TypeError(f"arrays of {array.dtype} cannot be sent")
         header = (_BFLOAT16 if isinstance(host, BFloat16) else array.dtype.str, array.shape)
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        # A full arena falls back to the socket: slower, but the sender never waits.
-        offset = self.arena.offer(data) if data.nbytes > INLINE_BYTES else None
-        if offset is None:
-            return msgpack.Ext(_INLINE, msgpack.encode((*header, data)))
-        self._offered.append(offset)
-        return msgpack.Ext(_OFFERED, msgpack.encode((*header, (self._rank, offset, data.nbytes))))
+        if data.nbytes > INLINE_BYTES:
+            link = self._mooncake if to_worker else None
+            offset = (link.arena if link else self._shared).offer(data)
+            if offset is not None:
+                where = (link.name, link.base) if link else ()
+                return self._describe(
+                    _MOONCAKE if link else _SHARED, offset, (*header, data.nbytes, *where)
+                )
+            # Slower, but the sender never waits.
+            self._say_once(logging.WARNING, "a tensor found no room in the arena, and goes inline")
+        return msgpack.Ext(_INLINE, msgpack.encode((*header, data)))
+
+    def _describe(self, code: int, offset: int, details: Any) -> msgpack.Ext:
+        self._offered.append(code * _TICKETS_PER_ARENA + offset)
+        return msgpack.Ext(code, msgpack.encode((self._rank, offset, details)))
+
+    def _skip_array(self, code: int, payload: memoryview) -> None:
+        if code != _INLINE:
+            self._acknowledge(code, payload)
+
+    def _acknowledge(self, code: int, payload: memoryview) -> tuple[int, int, Any]:
+        """The owner hears of it at the next flush, by when the read has ended either way."""
+        owner, offset, details = msgpack.decode(payload)
+        self.pulled[owner].add(code * _TICKETS_PER_ARENA + offset)
+        return owner, offset, details
 
     def _decode_array(self, code: int, payload: memoryview) -> Any:
-        dtype, shape, source = msgpack.decode(payload)
-        if code == _OFFERED:
-            owner, offset, size = source
-            data = np.frombuffer(self._memories[owner], np.uint8, size, offset).copy()
-            self.pulled[owner].add(offset)
+        if code == _INLINE:
+            dtype, shape, source = msgpack.decode(payload)
+            return self._typed(np.frombuffer(source, np.uint8).copy(), dtype, shape)
+        owner, offset, details = self._acknowledge(code, payload)
+        if code == _DEVICE:
+            if not self._device:
+                raise TransferError("this worker has no GPU")
+            self._say_once(logging.INFO, f"reading from worker {owner} over CUDA IPC")
+            return self._device.read(offset, details)
+        dtype, shape, size, *where = details
+        data = self._buffers.take(size)
+        if code == _MOONCAKE:
+            assert self._mooncake
+            peer, base = where
+            protocol = self._mooncake.protocol
+            self._say_once(logging.INFO, f"reading from worker {owner} over {protocol}")
+            self._mooncake.read(peer, base + offset, data)
         else:
-            data = np.frombuffer(source, np.uint8).copy()
+            data[:] = np.frombuffer(self._memories[owner], np.uint8, size, offset)
+        return self._typed(data, dtype, shape)
+
+    def _typed(self, data: np.ndarray, dtype: str, shape: list[int]) -> Any:
         if dtype == _BFLOAT16:
             return self._from_host(BFloat16(data.view(np.int16).reshape(shape)))
         return self._from_host(data.view(dtype).reshape(shape))
+
+    def _say_once(self, level: int, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.log(level, text)

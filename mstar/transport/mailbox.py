@@ -29,7 +29,7 @@ class Mailbox:
 
     @property
     def arena_bytes(self) -> int:
-        return self._codec.arena.used_bytes
+        return self._codec.offered_bytes
 
     def post(self, rank: int, message: Message) -> None:
         self._outgoing[rank].append(message)
@@ -77,7 +77,7 @@ class Mailbox:
         if rank not in self._peers:
             self._peers[rank] = self._context.socket(zmq.PUSH)
             self._peers[rank].connect(self._address(rank))
-        self._peers[rank].send(self._codec.encode(frame))
+        self._peers[rank].send(self._codec.encode(frame, rank))
         self._frames_sent[rank] += 1
 
     def _send_singly(

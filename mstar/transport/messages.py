@@ -237,5 +237,5 @@ Message = (
 class Frame(Record):
     sender: int
     messages: list[Message]
-    # Offsets in the receiver's arena that the sender has finished reading.
+    # The tickets of blocks in the receiver's arenas that the sender has finished reading.
     pulled: list[int]

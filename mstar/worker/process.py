@@ -15,7 +15,9 @@ from mstar.transport import messages as wire
 from mstar.transport.codec import Codec
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
+from mstar.transport.mooncake import Mooncake
 from mstar.worker.bridge import Bridge
+from mstar.worker.cuda_ipc import CudaIpc
 from mstar.worker.loading import load_rank
 from mstar.worker.loop import Worker
 
@@ -38,9 +40,15 @@ def run(spec_path: Path) -> None:
     try:
         checkpoint = Checkpoint(Path(spec.checkpoint_folder), spec.random_weights)
         deployment = Deployment(spec.config, checkpoint)
+        if spec.transport and spec.transport.protocol != "SHM":
+            mooncake = Mooncake(spec.transport, deployment.placement.ranks.index(spec.rank))
+            codec.use_mooncake(mooncake)
+            tell(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
         loaded = load_rank(
             deployment, spec.rank, Path(spec.socket_folder), lambda text: tell(wire.Progress(text))
         )
+        if spec.transport and spec.transport.protocol == "SHM" and loaded.device.type == "cuda":
+            codec.use_device(CudaIpc(loaded.device, spec.config.device_of))
     except Exception as error:
         expected = isinstance(error, StartupError)
         if not expected:

@@ -17,7 +17,7 @@ import triton_python_backend_utils as pb_utils
 
 from mstar.engine import Engine, load_config
 from mstar.errors import RequestError, StartupError
-from mstar.integrations.triton.repository import CONFIG_FILE
+from mstar.integrations.triton.repository import CONFIG_FILE, transport_from
 from mstar.integrations.triton.translate import Inference
 from mstar.launch import configure_logging
 
@@ -43,6 +43,7 @@ class TritonPythonModel:
             load_config(Path(args["model_repository"]) / CONFIG_FILE),
             timeout=float(parameters.get("timeout", 600)),
             cache_dir=Path(parameters["cache_dir"]) if "cache_dir" in parameters else None,
+            transport=transport_from(parameters),
         )
         self._open: set[concurrent.futures.Future[None]] = set()
         self._loop = asyncio.new_event_loop()

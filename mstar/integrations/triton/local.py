@@ -11,7 +11,7 @@ from pathlib import Path
 from mstar.errors import StartupError
 from mstar.integrations.child import child_process, exited, wait_until_serving
 from mstar.integrations.triton.install import installed_server
-from mstar.integrations.triton.repository import model_name, write_model
+from mstar.integrations.triton.repository import model_name, transport_parameters, write_model
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind
 
 
@@ -38,6 +38,7 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         "timeout": str(launch.timeout),
         "log_level": logging.getLevelName(level),
         "stop_server_on_failure": "true",
+        **transport_parameters(launch.transport),
     }
     if launch.cache_dir:
         parameters["cache_dir"] = str(launch.cache_dir)

@@ -6,9 +6,17 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from mstar.engine import EngineConfig
+from mstar.config.strict import convert
+from mstar.engine import EngineConfig, Transport
+from mstar.errors import ConfigError
 
 CONFIG_FILE = "mstar.yaml"
+# Each field of `Transport`, and the parameter that sets it.
+_TRANSPORT_PARAMETERS = {
+    "protocol": "tensor_comm_protocol",
+    "mooncake_port": "mooncake_port",
+    "tcp_device": "tcp_transfer_device",
+}
 
 # Each tensor's type and length, where -1 is any. All inputs are optional.
 INPUTS = {
@@ -41,6 +49,18 @@ __all__ = ["TritonPythonModel"]
 def model_name(name: str) -> str:
     """Triton's names are folder names, and appear in URLs."""
     return re.sub("[^A-Za-z0-9._-]", "_", name)
+
+
+def transport_parameters(transport: Transport) -> dict[str, str]:
+    values = {key: getattr(transport, field) for field, key in _TRANSPORT_PARAMETERS.items()}
+    return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def transport_from(parameters: dict[str, str]) -> Transport:
+    given = {
+        field: parameters[key] for field, key in _TRANSPORT_PARAMETERS.items() if key in parameters
+    }
+    return convert(given, Transport, ConfigError, from_text=True)
 
 
 def write_model(folder: Path, config: EngineConfig, parameters: dict[str, str]) -> None:
