@@ -6,14 +6,19 @@ import time
 
 import pytest
 
-from mstar.engine import Engine, parse_config
+from mstar.engine import Engine, Transport, parse_config
 from mstar.protocol import Chunk, GenerateRequest, Message
+from tests.support.namespace import is_isolated
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def engine_for(model, weights, layout=(), timeout=600, **config):
-    """`layout` has one entry per rank: "node", "node node" or "node:walk,walk"."""
+def engine_for(model, weights, layout=(), timeout=600, protocol="SHM", **config):
+    """`layout` has one entry per rank: "node", "node node" or "node:walk,walk".
+
+    A `protocol` other than SHM is for tests marked with `tests.support.namespace.isolated`.
+    """
+    assert protocol == "SHM" or is_isolated(), "Mooncake would listen on every interface"
     groups = []
     for rank, entry in enumerate(layout):
         nodes, _, walks = entry.partition(":")
@@ -26,7 +31,7 @@ def engine_for(model, weights, layout=(), timeout=600, **config):
         "max_concurrent_requests": 32,
     }
     config = {"model": model, "weights": str(weights)} | shared | config
-    return Engine(parse_config(config), timeout=timeout)
+    return Engine(parse_config(config), timeout=timeout, transport=Transport(protocol))
 
 
 def request_for(*parts, raw=None, outputs=None, request_id=None, **options):

@@ -1,11 +1,13 @@
 import mmap
 import os
+import time
 
 import numpy as np
 import pytest
 
 from mstar.transport import messages as wire
 from mstar.transport.arena import Arena, create_segment
+from mstar.transport.buffers import Buffers
 from mstar.transport.codec import INLINE_BYTES, BFloat16, Codec
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.streams import Inlet
@@ -83,3 +85,34 @@ def test_an_inlet_restores_order_and_drops_what_follows_the_end():
         for item in accepted.items
     ]
     assert read == ["a", "b", "c"]
+
+
+def test_a_buffer_is_reused_only_when_no_view_of_it_is_left():
+    buffers = Buffers()
+    view = buffers.take(1 << 20).view(np.int16).reshape(2, -1)[0]
+    address, other = view.ctypes.data, buffers.take(1 << 20)
+    assert other.ctypes.data != address
+    del view
+    assert buffers.take(1 << 20).ctypes.data == address
+
+
+def test_64_mib_cross_in_at_most_three_times_a_memory_copy(pair):
+    sender, receiver = pair
+    array = np.arange(16 << 20, dtype=np.int32)
+    target, copies, crossings = array.copy(), [], []
+    # Noise only ever adds time, so the best of each counts, and a busy machine gets more tries.
+    while len(copies) < 10 or (min(crossings) > 3 * min(copies) and len(copies) < 200):
+        started = time.perf_counter()
+        np.copyto(target, array)
+        copied = time.perf_counter()
+        sender.post(1, wire.Deliver(0, 0, array))
+        sender.flush()
+        [message] = received(receiver)
+        crossings.append(time.perf_counter() - copied)
+        copies.append(copied - started)
+        assert np.array_equal(message.data, array)
+        del message
+        receiver.flush()
+        received(sender)
+    print(f"copy {min(copies) * 1e3:.1f} ms, SHM {min(crossings) * 1e3:.1f} ms")
+    assert min(crossings) <= 3 * min(copies)
