@@ -6,10 +6,12 @@ from msgspec import Struct
 
 from mstar.config.placement import NodeTraits, Placement
 from mstar.config.schema import AttentionSettings, CacheSettings, EngineConfig, SlotSettings
-from mstar.config.strict import convert, describe_unknown
+from mstar.config.strict import convert, convert_settings, describe_unknown
+from mstar.config.tuning import with_environment
 from mstar.errors import ConfigError
-from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots
+from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots, TokenNode
 from mstar.graph.model import resources_of
+from mstar.graph.nodes import TokenWalk
 from mstar.registry import find_family
 from mstar.transport.settings import Transport
 
@@ -18,7 +20,7 @@ class Deployment:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         family = find_family(config.model)
         settings = convert(config.model_kwargs, family.settings_type, ConfigError, "model_kwargs")
-        self.config = config
+        self.config = with_environment(config)
         self.model = family(checkpoint, settings)
         self.placement = Placement(
             config, {name: _traits(node) for name, node in self.model.nodes.items()}
@@ -30,6 +32,16 @@ class Deployment:
         self.caches: dict[str, CacheSettings] = self._settings(PagedCache, CacheSettings)
         self.slots: dict[str, SlotSettings] = self._settings(StateSlots, SlotSettings)
         self.attention: dict[str, AttentionSettings] = self._settings(Attention, AttentionSettings)
+        self._check_heads()
+        self._check_switches()
+        for name, resource in resources.items():
+            if isinstance(resource, Attention):
+                self._check_attention_keys(resource)
+                limits = self.attention[name]
+                self.model.segment_limits[name] = (
+                    limits.max_segments_per_request,
+                    limits.max_tokens_per_request,
+                )
 
     def max_length(self, cache: PagedCache) -> int:
         """The model's own limit, lowered by the config. A context keeps the size it needs."""
@@ -40,12 +52,60 @@ class Deployment:
 
     def _settings(self, kind: type, shape: type[Struct]) -> dict[str, Any]:
         return {
-            name: convert(
-                self.config.resources.get(name, {}), shape, ConfigError, f"resources.{name}"
-            )
+            name: convert_settings(self.config.resources.get(name, {}), shape, f"resources.{name}")
             for name, resource in self.model.resources.items()
             if isinstance(resource, kind)
         }
+
+    def _check_attention_keys(self, attention: Attention) -> None:
+        misfits, kind = ["decode_tensor_cores"], "over a cache"
+        if attention.cache:
+            misfits, kind = ["max_segments_per_request", "max_tokens_per_request"], "with no cache"
+        for key in misfits:
+            if key in self.config.resources.get(attention.name, {}):
+                raise ConfigError(
+                    f"resources.{attention.name}: {key} is only for attention {kind}; remove it"
+                )
+
+    def _check_heads(self) -> None:
+        for (node, _), instances in self.placement.replicas.items():
+            ranks = len(instances[0].ranks)
+            for attention in self.model.nodes[node].resources:
+                if isinstance(attention, Attention) and ranks not in _rank_counts(attention):
+                    shared = f" ({attention.cache.kv_heads} KV heads)" if attention.cache else ""
+                    raise ConfigError(
+                        f"the {attention.heads} heads{shared} of {attention.name!r} cannot be "
+                        f"divided among {ranks} ranks; make tp_size times sp_size of node {node!r} "
+                        f"one of {', '.join(map(str, _rank_counts(attention)))}"
+                    )
+
+    def _check_switches(self) -> None:
+        nodes, listed = self.model.nodes, self.config.tp_async_sched
+        for name in listed if isinstance(listed, list) else ():
+            if name not in nodes:
+                raise ConfigError(f"tp_async_sched: {describe_unknown('node', name, nodes)}")
+        for name, setting in self.config.speculation_mixes_walks.items():
+            where = "speculation_mixes_walks"
+            if name not in nodes:
+                raise ConfigError(f"{where}: {describe_unknown('node', name, nodes)}")
+            if not isinstance(node := nodes[name], TokenNode):
+                raise ConfigError(
+                    f"{where}: node {name!r} has no walks that share a step; remove it"
+                )
+            declared = (*vars(node).values(), *vars(self.model).values())
+            mixed = {w.name for w in declared if isinstance(w, TokenWalk) and w.node is node}
+            for walk in setting if isinstance(setting, dict) else ():
+                if walk not in mixed:
+                    raise ConfigError(
+                        f"{where}.{name}: {describe_unknown('token walk', walk, mixed)}"
+                    )
+
+
+def _rank_counts(attention: Attention) -> list[int]:
+    """Ranks divide the query heads. They divide the KV heads too, or share each one evenly."""
+    heads = attention.heads
+    kv_heads = attention.cache.kv_heads if attention.cache else heads
+    return [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
 
 
 def _traits(node: Node) -> NodeTraits:

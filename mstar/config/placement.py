@@ -55,11 +55,13 @@ class Placement:
         for node in sorted(self.nodes):
             for walk in traits[node].walks:
                 if (node, walk) not in self.replicas:
-                    raise ConfigError(f"node_groups: no group runs walk {walk!r} of node {node!r}")
+                    raise ConfigError(
+                        f"node_groups: no group runs walk {walk!r} of node {node!r}; add it to one"
+                    )
         self.ranks = sorted(self.hosted)
         for rank in config.rank_devices:
             if rank not in self.ranks:
-                raise ConfigError(f"rank_devices: no node group uses rank {rank}")
+                raise ConfigError(f"rank_devices: no node group uses rank {rank}; remove its entry")
 
     def lockstep_of(self, rank: int) -> Instance | None:
         """The one instance of several ranks that this rank is part of, if any."""

@@ -6,11 +6,15 @@ from typing import Annotated, Any, Literal
 import yaml
 from msgspec import Meta, Struct, field
 
-from mstar.config.strict import convert
+from mstar.config.strict import convert_settings
 from mstar.errors import ConfigError
 
 Positive = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
+# None means that it was not set.
+Switch = bool | Annotated[int, Meta(ge=0, lt=2**31)] | None
+
+DEFAULT_ALLREDUCE_KB = 512
 
 
 class ExpertSettings(Struct, frozen=True):
@@ -34,6 +38,24 @@ class NodeGroup(Struct):
     ep_config: ExpertSettings | None = None
 
 
+class Knobs(Struct, frozen=True):
+    device_loopback: Switch = None
+    sampler_ingraph_scatter: Switch = None
+    sampler_slots: Switch = None
+    ingraph_decode_rope: Switch = None
+    kv_chain_lazy_steps: Switch = None
+    kv_plan_cache: Switch = None
+    kv_pinned_indptrs: Switch = None
+    gc_gen0_threshold: Switch = None
+    pre_plan: Switch = None
+    # YAML reads a bare `off` as false.
+    step_thread_core: Literal["off", "auto"] | Switch = "off"
+
+    def __post_init__(self) -> None:
+        if self.step_thread_core is True:
+            raise ValueError("set step_thread_core to off, auto or a CPU number")
+
+
 class EngineConfig(Struct, kw_only=True):
     model: str
     weights: str | None = None
@@ -43,8 +65,14 @@ class EngineConfig(Struct, kw_only=True):
     max_concurrent_requests: Positive = 512
     max_batch_tokens: Positive | None = None
     cuda_graphs: bool = True
+    gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
     mps: bool = False
     dist_timeout_s: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    tp_allreduce: Literal["nccl", "symm_oneshot", "symm_multimem", "flashinfer"] = "nccl"
+    tp_allreduce_max_kb: Annotated[int, Meta(ge=1, le=65536)] = DEFAULT_ALLREDUCE_KB
+    tp_async_sched: bool | list[str] | None = None
+    speculation_mixes_walks: dict[str, bool | dict[str, bool]] = field(default_factory=dict)
+    knobs: Knobs = field(default_factory=Knobs)
     node_groups: list[NodeGroup] = field(default_factory=list)
     rank_devices: dict[Index, Index] = field(default_factory=dict)
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -71,6 +99,11 @@ class SlotSettings(Struct):
 class AttentionSettings(Struct):
     backend: Literal["auto", "flashinfer", "dense"] = "auto"
     flashinfer_backend: Literal["fa2", "fa3"] = "fa2"
+    # Only for attention over a cache.
+    decode_tensor_cores: bool = True
+    # Only for attention without one.
+    max_segments_per_request: Positive | None = None
+    max_tokens_per_request: Positive | None = None
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -92,7 +125,7 @@ def parse_config(data: Any) -> EngineConfig:
         raise ConfigError("a config is a mapping with at least the key 'model'")
     if "kv_cache" in data:
         raise ConfigError("move the top-level 'kv_cache' block under 'resources'")
-    return convert(data, EngineConfig, ConfigError)
+    return convert_settings(data, EngineConfig)
 
 
 def load_config(path: str | Path) -> EngineConfig:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from mstar.errors import ConfigError
+
 T = TypeVar("T")
 
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
@@ -39,11 +41,20 @@ def convert(
         raise error(_located(f"{where}{path.rstrip('`')}", fault)) from None
 
 
+def convert_settings(data: Any, target: type[T], where: str = "") -> T:
+    """`convert` for a config, where a word that a key does not take also gets the choices."""
+    if fault := _find_unknown_key(data, _type_info(target), where, words=True):
+        raise ConfigError(fault)
+    return convert(data, target, ConfigError, where)
+
+
 def _located(path: str, fault: str) -> str:
     return f"{path.lstrip('.')}: {fault}" if path else fault
 
 
-def _find_unknown_key(data: Any, expected: inspect.Type, path: str) -> str | None:
+def _find_unknown_key(
+    data: Any, expected: inspect.Type, path: str, words: bool = False
+) -> str | None:
     children: list[tuple[Any, inspect.Type, str]] = []
     if isinstance(expected, inspect.StructType) and isinstance(data, dict):
         if expected.tag_field and data.get(expected.tag_field) != expected.tag:
@@ -54,6 +65,10 @@ def _find_unknown_key(data: Any, expected: inspect.Type, path: str) -> str | Non
                 children.append((value, fields[key], f"{path}.{key}"))
             elif key != expected.tag_field:
                 return _located(path, describe_unknown("key", key, fields))
+    elif words and isinstance(expected, inspect.LiteralType):
+        if isinstance(data, str) and data not in expected.values:
+            choices = ", ".join(map(str, expected.values))
+            return _located(path, f"unknown value {data[:80]!r}; the choices are: {choices}")
     elif isinstance(expected, inspect.UnionType):
         children = [(data, member, path) for member in expected.types]
     elif (
@@ -64,4 +79,4 @@ def _find_unknown_key(data: Any, expected: inspect.Type, path: str) -> str | Non
     ):
         item_type = expected.item_type
         children = [(item, item_type, f"{path}[{index}]") for index, item in enumerate(data)]
-    return next(filter(None, (_find_unknown_key(*child) for child in children)), None)
+    return next(filter(None, (_find_unknown_key(*child, words) for child in children)), None)

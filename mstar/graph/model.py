@@ -1,5 +1,6 @@
 """The base class of every model family."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -50,6 +51,8 @@ class Model:
         self.placeholders: dict[str, str] = {}
         # Per cache, the most tokens that one sequence can hold. Known once the workers are up.
         self.capacity: dict[str, int] = {}
+        # Per attention, the config's most segments and tokens for one request.
+        self.segment_limits: dict[str, tuple[int | None, int | None]] = {}
         self.declare()
 
     @classmethod
@@ -93,6 +96,17 @@ class Model:
                 f"{capacity}; ask for at most {room}"
             )
         return asked or room
+
+    def check_segments(self, attention: str, lengths: Sequence[int]) -> None:
+        """For `prepare` to call with what the request will put through a cacheless attention."""
+        limits = self.segment_limits.get(attention, (None, None))
+        needs = {"segments": len(lengths), "tokens": sum(lengths)}
+        for (unit, needed), limit in zip(needs.items(), limits, strict=True):
+            if limit is not None and needed > limit:
+                raise BadRequest(
+                    f"the input needs at least {needed} {unit} of {attention!r}, and this server's "
+                    f"max_{unit}_per_request is {limit}; send fewer or smaller files"
+                )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

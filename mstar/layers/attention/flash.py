@@ -56,7 +56,13 @@ class FlashPagedAttention(PagedAttention):
     capturable = True
 
     def __init__(
-        self, storage: KVStorage, heads: int, backend: str, max_rows: int, max_length: int
+        self,
+        storage: KVStorage,
+        heads: int,
+        backend: str,
+        max_rows: int,
+        max_length: int,
+        decode_tensor_cores: bool = True,
     ) -> None:
         super().__init__(storage, heads)
         cache, dtype = storage.cache, storage.tensor.dtype
@@ -70,12 +76,13 @@ class FlashPagedAttention(PagedAttention):
         # Larger batches fill the GPU unsplit, so FlashInfer's merging pass would only copy.
         processors = torch.cuda.get_device_properties(self._device).multi_processor_count
         self._most_split_rows = 2 * processors // storage.kv_heads
+        self._decode_tensor_cores = decode_tensor_cores
         self._buckets: dict[int, _Bucket] = {}
         words_per_row = -(-max_length // storage.page_size) + cache.position_axes + 3
         self._graph_inputs = torch.zeros(
             (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
         )
-        self._piece_inputs: Tensor | None = None
+        self._piece_inputs: dict[int, Tensor] = {}
 
     def read(self, layer: int, q: Tensor) -> Tensor:
         def attend(q: Tensor, out: Tensor) -> None:
@@ -110,11 +117,10 @@ class FlashPagedAttention(PagedAttention):
         positions = np.zeros((axes, tokens), np.int32)
         slots = np.full(tokens, PADDING_PAGE * layout.page_size)
         positions[:, :real], slots[:real] = layout.positions, layout.write_slots
-        if self._piece_inputs is None:
-            # The largest bucket is captured first.
-            self._piece_inputs = self._graph_inputs.new_zeros((axes + 1) * (tokens + 4))
+        if tokens not in self._piece_inputs:
+            self._piece_inputs[tokens] = self._graph_inputs.new_zeros((axes + 1) * (tokens + 4))
         self.positions, self._write_slots = upload(
-            [positions, slots], self._device, self._piece_inputs
+            [positions, slots], self._device, self._piece_inputs[tokens]
         )
 
     def _plan_bucket(self, layout: Layout, last_lengths: np.ndarray) -> None:
@@ -133,7 +139,7 @@ class FlashPagedAttention(PagedAttention):
             wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
                 _workspace(self._device),
                 use_cuda_graph=True,
-                use_tensor_cores=True,
+                use_tensor_cores=self._decode_tensor_cores,
                 paged_kv_indptr_buffer=edges_buffer,
                 paged_kv_indices_buffer=self._graph_inputs[pages.storage_offset() :],
                 paged_kv_last_page_len_buffer=last_lengths_buffer,

@@ -77,6 +77,7 @@ class SmolVLM(TextModel):
             self.output_budget("kv_cache", max(len(ids), len(short_ids)), options.max_output_tokens)
             tiling = self._tiler(next(remaining))
             tiles += tiling.tiles
+            self.check_segments("vit_attn", [self.config.patches_per_side**2] * len(tiles))
             ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
         return PicturePrompt(
             ids=ids,

@@ -90,6 +90,7 @@ class Whisper(TextModel):
             raise BadRequest(f"this model takes one recording, not {len(request.media)}")
         if isinstance(request.raw_prompt, list):
             raise BadRequest("this model takes its prompt as text, not as token ids")
+        self.check_segments("encoder_attn", [self.config.max_source_positions])
         ids = [*self._hint(request.raw_prompt or request.text), self.tokens.decoder_start_token_id]
         detects = options.language is None and bool(self.tokens.lang_to_id)
         language_at = len(ids) if detects else None

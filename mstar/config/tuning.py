@@ -1,0 +1,71 @@
+"""The tuning switches: their environment variables, and what to say about those with no effect."""
+
+import os
+from typing import Any
+
+from msgspec import structs
+
+from mstar.config.schema import DEFAULT_ALLREDUCE_KB, EngineConfig, Knobs
+from mstar.config.strict import convert
+from mstar.errors import ConfigError
+
+ASYNC_VARIABLE = "MSTAR_TP_ASYNC_SCHED"
+_WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
+# What the engine does whatever these switches say.
+_ALWAYS = {
+    "plans one step ahead": ("tp_async_sched", "pre_plan"),
+    "mixes a token node's walks in one step": ("speculation_mixes_walks",),
+    "keeps tokens and sampler state in device slots": (
+        "device_loopback",
+        "sampler_ingraph_scatter",
+        "sampler_slots",
+    ),
+    "computes RoPE inside the decode graph": ("ingraph_decode_rope",),
+    "takes a page only when a sequence needs it": ("kv_chain_lazy_steps",),
+    "reuses decode plans and stages them in pinned memory": ("kv_plan_cache", "kv_pinned_indptrs"),
+}
+
+
+def with_environment(config: EngineConfig) -> EngineConfig:
+    """A copy in which each variable that is set has replaced the file's value."""
+    knobs = structs.asdict(config.knobs)
+    for name in knobs:
+        variable = f"MSTAR_{name.upper()}"
+        if text := os.environ.get(variable, "").strip():
+            knobs[name] = _parse(text)
+            try:
+                convert({name: knobs[name]}, Knobs, ConfigError)
+            except ConfigError:
+                words = "off, auto or a CPU" if name == "step_thread_core" else "true, false or a"
+                raise ConfigError(f"{variable} is {text!r}; set it to {words} number") from None
+    nodes = config.tp_async_sched
+    if text := os.environ.get(ASYNC_VARIABLE, "").strip():
+        value = _parse(text)
+        nodes = bool(value) if value in (0, 1) else [name.strip() for name in text.split(",")]
+    return structs.replace(config, knobs=Knobs(**knobs), tp_async_sched=nodes)
+
+
+def _parse(text: str) -> Any:
+    return int(text) if text.isdecimal() else _WORDS.get(text.lower(), text.lower())
+
+
+def describe_inert(config: EngineConfig, on_gpu: bool) -> list[str]:
+    """A line for each kind of setting that was given but changes nothing."""
+    values = structs.asdict(config.knobs) | {
+        "tp_async_sched": config.tp_async_sched,
+        "speculation_mixes_walks": config.speculation_mixes_walks or None,
+    }
+    clauses = [
+        f"{habit} ({', '.join(given)})"
+        for habit, names in _ALWAYS.items()
+        if (given := [name for name in names if values[name] is not None])
+    ]
+    lines = [f"these switches change nothing, as mstar always {'; '.join(clauses)}"] * bool(clauses)
+    if config.tp_allreduce == "nccl":
+        if config.tp_allreduce_max_kb != DEFAULT_ALLREDUCE_KB:
+            lines.append("tp_allreduce_max_kb changes nothing while tp_allreduce is nccl")
+    elif all(group.tp_size * group.sp_size == 1 for group in config.node_groups):
+        lines.append("tp_allreduce changes nothing, as no node group sets tp_size or sp_size")
+    if config.gpu_memory_fraction and not on_gpu:
+        lines.append("gpu_memory_fraction changes nothing on a CPU")
+    return lines
