@@ -16,42 +16,8 @@ from mstar.layers.staging import upload
 from mstar.worker.assembler import Assembler
 from mstar.worker.plan import Row
 
-_ROW_BUCKETS = (
-    1,
-    2,
-    4,
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    80,
-    96,
-    128,
-    *range(160, 257, 32),
-    320,
-    384,
-    448,
-    512,
-)
-_TOKEN_BUCKETS = (
-    16,
-    32,
-    64,
-    96,
-    *range(128, 512, 64),
-    *range(512, 2048, 128),
-    *range(2048, 4097, 256),
-)
-
 # From a batch and its token ids to each token's hidden state.
 Forward = Callable[[Batch, Tensor], Tensor]
-
-
-def _sizes(buckets: tuple[int, ...], most: int) -> list[int]:
-    largest = min(most, buckets[-1])
-    return [size for size in buckets if size < largest] + [largest]
 
 
 def _fit(sizes: list[int], needed: int) -> int | None:
@@ -66,13 +32,13 @@ class DecodeGraphs:
         self,
         assembler: Assembler,
         padding: Row,
-        max_rows: int,
+        sizes: list[int],
         describe: Callable[[list[Row]], list[np.ndarray]],
         forward: Forward,
         sample: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
         self._assembler, self._padding, self._describe = assembler, padding, describe
-        self._sizes = _sizes(_ROW_BUCKETS, max_rows)
+        self._sizes = sizes
         words = (self._sizes[-1] + 4) * (draws.WIDTH + 1)
         self._inputs = torch.zeros(words, dtype=torch.int32, device=assembler.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
@@ -105,10 +71,10 @@ class PrefillGraphs:
     """Steps with prompts in them, captured in pieces around attention."""
 
     def __init__(
-        self, assembler: Assembler, padding: Row, max_tokens: int, forward: Forward
+        self, assembler: Assembler, padding: Row, sizes: list[int], forward: Forward
     ) -> None:
         self._assembler = assembler
-        self._sizes = _sizes(_TOKEN_BUCKETS, max_tokens)
+        self._sizes = sizes
         self._ids = torch.zeros(self._sizes[-1], dtype=torch.int32, device=assembler.device)
         self._captures: dict[int, tuple[Pieces, Batch]] = {}
         memory = SharedMemory()

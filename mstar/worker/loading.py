@@ -1,5 +1,7 @@
 """Builds everything that one rank runs: modules, caches, attention and graphs."""
 
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,24 +9,29 @@ from pathlib import Path
 import torch
 
 from mstar.cache.pages import PagePool
+from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
-from mstar.errors import StartupError
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenNode
 from mstar.graph.resources import Attention, Resource
-from mstar.layers.attention.backends import build_paged, build_ragged
+from mstar.layers.attention.backends import build_paged, build_ragged, check_backend, find_obstacle
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.parallel import ALONE, Parallel, building_for
 from mstar.layers.storage import KVStorage, Storage
 from mstar.layers.weights import Weights
 from mstar.worker import lockstep
 from mstar.worker.assembler import Assembler
-from mstar.worker.memory import allocate_state, choose_device
+from mstar.worker.capture import Capturable, capture_graphs
+from mstar.worker.fast_sums import with_fast_sums
+from mstar.worker.knobs import choose_core, tune_process
+from mstar.worker.memory import allocate_state, choose_device, room_on_gpu
 from mstar.worker.runner import Runner
 from mstar.worker.scheduler import NodeLimits
 from mstar.worker.team import Team
 from mstar.worker.tensor_steps import TensorSteps
 from mstar.worker.token_steps import TokenSteps
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_BATCH_TOKENS = {"cuda": 2048, "cpu": 512}
 
@@ -49,7 +56,15 @@ def load_rank(
     if on_gpu:
         torch.cuda.set_device(device)
     hosted, instance = deployment.placement.hosted[rank], deployment.placement.lockstep_of(rank)
-    shared = lockstep.join(instance, rank, config, device, folder) if instance else ALONE
+    worker = deployment.placement.ranks.index(rank)
+    core = choose_core(config.knobs, worker, os.sched_getaffinity(0))
+    if worker == 0:
+        for line in describe_inert(config, on_gpu):
+            report(line)
+    shared = ALONE
+    if instance:
+        shared = lockstep.join(instance, rank, config, device, folder)
+        shared = with_fast_sums(shared, instance, config, device, dtype)
     nodes = [node for name, node in model.nodes.items() if name in hosted]
     weights, modules = Weights(model.checkpoint, device, dtype), {}
     resources: dict[Resource, Parallel] = {}
@@ -66,8 +81,9 @@ def load_rank(
     if on_gpu:
         report("preparing kernels (the first start compiles them, which takes a minute or two)")
     paged, ragged = _build_attention(deployment, resources, pools, storages, device, dtype)
+    _explain_attention(deployment, rank, device, dtype)
 
-    tensor_steps, token_steps, limits = {}, {}, {}
+    tensor_steps, token_steps, limits, capturable = {}, {}, {}, {}
     slots = config.max_concurrent_requests
     max_batch_tokens = config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
     for node in nodes:
@@ -80,12 +96,19 @@ def load_rank(
             steps = token_steps[node.name] = TokenSteps(node, modules[node.name], assembler, slots)
             if steps.capturable:
                 steps.warm_up()
-            if steps.capturable and config.cuda_graphs:
-                report(f"capturing CUDA graphs of {node.name}")
-                steps.capture(max_batch_tokens)
+                group = shared.whole if hosted[node.name] == instance else ALONE.whole
+                attentions = sum(resource.name in paged for resource in node.resources)
+                capturable[node.name] = Capturable(steps, attentions, group)
+    if capturable and config.cuda_graphs:
+        has_others = len(capturable) < len(nodes)
+        capture_graphs(capturable, has_others, config, max_batch_tokens, device, report)
+    if on_gpu:
+        # This raises if the worker has outgrown gpu_memory_fraction.
+        room_on_gpu(config, device)
 
     if instance:
         lockstep.start_serving(shared, config, device)
+    tune_process(config.knobs, core)
     in_lockstep = {node.name for node in nodes if hosted[node.name] == instance}
     in_lockstep_states = {name for name, group in groups.items() if group.size > 1}
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
@@ -117,15 +140,9 @@ def _build_attention(
     for declared, parallel in resources.items():
         if not isinstance(declared, Attention):
             continue
-        name, ranks = declared.name, parallel.whole.size
-        if declared.heads % ranks:
-            raise StartupError(
-                f"the {declared.heads} heads of {name!r} cannot be divided among {ranks} ranks"
-            )
-        attention, settings = (
-            replace(declared, heads=declared.heads // ranks),
-            deployment.attention[name],
-        )
+        name, settings = declared.name, deployment.attention[declared.name]
+        check_backend(declared, settings, device.type == "cuda", dtype, parallel.whole)
+        attention = replace(declared, heads=declared.heads // parallel.whole.size)
         if attention.cache is None:
             ragged[name] = build_ragged(attention, settings, device, dtype)
             ragged[name].sequence = parallel.sequence
@@ -134,3 +151,28 @@ def _build_attention(
             paged[name] = build_paged(attention, settings, storage, max_rows, max_length)
             paged[name].sequence = parallel.sequence
     return paged, ragged
+
+
+def _explain_attention(
+    deployment: Deployment, rank: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Only the lowest rank that has an attention speaks of it, so each warning appears once."""
+    nodes, placement = deployment.model.nodes, deployment.placement
+    speakers = {
+        resource: host
+        for host in reversed(placement.ranks)
+        for node in placement.hosted[host]
+        for resource in nodes[node].resources
+    }
+    for attention, speaker in speakers.items():
+        if speaker != rank or not isinstance(attention, Attention):
+            continue
+        name, settings = attention.name, deployment.attention[attention.name]
+        obstacle, dense = find_obstacle(attention, device, dtype), settings.backend == "dense"
+        if obstacle and not dense and device.type == "cuda":
+            log.warning("%r runs on PyTorch's SDPA rather than FlashInfer, as %s", name, obstacle)
+        if settings.flashinfer_backend != "fa2" and (obstacle or dense):
+            log.warning("flashinfer_backend changes nothing, as %r runs on SDPA", name)
+        in_graphs = deployment.config.cuda_graphs and not (obstacle or dense)
+        if not (settings.decode_tensor_cores or in_graphs):
+            log.warning("decode_tensor_cores changes nothing, as %r runs in no CUDA graph", name)

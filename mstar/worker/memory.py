@@ -16,6 +16,8 @@ from mstar.layers.storage import KVStorage, SlotStorage, Storage
 _GPU_SHARE = 0.9
 # For activations, graphs, sampler tables and attention scratch.
 _GPU_HEADROOM_BYTES = 3 << 30
+# Under gpu_memory_fraction, where the last tenth of the card is not there to spill into.
+_FRACTION_HEADROOM_BYTES = (1 << 30, 6 << 30)
 _CPU_SHARE = 0.25
 _CPU_MAX_BYTES = 8 << 30
 
@@ -35,9 +37,8 @@ def choose_device(config: EngineConfig, rank: int) -> tuple[torch.device, torch.
         return device, getattr(torch, config.dtype)
     if not available:
         return device, torch.float32
-    return device, torch.bfloat16 if torch.cuda.get_device_capability(device)[
-        0
-    ] >= 8 else torch.half
+    major, _ = torch.cuda.get_device_capability(device)
+    return device, torch.bfloat16 if major >= 8 else torch.half
 
 
 def allocate_state(
@@ -83,11 +84,37 @@ def allocate_state(
     return pools, storages
 
 
+def page_bytes(cache: PagedCache, page_size: int, itemsize: int, group: Group) -> int:
+    """Of one rank's part of a page."""
+    heads = len(group.share(cache.kv_heads, "KV heads"))
+    return cache.layers * 2 * page_size * heads * cache.head_dim * itemsize
+
+
+def room_on_gpu(config: EngineConfig, device: torch.device) -> float:
+    """The bytes that this worker may still take. Raises if it already holds too many."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    if config.gpu_memory_fraction is None:
+        return free
+    allowed, held = total * config.gpu_memory_fraction, torch.cuda.memory_reserved(device)
+    if held > allowed:
+        raise StartupError(
+            f"the worker needs {held / 2**30:.2f} GiB, and gpu_memory_fraction allows "
+            f"{allowed / 2**30:.2f}; raise it, or lower max_num_pages"
+        )
+    return min(free, allowed - held)
+
+
 def _memory_budget(deployment: Deployment, rank: int, device: torch.device) -> float:
     ranks, config = deployment.placement.ranks, deployment.config
     if device.type == "cpu":
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return min(installed * _CPU_SHARE, _CPU_MAX_BYTES) / len(ranks)
+    if config.gpu_memory_fraction:
+        room = room_on_gpu(config, device)
+        # A small share still gets a cache, and then captures fewer graphs.
+        least, most = _FRACTION_HEADROOM_BYTES
+        return room - min(max(room / 4, least), most)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     sharers = sum(config.device_of(other) == config.device_of(rank) for other in ranks)
@@ -108,20 +135,20 @@ def _page_counts(
     bytes_per_sequence = 0
     for cache in caches:
         settings = deployment.caches[cache.name]
-        heads = len(groups[cache.name].share(cache.kv_heads, "KV heads"))
-        page_bytes = cache.layers * 2 * settings.page_size * heads * cache.head_dim * itemsize
+        page = page_bytes(cache, settings.page_size, itemsize, groups[cache.name])
         if settings.max_num_pages:
             counts[cache] = settings.max_num_pages
-            budget -= settings.max_num_pages * page_bytes
+            budget -= settings.max_num_pages * page
         else:
             pages_per_sequence[cache] = -(-deployment.max_length(cache) // settings.page_size)
-            bytes_per_sequence += pages_per_sequence[cache] * page_bytes
+            bytes_per_sequence += pages_per_sequence[cache] * page
     # More than one per request, since a request may fork.
     most_sequences = 4 * deployment.config.max_concurrent_requests
     for cache, pages in pages_per_sequence.items():
         counts[cache] = int(pages * min(budget / bytes_per_sequence, most_sequences))
         if counts[cache] < 1:
             raise StartupError(
-                f"no memory is left for {cache.name!r}; free the device, or set its max_num_pages"
+                f"no memory is left for {cache.name!r}; free the device, "
+                "raise gpu_memory_fraction, or set its max_num_pages"
             )
     return counts

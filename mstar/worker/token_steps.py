@@ -44,20 +44,21 @@ class TokenSteps:
         self.capturable = node.capture and assembler.capturable and self._device.type == "cuda"
         self.captured_steps = 0
 
-    def warm_up(self) -> None:
-        """Run one eager step, so that no request waits for its kernels to compile."""
-        rows = [self._padding]
+    def warm_up(self, tokens: int = 1, sampled: int = 1) -> None:
+        """Run one eager step of padding, so that no request waits for its kernels to compile."""
+        rows = [self._padding] * tokens
         ids, draw_rows = upload(self._describe(rows), self._device)
-        self._sample(self._forward(self._assembler.build(rows, [{}], [0], True), ids), draw_rows)
+        batch = self._assembler.build(rows, [{}] * tokens, [0] * tokens, True)
+        self._sample(self._forward(batch, ids)[:sampled], draw_rows[:sampled])
 
-    def capture(self, max_batch_tokens: int) -> None:
-        assembler, padding, slots = self._assembler, self._padding, self._slots
-        self._decode_graphs = DecodeGraphs(
-            assembler, padding, slots, self._describe, self._forward, self._sample
-        )
-        self._prefill_graphs = PrefillGraphs(
-            assembler, padding, max_batch_tokens + slots, self._forward
-        )
+    def capture(self, decode_sizes: list[int], prefill_sizes: list[int]) -> None:
+        assembler, padding = self._assembler, self._padding
+        if decode_sizes:
+            self._decode_graphs = DecodeGraphs(
+                assembler, padding, decode_sizes, self._describe, self._forward, self._sample
+            )
+        if prefill_sizes:
+            self._prefill_graphs = PrefillGraphs(assembler, padding, prefill_sizes, self._forward)
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)

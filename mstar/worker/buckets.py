@@ -1,0 +1,60 @@
+"""Which CUDA graphs a worker captures, given what each costs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, *range(96, 256, 32), *range(256, 513, 64))
+_TOKEN_BUCKETS = (
+    *(16, 32, 64, 96),
+    *range(128, 512, 64),
+    *range(512, 2048, 128),
+    *range(2048, 4097, 256),
+)
+
+
+def decode_sizes(max_rows: int) -> list[int]:
+    return _up_to(_ROW_BUCKETS, max_rows)
+
+
+def prefill_sizes(max_tokens: int) -> list[int]:
+    return _up_to(_TOKEN_BUCKETS, max_tokens)
+
+
+def _up_to(buckets: tuple[int, ...], most: int) -> list[int]:
+    largest = min(most, buckets[-1])
+    return [size for size in buckets if size < largest] + [largest]
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """A node's decode buckets or its prefill buckets, smallest first. They share one pool."""
+
+    sizes: Sequence[int]
+    # The pool takes `base_bytes`, and `unit_bytes` per row or token of its largest bucket.
+    base_bytes: float
+    unit_bytes: float
+    # What each bucket holds beside the pool.
+    bucket_bytes: float
+
+    def cost(self, count: int) -> float:
+        """The bytes that the first `count` buckets hold together."""
+        if not count:
+            return 0
+        return self.base_bytes + self.unit_bytes * self.sizes[count - 1] + self.bucket_bytes * count
+
+
+def choose(ladders: Sequence[Ladder], room: float, eager_bytes: float) -> list[int]:
+    """How many of each ladder's buckets to capture, so that an eager step still fits in `room`."""
+    counts = [0] * len(ladders)
+    left = room - eager_bytes
+    by_cost_alone = sorted(
+        (ladder.base_bytes + ladder.unit_bytes * size + ladder.bucket_bytes, index, place)
+        for index, ladder in enumerate(ladders)
+        for place, size in enumerate(ladder.sizes)
+    )
+    for _, index, place in by_cost_alone:
+        added = ladders[index].cost(place + 1) - ladders[index].cost(place)
+        if counts[index] == place and added <= left:
+            counts[index] += 1
+            left -= added
+    return counts
