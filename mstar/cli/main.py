@@ -4,7 +4,7 @@ import argparse
 import functools
 
 from mstar import __version__
-from mstar.cli import bench, serve
+from mstar.cli import bench, check, serve
 from mstar.launch import configure_logging, run_main
 
 
@@ -13,6 +13,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mstar {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_flags(commands.add_parser("serve", help="serve a model"), takes_model=True)
+    check.add_flags(commands.add_parser("check", help="validate a config and estimate its memory"))
     bench.add_flags(commands.add_parser("bench", help="measure a running server"))
     return parser
 

@@ -46,6 +46,9 @@ class Weights:
         that starts with "^" matches only at the start. Keys that start with one of `ignore` belong
         to other nodes.
         """
+        if self.device.type == "meta":
+            # Only the shapes are wanted.
+            return module.eval()
         targets = {_renamed(name, rename or {}): shard for name, shard in _shards(module)}
         if self._checkpoint.random:
             for name, shard in targets.items():

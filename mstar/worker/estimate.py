@@ -1,0 +1,102 @@
+"""What each rank will hold, worked out with no device and no weights."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from mstar.config.placement import Instance
+from mstar.deployment import Deployment
+from mstar.errors import ConfigError, StartupError
+from mstar.graph.model import resources_of
+from mstar.graph.nodes import Node, TokenNode
+from mstar.graph.resources import Attention, PagedCache, Resource, StateSlots
+from mstar.layers.attention.backends import check_backend
+from mstar.layers.parallel import ALONE, Group, Parallel, building_for
+from mstar.layers.weights import Weights
+from mstar.worker.memory import page_bytes
+
+
+@dataclass
+class Estimate:
+    """Bytes, by the name of the node or resource."""
+
+    weights: dict[str, int] = field(default_factory=dict)
+    samplers: dict[str, int] = field(default_factory=dict)
+    states: dict[str, int] = field(default_factory=dict)
+    # Per token, for the caches that take what is left.
+    unsized: dict[str, int] = field(default_factory=dict)
+    host: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(sum(part.values()) for part in (self.weights, self.samplers, self.states))
+
+
+def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.dtype) -> Estimate:
+    """Raises what loading this rank would, where the cause lies in the config."""
+    estimate, requests = Estimate(), deployment.config.max_concurrent_requests
+    resources: dict[Resource, Group] = {}
+    for name, instance in deployment.placement.hosted[rank].items():
+        node, parallel = deployment.model.nodes[name], unconnected(instance, rank)
+        estimate.weights[name] = tensor_bytes(_build_empty(deployment, node, parallel, dtype))
+        resources |= dict.fromkeys(resources_of(node), parallel.whole)
+        if isinstance(node, TokenNode):
+            estimate.samplers[name] = (requests + 1) * node.vocab_size * torch.int16.itemsize
+    # Each pool has one page more than it hands out, for padding.
+    for resource, group in resources.items():
+        name = resource.name
+        if isinstance(resource, StateSlots):
+            count = (deployment.slots[name].max_num_slots or requests) + 1
+            estimate.states[name] = count * math.prod(resource.shape) * torch.float32.itemsize
+        elif isinstance(resource, PagedCache):
+            settings = deployment.caches[name]
+            page = page_bytes(resource, settings.page_size, dtype.itemsize, group)
+            if settings.max_num_pages:
+                estimate.states[name] = (settings.max_num_pages + 1) * page
+            else:
+                estimate.unsized[name] = page // settings.page_size
+            if settings.cpu_offload_pages:
+                estimate.host[name] = (settings.cpu_offload_pages + 1) * page
+        elif isinstance(resource, Attention):
+            check_backend(resource, deployment.attention[name], on_gpu, dtype, group)
+    return estimate
+
+
+def unconnected(instance: Instance, rank: int) -> Parallel:
+    """A rank's places in its groups, as `lockstep.join` gives them: enough to build modules."""
+    index = instance.ranks.index(rank)
+    return Parallel(
+        tensor=Group(index // instance.sp_size, instance.tp_size),
+        sequence=Group(index % instance.sp_size, instance.sp_size),
+        whole=Group(index, len(instance.ranks)),
+    )
+
+
+def tensor_bytes(module: object) -> int:
+    """Of parameters, buffers and plain attributes. Tensors that share memory count once."""
+    storages = {}
+    for part in module.modules() if isinstance(module, nn.Module) else [module]:
+        held = list(getattr(part, "__dict__", {}).values())
+        if isinstance(part, nn.Module):
+            held += [*part.parameters(recurse=False), *part.buffers(recurse=False)]
+        for storage in (value.untyped_storage() for value in held if isinstance(value, Tensor)):
+            storages[id(storage)] = storage
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _build_empty(
+    deployment: Deployment, node: Node, parallel: Parallel, dtype: torch.dtype
+) -> object:
+    weights = Weights(deployment.model.checkpoint, torch.device("meta"), dtype)
+    experts = deployment.placement.experts[node.name]
+    try:
+        with weights.as_default(), building_for(replace(parallel, experts=experts)):
+            return node.build(weights)
+    except StartupError as error:
+        if parallel.tensor.size == 1:
+            raise
+        # If it cannot be built whole either, the split is not to blame.
+        _build_empty(deployment, node, ALONE, dtype)
+        raise ConfigError(f"node {node.name!r}: {error}; choose another tp_size") from None
