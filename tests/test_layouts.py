@@ -1,12 +1,14 @@
 """The same seeded requests give the same tokens in every layout."""
 
 import asyncio
+import logging
 import random
 
 import pytest
 
 from mstar.protocol import Media
 from tests.support.engines import engine_for, reply_to, wait_until_idle
+from tests.support.namespace import is_isolated, run_isolated
 from tests.support.samples import circle, encoded, recording, tone
 
 PAGE = 16
@@ -85,10 +87,21 @@ def colocated():
     return tokens_of
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-async def test_every_layout_gives_the_colocated_tokens(colocated, layout):
+@pytest.mark.parametrize(
+    ("layout", "protocol"), [(name, "SHM") for name in LAYOUTS] + [(name, "TCP") for name in SPLIT]
+)
+async def test_every_layout_gives_the_colocated_tokens(
+    request, colocated, caplog, capfd, layout, protocol
+):
+    if protocol == "TCP" and not is_isolated():
+        run_isolated(request.node.nodeid)
+        return
+    caplog.set_level(logging.INFO, "mstar")
     model, groups = LAYOUTS[layout]
-    assert await tokens_in(model, groups) == await colocated(model)
+    assert await tokens_in(model, groups, protocol=protocol) == await colocated(model)
+    # These tiles fit in a message. tests/transport sends larger ones over Mooncake.
+    if protocol == "TCP" and layout != "encoder split":
+        assert "reading from worker 0 over TCP" in capfd.readouterr().err
 
 
 @pytest.mark.gpu

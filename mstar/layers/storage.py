@@ -25,7 +25,7 @@ class Storage:
         return self.tensor.index_select(self._page_dim, self._index(pages))
 
     def scatter(self, pages: list[int], data: Tensor) -> None:
-        self.tensor.index_copy_(self._page_dim, self._index(pages), data.to(self.tensor.dtype))
+        self.tensor.index_copy_(self._page_dim, self._index(pages), data.to(self.tensor))
 
     def reserve_host_pages(self, count: int) -> None:
         """Page first, so that each page crosses to the device in one copy."""

@@ -1,6 +1,7 @@
 """Plans the work on whole sequences: forks, moves, reloads and frees."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,7 +17,8 @@ from mstar.worker.state import Reload, RequestState, SequenceTask
 class Chores:
     """A chore runs before any later step, so its task can finish as soon as it is planned."""
 
-    def __init__(self, dataflow: Dataflow, paging: Paging) -> None:
+    def __init__(self, dataflow: Dataflow, paging: Paging, set_aside: Callable[[Any], Any]) -> None:
+        self._set_aside = set_aside
         self._dataflow = dataflow
         self._paging = paging
         self._moving_out: deque[tuple[RequestState, int, dict[str, Any]]] = deque()
@@ -69,6 +71,8 @@ class Chores:
                     self._dataflow.fail(task.request.id, 400, reason)
                     return False
                 if not self._paging.grow(task, table, moved["length"]):
+                    # Any number of arrivals may wait here, so they must not fill the device.
+                    moved["data"] = self._set_aside(moved["data"])
                     return False
                 table.length, table.position = moved["length"], moved["position"]
                 table.history = msgspec.convert(moved["history"], History | None)

@@ -1,5 +1,7 @@
 """The worker's one thread."""
 
+from torch import Tensor
+
 from mstar.transport import messages as wire
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
@@ -17,7 +19,9 @@ class Worker:
         self._pools = loaded.pools
         self._team = loaded.team
         self._dataflow = Dataflow(rank, loaded.pools, mailbox.post)
-        self._scheduler = Scheduler(self._dataflow, loaded.limits, loaded.max_batch_tokens)
+        self._scheduler = Scheduler(
+            self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
+        )
         self._releases: list[wire.Release] = []
 
     def serve(self) -> None:

@@ -20,6 +20,7 @@ from mstar.worker.bridge import Bridge
 from mstar.worker.cuda_ipc import CudaIpc
 from mstar.worker.loading import load_rank
 from mstar.worker.loop import Worker
+from mstar.worker.memory import choose_device
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +45,14 @@ def run(spec_path: Path) -> None:
             mooncake = Mooncake(spec.transport, deployment.placement.ranks.index(spec.rank))
             codec.use_mooncake(mooncake)
             tell(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
+        device, _ = choose_device(spec.config, spec.rank)
+        if spec.transport and spec.transport.protocol == "SHM" and device.type == "cuda":
+            # Before loading, so that the caches are sized around its arena.
+            torch.cuda.set_device(device)
+            codec.use_device(CudaIpc(device, spec.config.device_of))
         loaded = load_rank(
             deployment, spec.rank, Path(spec.socket_folder), lambda text: tell(wire.Progress(text))
         )
-        if spec.transport and spec.transport.protocol == "SHM" and loaded.device.type == "cuda":
-            codec.use_device(CudaIpc(loaded.device, spec.config.device_of))
     except Exception as error:
         expected = isinstance(error, StartupError)
         if not expected:

@@ -2,8 +2,9 @@
 
 import time
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from mstar.errors import RequestError
 from mstar.worker import calls
@@ -47,17 +48,24 @@ class _Lane:
 
 
 class Scheduler:
-    """`plan` may run one step ahead of `complete`. Both go in the same order."""
+    """`plan` may run one step ahead of `complete`. Both go in the same order.
+
+    `set_aside` moves a value off the device.
+    """
 
     def __init__(
-        self, dataflow: Dataflow, limits: Mapping[str, NodeLimits], max_batch_tokens: int
+        self,
+        dataflow: Dataflow,
+        limits: Mapping[str, NodeLimits],
+        max_batch_tokens: int,
+        set_aside: Callable[[Any], Any] = lambda data: data,
     ) -> None:
         self._dataflow = dataflow
         self._limits = limits
         self._max_batch_tokens = max_batch_tokens
         self._paging = Paging()
         self.counters = self._paging.counters
-        self._chores = Chores(dataflow, self._paging)
+        self._chores = Chores(dataflow, self._paging, set_aside)
         self._lanes: dict[Hashable, _Lane] = {}
         self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
         self._in_flight: deque[list[tuple[CallTask, Row]]] = deque()

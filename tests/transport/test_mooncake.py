@@ -26,10 +26,6 @@ from tests.support.samples import circle, encoded
 
 SEEDED = {"temperature": 1.0, "seed": 5, "max_output_tokens": 12, "ignore_eos": True}
 PREFILL_APART = ["LLM:prefill", "LLM:decode"]
-TP2_FEEDING_TP1 = [
-    {"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2, "graph_walks": ["prefill"]},
-    {"node_names": ["LLM"], "ranks": [2], "graph_walks": ["decode"]},
-]
 
 
 async def tokens_from(engine, requests):
@@ -57,17 +53,6 @@ async def test_an_encoder_apart_gives_the_colocated_tokens(tmp_path, caplog, cap
     split = engine_for("smolvlm", weights, ["LLM", "vit_encoder"], protocol="TCP")
     assert await tokens_from(split, requests) == expected
     assert "worker 0: reading from worker 1 over TCP" in capfd.readouterr().err
-
-
-@isolated
-async def test_a_moved_cache_gives_the_colocated_tokens(caplog, capfd):
-    caplog.set_level(logging.INFO, "mstar")
-    requests = [([], [7 + i % 90 for i in range(length)]) for length in (1, 127, 128, 129, 700)]
-    expected = await tokens_from(engine_for("llama", "tiny"), requests)
-    for decoder, layout in ((1, {"layout": PREFILL_APART}), (2, {"node_groups": TP2_FEEDING_TP1})):
-        split = engine_for("llama", "tiny", protocol="TCP", **layout)
-        assert await tokens_from(split, requests) == expected
-        assert f"worker {decoder}: reading from worker 0 over TCP" in capfd.readouterr().err
 
 
 @isolated

@@ -50,8 +50,14 @@ async def unconstrained(tiny_llama):
             {"offloads", "recomputes"},
             marks=pytest.mark.gpu,
         ),
+        pytest.param(
+            {"device": "cuda", "dtype": "float32", "layout": ["LLM:prefill", "LLM:decode"]},
+            {},
+            {"recomputes"},
+            marks=pytest.mark.gpu,
+        ),
     ],
-    ids=["no host pool", "host pool", "split", "tp with a small host pool", "gpu"],
+    ids=["no host pool", "host pool", "split", "tp with a small host pool", "gpu", "gpu split"],
 )
 async def test_32_requests_in_a_pool_that_holds_4(tiny_llama, unconstrained, layout, cache, relief):
     resources = {"kv_cache": {"max_num_pages": 16} | cache}
