@@ -20,10 +20,11 @@ from mstar.checkpoints import resolve_weights
 from mstar.conductor.conductor import Conductor
 from mstar.conductor.reply import Reply
 from mstar.conductor.run import Run
+from mstar.conductor.warmups import load_warmup
 from mstar.config.schema import EngineConfig, load_config, parse_config
 from mstar.config.strict import convert, describe_unknown
 from mstar.deployment import Deployment
-from mstar.errors import Aborted, BadRequest, RequestError
+from mstar.errors import Aborted, BadRequest, RequestError, StartupError
 from mstar.graph import Model, Options, Prompt, TextOptions
 from mstar.media.allowance import ALLOWANCE, Allowance
 from mstar.protocol import Chunk, GenerateRequest, Media
@@ -106,6 +107,7 @@ class Engine:
             await asyncio.to_thread(self.model.warm_up)
             await conductor.wait_until_ready()
             self._conductor = conductor
+            await self._warm_up()
         except BaseException:
             await self.close()
             raise
@@ -135,10 +137,14 @@ class Engine:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Chunk]:
         """Stream the reply. Raises `RequestError`. Closing the generator aborts the request."""
-        call = await self._begin(request, live=False)
+        call = await self.submit(request)
         async with contextlib.aclosing(call.chunks()) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def submit(self, request: GenerateRequest) -> "LiveCall":
+        """Like `generate`, but return once the request has its place in the queue."""
+        return await self._begin(request, live=False)
 
     async def open_call(self, request: GenerateRequest) -> "LiveCall":
         """Start a request that its client goes on feeding."""
@@ -162,9 +168,24 @@ class Engine:
             raise RequestError("the engine has not started", 503)
         return self._conductor
 
+    async def _warm_up(self) -> None:
+        accepted = self.model.input_modalities
+        for number, entry in enumerate(self.config.warmup_requests):
+            log.info("Running warmup_requests[%d]", number)
+            try:
+                request = await asyncio.to_thread(load_warmup, entry, accepted, self._cache_dir)
+                async for _ in self.generate(request):
+                    pass
+            except Exception as error:
+                if reason := self.health():
+                    raise StartupError(reason) from error
+                log.warning("warmup_requests[%d] was skipped: %s", number, error)
+
     async def _begin(self, request: GenerateRequest, live: bool) -> "LiveCall":
         if reason := self.health():
             raise RequestError(reason, 503)
+        if len(self._open) >= self.config.max_concurrent_requests + self.config.max_queued_requests:
+            raise RequestError("the queue is full (max_queued_requests); retry later", 503)
         deadline = time.monotonic() + self._timeout
         modalities = self._check_modalities(request)
         options = convert(request.options, self.model.options_type, BadRequest)

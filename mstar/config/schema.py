@@ -63,6 +63,7 @@ class EngineConfig(Struct, kw_only=True):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_seq_len: Positive | None = None
     max_concurrent_requests: Positive = 512
+    max_queued_requests: Index = 4096
     max_batch_tokens: Positive | None = None
     cuda_graphs: bool = True
     gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
@@ -76,6 +77,9 @@ class EngineConfig(Struct, kw_only=True):
     node_groups: list[NodeGroup] = field(default_factory=list)
     rank_devices: dict[Index, Index] = field(default_factory=dict)
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    ws_per_message_deflate: bool = True
+    # Checked one by one as they run, since a bad one is only skipped.
+    warmup_requests: list[Any] = field(default_factory=list)
     model_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def device_of(self, rank: int) -> int:

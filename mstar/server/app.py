@@ -5,12 +5,13 @@ import time
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from mstar import __version__
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
-from mstar.server import generate, openai_routes
+from mstar.server import generate, openai_routes, websocket
 from mstar.server.guards import LimitBody, RequireKey
 from mstar.server.responses import error_response
 
@@ -24,12 +25,17 @@ def create_app(
     app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
     app.add_api_route("/health", _health)
     app.include_router(generate.router)
+    app.include_router(websocket.router)
     app.include_router(openai_routes.router)
     for failure in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _refuse)
     app.add_middleware(LimitBody, max_bytes=int(max_body_mb * 2**20))
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
+    # Outermost, since browsers send preflights without the key.
+    app.add_middleware(
+        CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
+    )
     return app
 
 

@@ -21,6 +21,15 @@ def parse_json(data: bytes | str, what: str) -> Any:
         raise BadRequest(f"{what} is not valid JSON: {error}") from None
 
 
+def parse_options(model_kwargs: str | dict[str, Any]) -> dict[str, Any]:
+    options = (
+        parse_json(model_kwargs, "model_kwargs") if isinstance(model_kwargs, str) else model_kwargs
+    )
+    if not isinstance(options, dict):
+        raise BadRequest("model_kwargs must be a JSON object")
+    return {name: value for name, value in options.items() if value is not None}
+
+
 async def read_json(request: Request) -> Any:
     return parse_json(await request.body(), "the body")
 

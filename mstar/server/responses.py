@@ -19,7 +19,8 @@ def openai_error(error: RequestError) -> dict[str, Any]:
 
 def error_response(path: str, error: RequestError) -> Response:
     body = openai_error(error) if path.startswith("/v1/") else {"detail": str(error)}
-    return Response(encode(body), error.status, media_type="application/json")
+    headers = {"retry-after": "1"} if error.status == 503 else {}
+    return Response(encode(body), error.status, headers, media_type="application/json")
 
 
 class _Watched(Response):

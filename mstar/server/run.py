@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
+from mstar.engine import Engine
 from mstar.errors import StartupError
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind, listen
 from mstar.server.app import create_app
@@ -20,6 +21,21 @@ _LAST_WORDS_SECONDS = 2
 
 
 class Server(uvicorn.Server):
+    def __init__(
+        self, engine: Engine, name: str, api_key: str = "", max_body_mb: float = 128
+    ) -> None:
+        config = uvicorn.Config(
+            create_app(engine, name, api_key=api_key, max_body_mb=max_body_mb),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+            ws_max_size=int(max_body_mb * 2**20),
+            ws_per_message_deflate=engine.config.ws_per_message_deflate,
+        )
+        super().__init__(config)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are ours to handle: uvicorn would raise them again, and lose the exit status."""
@@ -34,17 +50,8 @@ async def serve(
         log.warning("No API key is set: anyone who can reach %s:%d can use the model.", host, port)
     with bind(host, port) as listener:
         async with launch.engine() as engine:
-            app = create_app(engine, launch.name, api_key=api_key, max_body_mb=max_body_mb)
-            config = uvicorn.Config(
-                app,
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                timeout_keep_alive=75,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
-            )
-            server = Server(config)
-            listen(listener, config.backlog)
+            server = Server(engine, launch.name, api_key, max_body_mb)
+            listen(listener, server.config.backlog)
             serving = asyncio.create_task(server.serve([listener]))
             # Later collections then skip the long-lived objects, and so cannot stall streams.
             gc.collect()

@@ -208,3 +208,15 @@ async def test_raw_utf8_in_a_form_is_read_as_utf8(http):
         return json.loads(lines[-1])["metadata"]["usage"]["prompt_tokens"]
 
     assert await prompt_tokens("é") == await prompt_tokens("%C3%A9") == await prompt_tokens("ab")
+
+
+async def test_a_browsers_preflight_needs_no_key(http):
+    asking = {
+        "origin": "http://page.test",
+        "access-control-request-method": "POST",
+        "authorization": "",
+    }
+    response = await http.options(
+        CHAT, headers=asking | {"access-control-request-headers": "authorization"}
+    )
+    assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "*")

@@ -4,18 +4,14 @@ import asyncio
 import contextlib
 
 import httpx
-import uvicorn
 
 from mstar.launch import bind
-from mstar.server.app import create_app
 from mstar.server.run import Server
 
 
 @contextlib.asynccontextmanager
 async def client_of(engine, **options):
-    server = Server(
-        uvicorn.Config(create_app(engine, "test", **options), lifespan="off", log_config=None)
-    )
+    server = Server(engine, "test", **options)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

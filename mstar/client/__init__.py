@@ -1,0 +1,22 @@
+"""The Python SDK. It imports no torch."""
+
+from mstar.client.clients import AsyncMStarClient, MStarClient
+from mstar.client.results import (
+    AudioBuffer,
+    AudioChunk,
+    GenerateResult,
+    ImageChunk,
+    TensorChunk,
+    TextChunk,
+)
+
+__all__ = [
+    "AsyncMStarClient",
+    "AudioBuffer",
+    "AudioChunk",
+    "GenerateResult",
+    "ImageChunk",
+    "MStarClient",
+    "TensorChunk",
+    "TextChunk",
+]

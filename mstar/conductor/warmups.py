@@ -1,0 +1,55 @@
+"""Turns the config's `warmup_requests` into requests."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from mstar.config.strict import convert
+from mstar.errors import ConfigError
+from mstar.media.detect import detect_modality
+from mstar.protocol import GenerateRequest, Media, Message
+
+_HUB = "hf://"
+
+
+class _File(Struct):
+    path: str
+    modality: str | None = None
+
+
+class _Warmup(Struct):
+    text: str = ""
+    repeat: Annotated[int, Meta(ge=1, le=1_000_000)] = 1
+    files: list[str | _File] = field(default_factory=list)
+    output_modalities: str | list[str] | None = None
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+def load_warmup(entry: Any, accepted: tuple[str, ...], cache_dir: Path | None) -> GenerateRequest:
+    warmup = convert(entry, _Warmup, ConfigError)
+    parts: list[str | Media] = []
+    for given in warmup.files:
+        file = _File(given) if isinstance(given, str) else given
+        data = _locate(file.path, cache_dir).read_bytes()
+        parts.append(
+            Media(file.modality or detect_modality(file.path, data, accepted), data, file.path)
+        )
+    outputs = warmup.output_modalities
+    return GenerateRequest(
+        messages=[Message("user", [*parts, warmup.text * warmup.repeat])],
+        output_modalities=outputs.replace(" ", "").split(",")
+        if isinstance(outputs, str)
+        else outputs,
+        # A repeat must run in full, or it would warm nothing.
+        options={"prefix_cache": False} | warmup.model_kwargs,
+    )
+
+
+def _locate(path: str, cache_dir: Path | None) -> Path:
+    if not path.startswith(_HUB):
+        return Path(path).expanduser()
+    from huggingface_hub import hf_hub_download
+
+    owner, name, file = path.removeprefix(_HUB).split("/", 2)
+    return Path(hf_hub_download(f"{owner}/{name}", file, cache_dir=cache_dir))
