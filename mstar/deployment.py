@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from mstar.config.placement import NodeTraits, Placement
+from mstar.config.placement import Instance, NodeTraits, Placement
 from mstar.config.schema import AttentionSettings, CacheSettings, EngineConfig, SlotSettings
 from mstar.config.strict import convert, convert_settings, describe_unknown
 from mstar.config.tuning import with_environment
@@ -42,6 +42,12 @@ class Deployment:
                     limits.max_segments_per_request,
                     limits.max_tokens_per_request,
                 )
+
+    def caches_prefixes(self, node: str, instance: Instance) -> bool:
+        resources = resources_of(self.model.nodes[node])
+        caches = [self.caches[r.name] for r in resources if isinstance(r, PagedCache)]
+        # A sequence that attends to a second cache depends on more than its tokens.
+        return len(caches) == 1 and caches[0].keeps_prefixes(len(instance.ranks))
 
     def max_length(self, cache: PagedCache) -> int:
         """The model's own limit, lowered by the config. A context keeps the size it needs."""

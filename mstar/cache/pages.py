@@ -123,17 +123,23 @@ class SlotPool(PagePool):
 class PageTable:
     """One sequence: its pages, its committed length and its next position."""
 
-    __slots__ = ("length", "pages", "pool", "position")
+    __slots__ = ("length", "pages", "pool", "position", "reserved")
 
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.pages = array("i")
         self.length = 0
         self.position = 0
+        # Room for this many tokens is kept between calls.
+        self.reserved = 0
 
     @property
     def room(self) -> int:
         return len(self.pages) * self.pool.page_size
+
+    @property
+    def filled_pages(self) -> list[int]:
+        return self.pages[: self.pool.pages_for(self.length)].tolist()
 
     def covering(self, length: int) -> bytes:
         """The pages that hold the first `length` tokens, as packed int32."""
@@ -147,10 +153,10 @@ class PageTable:
 
     def trim(self) -> None:
         """Return the pages past the committed length."""
-        kept = self.pool.pages_for(self.length)
+        kept = self.pool.pages_for(max(self.length, self.reserved))
         self.pool.give_back(self.pages[kept:])
         del self.pages[kept:]
 
     def clear(self) -> None:
-        self.length = self.position = 0
+        self.length = self.position = self.reserved = 0
         self.trim()

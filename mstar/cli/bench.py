@@ -49,8 +49,8 @@ async def run(arguments: argparse.Namespace) -> int:
         raise StartupError("--output-tokens must be at least 2, to time the gap between tokens")
     if not 0 <= arguments.prefix_tokens <= arguments.prompt_tokens:
         raise StartupError("--prefix-tokens must be between 0 and --prompt-tokens")
+    from mstar.bench.measure import measure
     from mstar.bench.report import describe_run, print_rows, save
-    from mstar.bench.session import measure
     from mstar.bench.workload import Workload
 
     workload = Workload(

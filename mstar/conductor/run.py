@@ -55,6 +55,7 @@ class Run:
         self.changed = asyncio.Event()
         self.on_end: list[Callable[[Run], object]] = [on_end]
         self._placement = deployment.placement
+        self._deployment = deployment
         self._router = router
         self._chosen: dict[tuple[Instance, ...], int] = {}
         self._model = model
@@ -129,10 +130,11 @@ class Run:
         """A request stays with the replica that it first gets."""
         replicas = self._placement.replicas[node, walk]
         if replicas not in self._chosen:
-            keyed = isinstance(self._prompt, TextPrompt) and self.request._reuses_prefixes
-            self._chosen[replicas] = self._router.acquire(
-                replicas, getattr(self._prompt, "ids", []) if keyed else []
-            )
+            prompt, tokens = self._prompt, []
+            cached = self._deployment.caches_prefixes(node, replicas[0])
+            if isinstance(prompt, TextPrompt) and cached and self.request._reuses_prefixes:
+                tokens = [hash(prompt.media_key), *prompt.ids]
+            self._chosen[replicas] = self._router.acquire(replicas, tokens)
         return self._chosen[replicas]
 
     def is_placed(self, node: str) -> bool:

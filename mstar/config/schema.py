@@ -95,6 +95,9 @@ class CacheSettings(Struct):
     prefix_cache_salt: str = ""
     prefix_cache_tp: bool = False
 
+    def keeps_prefixes(self, ranks: int) -> bool:
+        return self.prefix_cache and (ranks == 1 or self.prefix_cache_tp)
+
 
 class SlotSettings(Struct):
     max_num_slots: Positive | None = None

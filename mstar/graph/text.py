@@ -21,6 +21,8 @@ class TextPrompt(Prompt):
     ids: list[int]
     sampling: Sampling
     max_tokens: int
+    # Tells prompts with equal tokens and different media apart, when a replica is chosen.
+    media_key: bytes = b""
 
 
 class _GenerationConfig(Struct):

@@ -74,11 +74,18 @@ class KVStorage(Storage):
         self.flat = [(k.flatten(0, 1), v.flatten(0, 1)) for k, v in self.paged]
 
     def gather(self, pages: list[int]) -> Tensor:
-        own = super().gather(pages)
         if self._group.size == 1:
-            return own
+            try:
+                return super().gather(pages)
+            except torch.OutOfMemoryError:
+                index = self._index(pages)
+                return torch.stack([layer.index_select(1, index).cpu() for layer in self.tensor])
+        own = super().gather(pages)
         copies = max(1, self._group.size // self.cache.kv_heads)
         return self._group.gather(own, dim=-2)[..., ::copies, :].contiguous()
 
     def scatter(self, pages: list[int], data: Tensor) -> None:
-        super().scatter(pages, data[..., self._heads.start : self._heads.stop, :])
+        # A layer at a time, so that data which waited on the host needs little room to come back.
+        index, own = self._index(pages), data[..., self._heads.start : self._heads.stop, :]
+        for layer, arrived in zip(self.tensor, own, strict=True):
+            layer.index_copy_(1, index, arrived.to(layer))

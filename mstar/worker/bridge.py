@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mstar.transport.arena import TransferError
 from mstar.transport.codec import BFloat16, HostArray
 
 
@@ -36,8 +37,11 @@ class Bridge:
             tensor = torch.from_numpy(array)
         if self._stream is None:
             return tensor
-        with self._own_stream():
-            tensor = tensor.to(self._device)
+        try:
+            with self._own_stream():
+                tensor = tensor.to(self._device)
+        except torch.OutOfMemoryError:
+            raise TransferError("the GPU has no room for it") from None
         tensor.record_stream(torch.cuda.current_stream())
         return tensor
 

@@ -51,12 +51,12 @@ class Chores:
                     copies = self._paging.take(task, table.pool, 1) or []
                     if not copies:
                         return False
-                    chores.append(CopyPage(resource, table.pages[-1], copies[0]))
+                    chores.append(CopyPage(resource, table.filled_pages[-1], copies[0]))
                 fork.inherit(table)
                 fork.pages.extend(copies)
                 fork.history = table.history and table.history.copy()
             case wire.MoveOut(_, resource, value):
-                chores.append(GatherPages(resource, list(table.pages)))
+                chores.append(GatherPages(resource, table.filled_pages))
                 header = {
                     "length": table.length,
                     "position": table.position,
@@ -70,13 +70,18 @@ class Chores:
                     reason = f"{moved['length']} tokens do not fit in {resource!r}"
                     self._dataflow.fail(task.request.id, 400, reason)
                     return False
-                if not self._paging.grow(task, table, moved["length"]):
+                length = moved["length"]
+                if not (
+                    self._paging.grow(task, table, length)
+                    if moved["history"]
+                    else self._paging.enter(task, table, length, length)
+                ):
                     # Any number of arrivals may wait here, so they must not fill the device.
                     moved["data"] = self._set_aside(moved["data"])
                     return False
                 table.length, table.position = moved["length"], moved["position"]
                 table.history = msgspec.convert(moved["history"], History | None)
-                chores.append(ScatterPages(resource, list(table.pages), moved["data"]))
+                chores.append(ScatterPages(resource, table.filled_pages, moved["data"]))
             case Reload():
                 if not self._paging.grow(task, table, table.length):
                     return False

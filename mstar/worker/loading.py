@@ -115,7 +115,7 @@ def load_rank(
     return Loaded(
         device,
         f"{name}, {str(dtype).removeprefix('torch.')}",
-        Runner(device, storages, tensor_steps, token_steps),
+        Runner(device, storages, tensor_steps, token_steps, in_lockstep),
         pools,
         limits,
         max_batch_tokens,

@@ -69,7 +69,7 @@ def allocate_state(
         pool = pools[cache.name] = PagePool(
             cache.name, pages, settings.page_size, deployment.max_length(cache)
         )
-        if settings.prefix_cache and (group.size == 1 or settings.prefix_cache_tp):
+        if settings.keeps_prefixes(group.size):
             pool.prefix_salt = settings.prefix_cache_salt
         try:
             storages[cache.name] = KVStorage(cache, pages, settings.page_size, device, dtype, group)

@@ -2,11 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from mstar.cache.pages import PagePool, PageTable
 from mstar.worker.plan import Chore, SwapPages
-from mstar.worker.state import CallTask, RequestState, Task
+from mstar.worker.state import CallTask, RequestState, SequenceState, Task
 
 
 class Paging:
@@ -34,6 +34,20 @@ class Paging:
         pages = self.take(task, table.pool, missing) if missing > 0 else []
         table.pages.extend(pages or ())
         return pages is not None
+
+    def enter(self, task: Task, table: SequenceState, past: int, length: int) -> bool:
+        """`grow`, for a sequence that holds `past` tokens and cannot be recomputed.
+
+        With no host pool it could not be preempted either, so it takes at once all that its queued
+        calls will need.
+        """
+        pool = table.pool
+        if table.pages or pool.host or pool.fixed_size:
+            return self.grow(task, table, length)
+        whole = min(pool.max_length, past + table.queued_tokens())
+        if granted := self.grow(task, table, max(length, whole)):
+            table.reserved = whole
+        return granted
 
     def start_prefill(self, task: CallTask) -> bool:
         """Make room for a keyed prompt, and move the task's cursor past what is cached."""
@@ -77,26 +91,38 @@ class Paging:
     def forget(self, task: Task) -> None:
         self._waiting.pop(task, None)
 
-    def find_deadlock(
+    def in_the_way(
         self, requests: Collection[RequestState]
-    ) -> tuple[RequestState, PagePool, bool] | None:
-        """When waiting requests hold all the pages they wait for: who must leave which pool.
+    ) -> Iterator[tuple[RequestState, PagePool]]:
+        """Requests that hold pages which an older one waits for, youngest first."""
+        oldest: dict[PagePool, int] = {}
+        for task, pool in self._waiting.items():
+            oldest[pool] = min(task.request.id, oldest.get(pool, task.request.id))
+        for request in sorted(requests if oldest else (), key=lambda request: -request.id):
+            for pool, waiter in oldest.items():
+                if waiter < request.id and request.holds(pool):
+                    yield request, pool
 
-        That is the youngest holder in an older request's way. If there is none, the oldest request
-        does not fit even alone, and the last item is False.
+    def find_deadlock(
+        self, requests: Collection[RequestState], halted: Collection[RequestState]
+    ) -> tuple[RequestState, PagePool] | None:
+        """When no holder of a pool can go on: the youngest request involved, and the pool.
+
+        Those in `halted` wait for something else that only the waiting requests can free.
         """
         stuck = {task.request: pool for task, pool in self._waiting.items()}
         holders = {pool: [r for r in requests if r.holds(pool)] for pool in set(stuck.values())}
         while moving := [
-            pool for pool, held in holders.items() if any(r not in stuck for r in held)
+            pool
+            for pool, held in holders.items()
+            if any(r not in stuck and r not in halted for r in held)
         ]:
             holders = {pool: held for pool, held in holders.items() if pool not in moving}
             stuck = {request: pool for request, pool in stuck.items() if pool in holders}
         if not stuck:
             return None
         oldest = min(stuck, key=lambda request: request.id)
-        youngest = max([oldest, *holders[stuck[oldest]]], key=lambda request: request.id)
-        return youngest, stuck[oldest], youngest is not oldest
+        return max([oldest, *holders[stuck[oldest]]], key=lambda request: request.id), stuck[oldest]
 
     def _must_yield(self, request: RequestState, pool: PagePool) -> bool:
         if not self._waiting or request.holds(pool):

@@ -22,15 +22,24 @@ def preempt(
     pool: PagePool,
     token_nodes: Container[str | None],
 ) -> bool:
-    """Offload each of its sequences in `pool`, or else recompute it. False if neither can be done.
+    """Offload each of its sequences in `pool`, or else recompute it.
 
-    No step may be in flight.
+    If that cannot be done for all, it changes nothing and gives False. No step may be in flight.
     """
+
+    def can_recompute(sequence: SequenceState) -> bool:
+        return not sequence.length or bool(
+            sequence.history and sequence.history.node in token_nodes
+        )
+
+    held = [(n, s) for n, s in request.sequences.items() if s.pool is pool and s.pages]
+    must_offload = sum(len(s.filled_pages) for _, s in held if not can_recompute(s))
+    if must_offload > (pool.host.available if pool.host else 0):
+        return False
     for task in request.tasks:
         paging.forget(task)
-    for number, sequence in request.sequences.items():
-        if sequence.pool is not pool or not sequence.pages:
-            continue
+    for number, sequence in sorted(held, key=lambda entry: can_recompute(entry[1])):
+        sequence.reserved = 0
         sequence.trim()
         if not sequence.pages:
             continue
@@ -49,14 +58,12 @@ def preempt(
                     operation=Reload(),
                 )
             )
-        elif (history := sequence.history) and history.node in token_nodes:
+        elif history := sequence.history:
             paging.counters["recomputes"] += 1
             sequence.clear()
             dataflow.put_first(
                 _recomputation(dataflow.new_task_id(), request, number, sequence, history)
             )
-        else:
-            return False
     return True
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -40,9 +40,11 @@ class Runner:
         storages: Mapping[str, Storage],
         tensor_steps: Mapping[str, TensorSteps],
         token_steps: Mapping[str, TokenSteps],
+        in_lockstep: Container[str],
     ) -> None:
         self._on_gpu = device.type == "cuda"
         self._storages = storages
+        self._in_lockstep = in_lockstep
         self._tensor_steps = tensor_steps
         self._token_steps = token_steps
         self._all_steps: list[TensorSteps | TokenSteps] = [
@@ -93,7 +95,7 @@ class Runner:
                 return [self._token_steps[plan.node].launch(rows, plan.causal)]
             return [self._tensor_steps[plan.node].launch(plan.forward, rows, plan.causal)]
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) and torch.distributed.is_initialized():
+            if isinstance(error, torch.OutOfMemoryError) and plan.node in self._in_lockstep:
                 # The other ranks did not fail, and so would not retry in step with us.
                 raise
             if len(rows) == 1:

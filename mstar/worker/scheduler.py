@@ -80,7 +80,7 @@ class Scheduler:
             if batch or plan.chores or plan.forget:
                 self._in_flight.append(batch)
                 return plan
-            if self._in_flight or not self._break_deadlock():
+            if self._in_flight or not self._make_way():
                 return None
 
     def complete(self, result: StepResult) -> None:
@@ -186,20 +186,32 @@ class Scheduler:
             return self._paging.start_prefill(task)
         for table, use in zip(task.sequences, task.call.segments, strict=True):
             length = 1 if table.pool.fixed_size else table.length + use.length
-            if length > table.room and not self._paging.grow(task, table, length):
+            if length > table.room and not (
+                self._paging.grow(task, table, length)
+                if task.history
+                else self._paging.enter(task, table, table.length, length)
+            ):
                 return False
         return True
 
-    def _break_deadlock(self) -> bool:
-        deadlock = self._paging.find_deadlock(self._dataflow.requests.values())
-        if deadlock is None:
-            return False
-        request, pool, helps = deadlock
+    def _make_way(self) -> bool:
+        """With nothing to run: preempt a request, or fail one if that is the only way on."""
+        requests = self._dataflow.requests.values()
         token_nodes = {node for node, limits in self._limits.items() if limits.slots}
-        if not (helps and preempt(self._dataflow, self._paging, request, pool, token_nodes)):
-            advice = "retry later" if helps else "this request alone needs more than it holds"
-            self._dataflow.fail(request.id, 503, f"{pool.name!r} ran out of memory; {advice}")
-        return True
+        for request, pool in self._paging.in_the_way(requests):
+            if preempt(self._dataflow, self._paging, request, pool, token_nodes):
+                return True
+        without_slots = {
+            task.request
+            for lane in self._lanes.values()
+            if not self._free_slots[lane.node]
+            for task in lane.tasks()
+            if task.call.sampling and task.slot < 0
+        }
+        if deadlock := self._paging.find_deadlock(requests, without_slots):
+            request, pool = deadlock
+            self._dataflow.fail(request.id, 503, f"{pool.name!r} ran out of memory; retry later")
+        return deadlock is not None
 
     def _fail(self, task: CallTask, error: Exception) -> None:
         if isinstance(error, RequestError):

@@ -48,6 +48,17 @@ class SequenceState(PageTable):
             for page, key in zip(self.pages, keys, strict=False):
                 self.pool.label(page, key)
 
+    def queued_tokens(self) -> int:
+        """The most that the calls now queued add here. Loops with no limit do not count."""
+        total = 0
+        for task in self.queue:
+            if isinstance(task, CallTask):
+                use, loop = task.call.segments[task.sequences.index(self)], task.call.loop
+                total += use.commit * use.length * ((loop.limit or 0) if loop else 1)
+            elif isinstance(task, SequenceTask) and isinstance(task.operation, wire.MoveOut):
+                break
+        return total
+
     def park(self, host_pages: list[int]) -> None:
         self.pool.give_back(self.pages)
         del self.pages[:]

@@ -8,7 +8,7 @@ import pytest
 from mstar.protocol import Media
 from tests.support.checkpoints import VOCAB, greedy
 from tests.support.engines import DEVICES, engine_for, reply_to, wait_until_idle
-from tests.support.samples import circle, encoded
+from tests.support.samples import circle, encoded, recording, tone
 
 TP2 = {
     "node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}],
@@ -137,3 +137,18 @@ async def test_the_same_text_with_another_picture_shares_nothing_past_the_pictur
         alone = [await ask(colour, **long) for colour in uncached]
         assert await asyncio.gather(*(ask(colour, **long) for colour in uncached)) == alone
         assert (await wait_until_idle(engine)).workers[0].counters["recomputes"]
+
+
+@pytest.mark.parametrize(
+    "layout", [[], ["audio_encoder decoder:prefill", "decoder:decode"]], ids=["colocated", "split"]
+)
+async def test_whisper_finishes_a_crowd_though_it_cannot_be_recomputed(layout):
+    def ask(number):
+        sound = Media("audio", recording(tone(hertz=200 + 50 * (number % 4))))
+        return reply_to(engine, sound, max_output_tokens=60, **SAMPLED)
+
+    resources = {"kv_cache": {"max_num_pages": 8}, "cross_kv_cache": {"max_num_pages": 3 * 94}}
+    async with engine_for("whisper", "tiny", layout, resources=resources) as engine:
+        alone = [await ask(number) for number in range(4)]
+        assert await asyncio.gather(*map(ask, range(12))) == alone * 3
+        await wait_until_idle(engine)

@@ -98,14 +98,14 @@ def program(chance):
     return operations, expected
 
 
-def simulate(seed):
+def simulate(seed, slots=64):
     chance, sent, runner = random.Random(seed), [], TokenRunner()
     pool = PagePool("kv", chance.randrange(16, 40), PAGE, 1000)
     pool.prefix_salt = chance.choice([None, "", ""])
     if host_pages := chance.choice([0, 5, 60]):
         pool.host = PagePool("kv", host_pages, PAGE, 1000)
     dataflow = Dataflow(0, {"kv": pool}, lambda _, message: sent.append(message))
-    scheduler = Scheduler(dataflow, {"LLM": NodeLimits(4, 64, VOCAB)}, chance.randrange(1, 30))
+    scheduler = Scheduler(dataflow, {"LLM": NodeLimits(4, slots, VOCAB)}, chance.randrange(1, 30))
     expected, aborted, running = {}, set(), None
     for _ in range(20_000):
         if len(expected) < 30 and chance.random() < 0.5:
@@ -125,10 +125,12 @@ def simulate(seed):
     else:
         pytest.fail(f"seed {seed} never went idle")
 
-    assert not [message for message in sent if isinstance(message, wire.Failed)], seed
+    failed = {message.request for message in sent if isinstance(message, wire.Failed)}
+    assert slots < 64 or not failed, seed
+    aborted |= failed
     for request in expected.keys() - aborted:
         for stream, tokens in expected[request].items():
-            own = [m for m in sent if (m.request, m.stream) == (request, stream)]
+            own = [m for m in sent if (m.request, getattr(m, "stream", 0)) == (request, stream)]
             assert ([item for m in own for item in m.items], bool(own[-1].end)) == (tokens, True), (
                 seed
             )
@@ -140,3 +142,7 @@ def simulate(seed):
 def test_every_request_is_right_and_every_page_comes_back():
     totals = sum(map(simulate, range(300)), Counter())
     assert min(totals[name] for name in ("offloads", "recomputes", "prefix_hit_tokens")) > 100
+
+
+def test_nothing_hangs_when_sampler_slots_run_out_too():
+    assert sum((simulate(seed, slots=3) for seed in range(100)), Counter())["recomputes"]

@@ -109,15 +109,33 @@ def test_when_all_wait_for_pages_the_youngest_is_recomputed():
     assert (rig.scheduler.counters["recomputes"], rig.pool.used) == (1, 0)
 
 
-def test_a_sequence_that_cannot_be_recomputed_fails_alone():
-    rig = Rig(pages=6)
+def without_history(rig, limit):
     for request in range(2):
-        rig.ask(request, prompt=4, limit=18, then=FREE)
+        rig.ask(request, prompt=4, limit=limit, then=FREE)
         rig.dataflow.requests[request].sequences[1].history = None
     rig.run()
-    [failure] = [message for message in rig.sent if isinstance(message, wire.Failed)]
-    assert (failure.request, failure.status) == (1, 503)
-    assert (rig.tokens(0), rig.pool.used) == (list(range(4, 23)), 0)
+    return [(m.request, m.status) for m in rig.sent if isinstance(m, wire.Failed)]
+
+
+def test_a_sequence_that_cannot_be_preempted_reserves_its_whole_length():
+    rig = Rig(pages=6)
+    assert without_history(rig, limit=18) == []
+    assert (rig.tokens(1), rig.pool.used) == (list(range(4, 23)), 0)
+
+
+def test_one_that_has_no_known_length_either_fails_alone():
+    rig = Rig(pages=6)
+    assert without_history(rig, limit=None) == [(1, 503)]
+    assert (rig.tokens(0), rig.pool.used) == (list(range(4, 25)), 0)
+
+
+def test_an_idle_younger_request_makes_way_for_an_older_one():
+    rig = Rig(pages=6)
+    rig.ask(1, prompt=12, limit=0)
+    rig.run()
+    rig.ask(0, prompt=20, limit=2, then=FREE)
+    rig.run()
+    assert (rig.tokens(0), rig.dataflow.requests[1].sequences[1].length) == ([20, 21, 22], 12)
 
 
 def test_a_loop_ends_when_its_sequence_is_full():

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mstar.layers.expert_ops import NO_EXPERT, HeldExperts, Routes
-from mstar.layers.kernels.fused import _overlaps, _take_turn
+from mstar.layers.kernels.overlap import can_overlap, take_turn
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _route(
     token = tl.program_id(0).to(tl.int64)
     candidates, places = tl.arange(0, EXPERT_BLOCK), tl.arange(0, TOP_BLOCK)
     exists = candidates < EXPERTS
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     scores = tl.load(logits + token * EXPERTS + candidates, exists, other=0.0).to(tl.float32)
     # A padding row may hold NaN or infinities. Finite scores always give distinct, real experts.
     scores = tl.where(tl.abs(scores) < 1e30, scores, 0.0)
@@ -60,7 +60,7 @@ def route(logits: Tensor, top_k: int, renormalise: bool, wanted: Tensor | None =
     experts = logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = logits.new_empty(tokens, top_k, dtype=torch.float32)
     mask = experts if wanted is None else wanted.contiguous().view(torch.int8)
-    overlap = _overlaps(logits.device)
+    overlap = can_overlap(logits.device)
     _route[(tokens,)](
         logits.contiguous(), mask, experts, weights,
         count, triton.next_power_of_2(count), top_k, triton.next_power_of_2(top_k),
@@ -84,7 +84,7 @@ def _queue_pairs(
     expert = tl.program_id(0)
     length = tl.zeros((), tl.int32)
     start = tl.zeros((), tl.int32)
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     while start < tokens * TOP_K:
         pairs = start + tl.arange(0, BLOCK)
         own = tl.load(experts + pairs, pairs < tokens * TOP_K, other=-1) == FIRST + expert
@@ -116,7 +116,7 @@ def _project(
 ) -> None:
     """A tile is up to `ROWS` pairs of one queue. With `GATED`, two products and their SwiGLU."""
     tile, held = tl.program_id(1), tl.arange(0, HELD_BLOCK)
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     all_lengths = tl.load(lengths + held, held < HELD, other=0)
     tiles = (all_lengths + ROWS - 1) // ROWS
     earlier = tl.cumsum(tiles, 0) <= tile
@@ -165,7 +165,7 @@ def _combine(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     for place in tl.static_range(TOP_K):
         pair = token * TOP_K + place
         expert = tl.load(experts + pair) - FIRST
@@ -196,7 +196,7 @@ def _tiling(pairs_per_expert: float) -> _Tiling:
 
 def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
     (tokens, top_k), (count, width, inner) = routes.experts.shape, held.down.shape
-    pairs, overlap = tokens * top_k, _overlaps(x.device)
+    pairs, overlap = tokens * top_k, can_overlap(x.device)
     queues, lengths = routes.experts.new_empty(count, tokens), routes.experts.new_empty(count)
     _queue_pairs[(count,)](
         routes.experts, queues, lengths, tokens, held.first, top_k, 256 if pairs <= 256 else 2048,

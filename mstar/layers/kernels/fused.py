@@ -1,28 +1,13 @@
 """One kernel each for add + norm, SwiGLU, and rotation + cache write. See `mstar.layers.ops`."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mstar.layers.kernels.overlap import can_overlap, take_turn
 from mstar.layers.ops import HeadNorms
 from mstar.layers.rotary import Rotation
-
-
-@functools.cache
-def _overlaps(device: torch.device) -> bool:
-    """Whether a kernel may start up while the one before it ends, as it can from Hopper on."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
-
-
-@triton.jit
-def _take_turn(OVERLAP: tl.constexpr) -> None:
-    """Must come before the first read of another kernel's output, and before any write."""
-    if OVERLAP:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -42,7 +27,7 @@ def _add_rms_norm(
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     row = tl.load(x + at, inside, other=0.0).to(tl.float32)
     if ADD:
         row += tl.load(residual + at, inside, other=0.0).to(tl.float32)
@@ -60,7 +45,7 @@ def add_rms_norm(
     other = x if residual is None else residual.contiguous()
     block = triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
-    overlap = _overlaps(x.device)
+    overlap = can_overlap(x.device)
     _add_rms_norm[(tokens,)](
         x, other, weight, normed, total, eps, width, block, residual is not None, overlap,
         num_warps=warps, launch_pdl=overlap,
@@ -75,7 +60,7 @@ def _swiglu(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     gate = tl.load(both + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(both + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
     tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
@@ -84,7 +69,7 @@ def _swiglu(
 def swiglu(gate_and_up: Tensor) -> Tensor:
     tokens, width, block = gate_and_up.shape[0], gate_and_up.shape[1] // 2, 1024
     out = gate_and_up.new_empty(tokens, width)
-    overlap = _overlaps(out.device)
+    overlap = can_overlap(out.device)
     _swiglu[(tokens, triton.cdiv(width, block))](
         gate_and_up.contiguous(), out, width, block, overlap, launch_pdl=overlap
     )
@@ -174,7 +159,7 @@ def _rotate_and_store(
     """Per token and KV head, one program each for the group of queries, the key and the value."""
     token, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     channels = tl.arange(0, HALF_BLOCK)[None, :]
-    _take_turn(OVERLAP)
+    take_turn(OVERLAP)
     cos = tl.load(cosines + token * HALF + channels, channels < HALF)
     sin = tl.load(sines + token * HALF + channels, channels < HALF)
     cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head) * 2 * HALF
@@ -211,7 +196,7 @@ def rotate_and_store(
     group, half = q.shape[1] // kv_heads, head_dim // 2
     rotated_q = q.new_empty(q.shape)
     q_norm, k_norm, eps = norms or (q, k, 0.0)
-    overlap = _overlaps(q.device)
+    overlap = can_overlap(q.device)
     _rotate_and_store[(tokens, kv_heads, 3)](
         q, k, v, rotated_q, *rotation, q_norm, k_norm, keys, values, slots, eps,
         q.stride(0), k.stride(0), v.stride(0), kv_heads,

@@ -79,10 +79,12 @@ class SmolVLM(TextModel):
             tiles += tiling.tiles
             self.check_segments("vit_attn", [self.config.patches_per_side**2] * len(tiles))
             ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
+        keys = [hashlib.sha256(tile.tobytes()).digest() for tile in tiles]
         return PicturePrompt(
             ids=ids,
             tiles=tiles,
-            tile_keys=[hashlib.sha256(tile.tobytes()).digest() for tile in tiles],
+            tile_keys=keys,
+            media_key=keys[0] if keys else b"",
             prompt_tokens=len(ids),
             sampling=self.sampling(options),
             max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
