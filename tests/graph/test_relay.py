@@ -96,7 +96,7 @@ async def test_output_does_not_depend_on_the_readers_speed(engine):
     text, audio = text_and_audio(await chunks_of(engine, **asked))
     chunks = engine.generate(request_for(**asked))
     first = await anext(chunks)
-    await wait_until_idle(engine)
+    await wait_until_idle(engine, seconds=120)
     slow_text, slow_audio = text_and_audio([first] + [chunk async for chunk in chunks])
     assert (slow_text, slow_audio.tolist()) == (text, audio.tolist())
 

@@ -170,7 +170,7 @@ def _combine(
         pair = token * TOP_K + place
         expert = tl.load(experts + pair) - FIRST
         # No kernel wrote the rows of the other pairs.
-        written = (columns < WIDTH) & (expert >= 0) & (expert < HELD)
+        written = columns < tl.where((expert >= 0) & (expert < HELD), WIDTH, 0)
         row = tl.load(outputs + pair * WIDTH + columns, written, other=0.0)
         total += row.to(tl.float32) * tl.load(weights + pair)
     tl.store(combined + token * WIDTH + columns, total, columns < WIDTH)
