@@ -33,7 +33,7 @@ setup-mooncake: .venv/mooncake.done
 test: setup lint
 	$(BIN)/pytest
 
-quick: .venv/dev.done setup-mooncake lint
+quick: .venv/dev.done lint
 	$(BIN)/pytest -m "not slow"
 
 lint: .venv/dev.done

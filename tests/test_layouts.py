@@ -11,6 +11,8 @@ from tests.support.engines import engine_for, reply_to, wait_until_idle
 from tests.support.namespace import is_isolated, run_isolated
 from tests.support.samples import circle, encoded, recording, tone
 
+pytestmark = pytest.mark.slow
+
 PAGE = 16
 OPTIONS = {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2, "ignore_eos": True}
 # The last is long enough that its move does not fit in a message.

@@ -8,6 +8,8 @@ from mstar.bench.floor import Floor
 from tests.support.checkpoints import SMOLLM
 from tests.support.servers import MSTAR, serving
 
+pytestmark = pytest.mark.slow
+
 
 def bench(weights, output, *flags):
     with serving(weights) as server:
@@ -39,7 +41,6 @@ def test_a_result_file_has_a_row_per_concurrency(tiny_llama, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_batching_on_a_cpu_triples_the_speed_of_transformers(tmp_path):
     lengths = ("--prompt-tokens", "32", "--output-tokens", "48")
     flags = ("--concurrency", "8", *lengths, "--baseline", "sequential")

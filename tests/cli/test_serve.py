@@ -15,6 +15,8 @@ from mstar.launch import resolve_launch
 from tests.conftest import ROOT
 from tests.support.servers import MSTAR, free_port, is_gone, running, serving, wait_for
 
+pytestmark = pytest.mark.slow
+
 TINY = ("llama", "--weights", "tiny")
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "stream": True}
 MSTAR_SERVE = [str(Path(sys.executable).with_name("mstar-serve"))]
@@ -96,7 +98,6 @@ def test_workers_and_their_files_go_when_the_server_is_killed(moment):
         assert not folder.exists()
 
 
-@pytest.mark.slow
 def test_the_readmes_first_request_answers_within_ten_seconds():
     request = re.search(r"```bash\n(curl .*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     with serving("smolvlm") as server:

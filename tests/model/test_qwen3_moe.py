@@ -21,6 +21,8 @@ from tests.model.test_llama import PROMPTS
 from tests.support.checkpoints import greedy, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 
+pytestmark = pytest.mark.slow
+
 TOP_K, SPARSE_LAYERS = 3, 2
 SIZES = {"num_experts": 8, "num_experts_per_tok": TOP_K, "moe_intermediate_size": 96}
 EVERY_KEY = {

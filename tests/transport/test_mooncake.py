@@ -24,6 +24,8 @@ from tests.support.engines import engine_for, reply_to, wait_until_idle
 from tests.support.namespace import isolated
 from tests.support.samples import circle, encoded
 
+pytestmark = pytest.mark.slow
+
 SEEDED = {"temperature": 1.0, "seed": 5, "max_output_tokens": 12, "ignore_eos": True}
 PREFILL_APART = ["LLM:prefill", "LLM:decode"]
 

@@ -33,6 +33,8 @@ CONDUCTOR = """
 import asyncio
 from mstar.conductor.mps import Mps
 
+pytestmark = pytest.mark.slow
+
 async def main():
     print((await Mps(print).start())["CUDA_MPS_PIPE_DIRECTORY"], flush=True)
     await asyncio.Event().wait()

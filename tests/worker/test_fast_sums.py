@@ -15,6 +15,8 @@ from mstar.worker.capture import agree
 from mstar.worker.fast_sums import attach
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

@@ -10,6 +10,8 @@ from tests.support.checkpoints import VOCAB, greedy
 from tests.support.engines import DEVICES, engine_for, reply_to, wait_until_idle
 from tests.support.samples import circle, encoded, recording, tone
 
+pytestmark = pytest.mark.slow
+
 TP2 = {
     "node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}],
     "rank_devices": {1: 0},
