@@ -17,6 +17,8 @@ class History(Struct, array_like=True):
     marks: list[int] = field(default_factory=list)
     embeddings: list[Any] = field(default_factory=list)
     shareable: bool = True
+    # Those worked out so far. Tokens are only ever added, so they stay right.
+    keys: list[bytes] = field(default_factory=list)
 
     def copy(self) -> Self:
         return structs.replace(
@@ -24,6 +26,7 @@ class History(Struct, array_like=True):
             tokens=[*self.tokens],
             places=[*self.places],
             marks=[*self.marks],
+            keys=[*self.keys],
             embeddings=[*self.embeddings],
         )
 
@@ -36,12 +39,15 @@ class History(Struct, array_like=True):
         """A key per full page, which covers all that comes before it too."""
         if salt is None or not self.shareable:
             return []
-        content = array("q", self.tokens)
+        start = len(self.keys) * page_size
+        content = array("q", self.tokens[start:])
         for place, mark in zip(self.places, self.marks, strict=True):
-            content[place] = mark
-        keys = [hashlib.sha256(f"{self.node}/{salt}".encode()).digest()]
-        for end in range(page_size, len(content) + 1, page_size):
-            keys.append(
-                hashlib.sha256(keys[-1] + content[end - page_size : end].tobytes()).digest()
-            )
-        return keys[1:]
+            if place >= start:
+                content[place - start] = mark
+        packed, width = content.tobytes(), page_size * content.itemsize
+        key = (
+            self.keys[-1] if self.keys else hashlib.sha256(f"{self.node}/{salt}".encode()).digest()
+        )
+        for end in range(width, len(packed) + 1, width):
+            self.keys.append(key := hashlib.sha256(key + packed[end - width : end]).digest())
+        return self.keys

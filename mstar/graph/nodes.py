@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
-from mstar.graph.request import Invocation, current_request
+from mstar.graph.request import Invocation, current_request, literal_tokens
 from mstar.graph.resources import Resource
 from mstar.transport.messages import Sampling
 
@@ -181,7 +181,8 @@ class TokenWalk:
         if not tokens or not state:
             raise ValueError("a token walk needs at least one token and a sequence")
         # On a GPU an id outside the embedding table would take the whole worker down.
-        if any(isinstance(t, int) and not 0 <= t < self.node.vocab_size for t in tokens):
+        literals = literal_tokens(tokens)
+        if literals and (min(literals) < 0 or max(literals) >= self.node.vocab_size):
             raise ValueError(f"a token is outside the vocabulary of node {self.node.name!r}")
         if sampling and sampling.mask is not None and sampling.mask not in self.node.masks:
             raise ValueError(f"node {self.node.name!r} has no mask {sampling.mask!r}")

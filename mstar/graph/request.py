@@ -28,6 +28,13 @@ def current_request() -> Request:
         raise RuntimeError("walks can only be called inside Model.run") from None
 
 
+def literal_tokens(tokens: list[Any]) -> list[int]:
+    """Those that are not references. Long prompts have none, and skip the Python loop."""
+    if Ref not in set(map(type, tokens)):
+        return tokens
+    return [token for token in tokens if not isinstance(token, Ref)]
+
+
 @dataclass
 class Invocation:
     """The arguments of one call, loop or map."""
@@ -123,6 +130,9 @@ class Request:
             raise ValueError("a token walk adds tokens to its first sequence only")
         inputs, refs = self._split_inputs(call, rank)
         result = Ref(self, next(self._ids), rank)
+        tokens = literals = literal_tokens(call.tokens)
+        if len(literals) < len(call.tokens):
+            tokens = [-self._route(t, rank) if isinstance(t, Ref) else t for t in call.tokens]
         operation = wire.Call(
             result=result.id,
             node=call.node,
@@ -134,7 +144,7 @@ class Request:
             ],
             inputs=inputs,
             refs=refs,
-            tokens=[-self._route(t, rank) if isinstance(t, Ref) else t for t in call.tokens],
+            tokens=tokens,
             placeholder=call.splice.placeholder if call.splice else None,
             splice_keys=call.splice.keys if call.splice else None,
             sampling=call.sampling,
@@ -142,7 +152,7 @@ class Request:
         )
         if call.tokens:
             prompt = segments[0].sequence.prompt_tokens
-            prompt += [token for token in call.tokens if isinstance(token, int)]
+            prompt += literals
             if call.sampling and call.sampling.repetition_penalty != 1:
                 operation.history = list(prompt)
         if call.repeats:

@@ -83,6 +83,10 @@ class Call(Tagged, kw_only=True):
     emit: int | None = None
     first_index: int = 0
 
+    def token_values(self) -> list[int]:
+        """The ids of the values that stand among `tokens`."""
+        return [-t for t in self.tokens if t < 0] if min(self.tokens, default=0) < 0 else []
+
 
 class Fork(Tagged):
     source: int

@@ -18,8 +18,9 @@ def admit(task: CallTask, vocab_size: int) -> None:
     task.admitted = True
     if task.recomputes:
         return
-    task.tokens = [cells[-token].data if token < 0 else token for token in call.tokens]
-    for token in (cells[-token].data for token in call.tokens if token < 0):
+    awaited = [cells[value].data for value in call.token_values()]
+    task.tokens = [cells[-t].data if t < 0 else t for t in call.tokens] if awaited else call.tokens
+    for token in awaited:
         if not isinstance(token, int) or not 0 <= token < vocab_size:
             raise RequestError(f"node {call.node!r} was given {token!r:.40} as a token")
     task.inputs = call.inputs | {

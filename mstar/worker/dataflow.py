@@ -172,7 +172,7 @@ class Dataflow:
             stream.readers.append(task)
             for items in stream.unread:
                 task.reader.push(items)
-        values = [-token for token in call.tokens if token < 0]
+        values = call.token_values()
         for ids in call.refs.values():
             values += ids if isinstance(ids, list) else [ids]
         self._add(task, values)
