@@ -10,10 +10,14 @@ from mstar.graph import Model
 ENTRY_POINT_GROUP = "mstar.models"
 
 _BUILT_IN = {
+    "kokoro": "mstar.model.kokoro.model:Kokoro",
     "llama": "mstar.model.llama.model:Llama",
+    "orpheus": "mstar.model.orpheus.model:Orpheus",
     "qwen2": "mstar.model.llama.model:Qwen2",
     "qwen3": "mstar.model.llama.model:Qwen3",
+    "qwen3_asr": "mstar.model.qwen3_asr.model:Qwen3ASR",
     "qwen3_moe": "mstar.model.qwen3_moe.model:Qwen3Moe",
+    "qwen3_tts": "mstar.model.qwen3_tts.model:Qwen3TTS",
     "smolvlm": "mstar.model.smolvlm.model:SmolVLM",
     "whisper": "mstar.model.whisper.model:Whisper",
 }

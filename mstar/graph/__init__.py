@@ -8,6 +8,7 @@ from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
 from mstar.graph.options import Options, TextOptions
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlots
+from mstar.graph.speech import Voices, split_sentences
 from mstar.graph.text import TextModel, TextPrompt
 from mstar.graph.tokenizer import Tokenizer, write_toy_tokenizer
 from mstar.protocol import GenerateRequest, Media, Message
@@ -42,8 +43,10 @@ __all__ = [
     "TokenNode",
     "TokenWalk",
     "Tokenizer",
+    "Voices",
     "Walk",
     "Window",
     "Windows",
+    "split_sentences",
     "write_toy_tokenizer",
 ]

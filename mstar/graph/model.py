@@ -13,6 +13,7 @@ from mstar.graph.nodes import Node
 from mstar.graph.options import Options
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, Resource
+from mstar.graph.speech import Voices
 from mstar.graph.tokenizer import Tokenizer
 from mstar.protocol import GenerateRequest, Media
 
@@ -37,12 +38,16 @@ class Model:
     default_weights: ClassVar[str | None] = None
     input_modalities: ClassVar[tuple[str, ...]] = ("text",)
     output_modalities: ClassVar[tuple[str, ...]] = ("text",)
-    # The API surfaces beyond /generate: "chat", "completions", "transcription".
+    # The API surfaces beyond /generate: "chat", "completions", "speech", "transcription",
+    # "translation".
     tasks: ClassVar[tuple[str, ...]] = ()
     client_streams: ClassVar[tuple[str, ...]] = ()
     options_type: ClassVar[type[Options]] = Options
     # The keys that a config's `model_kwargs` may set.
     settings_type: ClassVar[type[Struct]] = NoSettings
+    # For "speech", `declare` sets these, and the options have `voice`.
+    voices: Voices
+    sample_rate: int
 
     def __init__(self, checkpoint: Checkpoint, settings: Any) -> None:
         self.checkpoint = checkpoint

@@ -1,0 +1,30 @@
+import pytest
+
+from mstar.graph import BadRequest, Voices, split_sentences
+
+
+@pytest.mark.parametrize(
+    ("text", "limit", "pieces"),
+    [
+        ("", 50, []),
+        ("One.  Two?\nThree", 50, ["One.", "Two?", "Three"]),
+        (
+            'Dr. J. Smith paid 3.50. "Why?" I ask.',
+            50,
+            ["Dr. J. Smith paid 3.50.", '"Why?"', "I ask."],
+        ),
+        ("你好。再见！", 50, ["你好。", "再见！"]),
+        ("first, then the second part", 16, ["first,", "then the second", "part"]),
+        ("x" * 10, 4, ["xxxx", "xxxx", "xx"]),
+    ],
+)
+def test_text_is_cut_where_a_speaker_would_pause(text, limit, pieces):
+    assert split_sentences(text, limit) == pieces
+
+
+def test_openai_voice_names_map_to_the_models():
+    voices = Voices(["tara", "leo"], "tara", {"onyx": "leo", "nova": "absent"})
+    asked = [None, "leo", "onyx", "nova", "alloy"]
+    assert [voices.resolve(name) for name in asked] == ["tara", "leo", "leo", "tara", "tara"]
+    with pytest.raises(BadRequest, match="tara"):
+        voices.resolve("tarra")
