@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mstar.errors import ConfigError, StartupError
@@ -15,26 +16,34 @@ _INDEX = "model.safetensors.index.json"
 
 
 def resolve_weights(
-    family: type[Model], weights: str | None, scratch: Path, cache_dir: Path | None
+    family: type[Model],
+    weights: str | None,
+    scratch: Path,
+    cache_dir: Path | None,
+    with_weights: bool = True,
 ) -> Checkpoint:
-    """Made-up files go into the new folder `scratch`."""
+    """Made-up files, and links that join repositories, go into the new folder `scratch`."""
     weights = weights or family.default_weights
     if weights is None:
         raise ConfigError(f"{family.__name__} has no default weights; set 'weights'")
     if weights not in ("random", "tiny") and not weights.startswith(RANDOM_PREFIX):
-        return fetch(weights, cache_dir)
+        parts = _fetch_parts(family, weights, cache_dir, with_weights)
+        return parts[""] if len(parts) == 1 else _link(parts, scratch)
     log.warning("The weights are random, so the output is noise.")
     scratch.mkdir()
     checkpoint = Checkpoint(scratch, random=True)
     if weights.startswith(RANDOM_PREFIX):
-        _borrow_configs(fetch(weights.removeprefix(RANDOM_PREFIX), cache_dir, False), checkpoint)
+        parts = _fetch_parts(family, weights.removeprefix(RANDOM_PREFIX), cache_dir, False)
+        _borrow_configs(parts, checkpoint)
     else:
         family.write_configs(checkpoint, tiny=weights == "tiny")
     return checkpoint
 
 
-def fetch(source: str, cache_dir: Path | None, with_weights: bool = True) -> Checkpoint:
-    """`source` is a folder or a Hugging Face id."""
+def fetch(
+    source: str, cache_dir: Path | None, with_weights: bool = True, extra: Sequence[str] = ()
+) -> Checkpoint:
+    """`source` is a folder or a Hugging Face id. `extra` has patterns of further weight files."""
     if (folder := Path(source).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
     if source.startswith((".", "/", "~")) or source.count("/") != 1:
@@ -45,8 +54,33 @@ def fetch(source: str, cache_dir: Path | None, with_weights: bool = True) -> Che
         shards = ["model.safetensors"]
         if checkpoint.has(_INDEX):
             shards = sorted(set(checkpoint.read(_INDEX, dict)["weight_map"].values()))
-        checkpoint = _download(source, _SMALL_FILES + shards, cache_dir)
+        checkpoint = _download(source, [*_SMALL_FILES, *shards, *extra], cache_dir)
     return checkpoint
+
+
+def _fetch_parts(
+    family: type[Model], source: str, cache_dir: Path | None, with_weights: bool
+) -> dict[str, Checkpoint]:
+    """By subfolder: the checkpoint itself under "", and the companions that it lacks."""
+    extra = getattr(family, "extra_files", ())
+    parts = {"": fetch(source, cache_dir, with_weights, extra)}
+    for name, repository in getattr(family, "companions", {}).items():
+        if not parts[""].part(name).folder.is_dir():
+            own = [p.removeprefix(f"{name}/") for p in extra if p.startswith(f"{name}/")]
+            try:
+                parts[name] = fetch(repository, cache_dir, with_weights, own)
+            except StartupError as error:
+                hint = f"a copy of it in the weights' subfolder {name!r} would do"
+                raise StartupError(f"{error}; {hint}") from error.__cause__
+    return parts
+
+
+def _link(parts: Mapping[str, Checkpoint], scratch: Path) -> Checkpoint:
+    scratch.mkdir()
+    targets = {path.name: path for path in parts[""].folder.iterdir()}
+    for name, target in (targets | {n: part.folder for n, part in parts.items() if n}).items():
+        (scratch / name).symlink_to(target.absolute())
+    return Checkpoint(scratch)
 
 
 def _download(repository: str, patterns: list[str], cache_dir: Path | None) -> Checkpoint:
@@ -62,10 +96,13 @@ def _download(repository: str, patterns: list[str], cache_dir: Path | None) -> C
     return Checkpoint(Path(folder))
 
 
-def _borrow_configs(source: Checkpoint, target: Checkpoint) -> None:
-    for pattern in _SMALL_FILES:
-        for path in source.folder.glob(pattern):
-            shutil.copyfile(path, target.folder / path.name)
-    vocab_size = source.read("config.json", dict).get("vocab_size")
+def _borrow_configs(parts: Mapping[str, Checkpoint], target: Checkpoint) -> None:
+    for name, source in parts.items():
+        for pattern in (depth + files for files in _SMALL_FILES for depth in ("", "*/")):
+            for path in source.folder.glob(pattern):
+                copy = target.folder / name / path.relative_to(source.folder)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+    vocab_size = parts[""].read("config.json", dict).get("vocab_size")
     if vocab_size and not target.has("tokenizer.json"):
         write_toy_tokenizer(target, vocab_size, ["<|end|>"])

@@ -19,6 +19,10 @@ class Checkpoint:
     folder: Path
     random: bool = False
 
+    def part(self, name: str) -> "Checkpoint":
+        """A subfolder, or one of the model's `companions`."""
+        return Checkpoint(self.folder / name, self.random)
+
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
@@ -33,4 +37,5 @@ class Checkpoint:
             raise StartupError(f"cannot use {path}: {error}") from None
 
     def write(self, name: str, content: Any) -> None:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_bytes(msgspec.json.encode(content))

@@ -1,21 +1,19 @@
-"""Fills a module from a safetensors checkpoint, or with random values."""
+"""Fills a module from a checkpoint, or with random values."""
 
 import contextlib
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from mstar.errors import StartupError
 from mstar.graph.checkpoint import Checkpoint
 from mstar.layers.shard import Shard
+from mstar.layers.weight_files import find_weight_files, fold_weight_norm, open_tensors
 
 M = TypeVar("M", bound=nn.Module)
-_INDEX = "model.safetensors.index.json"
 
 
 class Weights:
@@ -25,6 +23,10 @@ class Weights:
         self._checkpoint = checkpoint
         self.device = device
         self.dtype = dtype
+
+    def part(self, name: str) -> "Weights":
+        """The weights in a subfolder of the checkpoint, or in one of the model's `companions`."""
+        return Weights(self._checkpoint.part(name), self.device, self.dtype)
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator[None]:
@@ -38,13 +40,18 @@ class Weights:
 
     @torch.no_grad()
     def load(
-        self, module: M, rename: Mapping[str, str] | None = None, ignore: tuple[str, ...] = ()
+        self,
+        module: M,
+        rename: Mapping[str, str] | None = None,
+        ignore: tuple[str, ...] = (),
+        file: str | None = None,
     ) -> M:
         """Fill every parameter, and refuse a checkpoint with weights missing or left over.
 
         `rename` replaces, in order, parts of the module's names to give the checkpoint's; a part
         that starts with "^" matches only at the start. Keys that start with one of `ignore` belong
-        to other nodes.
+        to other nodes. `file` names the weights, if they are not in safetensors files or in
+        pytorch_model.bin. A weight that was saved with weight norm is folded into a plain one.
         """
         if self.device.type == "meta":
             # Only the shapes are wanted.
@@ -55,39 +62,32 @@ class Weights:
                 if shard:
                     _randomise(name, shard)
         else:
-            self._read(targets, ignore)
+            self._read(targets, ignore, file)
         for part in module.modules():
             if after_load := getattr(part, "after_load", None):
                 after_load()
         return module.eval()
 
-    def _read(self, targets: dict[str, Shard | None], ignore: tuple[str, ...]) -> None:
+    def _read(
+        self, targets: dict[str, Shard | None], ignore: tuple[str, ...], file: str | None
+    ) -> None:
         missing, unexpected = set(targets), []
-        for path in self._files():
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        if name in targets:
-                            if shard := targets[name]:
-                                _copy(name, file.get_slice(name), shard)
-                            missing.discard(name)
-                        elif not name.startswith(ignore) and not name.endswith(".inv_freq"):
-                            unexpected.append(name)
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from None
+        paths = [self._checkpoint.folder / file] if file else find_weight_files(self._checkpoint)
+        for path in paths:
+            with open_tensors(path) as tensors:
+                for name in missing - tensors.keys():
+                    fold_weight_norm(tensors, name)
+                for name, tensor in tensors.items():
+                    if name in targets:
+                        if shard := targets[name]:
+                            _copy(name, tensor, shard)
+                        missing.discard(name)
+                    elif not name.startswith(ignore) and not name.endswith(".inv_freq"):
+                        unexpected.append(name)
         for kind, names in (("lacks", sorted(missing)), ("has unexpected", unexpected)):
             if names:
                 listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
                 raise StartupError(f"{self._checkpoint.folder} {kind} weights: {listed}")
-
-    def _files(self) -> list[Path]:
-        folder = self._checkpoint.folder
-        if self._checkpoint.has(_INDEX):
-            shards = self._checkpoint.read(_INDEX, dict)["weight_map"].values()
-            return [folder / name for name in sorted(set(shards))]
-        if files := sorted(folder.glob("*.safetensors")):
-            return files
-        raise StartupError(f"{folder} has no .safetensors file; --weights random needs none")
 
 
 def _shards(root: nn.Module) -> Iterator[tuple[str, Shard | None]]:
@@ -107,10 +107,9 @@ def _renamed(name: str, rename: Mapping[str, str]) -> str:
 
 def _copy(name: str, source: Any, shard: Shard) -> None:
     """Reads only this rank's part."""
-    if tuple(source.get_shape()) != shard.shape:
-        raise StartupError(
-            f"{name} has shape {source.get_shape()}, but the config implies {list(shard.shape)}"
-        )
+    shape = list(source.shape) if isinstance(source, Tensor) else source.get_shape()
+    if tuple(shape) != shard.shape:
+        raise StartupError(f"{name} has shape {shape}, but the config implies {list(shard.shape)}")
     if shard.target.numel():
         shard.target.copy_(source[shard.index or ...])
 

@@ -1,9 +1,12 @@
+from typing import ClassVar
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from mstar.checkpoints import resolve_weights
 from mstar.errors import StartupError
-from mstar.graph import Checkpoint
+from mstar.graph import Checkpoint, Model
 from mstar.layers import FusedLinear, Weights
 
 GOOD = {"m.a.weight": torch.ones(2, 3), "m.b.weight": torch.eye(3), "m.b.bias": torch.ones(3)}
@@ -32,3 +35,89 @@ def test_parts_are_fused_and_other_nodes_weights_ignored(tmp_path):
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, tensors, message):
     with pytest.raises(StartupError, match=message):
         load(tmp_path, tensors)
+
+
+def convolutions():
+    return torch.nn.Sequential(torch.nn.Conv1d(2, 3, 3), torch.nn.ConvTranspose1d(3, 1, 4))
+
+
+def weights_in(folder):
+    return Weights(Checkpoint(folder), torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    "normalise", [torch.nn.utils.weight_norm, torch.nn.utils.parametrizations.weight_norm]
+)
+def test_weight_norm_is_folded(tmp_path, file, normalise):
+    trained, x = convolutions(), torch.randn(1, 2, 9)
+    for layer in trained:
+        for parameter in normalise(layer).parameters():
+            parameter.data.normal_()
+    (tmp_path / "codec").mkdir()
+    save = save_file if file.endswith("safetensors") else torch.save
+    save(trained.state_dict(), tmp_path / "codec" / file)
+    loaded = weights_in(tmp_path).part("codec").load(convolutions())
+    torch.testing.assert_close(loaded(x), trained(x))
+
+
+@pytest.mark.parametrize("is_archive", [True, False])
+def test_a_named_file_may_nest_its_state_dicts(tmp_path, is_archive):
+    trained = convolutions()
+    saved = {"0": torch.nn.DataParallel(trained[0]).state_dict(), "1": trained[1].state_dict()}
+    torch.save(saved, tmp_path / "net.pth", _use_new_zipfile_serialization=is_archive)
+    loaded = weights_in(tmp_path).load(convolutions(), file="net.pth")
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict())
+
+
+def test_a_pickle_of_anything_but_tensors_is_refused(tmp_path):
+    path = tmp_path / "pytorch_model.bin"
+    for write, message in [
+        (lambda: torch.save(convolutions(), path), "not a file of plain tensors"),
+        (lambda: torch.save({"epoch": 3}, path), "not a dictionary of tensors"),
+        (lambda: path.write_bytes(path.read_bytes()[:99]), "cannot read"),
+        (lambda: path.write_bytes(b""), "cannot read"),
+        (path.unlink, "no .safetensors file"),
+    ]:
+        write()
+        with pytest.raises(StartupError, match=message):
+            weights_in(tmp_path).load(convolutions())
+
+
+class TwoRepositories(Model):
+    companions: ClassVar = {"codec": "owner/codec"}
+    extra_files = ("voices/*.pt", "codec/pytorch_model.bin")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for Hugging Face, and records the patterns last asked of each repository."""
+    asked = {}
+
+    def snapshot_download(repository, allow_patterns, cache_dir):
+        asked[repository] = allow_patterns
+        Checkpoint(tmp_path / repository).write("config.json", {"from": repository})
+        return tmp_path / repository
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return asked
+
+
+@pytest.mark.parametrize("prefix", ["", "random:"])
+def test_a_companion_appears_as_a_subfolder(tmp_path, hub, prefix):
+    checkpoint = resolve_weights(TwoRepositories, f"{prefix}owner/main", tmp_path / "new", None)
+    assert checkpoint.read("config.json", dict) == {"from": "owner/main"}
+    assert checkpoint.part("codec").read("config.json", dict) == {"from": "owner/codec"}
+    assert checkpoint.part("codec").random == bool(prefix)
+    assert ("voices/*.pt" in hub["owner/main"]) == (not prefix)
+    assert ("pytorch_model.bin" in hub["owner/codec"]) == (not prefix)
+
+
+@pytest.mark.parametrize("prefix", ["", "random:"])
+def test_a_subfolder_takes_the_place_of_a_companion(tmp_path, hub, prefix):
+    for name in ("config.json", "codec/config.json"):
+        Checkpoint(tmp_path / "own").write(name, {"from": name})
+    checkpoint = resolve_weights(TwoRepositories, f"{prefix}{tmp_path}/own", tmp_path / "new", None)
+    assert checkpoint.part("codec").read("config.json", dict) == {"from": "codec/config.json"}
+    assert not hub
