@@ -83,6 +83,7 @@ class Reader:
         self._seen: deque[Any] = deque(maxlen=feed.size - feed.stride)
         self._fresh: deque[Any] = deque()
         self._owes_flush = feed.flush
+        self.taken = 0
         self.end: wire.End | None = None
 
     def push(self, items: wire.Items) -> None:
@@ -102,6 +103,7 @@ class Reader:
         fresh = [self._fresh.popleft() for _ in range(min(self._feed.stride, len(self._fresh)))]
         window = Window([*self._seen, *fresh], len(fresh), last)
         self._seen.extend(fresh)
+        self.taken += len(fresh)
         self._owes_flush &= not last
         return window
 
