@@ -62,9 +62,9 @@ def _fetch_parts(
     family: type[Model], source: str, cache_dir: Path | None, with_weights: bool
 ) -> dict[str, Checkpoint]:
     """By subfolder: the checkpoint itself under "", and the companions that it lacks."""
-    extra = getattr(family, "extra_files", ())
+    extra = family.extra_files
     parts = {"": fetch(source, cache_dir, with_weights, extra)}
-    for name, repository in getattr(family, "companions", {}).items():
+    for name, repository in family.companions.items():
         if not parts[""].part(name).folder.is_dir():
             own = [p.removeprefix(f"{name}/") for p in extra if p.startswith(f"{name}/")]
             try:

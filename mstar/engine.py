@@ -283,6 +283,10 @@ class LiveCall:
         # Keeps input in the order given, though it is decoded in a pool.
         self._turn = asyncio.Lock()
 
+    @property
+    def prompt_tokens(self) -> int:
+        return self._run.prompt_tokens
+
     def chunks(self) -> AsyncGenerator[Chunk]:
         """The reply. Closing the generator aborts the call."""
         return self._reply.chunks()

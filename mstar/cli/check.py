@@ -5,7 +5,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from mstar.checkpoints import RANDOM_PREFIX, fetch
+from mstar.checkpoints import RANDOM_PREFIX, resolve_weights
 from mstar.config.placement import Instance
 from mstar.config.schema import EngineConfig, load_config
 from mstar.config.strict import describe_unknown
@@ -56,7 +56,8 @@ def _sizes(config: EngineConfig, scratch: Path, cache_dir: Path | None) -> Check
         raise ConfigError(f"{family.__name__} has no default weights; set 'weights'")
     if weights not in ("random", "tiny"):
         try:
-            return fetch(weights.removeprefix(RANDOM_PREFIX), cache_dir, with_weights=False)
+            source = weights.removeprefix(RANDOM_PREFIX)
+            return resolve_weights(family, source, scratch / "joined", cache_dir, False)
         except StartupError as error:
             # The hub's own refusal would stop the server too.
             if error.__cause__ is None or isinstance(error.__cause__, RepositoryNotFoundError):

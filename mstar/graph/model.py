@@ -1,6 +1,6 @@
 """The base class of every model family."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -36,6 +36,10 @@ class Model:
     """
 
     default_weights: ClassVar[str | None] = None
+    # Patterns of the files to download besides configs and model.safetensors or its shards.
+    extra_files: ClassVar[tuple[str, ...]] = ()
+    # Further Hugging Face ids. Each appears as the named subfolder, unless the weights have one.
+    companions: ClassVar[Mapping[str, str]] = {}
     input_modalities: ClassVar[tuple[str, ...]] = ("text",)
     output_modalities: ClassVar[tuple[str, ...]] = ("text",)
     # The API surfaces beyond /generate: "chat", "completions", "speech", "transcription",

@@ -53,6 +53,8 @@ class Feed(Record):
     size: int
     stride: int
     flush: bool
+    # The stride of the first window, where that is shorter. It doubles from there.
+    first: int | None = None
 
 
 class Loop(Record):
