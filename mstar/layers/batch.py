@@ -1,8 +1,8 @@
-"""What a node's forward receives, and what a loop's forward may return."""
+"""What a node's forward receives, what it may return, and which parts of it are captured."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,27 @@ from mstar.layers.storage import Storage
 
 # The places of placeholder tokens in a step, and their embeddings.
 Spliced = tuple[Tensor, Tensor]
+Outputs = Tensor | tuple[Tensor, ...] | None
+T = TypeVar("T", bound=Outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """A function to run as CUDA graphs. A module lists these in `captures()`; see `Batch.replay`.
+
+    It must not wait for the device, nor let one row affect another. Of its batch it may use only
+    attention and slots.
+    """
+
+    function: Callable[..., Outputs]
+    # One valid row of each input. It gives the shapes and types, and pads steps up to a bucket.
+    example: tuple[Tensor, ...]
+    # The caches and slots that it uses.
+    state: tuple[str, ...] = ()
+    # How many tokens each row of the inputs adds to a cache.
+    tokens: int = 1
+    # The inputs' first dimension is not rows but their tokens, any number to a row.
+    packed: bool = False
 
 
 @dataclass
@@ -26,6 +47,9 @@ class Step:
     items: Sequence[Any] | Tensor | None = None
     # A bool per row, on the device, that ends the row's loop.
     done: Tensor | None = None
+    # Integers [rows, count], in place of `items`. They leave the device in one copy, and each row
+    # adds its own to the stream as a list. Like a stop token, those of a row that is done are not.
+    codes: Tensor | None = None
 
 
 @dataclass(kw_only=True)
@@ -41,14 +65,18 @@ class Batch:
     steps: list[int]
     # Per row, how many sequences the call named.
     sequence_counts: list[int]
+    # Per row, a key for its draws that is fixed by the request's seed, the node and the call.
+    seeds: list[int]
     # In a token walk, the rows' new tokens, packed.
     tokens: Tensor = field(init=False)
 
     _inputs: list[Mapping[str, Any]]
-    _seeds: list[int]
-    _paged: Mapping[str, PagedAttention]
+    _plan: Callable[[], Mapping[str, PagedAttention]]
+    # None until attention is planned, which a replay does in its own way.
+    _paged: Mapping[str, PagedAttention] | None
     _ragged: Mapping[str, RaggedAttention]
-    _slots: Mapping[str, tuple[Storage, list[int]]]
+    _slots: Mapping[str, tuple[Storage, Tensor]]
+    _find_graph: Callable[..., Callable[[], Any] | None] | None = None
     _spliced: Spliced | None = None
     _draws: int = 0
 
@@ -74,7 +102,21 @@ class Batch:
             out[places] = supplied.to(out.dtype)
 
     def attention(self, name: str) -> PagedAttention:
+        if self._paged is None:
+            self._paged = self._plan()
         return self._paged[name]
+
+    def replay(self, function: Callable[..., T], *inputs: Tensor) -> T:
+        """`function(batch, *inputs)`, through its CUDA graph if a `Capture` fits the call.
+
+        Inputs and outputs have the rows first. Inputs that are on the host are moved.
+        """
+        if len({len(tensor) for tensor in inputs}) != 1:
+            raise ValueError("a replay needs inputs, all with the same first dimension")
+        if self._find_graph and (replay := self._find_graph(self, function, inputs)):
+            self._paged = None
+            return replay()
+        return function(self, *(to_device(x, self.device) if x.is_cpu else x for x in inputs))
 
     def ragged(self, name: str, lengths: list[int]) -> RaggedAttention:
         """Cacheless attention, planned for packed segments of these lengths."""
@@ -83,12 +125,12 @@ class Batch:
 
     def read_slots(self, name: str) -> Tensor:
         storage, slots = self._slots[name]
-        return storage.gather(slots)
+        return storage.tensor.index_select(0, slots)
 
     def write_slots(self, name: str, state: Tensor) -> None:
         """Call this last: when a forward raises, each of its rows runs again alone."""
         storage, slots = self._slots[name]
-        storage.scatter(slots, state)
+        storage.tensor[slots] = state.to(storage.tensor)
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal float32 [rows, *shape], fixed by each row's request, node and step."""
@@ -96,6 +138,6 @@ class Batch:
         generator = torch.Generator()
         rows = [
             torch.randn(shape, generator=generator.manual_seed(hash((seed, step, self._draws))))
-            for seed, step in zip(self._seeds, self.steps, strict=True)
+            for seed, step in zip(self.seeds, self.steps, strict=True)
         ]
         return to_device(torch.stack(rows), self.device)

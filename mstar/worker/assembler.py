@@ -1,19 +1,23 @@
 """Builds the `Batch` of a node's step from the plan's rows."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mstar.cache.pages import PADDING_PAGE, Span
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import Node
 from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlots
 from mstar.layers.attention.base import EAGER, PagedAttention, RaggedAttention, Replay
+from mstar.layers.attention.dense import DenseRaggedAttention
 from mstar.layers.batch import Batch
-from mstar.layers.storage import Storage
+from mstar.layers.staging import upload
+from mstar.layers.storage import KVStorage, Storage
 from mstar.worker.plan import Row
 
 _PADDING = np.int32(PADDING_PAGE).tobytes()
@@ -29,12 +33,13 @@ class Assembler:
         ragged: Mapping[str, RaggedAttention],
     ) -> None:
         resources = resources_of(node)
+        self.node = node.name
         self.device = device
         self._storages = storages
         self._ragged = ragged
         self._caches = [r.name for r in resources if isinstance(r, PagedCache)]
         self._contexts = {r.name for r in resources if isinstance(r, ContextCache)}
-        self._slots = {r.name for r in resources if isinstance(r, StateSlots)}
+        self.slots = {r.name for r in resources if isinstance(r, StateSlots)}
         self._paged = [
             (r.name, r.cache.name, paged[r.name])
             for r in resources
@@ -43,17 +48,37 @@ class Assembler:
 
     @property
     def capturable(self) -> bool:
-        return not self._slots and all(attention.capturable for _, _, attention in self._paged)
+        return not self.slots and self.can_capture(self._caches)
+
+    def can_capture(self, state: Collection[str]) -> bool:
+        """Whether the attention over these caches can run inside a graph."""
+        return all(attention.capturable for _, cache, attention in self._paged if cache in state)
+
+    def capturable_ragged(self) -> dict[str, RaggedAttention]:
+        """For a graph. FlashInfer would have to plan on the host, which SDPA need not."""
+        ragged: dict[str, RaggedAttention] = {}
+        for name, attention in self._ragged.items():
+            ragged[name] = DenseRaggedAttention()
+            ragged[name].sequence = attention.sequence
+        return ragged
 
     def padding_spans(self) -> list[Span]:
         """For a row of one token that touches only the padding page, its own cache first."""
-        spans = [
-            Span(name, _PADDING, 1, 0, 0)
-            if name in self._contexts
-            else Span(name, _PADDING, 0, 1, 0)
-            for name in self._caches
-        ]
-        return sorted(spans, key=lambda span: span.past)
+        return self.padding_row(self._caches, 1).spans
+
+    def padding_row(self, state: Collection[str], tokens: int) -> Row:
+        """It reads the contexts among `state`, or writes them if there is no other cache."""
+        if unknown := set(state) - {*self._caches, *self.slots}:
+            raise ValueError(f"node {self.node!r} has no cache or slots named {min(unknown)!r}")
+        written = [name for name in state if name in self._caches and name not in self._contexts]
+        written = written or [name for name in state if name in self._contexts]
+        spans = []
+        for name in written:
+            storage = self._storages[name]
+            assert isinstance(storage, KVStorage)
+            spans.append(Span(name, _PADDING * -(-tokens // storage.page_size), 0, tokens, 0))
+        spans += [Span(name, _PADDING, 1, 0, 0) for name in state if name not in written]
+        return Row(-1, -1, 0, spans, None, gives_result=True)
 
     def build(
         self,
@@ -63,28 +88,30 @@ class Assembler:
         causal: bool,
         replay: Replay = EAGER,
     ) -> Batch:
-        spans = _by_resource(rows)
-        slots = {name: self._claim_slots(name, spans[name]) for name in self._slots & spans.keys()}
+        spans = spans_by_resource(rows)
+        slots = {name: self._claim_slots(name, spans[name]) for name in self.slots & spans.keys()}
+        plan = functools.partial(self.plan_attention, rows, causal, replay)
         return Batch(
             device=self.device,
             steps=[row.step for row in rows],
             sequence_counts=[len(row.spans) for row in rows],
+            seeds=seeds,
             _inputs=[
                 {**given, "feed": row.window} if row.window else given
                 for row, given in zip(rows, inputs, strict=True)
             ],
-            _seeds=seeds,
-            _paged=self.plan_attention(rows, causal, replay),
+            _plan=plan,
+            _paged=None if replay == EAGER else plan(),
             _ragged=self._ragged,
             _slots=slots,
         )
 
     def plan_attention(
-        self, rows: list[Row], causal: bool, replay: Replay
+        self, rows: list[Row], causal: bool, replay: Replay, only: Collection[str] | None = None
     ) -> dict[str, PagedAttention]:
-        spans, planned = _by_resource(rows), {}
+        spans, planned = spans_by_resource(rows), {}
         for name, cache, attention in self._paged:
-            if cache not in spans:
+            if cache not in spans or (only is not None and cache not in only):
                 continue
             if cache in self._contexts:
                 attention.plan(spans[cache], self._context_queries(rows, cache), False, replay)
@@ -102,16 +129,16 @@ class Assembler:
             if span.resource == context
         ]
 
-    def _claim_slots(self, name: str, spans: list[Span]) -> tuple[Storage, list[int]]:
+    def _claim_slots(self, name: str, spans: list[Span]) -> tuple[Storage, Tensor]:
         storage = self._storages[name]
-        slots = np.frombuffer(b"".join(span.pages for span in spans), np.int32).tolist()
-        for slot, span in zip(slots, spans, strict=True):
+        slots = np.frombuffer(b"".join(span.pages for span in spans), np.int32)
+        for slot, span in zip(slots.tolist(), spans, strict=True):
             if not span.past:
                 storage.tensor[slot].zero_()
-        return storage, slots
+        return storage, upload([slots], self.device)[0]
 
 
-def _by_resource(rows: list[Row]) -> dict[str, list[Span]]:
+def spans_by_resource(rows: list[Row]) -> dict[str, list[Span]]:
     spans: defaultdict[str, list[Span]] = defaultdict(list)
     for row in rows:
         for span in row.spans:

@@ -1,5 +1,6 @@
 """Which CUDA graphs a worker captures, given what each costs."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,12 @@ def prefill_sizes(max_tokens: int) -> list[int]:
     return _up_to(_TOKEN_BUCKETS, max_tokens)
 
 
+def fit(sizes: list[int], needed: int) -> int | None:
+    """The smallest of the sorted `sizes` that is enough."""
+    index = bisect.bisect_left(sizes, needed)
+    return sizes[index] if index < len(sizes) else None
+
+
 def _up_to(buckets: tuple[int, ...], most: int) -> list[int]:
     largest = min(most, buckets[-1])
     return [size for size in buckets if size < largest] + [largest]
@@ -27,7 +34,7 @@ def _up_to(buckets: tuple[int, ...], most: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Ladder:
-    """A node's decode buckets or its prefill buckets, smallest first. They share one pool."""
+    """The buckets of one kind of step, smallest first. They share one pool."""
 
     sizes: Sequence[int]
     # The pool takes `base_bytes`, and `unit_bytes` per row or token of its largest bucket.

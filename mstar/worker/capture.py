@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from mstar.errors import StartupError
 from mstar.layers.parallel import Group
 from mstar.worker.buckets import Ladder, choose, decode_sizes, prefill_sizes
 from mstar.worker.memory import room_on_gpu
+from mstar.worker.tensor_graphs import CapturedFunction, TensorGraphs
 from mstar.worker.token_steps import TokenSteps
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,17 @@ class Capturable:
     group: Group
 
 
+@dataclass
+class TensorWalks:
+    graphs: TensorGraphs
+    max_batch: int
+    group: Group
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def capture_graphs(
     nodes: Mapping[str, Capturable],
     has_other_nodes: bool,
@@ -41,11 +53,19 @@ def capture_graphs(
     max_batch_tokens: int,
     device: torch.device,
     report: Callable[[str], None],
+    tensor_walks: Mapping[str, TensorWalks] | None = None,
 ) -> None:
     rows = config.max_concurrent_requests
     tokens = max_batch_tokens + rows
     eager_bytes = _UNMEASURED_STEP_BYTES * has_other_nodes
-    ladders: list[Ladder] = []
+    walks = {
+        name: node
+        for name, node in (tensor_walks or {}).items()
+        if node.graphs.functions and has_graphs(device)
+    }
+    if not (nodes or walks):
+        return
+    ladders: dict[Hashable, Ladder] = {}
     for name, node in nodes.items():
         measure = functools.partial(_step_bytes, name, node.steps, device)
         eager_bytes = max(eager_bytes, measure(tokens, rows))
@@ -53,15 +73,21 @@ def capture_graphs(
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
         plans = _PLAN_BYTES * node.paged_attentions
-        ladders.append(Ladder(decode, _POOL_BYTES, per_row, _GRAPH_BYTES + plans))
-        ladders.append(Ladder(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES))
-    counts = choose(ladders, room_on_gpu(config, device), eager_bytes)
-    for index, (name, node) in enumerate(nodes.items()):
-        own = slice(2 * index, 2 * index + 2)
-        agreed = agree(counts[own], node.group, device)
-        chosen = [list(ladder.sizes[:n]) for ladder, n in zip(ladders[own], agreed, strict=True)]
-        wanted = sum(len(ladder.sizes) for ladder in ladders[own])
-        if node.group.rank == 0:
+        ladders[name, "decode"] = Ladder(decode, _POOL_BYTES, per_row, _GRAPH_BYTES + plans)
+        ladders[name, "prefill"] = Ladder(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
+    for walk in walks.values():
+        for function in walk.graphs.functions:
+            sizes = decode_sizes(min(rows, walk.max_batch))
+            sizes = prefill_sizes(max_batch_tokens) if function.capture.packed else sizes
+            ladders[function], peak = _measure_function(walk, function, sizes, device)
+            eager_bytes = max(eager_bytes, peak)
+    chosen = choose(list(ladders.values()), room_on_gpu(config, device), eager_bytes)
+    counts = dict(zip(ladders, chosen, strict=True))
+
+    def settle(name: str, group: Group, keys: Sequence[Hashable]) -> list[list[int]]:
+        agreed = agree([counts[key] for key in keys], group, device)
+        wanted = sum(len(ladders[key].sizes) for key in keys)
+        if group.rank == 0:
             report(f"capturing {sum(agreed)} of the {wanted} CUDA graph buckets of {name}")
             if sum(agreed) < wanted:
                 log.warning(
@@ -69,8 +95,38 @@ def capture_graphs(
                     "raise gpu_memory_fraction or lower max_num_pages",
                     name,
                 )
-        node.steps.capture(*chosen)
+        return [list(ladders[key].sizes[:n]) for key, n in zip(keys, agreed, strict=True)]
+
+    for name, node in nodes.items():
+        node.steps.capture(*settle(name, node.group, [(name, "decode"), (name, "prefill")]))
         torch.cuda.empty_cache()
+    for name, walk in walks.items():
+        functions = walk.graphs.functions
+        settled = dict(zip(functions, settle(name, walk.group, functions), strict=True))
+        failed = walk.graphs.record(settled)
+        kept = agree([int(function not in failed) for function in functions], walk.group, device)
+        for function, by_all in zip(functions, kept, strict=True):
+            if not by_all:
+                function.discard()
+        torch.cuda.empty_cache()
+
+
+def _measure_function(
+    walk: TensorWalks, function: CapturedFunction, sizes: list[int], device: torch.device
+) -> tuple[Ladder, int]:
+    """Its ladder, which is empty if it cannot run, and the bytes of its largest eager step."""
+    try:
+        peak = _peak_bytes(functools.partial(function.warm_up, sizes[-1]), device)
+    except Exception as error:
+        if walk.group.size > 1:
+            # The other ranks may be waiting for this one in a collective.
+            raise
+        walk.graphs.give_up(function, error)
+        return Ladder([], 0, 0, 0), 0
+    inputs = sum(tensor.nbytes for tensor in function.capture.example)
+    plans = _PLAN_BYTES * function.is_whole * len(function.capture.state)
+    per_row = _POOL_GROWTH * peak / sizes[-1] + inputs
+    return Ladder(sizes, _POOL_BYTES, per_row, _GRAPH_BYTES + plans), peak
 
 
 def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int]:
@@ -80,13 +136,17 @@ def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int
 
 def _step_bytes(name: str, steps: TokenSteps, device: torch.device, tokens: int, rows: int) -> int:
     """The most that an eager step of `tokens`, which samples `rows`, holds at once."""
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
     try:
-        steps.warm_up(tokens, rows)
+        return _peak_bytes(functools.partial(steps.warm_up, tokens, rows), device)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"a step of {tokens} tokens of {name!r} does not fit on the GPU; "
             "lower max_num_pages, max_batch_tokens or max_concurrent_requests"
         ) from None
+
+
+def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run()
     return torch.cuda.max_memory_allocated(device) - before

@@ -1,6 +1,5 @@
 """CUDA graphs of a token node's steps, in buckets that a step is padded up to."""
 
-import bisect
 import functools
 from collections.abc import Callable
 
@@ -14,15 +13,11 @@ from mstar.layers.batch import Batch, Spliced
 from mstar.layers.pieces import Pieces, SharedMemory
 from mstar.layers.staging import upload
 from mstar.worker.assembler import Assembler
+from mstar.worker.buckets import fit
 from mstar.worker.plan import Row
 
 # From a batch and its token ids to each token's hidden state.
 Forward = Callable[[Batch, Tensor], Tensor]
-
-
-def _fit(sizes: list[int], needed: int) -> int | None:
-    index = bisect.bisect_left(sizes, needed)
-    return sizes[index] if index < len(sizes) else None
 
 
 class DecodeGraphs:
@@ -56,7 +51,7 @@ class DecodeGraphs:
 
     def replay(self, rows: list[Row]) -> tuple[Tensor, Tensor] | None:
         """Hidden states and tokens, valid until the next replay. None if no bucket fits."""
-        size = _fit(self._sizes, len(rows))
+        size = fit(self._sizes, len(rows))
         if size is None:
             return None
         padded = rows + [self._padding] * (size - len(rows))
@@ -87,7 +82,7 @@ class PrefillGraphs:
         self, rows: list[Row], causal: bool, ids: Tensor, spliced: Spliced | None
     ) -> Tensor | None:
         """Hidden states, valid until the next replay. None if no bucket fits."""
-        size = _fit(self._sizes, len(ids))
+        size = fit(self._sizes, len(ids))
         if size is None:
             return None
         self._assembler.plan_attention(rows, causal, Replay(padded_tokens=size))

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from mstar.cache.pages import PADDING_PAGE, Span
@@ -11,6 +13,7 @@ from mstar.layers.attention.layout import Layout
 from mstar.layers.norm import RMSNorm
 from mstar.layers.parallel import Group
 from mstar.layers.rotary import Rotation
+from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
 
@@ -40,6 +43,7 @@ class PagedAttention(ABC):
         self._storage = storage
         self._heads = heads
         self._device = storage.tensor.device
+        self._piece_inputs: dict[int, Tensor] = {}
 
     @property
     def real_tokens(self) -> Tensor:
@@ -86,6 +90,21 @@ class PagedAttention(ABC):
 
     @abstractmethod
     def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None: ...
+
+    def _upload_places(self, layout: Layout, padded_tokens: int) -> None:
+        """With `padded_tokens`, they go to the addresses that pieces of that size read."""
+        positions, slots, into = layout.positions, layout.write_slots, None
+        if padded_tokens:
+            axes, real = positions.shape
+            positions = np.zeros((axes, padded_tokens), np.int32)
+            slots = np.full(padded_tokens, PADDING_PAGE * layout.page_size)
+            positions[:, :real], slots[:real] = layout.positions, layout.write_slots
+            if padded_tokens not in self._piece_inputs:
+                self._piece_inputs[padded_tokens] = torch.zeros(
+                    (axes + 1) * (padded_tokens + 4), dtype=torch.int32, device=self._device
+                )
+            into = self._piece_inputs[padded_tokens]
+        self.positions, self._write_slots = upload([positions, slots], self._device, into)
 
 
 class RaggedAttention(ABC):

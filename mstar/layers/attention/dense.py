@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
 from mstar.layers.attention.layout import Layout, boundaries
+from mstar.layers.pieces import is_recording, run_in_gap
 from mstar.layers.staging import upload
 
 
@@ -27,9 +28,7 @@ class DensePagedAttention(PagedAttention):
     """All decoding rows form one group, padded to the longest. Each prefill is a group alone."""
 
     def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
-        self.positions, self._write_slots = upload(
-            [layout.positions, layout.write_slots], self._device
-        )
+        self._upload_places(layout, replay.padded_tokens)
         lengths = layout.query_lengths
         groups = [np.flatnonzero(lengths == 1), *np.flatnonzero(lengths > 1)[:, None]]
         self._groups = [self._group(layout, rows, causal) for rows in groups if len(rows)]
@@ -53,6 +52,9 @@ class DensePagedAttention(PagedAttention):
         return _Group(queries, slots, keys < limits[:, None, :, None])
 
     def read(self, layer: int, q: Tensor) -> Tensor:
+        if is_recording():
+            out = run_in_gap(lambda q, out: out.copy_(self.read(layer, q).view_as(out)), q)
+            return out.flatten(1)
         if len(self._groups) == 1:
             return self._attend(layer, q, self._groups[0])
         out = q.new_empty(q.shape[0], q.shape[1] * q.shape[2])

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.cache.pages import PADDING_PAGE
 from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
 from mstar.layers.attention.layout import Layout, boundaries
 from mstar.layers.pieces import run_in_gap
@@ -82,25 +81,24 @@ class FlashPagedAttention(PagedAttention):
         self._graph_inputs = torch.zeros(
             (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
         )
-        self._piece_inputs: dict[int, Tensor] = {}
 
     def read(self, layer: int, q: Tensor) -> Tensor:
         def attend(q: Tensor, out: Tensor) -> None:
             self._current.wrapper.run(q, self._storage.paged[layer], out=out)
 
-        return run_in_gap(attend, q).view(q.shape[0], -1)
+        if self._current is self._general:
+            out = run_in_gap(attend, q)
+        else:
+            # A bucket's plan is at fixed addresses, so a graph needs no gap for it.
+            attend(q, out := q.new_empty(q.shape))
+        return out.view(q.shape[0], -1)
 
     def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
         last_lengths = (layout.kv_lengths - 1) % layout.page_size + 1
         if replay.whole:
             self._plan_bucket(layout, last_lengths)
             return
-        if replay.padded_tokens:
-            self._upload_padded(layout, replay.padded_tokens)
-        else:
-            self.positions, self._write_slots = upload(
-                [layout.positions, layout.write_slots], self._device
-            )
+        self._upload_places(layout, replay.padded_tokens)
         if layout.query_lengths.any():
             self._current = self._general
             tables = (
@@ -111,17 +109,6 @@ class FlashPagedAttention(PagedAttention):
             )
             with self._general.replanning() as wrapper:
                 wrapper.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
-
-    def _upload_padded(self, layout: Layout, tokens: int) -> None:
-        axes, real = layout.positions.shape
-        positions = np.zeros((axes, tokens), np.int32)
-        slots = np.full(tokens, PADDING_PAGE * layout.page_size)
-        positions[:, :real], slots[:real] = layout.positions, layout.write_slots
-        if tokens not in self._piece_inputs:
-            self._piece_inputs[tokens] = self._graph_inputs.new_zeros((axes + 1) * (tokens + 4))
-        self.positions, self._write_slots = upload(
-            [positions, slots], self._device, self._piece_inputs[tokens]
-        )
 
     def _plan_bucket(self, layout: Layout, last_lengths: np.ndarray) -> None:
         tables = [
