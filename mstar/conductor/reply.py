@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from mstar.conductor.detokenizer import Detokenizer
 from mstar.conductor.run import Output, Run
 from mstar.graph import Model
+from mstar.graph.transcription import Transcript
 from mstar.media.encode import encode_item
 from mstar.protocol import Chunk, Usage
 from mstar.transport import messages as wire
@@ -19,7 +20,7 @@ class Reply:
         self._model = model
         self._stop_strings = stop_strings
         self._detokenize = detokenize
-        self._detokenizers: dict[Output, Detokenizer] = {}
+        self._detokenizers: dict[Output | None, Detokenizer] = {}
         self._usage = Usage(run.prompt_tokens)
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
@@ -37,6 +38,7 @@ class Reply:
                         chunks += await self._read_media(output)
                 last = run.ended and not any(output.unread for output in run.outputs)
                 if last and not run.error:
+                    chunks += self._end_transcript()
                     chunks = chunks or [Chunk(run.request.output_modalities[0])]
                     self._conclude(chunks[-1])
                 for chunk in chunks:
@@ -57,6 +59,8 @@ class Reply:
         chunk.usage = self._usage
 
     def _read_text(self, output: Output) -> list[Chunk]:
+        if any(isinstance(item, Transcript) for item in output.unread[0].items[:1]):
+            return [self._read_transcript(output)]
         chunk, pieces = Chunk("text"), []
         while output.unread:
             items = output.unread.popleft()
@@ -80,7 +84,34 @@ class Reply:
         chunk.data = "".join(pieces).encode()
         return [chunk] if chunk.data or chunk.token_ids else []
 
-    def _detokenizer(self, output: Output) -> Detokenizer:
+    def _read_transcript(self, output: Output) -> Chunk:
+        """Each piece is an output of its own. They share a detokenizer, and so its stop strings."""
+        piece: Transcript = output.unread.popleft().items[0]
+        count, text = len(piece.token_ids), piece.prefix
+        output.end = wire.End(piece.finish_reason, piece.stop_token)
+        for index, token in enumerate(piece.token_ids if self._detokenize else ()):
+            detokenizer = self._detokenizer(None)
+            text += detokenizer.push(token)
+            if detokenizer.stopped:
+                count, output.end = index + 1, wire.End("stop")
+                self._end_after(output)
+                break
+        self._usage.completion_tokens += count
+        return Chunk(
+            "text", text.encode(), piece.metadata, piece.token_ids[:count], piece.logprobs[:count]
+        )
+
+    def _end_after(self, output: Output) -> None:
+        for later in self._run.outputs[self._run.outputs.index(output) + 1 :]:
+            later.unread.clear()
+            later.end = wire.End("stop")
+        self._run.end()
+
+    def _end_transcript(self) -> list[Chunk]:
+        held = self._detokenizers.pop(None).finish() if None in self._detokenizers else ""
+        return [Chunk("text", held.encode())] if held else []
+
+    def _detokenizer(self, output: Output | None) -> Detokenizer:
         if output not in self._detokenizers:
             self._detokenizers[output] = Detokenizer(self._model.tokenizer, self._stop_strings)
         return self._detokenizers[output]

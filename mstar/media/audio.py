@@ -1,8 +1,9 @@
 """Recordings of any common format, rate and channel count."""
 
 import io
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import soundfile
@@ -14,35 +15,51 @@ from mstar.protocol import Media
 
 _RATES = range(1_000, 768_001)
 _BLOCK_SAMPLES = 1 << 18
+_CONTAINER_FRAMES = 1 << 15
 _MP3_LENGTH_TAG = re.compile(rb"(Xing|Info)\0\0\0")
 # Containers only: FFmpeg's playlist formats would open the files and URLs that they name.
 _CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,mp3,ogg,wav,flac,amr,asf,mpegts,avi"
 # Lossy encoders pad a clip by a few frames, which should not push it over a limit.
-_PADDING_SECONDS = 0.1
+PADDING_SECONDS = 0.1
+
+# A sample rate, and mono float32 samples at that rate.
+Block = tuple[int, np.ndarray]
 
 
 def decode_audio(media: Media, sample_rate: int, max_seconds: float) -> np.ndarray:
     """Mono float32 samples. Decoding stops as soon as the limit is passed."""
-    blocks, frames, rate = [], 0, 0
+    samples = np.concatenate(list(resampled(sound_blocks(media, max_seconds), sample_rate)))
+    return samples[: round(max_seconds * sample_rate)]
+
+
+def sound_blocks(media: Media, max_seconds: float) -> Iterator[Block]:
+    """The file a few seconds at a time, at its own rate."""
+    frames = 0
     for rate, block in _blocks(media):
         spend()
         if rate not in _RATES:
             raise BadRequest(f"{media.label} has a sample rate of {rate} Hz")
-        blocks.append(block)
         frames += len(block)
-        if frames > (max_seconds + _PADDING_SECONDS) * rate:
+        if frames > (max_seconds + PADDING_SECONDS) * rate:
             raise BadRequest(f"{media.label} is longer than the limit of {max_seconds:g} s")
+        if not np.isfinite(block).all():
+            raise BadRequest(f"{media.label} holds samples that are not finite")
+        yield rate, block
     if not frames:
         raise BadRequest(f"{media.label} holds no sound")
-    samples = np.concatenate(blocks)
-    if not np.isfinite(samples).all():
-        raise BadRequest(f"{media.label} holds samples that are not finite")
-    if rate != sample_rate:
-        samples = soxr.resample(samples, rate, sample_rate)
-    return samples[: round(max_seconds * sample_rate)]
 
 
-def _blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
+def resampled(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
+    resampler = None
+    for rate, block in blocks:
+        if rate != sample_rate:
+            resampler = resampler or soxr.ResampleStream(rate, sample_rate, 1)
+        yield resampler.resample_chunk(block) if resampler else block
+    if resampler:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _blocks(media: Media) -> Iterator[Block]:
     """libsndfile trusts a file's stated length, so files that state none go to FFmpeg."""
     blocks = 0
     try:
@@ -59,7 +76,7 @@ def _blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
         yield from _container_blocks(media)
 
 
-def _container_blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
+def _container_blocks(media: Media) -> Iterator[Block]:
     try:
         import av
     except ImportError:
@@ -72,8 +89,8 @@ def _container_blocks(media: Media) -> Iterator[tuple[int, np.ndarray]]:
         with av.open(io.BytesIO(media.data), "r", container_options=options) as container:
             if not container.streams.audio:
                 raise BadRequest(f"{media.label} has no sound track")
-            resampler = av.AudioResampler(format="fltp")
-            for decoded in container.decode(audio=0):
+            resampler = av.AudioResampler(format="fltp", frame_size=_CONTAINER_FRAMES)
+            for decoded in itertools.chain(container.decode(audio=0), [None]):
                 for frame in resampler.resample(decoded):
                     yield frame.sample_rate, frame.to_ndarray().mean(axis=0)
     except (av.FFmpegError, ValueError):

@@ -1,0 +1,155 @@
+"""What every speech recogniser shares: its options, its reports and the pacing of long audio."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from mstar.errors import BadRequest
+from mstar.graph.options import Options, TextOptions
+from mstar.graph.request import Request
+from mstar.graph.text import TextModel
+from mstar.protocol import GenerateRequest, Media, TokenLogprobs
+
+T = TypeVar("T")
+
+# People repeat themselves too, but not this often and at this length.
+_LOOP_REPEATS, _LOOP_TOKENS = 4, 48
+
+
+class TranscriptionOptions(TextOptions, kw_only=True):
+    # An ISO 639-1 code. None detects the language.
+    language: str | None = None
+    timestamps: list[Literal["segment", "word"]] = field(default_factory=list)
+
+
+class TranscriptionSettings(Struct, kw_only=True):
+    max_audio_seconds: Annotated[float, Meta(gt=0)] = 4 * 3600
+    # Shared among the long recordings in progress. Each always gets one.
+    parallel_windows: Annotated[int, Meta(ge=1)] = 8
+
+
+class TimedWord(Struct):
+    word: str
+    start: float
+    end: float
+
+
+class TimedSegment(Struct, kw_only=True):
+    """Times are seconds from the start of the recording."""
+
+    text: str
+    start: float
+    end: float
+    tokens: list[int]
+    # Where the audio that the model was given began.
+    window_start: float
+    temperature: float
+    avg_logprob: float
+    no_speech_prob: float = 0.0
+
+
+class Transcript(Struct, kw_only=True):
+    """The next piece of a transcript, for `request.output("text", ...)`.
+
+    The client gets `prefix` and the decoded tokens as text, and the findings as metadata.
+    """
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prefix: str = ""
+    finish_reason: str = "stop"
+    stop_token: int | None = None
+    # The findings. `duration` is that of the whole recording.
+    duration: float | None = None
+    language: str | None = None
+    segments: list[TimedSegment] | None = None
+    words: list[TimedWord] | None = None
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        found = {
+            name: getattr(self, name) for name in ("duration", "language", "segments", "words")
+        }
+        return {name: msgspec.to_builtins(v) for name, v in found.items() if v is not None}
+
+
+class Recogniser(TextModel):
+    """One that also translates lists "translation" in `tasks`, and has a `task` option."""
+
+    input_modalities = ("audio", "text")
+    tasks: ClassVar[tuple[str, ...]] = ("transcription", "chat")
+    options_type: ClassVar[type[Options]] = TranscriptionOptions
+    settings_type: ClassVar[type[Struct]] = TranscriptionSettings
+    # The values that the `timestamps` option may hold.
+    timestamps: ClassVar[tuple[str, ...]] = ("segment",)
+
+    _recordings_in_progress = 0
+
+    def recording_of(self, request: GenerateRequest, options: TranscriptionOptions) -> Media:
+        """The request's one file, after the checks that all recognisers need."""
+        if len(request.media) != 1:
+            raise BadRequest(f"this model takes one recording, not {len(request.media)}")
+        if isinstance(request.raw_prompt, list):
+            raise BadRequest("this model takes its prompt as text, not as token ids")
+        for kind in options.timestamps:
+            if kind not in self.timestamps:
+                raise BadRequest(f"this model gives no {kind} timestamps")
+        if options.timestamps and options.stop:
+            raise BadRequest("stop strings and timestamps cannot be used together")
+        return request.media[0]
+
+    async def output_windows(
+        self,
+        request: Request,
+        windows: AsyncIterable[T],
+        transcribe: Callable[[T], Awaitable[list[Transcript]]],
+        *,
+        limited: bool,
+    ) -> None:
+        """Transcribe a few windows at a time, and output the results in order.
+
+        Those of a request that is `limited` in tokens go one by one, until a piece is cut short.
+        """
+        running: deque[asyncio.Future[list[Transcript]]] = deque()
+
+        async def output_oldest() -> bool:
+            for piece in (pieces := await running.popleft()):
+                request.output("text", piece)
+            return limited and any(piece.finish_reason == "length" for piece in pieces)
+
+        def share() -> int:
+            return 1 if limited else self.settings.parallel_windows // self._recordings_in_progress
+
+        self._recordings_in_progress += 1
+        try:
+            async for window in windows:
+                running.append(asyncio.ensure_future(transcribe(window)))
+                while running and (len(running) >= share() or running[0].done()):
+                    if await output_oldest():
+                        return
+            while running:
+                await output_oldest()
+        finally:
+            self._recordings_in_progress -= 1
+            for task in running:
+                task.cancel()
+
+
+def find_loop(tokens: Sequence[int]) -> int | None:
+    """If a phrase repeats as only a stuck decoder repeats it: where its first repeat begins."""
+    pairs = set(itertools.pairwise(tokens))
+    # A loop reuses most of its pairs, which rules out ordinary text at once.
+    if len(tokens) - len(pairs) < _LOOP_TOKENS - _LOOP_TOKENS // _LOOP_REPEATS:
+        return None
+    for period in range(1, len(tokens) // _LOOP_REPEATS + 1):
+        matched, needed = 0, max(_LOOP_TOKENS, _LOOP_REPEATS * period) - period
+        for index in range(period, len(tokens)):
+            matched = matched + 1 if tokens[index] == tokens[index - period] else 0
+            if matched == needed:
+                return index + 1 - matched
+    return None

@@ -1,0 +1,119 @@
+"""Long recordings, cut at pauses into clips that a model can take."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mstar.media.audio import PADDING_SECONDS, resampled, sound_blocks
+from mstar.protocol import Media
+
+FRAME_SECONDS = 0.02
+# A pause between phrases lasts this long; the gap inside a word does not.
+_PAUSE_FRAMES = 15
+# -66 dBFS. Models make up words for silence, so it must never reach them.
+_SILENT_LEVEL = 5e-4
+# They do the same for a scrap of sound, so no cut leaves less than this.
+_MIN_TAIL_SECONDS = 2
+
+
+@dataclass(eq=False)
+class Clip:
+    """Mono float32 samples that begin `start` seconds into their recording."""
+
+    samples: np.ndarray
+    sample_rate: int
+    start: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.sample_rate
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """The amplitude of each whole frame, without any constant offset."""
+        size = round(FRAME_SECONDS * self.sample_rate)
+        frames = self.samples[: len(self.samples) // size * size].reshape(-1, size)
+        return frames.std(axis=1)
+
+    @property
+    def is_silent(self) -> bool:
+        return bool(self.levels.max(initial=0) < _SILENT_LEVEL)
+
+    def part(self, begin: float, end: float | None = None) -> "Clip":
+        """Between two times, counted from this clip's start."""
+        rate = self.sample_rate
+        first, last = round(begin * rate), None if end is None else round(end * rate)
+        return Clip(self.samples[first:last], rate, self.start + first / rate)
+
+    def split(self, earliest: float, latest: float) -> tuple["Clip", "Clip"]:
+        """Cut at the quietest moment between two times. Among equals the latest wins."""
+        power = np.square(self.levels, dtype=float)
+        around = np.convolve(power, np.hanning(_PAUSE_FRAMES + 2), "same")
+        first, last = round(earliest / FRAME_SECONDS), round(latest / FRAME_SECONDS)
+        cut = (last - int(around[first : last + 1][::-1].argmin())) * FRAME_SECONDS
+        return self.part(0, cut), self.part(cut)
+
+    def halves(self) -> tuple["Clip", "Clip"]:
+        return self.split(self.seconds / 3, self.seconds * 2 / 3)
+
+
+class Recording:
+    """A file, checked to its end. One longer than a window is decoded again as it is needed.
+
+    That keeps hours of samples out of memory. Make it in `prepare`, since it can take seconds.
+    """
+
+    def __init__(
+        self, media: Media, sample_rate: int, window_seconds: float, max_seconds: float
+    ) -> None:
+        self._media, self._sample_rate = media, sample_rate
+        self._window_seconds, self._max_seconds = window_seconds, max_seconds
+        self._whole: Clip | None = None
+        kept, frames, fits = [], 0, True
+        for rate, block in sound_blocks(media, max_seconds):
+            frames += len(block)
+            self.duration = frames / rate
+            if fits := self.duration <= window_seconds + PADDING_SECONDS:
+                kept.append((rate, block))
+        if fits:
+            samples = np.concatenate(list(resampled(kept, sample_rate)))
+            self._whole = Clip(samples, sample_rate).part(0, window_seconds)
+            # Measured here, to spare the conductor's loop.
+            _ = self._whole.levels
+
+    @property
+    def is_long(self) -> bool:
+        return self._whole is None
+
+    async def windows(self) -> AsyncIterator[Clip]:
+        """Clips of at most a window each, which join to the whole with no gap or overlap."""
+        if self._whole:
+            yield self._whole
+            return
+        clips = self._cut()
+        while clip := await asyncio.to_thread(next, clips, None):
+            yield clip
+
+    def _cut(self) -> Iterator[Clip]:
+        window, rate = self._window_seconds, self._sample_rate
+        tail = min(_MIN_TAIL_SECONDS, window / 4)
+        blocks = resampled(sound_blocks(self._media, self._max_seconds), rate)
+        rest = Clip(np.zeros(0, np.float32), rate)
+        while True:
+            parts, wanted = [rest.samples], (window + tail) * rate - len(rest.samples)
+            while wanted > 0 and (block := next(blocks, None)) is not None:
+                parts.append(block)
+                wanted -= len(block)
+            rest = Clip(np.concatenate(parts), rate, rest.start)
+            if rest.seconds <= window:
+                yield rest
+                return
+            clip, rest = rest.split(window * 2 / 3, min(window, rest.seconds - tail))
+            yield clip
