@@ -11,7 +11,7 @@ from mstar.graph import Checkpoint, Model, write_toy_tokenizer
 log = logging.getLogger(__name__)
 
 RANDOM_PREFIX = "random:"
-_SMALL_FILES = ["*.json", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 _INDEX = "model.safetensors.index.json"
 
 
@@ -104,5 +104,5 @@ def _borrow_configs(parts: Mapping[str, Checkpoint], target: Checkpoint) -> None
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
     vocab_size = parts[""].read("config.json", dict).get("vocab_size")
-    if vocab_size and not target.has("tokenizer.json"):
+    if vocab_size and not (target.has("tokenizer.json") or target.has("vocab.json")):
         write_toy_tokenizer(target, vocab_size, ["<|end|>"])

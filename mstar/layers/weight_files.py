@@ -59,7 +59,7 @@ def read_pickled(path: Path) -> Any:
     except pickle.UnpicklingError:
         raise StartupError(f"cannot read {path}: it is not a file of plain tensors") from None
     except (OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error or 'it is cut short'}") from None
+        raise StartupError(f"cannot read {path}: {str(error) or 'it is cut short'}") from None
 
 
 def fold_weight_norm(tensors: dict[str, Any], name: str) -> None:

@@ -11,7 +11,12 @@ from torch import Tensor, nn
 from mstar.errors import StartupError
 from mstar.graph.checkpoint import Checkpoint
 from mstar.layers.shard import Shard
-from mstar.layers.weight_files import find_weight_files, fold_weight_norm, open_tensors
+from mstar.layers.weight_files import (
+    find_weight_files,
+    fold_weight_norm,
+    open_tensors,
+    read_pickled,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -67,6 +72,19 @@ class Weights:
             if after_load := getattr(part, "after_load", None):
                 after_load()
         return module.eval()
+
+    def tensor(self, file: str, shape: tuple[int, ...]) -> Tensor:
+        """The one tensor that `torch.save` wrote to `file`, in float32."""
+        shard = Shard(torch.empty(shape, dtype=torch.float32, device=self.device), shape)
+        if self.device.type == "meta":
+            return shard.target
+        if self._checkpoint.random:
+            _randomise(file, shard)
+        elif isinstance(saved := read_pickled(self._checkpoint.folder / file), Tensor):
+            _copy(file, saved, shard)
+        else:
+            raise StartupError(f"{self._checkpoint.folder / file} is not a single tensor")
+        return shard.target
 
     def _read(
         self, targets: dict[str, Shard | None], ignore: tuple[str, ...], file: str | None
