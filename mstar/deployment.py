@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, UnsetType
 
 from mstar.config.placement import Instance, NodeTraits, Placement
 from mstar.config.schema import AttentionSettings, CacheSettings, EngineConfig, SlotSettings
@@ -32,6 +32,7 @@ class Deployment:
         self.caches: dict[str, CacheSettings] = self._settings(PagedCache, CacheSettings)
         self.slots: dict[str, SlotSettings] = self._settings(StateSlots, SlotSettings)
         self.attention: dict[str, AttentionSettings] = self._settings(Attention, AttentionSettings)
+        self.max_items = self._stream_limits()
         self._check_heads()
         self._check_switches()
         for name, resource in resources.items():
@@ -62,6 +63,21 @@ class Deployment:
             for name, resource in self.model.resources.items()
             if isinstance(resource, kind)
         }
+
+    def _stream_limits(self) -> dict[str, int | None]:
+        """Per client stream. A config may tighten the model's limit, but not loosen it."""
+        limits = {name: self.model.stream_limits.get(name) for name in self.model.client_streams}
+        for name, settings in self.config.client_streams.items():
+            if name not in limits:
+                raise ConfigError(f"client_streams: {describe_unknown('stream', name, limits)}")
+            if isinstance(asked := settings.max_items, UnsetType):
+                continue
+            if (most := limits[name]) is not None and (asked is None or asked > most):
+                raise ConfigError(
+                    f"client_streams.{name}: the model takes at most {most} items; lower max_items"
+                )
+            limits[name] = asked
+        return limits
 
     def _check_attention_keys(self, attention: Attention) -> None:
         misfits, kind = ["decode_tensor_cores"], "over a cache"
@@ -132,3 +148,4 @@ class WorkerSpec(Struct):
     log_level: int
     # None when the layout passes nothing between workers.
     transport: Transport | None
+    nvtx: bool = False

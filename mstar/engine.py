@@ -14,10 +14,17 @@ from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from mstar.checkpoints import resolve_weights
 from mstar.conductor.conductor import Conductor
+from mstar.conductor.call import LiveCall
+from mstar.conductor.folders import socket_folder
+from mstar.conductor.intake import Intake
+from mstar.conductor.preparer import Preparer
+from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.settings import Telemetry
+from mstar.telemetry.trace import Trace
 from mstar.conductor.reply import Reply
 from mstar.conductor.run import Run
 from mstar.conductor.warmups import load_warmup
@@ -32,11 +39,15 @@ from mstar.registry import find_family
 from mstar.transport.messages import End, WorkerStats
 from mstar.transport.settings import Transport
 
+if TYPE_CHECKING:
+    from mstar.telemetry.metrics import Metrics
+
 __all__ = [
     "Engine",
     "EngineConfig",
     "EngineStats",
     "LiveCall",
+    "Telemetry",
     "Transport",
     "load_config",
     "parse_config",
@@ -44,7 +55,6 @@ __all__ = [
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _MAX_FILES = 64
 
@@ -69,14 +79,19 @@ class Engine:
         timeout: float = 600.0,
         cache_dir: Path | None = None,
         transport: Transport | None = None,
+        telemetry: Telemetry | None = None,
+        socket_path_prefix: Path | None = None,
     ) -> None:
         self.config = config
-        self._timeout = timeout
+        self._telemetry = telemetry or Telemetry()
+        self._socket_path_prefix = socket_path_prefix
         self._cache_dir = cache_dir
         self._transport = transport or Transport()
         self._conductor: Conductor | None = None
         self._cleanup = contextlib.AsyncExitStack()
-        self._pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)) + 2), "mstar-prepare")
+        self._preparer = Preparer(timeout, self.health)
+        # None while nothing is measured, which includes the warm-up.
+        self._recorder: Recorder | None = None
         # By request id. A request has no run while it is being prepared.
         self._open: dict[str, Run | None] = {}
         self._aborted: set[str] = set()
@@ -92,22 +107,25 @@ class Engine:
         """Fetch the weights and start the workers. Raises `StartupError`."""
         try:
             family = find_family(self.config.model)
-            # mkdtemp makes the folder private to this user, and with it the sockets.
-            folder = Path(tempfile.mkdtemp(prefix="mstar-"))
-            self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            self._cleanup.callback(self._pool.shutdown, wait=False, cancel_futures=True)
+            recorder = Recorder(self._telemetry)
+            self._cleanup.callback(recorder.close)
+            folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
+            self._cleanup.callback(self._preparer.close)
             checkpoint = await asyncio.to_thread(
                 resolve_weights, family, self.config.weights, folder / "model", self._cache_dir
             )
-            deployment = Deployment(self.config, checkpoint)
+            deployment = self._deployment = Deployment(self.config, checkpoint)
             self.model = deployment.model
             conductor = Conductor(deployment, folder, self._transport)
             self._cleanup.push_async_callback(conductor.close)
-            await conductor.spawn_workers()
+            await conductor.spawn_workers(self._telemetry.nvtx)
             await asyncio.to_thread(self.model.warm_up)
             await conductor.wait_until_ready()
             self._conductor = conductor
             await self._warm_up()
+            if self._telemetry.metrics or self._telemetry.profiles:
+                conductor.watch(recorder)
+                self._recorder = recorder
         except BaseException:
             await self.close()
             raise
@@ -126,14 +144,18 @@ class Engine:
         return self._started.failure or ""
 
     @property
+    def metrics(self) -> "Metrics | None":
+        """None unless `Telemetry.metrics` is on and the engine has started."""
+        return self._recorder and self._recorder.metrics
+
+    @property
     def worker_pids(self) -> dict[int, int]:
         return {rank: process.pid for rank, process in self._started.supervisor.processes.items()}
 
     async def stats(self) -> EngineStats:
         conductor = self._started
         workers = await conductor.worker_stats()
-        draining = len(conductor.admitted) - conductor.running
-        return EngineStats(len(conductor.waiting), conductor.running, draining, workers)
+        return EngineStats(**conductor.count_states(), workers=workers)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Chunk]:
         """Stream the reply. Raises `RequestError`. Closing the generator aborts the request."""
@@ -142,11 +164,11 @@ class Engine:
             async for chunk in chunks:
                 yield chunk
 
-    async def submit(self, request: GenerateRequest) -> "LiveCall":
+    async def submit(self, request: GenerateRequest) -> LiveCall:
         """Like `generate`, but return once the request has its place in the queue."""
         return await self._begin(request, live=False)
 
-    async def open_call(self, request: GenerateRequest) -> "LiveCall":
+    async def open_call(self, request: GenerateRequest) -> LiveCall:
         """Start a request that its client goes on feeding."""
         if not self.model.client_streams:
             raise BadRequest("this model takes no live input")
@@ -181,72 +203,65 @@ class Engine:
                     raise StartupError(reason) from error
                 log.warning("warmup_requests[%d] was skipped: %s", number, error)
 
-    async def _begin(self, request: GenerateRequest, live: bool) -> "LiveCall":
+    async def _begin(self, request: GenerateRequest, live: bool) -> LiveCall:
         if reason := self.health():
             raise RequestError(reason, 503)
         if len(self._open) >= self.config.max_concurrent_requests + self.config.max_queued_requests:
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
-        deadline = time.monotonic() + self._timeout
+        deadline, recorder = time.monotonic() + self._preparer.timeout, self._recorder
         modalities = self._check_modalities(request)
         options = convert(request.options, self.model.options_type, BadRequest)
+        intake, streams = Intake(self._deployment, live), self.model.client_streams
+        if live:
+            for media in request.media:
+                intake.count(media)
         request_id = self._claim(request.request_id)
+        trace = recorder and recorder.submitted(request_id, request, modalities)
         try:
-            prompt, opening_items = await self._in_pool(self._prepare, request, options)
+            prompt, items = await self._preprocess(request, options, intake, trace)
             if request_id in self._aborted:
                 raise Aborted
             if live and self._started.is_full:
                 raise RequestError("the server is at max_concurrent_requests; retry later", 503)
-        except BaseException:
+        except BaseException as error:
             del self._open[request_id]
+            if recorder and trace:
+                recorder.finished(trace, error)
             raise
         finally:
             self._aborted.discard(request_id)
-        run = self._open[request_id] = self._started.submit(prompt, options, modalities)
+        run = self._open[request_id] = self._started.submit(prompt, options, modalities, trace)
         run.on_end.append(lambda _: self._open.pop(request_id))
-        run.expire_after(deadline - time.monotonic(), self._timeout_reason)
+        run.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)
         stop = options.stop if isinstance(options, TextOptions) else []
         reply = Reply(
             run, self.model, [stop] if isinstance(stop, str) else stop, request.detokenize
         )
-        call = LiveCall(self, run, reply)
-        if opening_items:
-            run.write(run.request.client_stream(self.model.client_streams[0]), opening_items)
+        call = LiveCall(run, reply, streams, intake, self._preparer, recorder)
+        if items:
+            call._write(streams[0], items)
         if not live:
             await call.end_input()
         return call
 
-    def _prepare(self, request: GenerateRequest, options: Options) -> tuple[Prompt, list[Any]]:
+    async def _preprocess(
+        self, request: GenerateRequest, options: Options, intake: Intake, trace: Trace | None
+    ) -> tuple[Prompt, list[Any]]:
         """Files that open a request go into the model's first client stream, if it has one."""
-        prompt, items = self.model.prepare(request, options), []
-        for stream in self.model.client_streams[:1]:
-            for media in request.media:
-                items += self.model.prepare_input(stream, media)
-        return prompt, items
 
-    async def _in_pool(self, function: Callable[..., T], *arguments: Any) -> T:
-        context, allowance = contextvars.Context(), Allowance()
-        context.run(ALLOWANCE.set, allowance)
-        try:
-            async with asyncio.timeout(self._timeout):
-                result = await asyncio.wrap_future(
-                    self._pool.submit(context.run, function, *arguments)
-                )
-        except RequestError:
-            raise
-        except TimeoutError:
-            raise RequestError(self._timeout_reason, 504) from None
-        except Exception as error:
-            log.exception("Preparing a request failed")
-            raise RequestError(f"preparing the input failed: {error!r}") from error
-        finally:
-            allowance.abandoned = True
-        if reason := self.health():
-            raise RequestError(reason, 503)
-        return result
+        def prepare() -> tuple[Prompt, list[Any]]:
+            if trace:
+                trace.taken_up = time.perf_counter()
+            prompt, items = self.model.prepare(request, options), []
+            for stream in self.model.client_streams[:1]:
+                for media in request.media:
+                    items += intake.decode(stream, media)
+            return prompt, items
 
-    @property
-    def _timeout_reason(self) -> str:
-        return f"the request timed out after {self._timeout:g} s"
+        if not (self._recorder and trace):
+            return await self._preparer.run(prepare)
+        with self._recorder.preparing(trace):
+            return await self._preparer.run(prepare)
 
     def _check_modalities(self, request: GenerateRequest) -> list[str]:
         accepted, offered = self.model.input_modalities, self.model.output_modalities
@@ -270,59 +285,3 @@ class Engine:
             raise RequestError(f"request {request_id!r} is still in flight", 409)
         self._open[request_id] = None
         return request_id
-
-
-class LiveCall:
-    """A request with open input. Read `chunks` while appending."""
-
-    def __init__(self, engine: Engine, run: Run, reply: Reply) -> None:
-        self._engine = engine
-        self._run = run
-        self._reply = reply
-        self._open_streams = list(engine.model.client_streams)
-        # Keeps input in the order given, though it is decoded in a pool.
-        self._turn = asyncio.Lock()
-
-    @property
-    def prompt_tokens(self) -> int:
-        return self._run.prompt_tokens
-
-    def chunks(self) -> AsyncGenerator[Chunk]:
-        """The reply. Closing the generator aborts the call."""
-        return self._reply.chunks()
-
-    async def append(self, part: str | Media, stream: str | None = None) -> bool:
-        """Feed a client stream, by default the first, and restart the timeout.
-
-        Input that comes too late is dropped, and gives False. Bad input ends the call and raises.
-        """
-        engine, run = self._engine, self._run
-        async with self._turn:
-            try:
-                name = self._known(stream or engine.model.client_streams[0])
-                if run.ended or name not in self._open_streams:
-                    return False
-                run.expire_after(engine._timeout, engine._timeout_reason)
-                items = await engine._in_pool(engine.model.prepare_input, name, part)
-            except RequestError as error:
-                run.end(error)
-                raise
-            if items and not run.ended:
-                run.write(run.request.client_stream(name), items)
-            return not run.ended
-
-    async def end_input(self, *streams: str) -> None:
-        """End the named client streams, or all of them."""
-        async with self._turn:
-            for name in [self._known(name) for name in streams] or list(self._open_streams):
-                if name in self._open_streams and not self._run.ended:
-                    self._open_streams.remove(name)
-                    self._run.write(self._run.request.client_stream(name), [], End("stop"))
-
-    def abort(self) -> None:
-        self._run.abort()
-
-    def _known(self, stream: str) -> str:
-        if stream not in self._engine.model.client_streams:
-            raise BadRequest(describe_unknown("stream", stream, self._engine.model.client_streams))
-        return stream

@@ -4,11 +4,12 @@ import argparse
 import asyncio
 import logging
 import os
+import re
 import signal
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from rich.logging import RichHandler
 
 from mstar.checkpoints import RANDOM_PREFIX, fetch
 from mstar.config.strict import describe_unknown
-from mstar.engine import Engine, EngineConfig, load_config
+from mstar.engine import Engine, EngineConfig, Telemetry, load_config
 from mstar.errors import ConfigError, StartupError
 from mstar.registry import families, family_of_type
 from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Transport
@@ -34,10 +35,17 @@ class Launch:
     timeout: float
     cache_dir: Path | None
     transport: Transport
+    telemetry: Telemetry = field(default_factory=Telemetry)
+    socket_path_prefix: Path | None = None
 
     def engine(self) -> Engine:
         return Engine(
-            self.config, timeout=self.timeout, cache_dir=self.cache_dir, transport=self.transport
+            self.config,
+            timeout=self.timeout,
+            cache_dir=self.cache_dir,
+            transport=self.transport,
+            telemetry=self.telemetry,
+            socket_path_prefix=self.socket_path_prefix,
         )
 
 
@@ -45,6 +53,13 @@ def positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError("must be a positive number")
     return float(text)
+
+
+def _gpu_list(text: str) -> str:
+    gpus = [gpu.strip() for gpu in text.split(",")]
+    if len(set(gpus)) < len(gpus) or not all(re.fullmatch(r"\d+|(GPU|MIG)-\S+", g) for g in gpus):
+        raise argparse.ArgumentTypeError("must list different GPUs, as in 0 or 0,1,2")
+    return ",".join(gpus)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
@@ -68,6 +83,19 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> N
     )
     flag("--mooncake-port", type=int, help=f"Mooncake's lowest port (default: {DEFAULT_PORT})")
     flag("--tcp-transfer-device", help="the interface that TCP transfers use (default: loopback)")
+    flag("--gpus", type=_gpu_list, help="the GPUs to use, as in 0,1 (default: all that are visible)")
+    flag(
+        "-O",
+        "--compile-level",
+        type=int,
+        choices=(0, 1, 2),
+        help="0 starts soonest, 2 captures the most CUDA graphs (default: MSTAR_COMPILE_LEVEL or 1)",
+    )
+    flag("--socket-path-prefix", type=Path, help="the folder in which the workers' sockets go")
+    flag("--enable-metrics", action="store_true", help="export Prometheus metrics")
+    flag("--enable-nvtx", action="store_true", help="mark each step for Nsight Systems")
+    flag("--log-stats", action="store_true", help="print each request's profile")
+    flag("--log-stats-file", type=Path, help="append the profiles to this file instead")
     levels = ("DEBUG", "INFO", "WARNING", "ERROR")
     flag("--log-level", type=str.upper, choices=levels, default="INFO")
 
@@ -104,7 +132,19 @@ def resolve_launch(arguments: argparse.Namespace) -> Launch:
         raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
     config.weights = weights or config.weights or (default.weights if default else None)
     name = arguments.served_model_name or model or config.model
-    return Launch(config, name, arguments.timeout, arguments.cache_dir, transport)
+    if arguments.compile_level is not None:
+        config.compile_level = arguments.compile_level
+    if arguments.gpus:
+        # Every process that we start inherits it.
+        os.environ["CUDA_VISIBLE_DEVICES"] = arguments.gpus
+    telemetry = Telemetry(
+        metrics=arguments.enable_metrics,
+        log_stats=arguments.log_stats,
+        log_stats_file=arguments.log_stats_file,
+        nvtx=arguments.enable_nvtx,
+    )
+    timeout, sockets = arguments.timeout, arguments.socket_path_prefix
+    return Launch(config, name, timeout, arguments.cache_dir, transport, telemetry, sockets)
 
 
 def _from_checkpoint(

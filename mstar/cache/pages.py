@@ -53,6 +53,11 @@ class PagePool:
         return len(self._idle)
 
     @property
+    def labelled(self) -> int:
+        """Pages that `find` can give, whether or not a request holds them."""
+        return len(self._key_of)
+
+    @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 

@@ -1,7 +1,10 @@
 """`mstar serve` and `mstar-serve`."""
 
 import argparse
+import getpass
 import os
+import tempfile
+from pathlib import Path
 
 from mstar.cli.welcome import welcome
 from mstar.errors import StartupError
@@ -12,15 +15,36 @@ from mstar.registry import find_family
 def add_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
     add_engine_flags(parser, takes_model=takes_model)
     flag = parser.add_argument
-    flag("--frontend", choices=("standalone", "dynamo", "triton"), default="standalone")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--frontend", choices=("standalone", "dynamo", "triton"), default="standalone")
+    choice(
+        "--rust-frontend",
+        action="store_const",
+        const="dynamo",
+        dest="frontend",
+        help="the same as --frontend dynamo",
+    )
     flag("--host", default="0.0.0.0", help="the address to listen on (default: 0.0.0.0)")
     flag("--port", type=int, default=8000, help="the HTTP port (default: 8000)")
     flag("--api-key", help="the key that clients must send (default: MSTAR_API_KEY, else none)")
-    parser.set_defaults(run=run)
+    flag("--upload-dir", type=Path, help="where large uploads wait while they arrive")
+    uploads = f"mstar_uploads_{_user()}" if takes_model else "mstar_uploads"
+    parser.set_defaults(run=run, default_upload_dir=Path(tempfile.gettempdir(), uploads))
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container may run as a user that has no name.
+        return str(os.getuid())
 
 
 async def run(arguments: argparse.Namespace) -> int:
-    launch, host, port = resolve_launch(arguments), arguments.host, arguments.port
+    host, port = arguments.host, arguments.port
+    if arguments.socket_path_prefix is None:
+        arguments.socket_path_prefix = Path(tempfile.gettempdir(), f"mstar_{_user()}_{port}")
+    launch = resolve_launch(arguments)
     family, frontend = find_family(launch.config.model), arguments.frontend
     api_key = (
         os.environ.get("MSTAR_API_KEY", "") if arguments.api_key is None else arguments.api_key
@@ -30,6 +54,8 @@ async def run(arguments: argparse.Namespace) -> int:
             f"the {frontend} frontend cannot check an API key; "
             "check it at a gateway in front, and pass --api-key ''"
         )
+    if arguments.upload_dir and frontend != "standalone":
+        raise StartupError(f"the {frontend} frontend stores no uploads; remove --upload-dir")
 
     def on_ready() -> None:
         print(welcome(family, launch.name, frontend, host, port, bool(api_key)), flush=True)
@@ -44,4 +70,5 @@ async def run(arguments: argparse.Namespace) -> int:
         return await serve_triton(launch, host, port, on_ready)
     from mstar.server.run import serve
 
-    return await serve(launch, host, port, api_key, on_ready)
+    upload_dir = arguments.upload_dir or arguments.default_upload_dir
+    return await serve(launch, host, port, api_key, upload_dir, on_ready)

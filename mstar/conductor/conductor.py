@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import os
+import time
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from mstar.conductor.router import Router
 from mstar.conductor.run import Run
 from mstar.conductor.supervisor import Supervisor
 from mstar.conductor.transports import choose_transport
+from mstar.conductor.watch import Watch
+from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.trace import Trace
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.errors import RequestError, StartupError
 from mstar.graph import Options, Prompt
@@ -46,6 +50,7 @@ class Conductor:
             folder, CONDUCTOR, Codec(CONDUCTOR, self._segments, _refuse, _as_numpy)
         )
         self._router = Router()
+        self._watch: Watch | None = None
         self._numbers = itertools.count()
         self._flush_scheduled = False
         self._closed = False
@@ -69,7 +74,19 @@ class Conductor:
     def is_full(self) -> bool:
         return self.running + len(self.waiting) >= self._deployment.config.max_concurrent_requests
 
-    async def spawn_workers(self) -> None:
+    def count_states(self) -> dict[str, int]:
+        draining = len(self._quiesced)
+        return {"waiting": len(self.waiting), "running": self.running, "draining": draining}
+
+    def watch(self, recorder: Recorder) -> None:
+        """Measure everything from now on."""
+        deployment = self._deployment
+        usual_output = deployment.model.output_modalities[0]
+        recorder.start(deployment.config.model, self._ranks, usual_output, self.count_states)
+        self._watch = Watch(recorder, deployment, self.admitted, self._post)
+        self._mailbox.meter(self._watch.take_transfer, recorder.settings.profiles)
+
+    async def spawn_workers(self, nvtx: bool) -> None:
         variables = await self._mps.start() if self._deployment.config.mps else {}
         self._loop.add_reader(self._mailbox.fileno(), self._read_mail)
         self._read_mail()
@@ -84,6 +101,7 @@ class Conductor:
                 segments=self._segments,
                 log_level=log.getEffectiveLevel(),
                 transport=self._transport,
+                nvtx=nvtx,
             )
             self.supervisor.spawn(spec, len(self._ranks), variables)
 
@@ -96,7 +114,7 @@ class Conductor:
             for cache, tokens in ready.capacity.items():
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
 
-    def submit(self, prompt: Prompt, options: Options, output_modalities: list[str]) -> Run:
+    def submit(self, prompt: Prompt, options: Options, output_modalities: list[str], trace: Trace | None) -> Run:
         if self.failure:
             raise RequestError(self.failure, 503)
         number = next(self._numbers)
@@ -110,6 +128,8 @@ class Conductor:
             self._post,
             self._tear_down,
         )
+        if self._watch and trace:
+            self._watch.follow(run, trace)
         self.waiting[number] = run
         self._admit()
         return run
@@ -137,6 +157,8 @@ class Conductor:
         while self.waiting and len(self.admitted) < self._deployment.config.max_concurrent_requests:
             run = self.waiting.pop(next(iter(self.waiting)))
             self.admitted[run.number] = run
+            if run.trace:
+                run.trace.dispatched, run.trace.on_workers = time.perf_counter(), True
             run.start()
 
     def _tear_down(self, run: Run) -> None:
@@ -156,6 +178,8 @@ class Conductor:
             frames = {peer: reply.last_frames.get(rank, 0) for peer, reply in replies.items()}
             self._post(rank, wire.Release(run.number, frames))
         del self._quiesced[run.number], self.admitted[run.number]
+        if self._watch:
+            self._watch.let_go(run, replies.values())
         self._admit()
 
     def _post(self, rank: int, message: wire.Message) -> None:
@@ -186,6 +210,10 @@ class Conductor:
                 case wire.WorkerStats():
                     if not (future := self._stats_waiters[rank].popleft()).done():
                         future.set_result(message)
+                case wire.Report() if self._watch:
+                    self._watch.take_report(rank, message)
+                case wire.Transfer() if self._watch:
+                    self._watch.take_transfer(message)
                 case _:
                     self._follow_startup(rank, message)
         # Acknowledges any tensors that were pulled.
@@ -214,6 +242,8 @@ class Conductor:
         self.failure = self.failure or reason
         for run in [*self.waiting.values(), *self.admitted.values()]:
             run.end(RequestError(self.failure, 503))
+            if self._watch:
+                self._watch.let_go(run, ())
         for waiters in self._stats_waiters.values():
             while waiters:
                 if not (future := waiters.pop()).done():

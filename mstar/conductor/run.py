@@ -13,6 +13,8 @@ from mstar.deployment import Deployment
 from mstar.errors import Aborted, RequestError
 from mstar.graph import Attention, Options, Prompt, Ref, Request, Stream, TextPrompt
 from mstar.graph.request import CURRENT
+from mstar.telemetry.edges import Edges
+from mstar.telemetry.trace import Trace
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
 from mstar.transport.streams import Inlet, Outlet
@@ -54,6 +56,9 @@ class Run:
         self.error: RequestError | None = None
         self.changed = asyncio.Event()
         self.on_end: list[Callable[[Run], object]] = [on_end]
+        # Only while metrics or profiles are on.
+        self.trace: Trace | None = None
+        self.edges: Edges | None = None
         self._placement = deployment.placement
         self._deployment = deployment
         self._router = router
@@ -191,6 +196,8 @@ class Run:
         own = by_rank.pop(CONDUCTOR, [])
         for rank, operations in by_rank.items():
             self.ranks.add(rank)
+            if self.edges:
+                self.edges.note(rank, operations)
             self._post(rank, wire.Submit(self.number, operations))
         for operation in own:
             if isinstance(operation, wire.RouteStream):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from mstar.conductor.folders import compile_caches
 from mstar.deployment import WorkerSpec
 
 
@@ -40,7 +41,7 @@ class Supervisor:
         threads = max(1, len(os.sched_getaffinity(0)) // workers)
         # With OpenMP's long default spin, CPU steps slow severalfold when a core is shared.
         environment = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"}
-        environment |= {**child_environment(), **variables}
+        environment |= {**child_environment(), **compile_caches(os.environ), **variables}
         ours, theirs = socket.socketpair()
         self._lifelines.append(ours)
         with theirs:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from mstar.config.strict import convert_settings
 from mstar.errors import ConfigError
@@ -56,6 +56,11 @@ class Knobs(Struct, frozen=True):
             raise ValueError("set step_thread_core to off, auto or a CPU number")
 
 
+class StreamSettings(Struct):
+    # None asks for no limit, and leaving it out keeps the model's.
+    max_items: Positive | UnsetType | None = UNSET
+
+
 class EngineConfig(Struct, kw_only=True):
     model: str
     weights: str | None = None
@@ -66,6 +71,8 @@ class EngineConfig(Struct, kw_only=True):
     max_queued_requests: Index = 4096
     max_batch_tokens: Positive | None = None
     cuda_graphs: bool = True
+    # None takes MSTAR_COMPILE_LEVEL, else 1.
+    compile_level: Literal[0, 1, 2] | None = None
     gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
     mps: bool = False
     dist_timeout_s: Annotated[float, Meta(gt=0, le=1e6)] | None = None
@@ -77,6 +84,8 @@ class EngineConfig(Struct, kw_only=True):
     node_groups: list[NodeGroup] = field(default_factory=list)
     rank_devices: dict[Index, Index] = field(default_factory=dict)
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    max_call_input_mb: Annotated[float, Meta(gt=0, le=2**30)] = 512
+    client_streams: dict[str, StreamSettings] = field(default_factory=dict)
     ws_per_message_deflate: bool = True
     # Checked one by one as they run, since a bad one is only skipped.
     warmup_requests: list[Any] = field(default_factory=list)

@@ -42,7 +42,15 @@ def with_environment(config: EngineConfig) -> EngineConfig:
     if text := os.environ.get(ASYNC_VARIABLE, "").strip():
         value = _parse(text)
         nodes = bool(value) if value in (0, 1) else [name.strip() for name in text.split(",")]
-    return structs.replace(config, knobs=Knobs(**knobs), tp_async_sched=nodes)
+    level = _compile_level() if config.compile_level is None else config.compile_level
+    return structs.replace(config, knobs=Knobs(**knobs), tp_async_sched=nodes, compile_level=level)
+
+
+def _compile_level() -> int:
+    text = os.environ.get("MSTAR_COMPILE_LEVEL", "").strip() or "1"
+    if text not in ("0", "1", "2"):
+        raise ConfigError(f"MSTAR_COMPILE_LEVEL is {text!r}; set it to 0, 1 or 2")
+    return int(text)
 
 
 def _parse(text: str) -> Any:
@@ -68,4 +76,6 @@ def describe_inert(config: EngineConfig, on_gpu: bool) -> list[str]:
         lines.append("tp_allreduce changes nothing, as no node group sets tp_size or sp_size")
     if config.gpu_memory_fraction and not on_gpu:
         lines.append("gpu_memory_fraction changes nothing on a CPU")
+    if config.compile_level in (0, 2) and not (on_gpu and config.cuda_graphs):
+        lines.append(f"-O{config.compile_level} changes nothing without CUDA graphs")
     return lines

@@ -62,6 +62,8 @@ class Model:
         self.capacity: dict[str, int] = {}
         # Per attention, the config's most segments and tokens for one request.
         self.segment_limits: dict[str, tuple[int | None, int | None]] = {}
+        # Per client stream, the most that the model can take in one call, as `count_input` counts.
+        self.stream_limits: dict[str, int] = {}
         self.declare()
 
     @classmethod
@@ -85,6 +87,10 @@ class Model:
     def prepare_input(self, stream: str, part: str | Media) -> list[Any]:
         """Turn a piece of live input into items of a client stream. Runs in the same pool."""
         raise NotImplementedError
+
+    def count_input(self, stream: str, items: list[Any]) -> int:
+        """How much the items count toward the stream's limit."""
+        return len(items)
 
     async def run(self, request: Request, prompt: Any) -> None:
         """Enqueue the request's calls and name its outputs."""

@@ -136,6 +136,7 @@ class Request:
         operation = wire.Call(
             result=result.id,
             node=call.node,
+            walk=call.walk,
             forward=call.forward,
             seed=self._seed_for(call, segments),
             segments=[

@@ -1,14 +1,20 @@
 """Checks on every request. They are plain ASGI, since other middleware hides disconnects."""
 
 import hmac
+from collections.abc import Awaitable, Container
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mstar.engine import Engine
+from mstar.telemetry.recorder import SUBMISSIONS
 from mstar.errors import RequestError
 from mstar.server.responses import error_response
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", "/metrics")
+# Recordings are far larger than other input.
+_RECORDING_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_RECORDING_BYTES = 512 << 20
 
 
 class RequireKey:
@@ -40,18 +46,51 @@ class LimitBody:
             await self._app(scope, receive, send)
             return
         declared, received = int(Headers(scope=scope).get("content-length", 0)), 0
+        limit = self._max_bytes
+        if scope["path"] in _RECORDING_PATHS:
+            limit = max(limit, _RECORDING_BYTES)
 
         async def receive_within_limit() -> Message:
             nonlocal received
-            self._check(declared)
+            _check_size(declared, limit)
             message = await receive()
             received += len(message.get("body", b""))
-            self._check(received)
+            _check_size(received, limit)
             return message
 
         await self._app(scope, receive_within_limit, send)
 
-    def _check(self, size: int) -> None:
-        if size > self._max_bytes:
-            limit = f"{self._max_bytes / 2**20:g} MiB"
-            raise RequestError(f"the body is over the limit of {limit} (MSTAR_MAX_BODY_MB)", 413)
+
+class CountRefusals:
+    """Counts the requests that were turned away before the engine took them."""
+
+    def __init__(self, app: ASGIApp, engine: Engine, routes: Container[str]) -> None:
+        self._app = app
+        self._engine = engine
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not (metrics := self._engine.metrics):
+            await self._app(scope, receive, send)
+            return
+        submitted: list[str] = []
+        SUBMISSIONS.set(submitted)
+
+        def count_and_send(message: Message) -> Awaitable[None]:
+            if not submitted and _is_refusal(message.get("status", 200), scope["path"]):
+                route = scope["path"] if scope["path"] in self._routes else "unmatched"
+                metrics._count_refusal(route, message["status"])
+            return send(message)
+
+        await self._app(scope, receive, count_and_send)
+
+
+def _is_refusal(status: int, path: str) -> bool:
+    # 499 is a client that left, and /health's 503 is an answer.
+    return 400 <= status < 499 or (status == 503 and path not in _OPEN_PATHS)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        shown = f"{limit / 2**20:g} MiB"
+        raise RequestError(f"the body is over the limit of {shown} (MSTAR_MAX_BODY_MB)", 413)

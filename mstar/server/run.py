@@ -5,6 +5,8 @@ import contextlib
 import gc
 import logging
 import os
+import tempfile
+from pathlib import Path
 from collections.abc import Callable, Iterator
 
 import uvicorn
@@ -22,10 +24,10 @@ _LAST_WORDS_SECONDS = 2
 
 class Server(uvicorn.Server):
     def __init__(
-        self, engine: Engine, name: str, api_key: str = "", max_body_mb: float = 128
+        self, engine: Engine, name: str, api_key: str = "", max_body_mb: float = 128, upload_dir: Path | None = None
     ) -> None:
         config = uvicorn.Config(
-            create_app(engine, name, api_key=api_key, max_body_mb=max_body_mb),
+            create_app(engine, name, api_key=api_key, max_body_mb=max_body_mb, upload_dir=upload_dir),
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -43,14 +45,15 @@ class Server(uvicorn.Server):
 
 
 async def serve(
-    launch: Launch, host: str, port: int, api_key: str, on_ready: Callable[[], None]
+    launch: Launch, host: str, port: int, api_key: str, upload_dir: Path, on_ready: Callable[[], None]
 ) -> int:
     shutdown, max_body_mb = Shutdown(), _max_body_mb()
+    _check_upload_dir(upload_dir)
     if not api_key:
         log.warning("No API key is set: anyone who can reach %s:%d can use the model.", host, port)
     with bind(host, port) as listener:
         async with launch.engine() as engine:
-            server = Server(engine, launch.name, api_key, max_body_mb)
+            server = Server(engine, launch.name, api_key, max_body_mb, upload_dir)
             listen(listener, server.config.backlog)
             serving = asyncio.create_task(server.serve([listener]))
             # Later collections then skip the long-lived objects, and so cannot stall streams.
@@ -72,3 +75,13 @@ def _max_body_mb() -> float:
         if 0 < float(text) < 2**30:
             return float(text)
     raise StartupError(f"MSTAR_MAX_BODY_MB must be a positive number, not {text!r}")
+
+
+def _check_upload_dir(folder: Path) -> None:
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise StartupError(
+            f"cannot keep uploads in {folder}: {error.strerror}; choose another --upload-dir"
+        ) from None

@@ -4,6 +4,7 @@ import logging
 import mmap
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from msgspec import Raw, ValidationError, msgpack
 from mstar.transport.arena import Arena, Blocks, TransferError
 from mstar.transport.buffers import Buffers
 from mstar.transport.messages import CONDUCTOR, Failed, Follow, Frame, Message
+from mstar.transport.meter import Meter
 from mstar.transport.mooncake import Mooncake
 
 log = logging.getLogger(__name__)
@@ -88,6 +90,25 @@ class Codec:
         """Tensors for other workers are offered to this path first."""
         self._device, self._arenas[_DEVICE] = device, device.blocks
 
+    def use_meter(self, meter: Meter) -> None:
+        """Time every array from now on."""
+
+        def decode_array(code: int, payload: memoryview) -> Any:
+            began = perf_counter()
+            array = self._decode_array(code, payload)
+            meter.note(array, self._transport_name(code), perf_counter() - began)
+            return array
+
+        def encode_array(value: Any) -> Any:
+            began = perf_counter()
+            if isinstance(encoded := self._encode_array(value), msgpack.Ext):
+                meter.note(value, self._transport_name(encoded.code), perf_counter() - began)
+            return encoded
+
+        self._decoder = msgpack.Decoder(Frame, ext_hook=decode_array)
+        if meter.counts_sends:
+            self._encoder = msgpack.Encoder(enc_hook=encode_array)
+
     def encode(self, frame: Frame, reader: int) -> bytes:
         self._reader = reader
         self._offered.clear()
@@ -109,6 +130,9 @@ class Codec:
     def close(self) -> None:
         for memory in self._memories.values():
             memory.close()
+
+    def _transport_name(self, code: int) -> str:
+        return self._mooncake.protocol if code == _MOONCAKE and self._mooncake else "SHM"
 
     def _release(self, tickets: list[int]) -> None:
         for ticket in tickets:

@@ -1,13 +1,14 @@
 """One process's end of the message fabric."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import zmq
 
 from mstar.transport.codec import Codec
-from mstar.transport.messages import Frame, Message
+from mstar.transport.messages import Frame, Message, Transfer
+from mstar.transport.meter import Meter
 
 
 class Mailbox:
@@ -24,12 +25,18 @@ class Mailbox:
         self._inbox.bind(self._address(rank))
         self._peers: dict[int, zmq.Socket[bytes]] = {}
         self._outgoing: defaultdict[int, list[Message]] = defaultdict(list)
+        self._meter: Meter | None = None
         self._frames_sent: Counter[int] = Counter()
         self.frames_received: Counter[int] = Counter()
 
     @property
     def arena_bytes(self) -> int:
         return self._codec.offered_bytes
+
+    def meter(self, report: Callable[[Transfer], None], sends: bool) -> None:
+        """Report the tensors that are read from now on, and with `sends` those sent as well."""
+        self._meter = Meter(self._rank, report, sends)
+        self._codec.use_meter(self._meter)
 
     def post(self, rank: int, message: Message) -> None:
         self._outgoing[rank].append(message)
@@ -54,6 +61,8 @@ class Mailbox:
         """The messages that have arrived, each with its sender."""
         while self._inbox.get(zmq.EVENTS) == zmq.POLLIN:
             frame = self._codec.decode(self._inbox.recv())
+            if self._meter and self._meter.passages:
+                self._meter.settle(frame.messages, frame.sender, by_reader=True)
             for message in frame.messages:
                 yield frame.sender, message
             self.frames_received[frame.sender] += 1
@@ -79,6 +88,8 @@ class Mailbox:
             self._peers[rank].connect(self._address(rank))
         self._peers[rank].send(self._codec.encode(frame, rank))
         self._frames_sent[rank] += 1
+        if self._meter and self._meter.passages:
+            self._meter.settle(frame.messages, rank, by_reader=False)
 
     def _send_singly(
         self, rank: int, messages: list[Message], pulled: list[int]

@@ -67,6 +67,7 @@ class Call(Tagged, kw_only=True):
 
     result: int
     node: str
+    walk: str = ""
     # The module's method for a tensor walk; None for a token walk.
     forward: str | None
     seed: int
@@ -171,10 +172,22 @@ class Cancel(Tagged):
     request: int
 
 
+class Timing(Record):
+    """The host's seconds on the steps that one request had of one walk."""
+
+    node: str
+    walk: str
+    steps: int = 0
+    pre: float = 0.0
+    forward: float = 0.0
+    post: float = 0.0
+
+
 class Quiesced(Tagged):
     request: int
     # Per peer, the number of the last frame that may hold data of this request.
     last_frames: dict[int, int]
+    timings: list[Timing] = field(default_factory=list)
 
 
 class Release(Tagged):
@@ -223,6 +236,47 @@ class WorkerStats(Tagged):
     counters: dict[str, int]
 
 
+class Observe(Tagged):
+    """Start measuring."""
+
+    metrics: bool
+    profiles: bool
+
+
+class Series(Record):
+    family: str
+    labels: tuple[str, ...]
+    values: list[float]
+
+
+class AskReport(Tagged):
+    pass
+
+
+class Report(Tagged):
+    # Of counters and histograms, since the last report.
+    increases: list[Series]
+    gauges: list[Series]
+    # Per node, the requests that have an unfinished call on it.
+    in_flight: dict[str, set[int]]
+
+
+class Transfer(Tagged):
+    """The tensors of one message, as their reader or their sender timed them."""
+
+    request: int
+    # A value or a stream. With `name`, the result of the call that has them as that input.
+    edge: int
+    name: str
+    sender: int
+    reader: int
+    by_reader: bool
+    transport: str
+    tensors: int
+    size: int
+    seconds: float
+
+
 Message = (
     Submit
     | Deliver
@@ -237,6 +291,10 @@ Message = (
     | CannotStart
     | AskStats
     | WorkerStats
+    | Observe
+    | AskReport
+    | Report
+    | Transfer
 )
 
 

@@ -13,7 +13,7 @@ from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenNode
-from mstar.graph.resources import Attention, Resource
+from mstar.graph.resources import Attention, PagedCache, Resource
 from mstar.layers.attention.backends import build_paged, build_ragged, check_backend, find_obstacle
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.parallel import ALONE, Parallel, building_for
@@ -45,6 +45,8 @@ class Loaded:
     limits: dict[str, NodeLimits]
     max_batch_tokens: int
     team: Team
+    # The paged caches of each node that this rank schedules.
+    caches: dict[str, list[PagePool]]
 
 
 def load_rank(
@@ -124,6 +126,11 @@ def load_rank(
             in_lockstep,
             in_lockstep_states,
         ),
+        {
+            node.name: [pools[r.name] for r in resources_of(node) if isinstance(r, PagedCache)]
+            for node in nodes
+            if hosted[node.name].leader == rank
+        },
     )
 
 

@@ -7,6 +7,7 @@ from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.loading import Loaded
+from mstar.worker.observer import Observer
 from mstar.worker.plan import Plan
 from mstar.worker.runner import Launched
 from mstar.worker.scheduler import Scheduler
@@ -22,6 +23,8 @@ class Worker:
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
         )
+        self._caches = loaded.caches
+        self._observer: Observer | None = None
         self._releases: list[wire.Release] = []
 
     def serve(self) -> None:
@@ -29,13 +32,25 @@ class Worker:
         running = None
         while True:
             self._read_mail()
-            plan = self._scheduler.plan()
-            launched = self._launch(plan) if plan else None
+            launched = self._start_step()
             if running:
-                self._scheduler.complete(self._runner.collect(running))
+                self._finish_step(running)
             if self._send_mail() and not (running or launched):
                 self._mailbox.wait()
             running = launched
+
+    def _start_step(self) -> Launched | None:
+        if observer := self._observer:
+            return observer.start_step(self._launch)
+        plan = self._scheduler.plan()
+        return self._launch(plan) if plan else None
+
+    def _finish_step(self, launched: Launched) -> None:
+        result = self._runner.collect(launched)
+        if observer := self._observer:
+            observer.finish_step(launched, result)
+        else:
+            self._scheduler.complete(result)
 
     def _launch(self, plan: Plan) -> Launched:
         if message := self._team.share(plan):
@@ -55,15 +70,22 @@ class Worker:
                     self._dataflow.fail(request, status, reason)
                 case wire.Cancel(request):
                     self._dataflow.cancel(request)
-                    self._mailbox.post(
-                        CONDUCTOR, wire.Quiesced(request, self._mailbox.last_frames())
-                    )
+                    timings = self._observer.take_timings(request) if self._observer else []
+                    self._tell(wire.Quiesced(request, self._mailbox.last_frames(), timings))
                 case wire.Release():
                     self._releases.append(message)
                 case wire.AskStats():
                     self._release_drained()
-                    self._mailbox.post(CONDUCTOR, self._stats())
+                    self._tell(self._stats())
+                case wire.Observe():
+                    self._observer = Observer(message, self._scheduler, self._dataflow, self._caches)
+                    self._mailbox.meter(self._tell, message.profiles)
+                case wire.AskReport() if self._observer:
+                    self._tell(self._observer.report())
         self._release_drained()
+
+    def _tell(self, message: wire.Message) -> None:
+        self._mailbox.post(CONDUCTOR, message)
 
     def _release_drained(self) -> None:
         received = self._mailbox.frames_received

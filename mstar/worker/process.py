@@ -62,6 +62,10 @@ def run(spec_path: Path) -> None:
         mailbox.wait()
         return
     bridge.attach(loaded.device)
+    if spec.nvtx and loaded.device.type == "cuda":
+        loaded.runner.mark = torch.cuda.nvtx.range
+    elif spec.nvtx:
+        tell(wire.Progress("--enable-nvtx changes nothing on a CPU"))
     # Later collections then skip the long-lived objects, and so cannot stall a step.
     gc.collect()
     gc.freeze()

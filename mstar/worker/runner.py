@@ -2,8 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +26,8 @@ from mstar.worker.tensor_steps import Collect, TensorSteps
 from mstar.worker.token_steps import TokenSteps
 
 log = logging.getLogger(__name__)
+
+_UNMARKED = nullcontext()
 
 
 @dataclass
@@ -51,6 +55,8 @@ class Runner:
             *tensor_steps.values(),
             *token_steps.values(),
         ]
+        # Wraps each step's launch, and is told the step's name.
+        self.mark: Callable[[str], AbstractContextManager[Any]] | None = None
         self.steps = 0
         self.largest_batch: Counter[str] = Counter()
 
@@ -77,7 +83,8 @@ class Runner:
                     storage.swap(pages, host_pages, to_host)
         parts = []
         if plan.rows:
-            parts = self._run(plan, plan.rows)
+            with self.mark(_name(plan)) if self.mark else _UNMARKED:
+                parts = self._run(plan, plan.rows)
             self.steps += 1
             self.largest_batch[plan.node] = max(self.largest_batch[plan.node], len(plan.rows))
         finished = torch.cuda.current_stream().record_event() if self._on_gpu else None
@@ -105,3 +112,7 @@ class Runner:
                 result = RowResult(error=error.with_traceback(None))
                 return [lambda: [result]]
         return [part for row in rows for part in self._run(plan, [row])]
+
+
+def _name(plan: Plan) -> str:
+    return f"{plan.node}.{plan.forward or 'forward'} x{len(plan.rows)}"

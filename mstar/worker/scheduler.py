@@ -1,7 +1,7 @@
 """Chooses what each step runs. It sees no tensors."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +69,20 @@ class Scheduler:
         self._lanes: dict[Hashable, _Lane] = {}
         self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
         self._in_flight: deque[list[tuple[CallTask, Row]]] = deque()
+
+    @property
+    def latest_batch(self) -> list[tuple[CallTask, Row]]:
+        return self._in_flight[-1]
+
+    def pending_requests(self) -> defaultdict[str, set[int]]:
+        """Per node, the requests that have a step ready and none under way."""
+        running = {task for batch in self._in_flight for task, _ in batch}
+        pending: defaultdict[str, set[int]] = defaultdict(set)
+        for lane in self._lanes.values():
+            for task in lane.tasks():
+                if task not in running and not task.retired and calls.can_step(task):
+                    pending[lane.node].add(task.request.id)
+        return pending
 
     def plan(self) -> Plan | None:
         """The next step, or None when nothing can run until a message or a result arrives."""

@@ -1,0 +1,51 @@
+"""The threads that decode and tokenize input, so that the event loop never does."""
+
+import asyncio
+import contextvars
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from mstar.errors import RequestError
+from mstar.media.allowance import ALLOWANCE, Allowance
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Preparer:
+    """`health` gives the reason why the engine cannot serve, if there is one."""
+
+    def __init__(self, timeout: float, health: Callable[[], str | None]) -> None:
+        self.timeout = timeout
+        self.timeout_reason = f"the request timed out after {timeout:g} s"
+        self._health = health
+        self._pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)) + 2), "mstar-prepare")
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Raises `RequestError`, whatever went wrong."""
+        context, allowance = contextvars.Context(), Allowance()
+        context.run(ALLOWANCE.set, allowance)
+        try:
+            async with asyncio.timeout(self.timeout):
+                result = await asyncio.wrap_future(
+                    self._pool.submit(context.run, function, *arguments)
+                )
+        except RequestError:
+            raise
+        except TimeoutError:
+            raise RequestError(self.timeout_reason, 504) from None
+        except Exception as error:
+            log.exception("Preparing a request failed")
+            raise RequestError(f"preparing the input failed: {error!r}") from error
+        finally:
+            allowance.abandoned = True
+        if reason := self._health():
+            raise RequestError(reason, 503)
+        return result

@@ -1,0 +1,157 @@
+"""Follows each request through the engine, and turns what happens into metrics and profiles."""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from mstar.errors import Aborted, RequestError, StartupError
+from mstar.protocol import Chunk, GenerateRequest, Media
+from mstar.telemetry.ledger import Ledger
+from mstar.telemetry.profile import ProfileLog
+from mstar.telemetry.settings import Telemetry
+from mstar.telemetry.trace import Trace
+from mstar.transport import messages as wire
+
+if TYPE_CHECKING:
+    from mstar.telemetry.metrics import Metrics
+
+# A frontend sets a list here to learn which requests were submitted on its client's behalf.
+SUBMISSIONS: ContextVar[list[str]] = ContextVar("submissions")
+_OUTCOMES = ("success", "error", "abort", "timeout")
+
+
+class Recorder:
+    """It is made before the weights load, so that a bad setting shows early."""
+
+    def __init__(self, settings: Telemetry) -> None:
+        if settings.metrics and not importlib.util.find_spec("prometheus_client"):
+            raise StartupError("metrics need an extra: in the checkout, pip install '.[metrics]'")
+        self.settings = settings
+        self.metrics: Metrics | None = None
+        self._ledger = Ledger()
+        self._open: set[Trace] = set()
+        self._profiles = ProfileLog(settings.log_stats_file) if settings.profiles else None
+
+    def start(
+        self, model_name: str, ranks: list[int], output: str, states: Callable[[], Mapping[str, int]]
+    ) -> None:
+        """`output` is the model's usual modality, and `states` counts the conductor's requests."""
+        if not self.settings.metrics:
+            return
+        from mstar.telemetry.metrics import Metrics
+
+        def live_gauges(gauges: Ledger) -> None:
+            traces = self._open.copy()
+            gauges.add("requests_in_flight", len(traces))
+            gauges.add("data_worker_queue_depth", sum(not trace.taken_up for trace in traces))
+            for state, count in states().items():
+                gauges.add("conductor_requests", count, state)
+
+        self.metrics = Metrics(model_name, ranks, self._ledger, live_gauges)
+        # A series that appears with its first event would hide that event from rate().
+        for outcome in _OUTCOMES:
+            self._ledger.add("requests_total", 0, output, outcome)
+        self._ledger.add("output_audio_seconds_total", 0)
+
+    def close(self) -> None:
+        if self._profiles:
+            self._profiles.close()
+            self._profiles = None
+
+    def submitted(self, request_id: str, request: GenerateRequest, outputs: list[str]) -> Trace:
+        SUBMISSIONS.get([]).append(request_id)
+        trace = Trace(request_id, request, outputs)
+        self._open.add(trace)
+        for media in request.media:
+            self._ledger.observe("upload_size_bytes", len(media.data), media.modality)
+        return trace
+
+    def appended(self, trace: Trace, part: str | Media) -> None:
+        if isinstance(part, str):
+            trace.inputs["text"].add(1, len(part.encode(errors="replace")))
+        else:
+            trace.inputs[part.modality].add(1, len(part.data))
+            self._ledger.observe("upload_size_bytes", len(part.data), part.modality)
+
+    @contextlib.contextmanager
+    def preparing(self, trace: Trace) -> Iterator[None]:
+        try:
+            yield
+        except RequestError:
+            self._ledger.add("data_worker_preprocess_failures_total", 1, trace.input_modalities)
+            raise
+        trace.prepared = perf_counter()
+        seconds = trace.prepared - trace.taken_up
+        self._ledger.observe("data_worker_preprocess_seconds", seconds, trace.input_modalities)
+
+    def delivered(self, trace: Trace, chunk: Chunk) -> None:
+        if not (chunk.data or chunk.token_ids):
+            return
+        modality, size = chunk.modality, len(chunk.data)
+        trace.last_chunk = perf_counter()
+        trace.first_chunks.setdefault(modality, trace.last_chunk)
+        trace.outputs[modality].add(1, size)
+        self._ledger.add("output_chunks_total", 1, modality)
+        self._ledger.add("output_bytes_total", size, modality)
+        if modality == "audio":
+            self._ledger.add("output_audio_seconds_total", size / 2 / chunk.metadata["sample_rate"])
+
+    def moved(
+        self, trace: Trace | None, transfer: wire.Transfer, source: str, target: str, name: str
+    ) -> None:
+        amounts = transfer.tensors, transfer.size, transfer.seconds
+        if not transfer.by_reader:
+            if trace:
+                trace.sent[transfer.sender, name].add(*amounts)
+            return
+        if trace:
+            trace.received[transfer.sender, transfer.reader, name].add(*amounts)
+        labels = source, target, transfer.transport
+        self._ledger.add("transfers_total", transfer.tensors, *labels)
+        self._ledger.add("transfer_bytes_total", transfer.size, *labels)
+        self._ledger.observe("transfer_seconds", transfer.seconds, *labels)
+
+    def finished(self, trace: Trace, error: BaseException | None = None) -> None:
+        """The first word on how a request ended is the one that counts."""
+        if trace.outcome:
+            return
+        trace.finished, trace.outcome = perf_counter(), _outcome(error)
+        self._open.remove(trace)
+        self._ledger.add("requests_total", 1, trace.output_modalities, trace.outcome)
+        if error is None:
+            self._observe_success(trace)
+        self._print_if_complete(trace)
+
+    def left_workers(self, trace: Trace) -> None:
+        if trace.on_workers:
+            trace.on_workers = False
+            self._print_if_complete(trace)
+
+    def _print_if_complete(self, trace: Trace) -> None:
+        if self._profiles and trace.outcome and not trace.on_workers:
+            self._profiles.write(trace)
+
+    def _observe_success(self, trace: Trace) -> None:
+        first_output = min(trace.first_chunks.values(), default=trace.finished)
+        for family, seconds in {
+            "e2e_request_latency_seconds": trace.finished - trace.submitted,
+            "time_to_first_output_seconds": first_output - trace.submitted,
+            "request_preprocess_seconds": trace.prepared - trace.submitted,
+            "request_queue_seconds": trace.dispatched - trace.ingested,
+            "request_engine_seconds": trace.done - trace.dispatched,
+            "request_delivery_seconds": trace.finished - trace.done,
+        }.items():
+            self._ledger.observe(family, seconds, trace.output_modalities)
+        for modality, moment in trace.first_chunks.items():
+            self._ledger.observe("time_to_first_chunk_seconds", moment - trace.submitted, modality)
+
+
+def _outcome(error: BaseException | None) -> str:
+    if error is None:
+        return "success"
+    if isinstance(error, Aborted) or not isinstance(error, Exception):
+        return "abort"
+    return "timeout" if isinstance(error, RequestError) and error.status == 504 else "error"

@@ -1,0 +1,58 @@
+"""What is recorded of one request. Times are those of `time.perf_counter`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from time import perf_counter
+
+from mstar.protocol import GenerateRequest
+from mstar.transport.messages import Timing
+
+
+@dataclass
+class Volume:
+    count: int = 0
+    size: int = 0
+    seconds: float = 0.0
+
+    def add(self, count: int, size: int, seconds: float = 0.0) -> None:
+        self.count += count
+        self.size += size
+        self.seconds += seconds
+
+
+class Trace:
+    def __init__(self, request_id: str, request: GenerateRequest, outputs: list[str]) -> None:
+        self.request_id = request_id
+        self.inputs: defaultdict[str, Volume] = defaultdict(Volume)
+        text = request.raw_prompt or request.text
+        if text:
+            # A prompt of token ids has no text to measure, and counts as four bytes a token.
+            size = len(text.encode(errors="replace")) if isinstance(text, str) else 4 * len(text)
+            self.inputs["text"].add(1, size)
+        for media in request.media:
+            self.inputs[media.modality].add(1, len(media.data))
+        self.input_modalities = ",".join(sorted(self.inputs))
+        self.output_modalities = ",".join(sorted(set(outputs)))
+        self.outputs: defaultdict[str, Volume] = defaultdict(Volume)
+        self.submitted = perf_counter()
+        # Each of these stays 0 until the request gets that far.
+        self.taken_up = self.prepared = self.ingested = self.dispatched = 0.0
+        self.last_chunk = self.done = self.finished = 0.0
+        self.first_chunks: dict[str, float] = {}
+        self.outcome = ""
+        # True while some worker has yet to send its timings.
+        self.on_workers = False
+        self.timings: dict[tuple[str, str], Timing] = {}
+        # By the two processes and the tensor's name, and by the sender and that name.
+        self.received: defaultdict[tuple[int, int, str], Volume] = defaultdict(Volume)
+        self.sent: defaultdict[tuple[int, str], Volume] = defaultdict(Volume)
+
+    def add_timings(self, timings: Iterable[Timing]) -> None:
+        for timing in timings:
+            key = timing.node, timing.walk
+            total = self.timings.setdefault(key, Timing(*key))
+            total.steps += timing.steps
+            total.pre += timing.pre
+            total.forward += timing.forward
+            total.post += timing.post

@@ -1,0 +1,75 @@
+"""Finds which message, and so which graph edge, each tensor of a frame belongs to."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from msgspec import Struct, structs
+
+from mstar.transport import messages as wire
+
+# The request of a plan that a leader sends its followers, since it holds rows of many.
+NO_REQUEST = -1
+
+
+class Passage(NamedTuple):
+    # Held, so that no other object takes its id.
+    tensor: Any
+    transport: str
+    seconds: float
+
+
+class Meter:
+    """The codec notes each tensor that it reads or offers, and the mailbox then calls `settle`."""
+
+    def __init__(self, rank: int, report: Callable[[wire.Transfer], None], sends: bool) -> None:
+        self._rank = rank
+        self._report = report
+        self.counts_sends = sends
+        self.passages: dict[int, Passage] = {}
+
+    def note(self, tensor: Any, transport: str, seconds: float) -> None:
+        self.passages[id(tensor)] = Passage(tensor, transport, seconds)
+
+    def settle(self, messages: Iterable[wire.Message], peer: int, by_reader: bool) -> None:
+        ends = (peer, self._rank) if by_reader else (self._rank, peer)
+        for message in messages:
+            for request, edge, name, data in _payloads(message):
+                by_transport: defaultdict[str, list[Passage]] = defaultdict(list)
+                for passage in self._passages_in(data):
+                    by_transport[passage.transport].append(passage)
+                for transport, found in by_transport.items():
+                    size = sum(passage.tensor.nbytes for passage in found)
+                    amounts = len(found), size, sum(passage.seconds for passage in found)
+                    self._report(
+                        wire.Transfer(request, edge, name, *ends, by_reader, transport, *amounts)
+                    )
+        self.passages.clear()
+
+    def _passages_in(self, data: Any) -> Iterator[Passage]:
+        if passage := self.passages.get(id(data)):
+            yield passage
+        elif isinstance(data, dict):
+            yield from self._passages_in(list(data.values()))
+        elif isinstance(data, Struct):
+            yield from self._passages_in(structs.astuple(data))
+        elif isinstance(data, list | tuple):
+            for entry in data:
+                if not isinstance(entry, int | float | str):
+                    yield from self._passages_in(entry)
+
+
+def _payloads(message: wire.Message) -> Iterator[tuple[int, int, str, Any]]:
+    """For each part that may hold tensors: `Transfer`'s request, edge and name, and the part."""
+    match message:
+        case wire.Items():
+            yield message.request, message.stream, "", message.items
+        case wire.Deliver():
+            yield message.request, message.value, "", message.data
+        case wire.Submit():
+            for call in message.operations:
+                if isinstance(call, wire.Call):
+                    for name, data in call.inputs.items():
+                        yield message.request, call.result, name.strip("_"), data
+        case wire.Follow() if isinstance(message.plan, dict):
+            yield NO_REQUEST, 0, message.plan["node"], message.plan
