@@ -36,6 +36,8 @@ class Sampling(Struct, array_like=True, kw_only=True, frozen=True):
     logprobs: int | None = None
     # The name of one of the node's masks.
     mask: str | None = None
+    # What the reply must match, in llguidance's syntax. A loop's first token counts as its start.
+    grammar: str | None = None
 
 
 class SegmentUse(Record):
