@@ -56,6 +56,8 @@ class Reply:
         stop_tokens = [end.stop_token for end in ends if end.stop_token is not None]
         chunk.stop_token = stop_tokens[0] if stop_tokens else None
         self._usage.completion_tokens += len(stop_tokens)
+        spoken = (output.end for output in self._run.outputs if output.modality == "audio")
+        self._usage.completion_tokens += sum(end.fed_items for end in spoken if end)
         chunk.usage = self._usage
 
     def _read_text(self, output: Output) -> list[Chunk]:

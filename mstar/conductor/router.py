@@ -32,6 +32,9 @@ class Router:
     def release(self, rank: int) -> None:
         self._load[rank] -= 1
 
+    def load(self, rank: int) -> int:
+        return self._load[rank]
+
     def _cost(self, rank: int, blocks: list[int]) -> float:
         held = sum(block in self._seen[rank] for block in blocks)
         return self._load[rank] - _PREFIX_WORTH * held / max(1, len(blocks))

@@ -29,6 +29,8 @@ class Output:
     end: wire.End | None = None
     # What has arrived and the client has not read yet.
     unread: deque[wire.Items] = field(default_factory=deque)
+    # What has arrived while an earlier output of this modality is still open.
+    held: list[wire.Items] = field(default_factory=list)
 
 
 class Run:
@@ -73,6 +75,10 @@ class Run:
         self._values: dict[int, asyncio.Future[Any]] = {}
         self._dropped_values: set[int] = set()
         self._readers: dict[int, list[Output]] = {}
+        # Per modality, the outputs from the first one that is still open.
+        self._lines: dict[str, deque[Output]] = {}
+        self._turns: deque[tuple[list[Output], asyncio.Future[None]]] = deque()
+        self._outputs_in_turns = 0
         self._inlets: dict[int, Inlet] = {}
         self._outlets: dict[int, Outlet] = {}
         states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
@@ -109,7 +115,7 @@ class Run:
 
     def close_output(self, output: Output, end: wire.End) -> None:
         output.end = end
-        self._end_if_complete()
+        self._pass_on()
 
     def write(self, stream: Stream, items: list[Any], end: wire.End | None = None) -> None:
         """Add to a stream whose producer is the conductor."""
@@ -151,6 +157,7 @@ class Run:
     def add_output(self, modality: str, source: Any, sample_rate: int | None) -> None:
         output = Output(modality, sample_rate)
         self.outputs.append(output)
+        self._lines.setdefault(modality, deque()).append(output)
 
         def deliver_whole(value: Any) -> None:
             self._deliver([output], wire.Items(self.number, 0, 0, [value], None, wire.End("stop")))
@@ -164,6 +171,24 @@ class Run:
             )
         else:
             deliver_whole(source)
+
+    def end_streams(self, streams: list[Stream]) -> None:
+        self._flush()
+        for stream in streams:
+            self.write(stream, [], wire.End("stop"))
+
+    def outputs_so_far(self) -> Awaitable[object]:
+        """Done when the outputs named since the last call have ended."""
+        finished = self._loop.create_future()
+        self._turns.append((self.outputs[self._outputs_in_turns :], finished))
+        self._outputs_in_turns = len(self.outputs)
+        self._pass_on()
+        return finished
+
+    def spare_turns(self) -> int:
+        """Work ahead takes the sampler slots of requests yet to come, so it gets only half."""
+        load = max(map(self._router.load, self._chosen.values()), default=1)
+        return max(0, self._deployment.config.max_concurrent_requests // (2 * load) - 1)
 
     def flush_soon(self) -> None:
         # A handle's finaliser calls this, from whichever thread the collector runs in.
@@ -182,10 +207,7 @@ class Run:
             self.end(RequestError(f"the model failed: {type(error).__name__}: {error}"))
         else:
             self._program_returned = True
-            unended = self.request._unended_streams()
-            self._flush()
-            for stream in unended:
-                self.write(stream, [], wire.End("stop"))
+            self.end_streams(self.request._unended_streams())
             self._end_if_complete()
 
     def _flush(self) -> None:
@@ -227,12 +249,25 @@ class Run:
     def _deliver(self, outputs: list[Output], items: wire.Items) -> None:
         for output in outputs:
             if output.end is None:
-                output.unread.append(items)
+                output.held.append(items)
                 output.end = items.end
+        self._pass_on()
+
+    def _pass_on(self) -> None:
+        if self.ended:
+            return
+        for line in self._lines.values():
+            while line:
+                line[0].unread += line[0].held
+                line[0].held.clear()
+                if not line[0].end:
+                    break
+                line.popleft()
+        while self._turns and all(output.end for output in self._turns[0][0]):
+            self._turns.popleft()[1].set_result(None)
         self.changed.set()
-        if items.end:
-            self._end_if_complete()
+        self._end_if_complete()
 
     def _end_if_complete(self) -> None:
-        if self._program_returned and all(output.end for output in self.outputs):
+        if self._program_returned and not any(self._lines.values()):
             self.end()

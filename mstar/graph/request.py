@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 import itertools
 import secrets
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
 from mstar.graph.options import Options
@@ -17,6 +17,7 @@ from mstar.graph.resources import State
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
 
+T = TypeVar("T")
 CURRENT: ContextVar[Request] = ContextVar("request")
 SPLICE_INPUT = "__splice__"
 
@@ -61,6 +62,9 @@ class Link(Protocol):
     def flush_soon(self) -> None: ...
     def expect_value(self, value: int) -> Awaitable[Any]: ...
     def add_output(self, modality: str, source: Any, sample_rate: int | None) -> None: ...
+    def end_streams(self, streams: list[Stream]) -> None: ...
+    def outputs_so_far(self) -> Awaitable[object]: ...
+    def spare_turns(self) -> int: ...
 
 
 class Request:
@@ -110,7 +114,8 @@ class Request:
         """Send a stream, a reference or a plain value to the client.
 
         Text is token ids or strings, audio is float samples at `sample_rate`, an image is a uint8
-        array [height, width, 3], and any other modality is a float array.
+        array [height, width, 3], and any other modality is a float array. Outputs of one modality
+        reach the client one after another, in the order of these calls.
         """
         if (modality == "audio") != (sample_rate is not None):
             raise ValueError("audio output needs a sample_rate, and other output takes none")
@@ -120,6 +125,21 @@ class Request:
         elif isinstance(source, Ref):
             self._route(source, CONDUCTOR)
         self._link.add_output(modality, source, sample_rate)
+
+    async def pace(self, pieces: Iterable[T], ahead: int = 3) -> AsyncIterator[tuple[int, T]]:
+        """Like `enumerate`, for a loop whose every turn outputs one piece of a long reply.
+
+        Up to `ahead` turns run beside the oldest whose output is unfinished, and fewer on a busy
+        server. A stream that is made in a turn takes no items after it.
+        """
+        turns: deque[Awaitable[object]] = deque()
+        for numbered in enumerate(pieces):
+            while len(turns) > min(ahead, self._link.spare_turns()):
+                await turns.popleft()
+            first_id = next(self._ids)
+            yield numbered
+            self._link.end_streams(self._unended_streams(first_id))
+            turns.append(self._link.outputs_so_far())
 
     def _enqueue(self, call: Invocation) -> Ref:
         rank = self._link.rank_of(call.node, call.walk)
@@ -261,9 +281,9 @@ class Request:
         self._operations.append((rank, operation))
         self._link.flush_soon()
 
-    def _unended_streams(self) -> list[Stream]:
-        """Once the program has returned: the streams that the conductor must end itself."""
-        streams = [stream for stream in self._open_streams if not stream.has_last_producer]
+    def _unended_streams(self, first_id: int = 0) -> list[Stream]:
+        """Once the program or a turn is over: the streams that the conductor must end itself."""
+        streams = [s for s in self._open_streams if s.id >= first_id and not s.has_last_producer]
         for stream in streams:
             stream.producers.add(CONDUCTOR)
             stream.has_last_producer = True

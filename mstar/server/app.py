@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from mstar import __version__
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
-from mstar.server import generate, openai_routes, transcription_routes, websocket
+from mstar.server import generate, openai_routes, speech_routes, transcription_routes, websocket
 from mstar.server.guards import LimitBody, RequireKey
 from mstar.server.responses import error_response
 
@@ -27,6 +27,7 @@ def create_app(
     app.include_router(generate.router)
     app.include_router(websocket.router)
     app.include_router(openai_routes.router)
+    app.include_router(speech_routes.router)
     app.include_router(transcription_routes.router)
     for failure in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _refuse)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mstar.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
@@ -45,7 +48,7 @@ async def _disconnect(receive: Receive) -> None:
 
 
 class Whole(_Watched):
-    """Answers with what `produce` returns: JSON, or plain text for a string."""
+    """Answers with what `produce` returns: a response, plain text for a string, or else JSON."""
 
     def __init__(self, produce: Callable[[], Awaitable[Any]]) -> None:
         super().__init__()
@@ -53,7 +56,9 @@ class Whole(_Watched):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         result = await self._produce()
-        if isinstance(result, str):
+        if isinstance(result, Response):
+            response = result
+        elif isinstance(result, str):
             response = Response(result, media_type="text/plain")
         else:
             response = Response(encode(result), media_type="application/json")
@@ -73,11 +78,7 @@ class Streamed(_Watched):
     ) -> None:
         super().__init__()
         self._events = events
-        self._start = {
-            "type": "http.response.start",
-            "status": 200,
-            "headers": [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache")],
-        }
+        self._start = _stream_start(media_type)
         self._template = template
         self._describe_error = describe_error
         self._closing = closing
@@ -97,6 +98,33 @@ class Streamed(_Watched):
             except RequestError as error:
                 await write(self._describe_error(error))
         await send({"type": "http.response.body", "body": self._closing})
+
+
+class StreamedFile(_Watched):
+    """A file has no place for an error, so a late failure breaks the connection instead."""
+
+    def __init__(self, parts: AsyncGenerator[bytes], media_type: str) -> None:
+        super().__init__()
+        self._parts = parts
+        self._start = _stream_start(media_type)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._parts) as parts:
+            first = await anext(parts, b"")
+            await send(self._start)
+            try:
+                await send({"type": "http.response.body", "body": first, "more_body": True})
+                async for part in parts:
+                    await send({"type": "http.response.body", "body": part, "more_body": True})
+            except RequestError as error:
+                log.warning("A reply to %s was broken off: %s", scope["path"], error)
+                return
+        await send({"type": "http.response.body"})
+
+
+def _stream_start(media_type: str) -> dict[str, Any]:
+    headers = [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache")]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 def server_sent(events: AsyncGenerator[Any]) -> Streamed:

@@ -151,6 +151,8 @@ class Deliver(Tagged):
 class End(Record):
     reason: str
     stop_token: int | None = None
+    # How many items the stream's producer read from its feed, such as the codes behind audio.
+    fed_items: int = 0
 
 
 class Items(Tagged):

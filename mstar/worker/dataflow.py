@@ -83,6 +83,8 @@ class Dataflow:
                 sum(math.prod(getattr(item, "shape", [0])) for item in items) / stream.sample_rate
             )
             request.plays_until = max(request.plays_until or now, now) + seconds
+        if end and task.reader:
+            end.fed_items = task.reader.taken
         index = task.next_index
         task.next_index += len(items)
         stream.outlet.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
@@ -156,7 +158,8 @@ class Dataflow:
             case wire.RouteStream(stream_id, ranks, sample_rate):
                 stream = self._stream(request, stream_id)
                 if sample_rate:
-                    stream.sample_rate, request.plays_until = sample_rate, time.monotonic()
+                    stream.sample_rate = sample_rate
+                    request.plays_until = request.plays_until or time.monotonic()
                 stream.outlet.route(ranks)
             case _:
                 self._add_sequence_task(request, operation)
