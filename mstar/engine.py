@@ -2,41 +2,35 @@
 
 import asyncio
 import contextlib
-import contextvars
 import logging
-import os
 import re
 import secrets
-import shutil
-import tempfile
 import time
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mstar.checkpoints import resolve_weights
-from mstar.conductor.conductor import Conductor
 from mstar.conductor.call import LiveCall
+from mstar.conductor.conductor import Conductor
 from mstar.conductor.folders import socket_folder
 from mstar.conductor.intake import Intake
 from mstar.conductor.preparer import Preparer
-from mstar.telemetry.recorder import Recorder
-from mstar.telemetry.settings import Telemetry
-from mstar.telemetry.trace import Trace
 from mstar.conductor.reply import Reply
 from mstar.conductor.run import Run
 from mstar.conductor.warmups import load_warmup
 from mstar.config.schema import EngineConfig, load_config, parse_config
-from mstar.config.strict import convert, describe_unknown
+from mstar.config.strict import convert
 from mstar.deployment import Deployment
 from mstar.errors import Aborted, BadRequest, RequestError, StartupError
 from mstar.graph import Model, Options, Prompt, TextOptions
-from mstar.media.allowance import ALLOWANCE, Allowance
-from mstar.protocol import Chunk, GenerateRequest, Media
+from mstar.protocol import Chunk, GenerateRequest
 from mstar.registry import find_family
-from mstar.transport.messages import End, WorkerStats
+from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.settings import Telemetry
+from mstar.telemetry.trace import Trace
+from mstar.transport.messages import WorkerStats
 from mstar.transport.settings import Transport
 
 if TYPE_CHECKING:

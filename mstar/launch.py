@@ -83,13 +83,15 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> N
     )
     flag("--mooncake-port", type=int, help=f"Mooncake's lowest port (default: {DEFAULT_PORT})")
     flag("--tcp-transfer-device", help="the interface that TCP transfers use (default: loopback)")
-    flag("--gpus", type=_gpu_list, help="the GPUs to use, as in 0,1 (default: all that are visible)")
+    flag(
+        "--gpus", type=_gpu_list, help="the GPUs to use, as in 0,1 (default: all that are visible)"
+    )
     flag(
         "-O",
         "--compile-level",
         type=int,
         choices=(0, 1, 2),
-        help="0 starts soonest, 2 captures the most CUDA graphs (default: MSTAR_COMPILE_LEVEL or 1)",
+        help="0 starts soonest, and 2 pads steps least (default: MSTAR_COMPILE_LEVEL, else 1)",
     )
     flag("--socket-path-prefix", type=Path, help="the folder in which the workers' sockets go")
     flag("--enable-metrics", action="store_true", help="export Prometheus metrics")

@@ -15,11 +15,11 @@ from mstar.conductor.run import Run
 from mstar.conductor.supervisor import Supervisor
 from mstar.conductor.transports import choose_transport
 from mstar.conductor.watch import Watch
-from mstar.telemetry.recorder import Recorder
-from mstar.telemetry.trace import Trace
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.errors import RequestError, StartupError
 from mstar.graph import Options, Prompt
+from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.trace import Trace
 from mstar.transport import messages as wire
 from mstar.transport.arena import create_segment
 from mstar.transport.codec import BFloat16, Codec, HostArray
@@ -114,7 +114,9 @@ class Conductor:
             for cache, tokens in ready.capacity.items():
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
 
-    def submit(self, prompt: Prompt, options: Options, output_modalities: list[str], trace: Trace | None) -> Run:
+    def submit(
+        self, prompt: Prompt, options: Options, output_modalities: list[str], trace: Trace | None
+    ) -> Run:
         if self.failure:
             raise RequestError(self.failure, 503)
         number = next(self._numbers)

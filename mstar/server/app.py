@@ -1,8 +1,9 @@
 """The ASGI application."""
 
 import time
+from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -12,28 +13,42 @@ from mstar import __version__
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
 from mstar.server import generate, openai_routes, speech_routes, transcription_routes, websocket
-from mstar.server.guards import LimitBody, RequireKey
+from mstar.server.guards import CountRefusals, LimitBody, RequireKey
 from mstar.server.responses import error_response
+
+_status = APIRouter()
+_ROUTERS = (
+    _status,
+    generate.router,
+    websocket.router,
+    openai_routes.router,
+    speech_routes.router,
+    transcription_routes.router,
+)
 
 
 def create_app(
-    engine: Engine, name: str, *, api_key: str = "", max_body_mb: float = 128
+    engine: Engine,
+    name: str,
+    *,
+    api_key: str = "",
+    max_body_mb: float = 128,
+    upload_dir: Path | None = None,
 ) -> FastAPI:
     """`name` is what /v1/models and replies call the model."""
     # The stock documentation pages load their scripts from other hosts.
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
     app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
-    app.add_api_route("/health", _health)
-    app.include_router(generate.router)
-    app.include_router(websocket.router)
-    app.include_router(openai_routes.router)
-    app.include_router(speech_routes.router)
-    app.include_router(transcription_routes.router)
+    app.state.upload_dir = upload_dir
+    for router in _ROUTERS:
+        app.include_router(router)
     for failure in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _refuse)
     app.add_middleware(LimitBody, max_bytes=int(max_body_mb * 2**20))
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
+    paths = {getattr(route, "path", "") for router in _ROUTERS for route in router.routes}
+    app.add_middleware(CountRefusals, engine=engine, routes=paths)
     # Outermost, since browsers send preflights without the key.
     app.add_middleware(
         CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
@@ -41,10 +56,18 @@ def create_app(
     return app
 
 
-async def _health(http: Request) -> Response:
+@_status.get("/health")
+async def health(http: Request) -> Response:
     if reason := http.app.state.engine.health():
         return JSONResponse({"status": "unhealthy", "reason": reason}, 503)
     return JSONResponse({"status": "healthy"})
+
+
+@_status.get("/metrics")
+async def metrics(http: Request) -> Response:
+    if not (collector := http.app.state.engine.metrics):
+        raise RequestError("metrics are off; start the server with --enable-metrics", 404)
+    return Response(collector.exposition(), media_type="text/plain; version=0.0.4")
 
 
 async def _refuse(http: Request, error: Exception) -> Response:

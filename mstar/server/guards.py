@@ -7,9 +7,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mstar.engine import Engine
-from mstar.telemetry.recorder import SUBMISSIONS
 from mstar.errors import RequestError
 from mstar.server.responses import error_response
+from mstar.telemetry.recorder import SUBMISSIONS
 
 _OPEN_PATHS = ("/health", "/metrics")
 # Recordings are far larger than other input.

@@ -6,8 +6,8 @@ import gc
 import logging
 import os
 import tempfile
-from pathlib import Path
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import uvicorn
 
@@ -24,10 +24,17 @@ _LAST_WORDS_SECONDS = 2
 
 class Server(uvicorn.Server):
     def __init__(
-        self, engine: Engine, name: str, api_key: str = "", max_body_mb: float = 128, upload_dir: Path | None = None
+        self,
+        engine: Engine,
+        name: str,
+        api_key: str = "",
+        max_body_mb: float = 128,
+        upload_dir: Path | None = None,
     ) -> None:
         config = uvicorn.Config(
-            create_app(engine, name, api_key=api_key, max_body_mb=max_body_mb, upload_dir=upload_dir),
+            create_app(
+                engine, name, api_key=api_key, max_body_mb=max_body_mb, upload_dir=upload_dir
+            ),
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -45,7 +52,12 @@ class Server(uvicorn.Server):
 
 
 async def serve(
-    launch: Launch, host: str, port: int, api_key: str, upload_dir: Path, on_ready: Callable[[], None]
+    launch: Launch,
+    host: str,
+    port: int,
+    api_key: str,
+    upload_dir: Path,
+    on_ready: Callable[[], None],
 ) -> int:
     shutdown, max_body_mb = Shutdown(), _max_body_mb()
     _check_upload_dir(upload_dir)

@@ -24,7 +24,11 @@ class Metrics(Collector):
     """A prometheus_client collector. `collect` and `exposition` may run in any thread."""
 
     def __init__(
-        self, model_name: str, ranks: list[int], ledger: Ledger, live_gauges: Callable[[Ledger], None]
+        self,
+        model_name: str,
+        ranks: list[int],
+        ledger: Ledger,
+        live_gauges: Callable[[Ledger], None],
     ) -> None:
         self._model_name = model_name
         self._live_gauges = live_gauges

@@ -36,7 +36,11 @@ class Recorder:
         self._profiles = ProfileLog(settings.log_stats_file) if settings.profiles else None
 
     def start(
-        self, model_name: str, ranks: list[int], output: str, states: Callable[[], Mapping[str, int]]
+        self,
+        model_name: str,
+        ranks: list[int],
+        output: str,
+        states: Callable[[], Mapping[str, int]],
     ) -> None:
         """`output` is the model's usual modality, and `states` counts the conductor's requests."""
         if not self.settings.metrics:

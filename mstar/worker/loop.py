@@ -78,7 +78,9 @@ class Worker:
                     self._release_drained()
                     self._tell(self._stats())
                 case wire.Observe():
-                    self._observer = Observer(message, self._scheduler, self._dataflow, self._caches)
+                    self._observer = Observer(
+                        message, self._scheduler, self._dataflow, self._caches
+                    )
                     self._mailbox.meter(self._tell, message.profiles)
                 case wire.AskReport() if self._observer:
                     self._tell(self._observer.report())
