@@ -14,6 +14,8 @@ class Media(Struct):
     data: bytes
     name: str = ""
     detail: Detail = "auto"
+    # Where the engine is to fetch `data` from. It clears this once it has.
+    url: str = ""
 
     @property
     def label(self) -> str:
@@ -21,11 +23,21 @@ class Media(Struct):
         return f"{self.modality} {self.name!r}" if self.name else f"the {self.modality}"
 
 
+class ToolCall(Struct):
+    id: str
+    name: str
+    # A JSON object, as text.
+    arguments: str
+
+
 class Message(Struct):
     """One turn of a conversation."""
 
     role: str
     parts: list[str | Media]
+    # The calls that an "assistant" turn made, or the one that a "tool" turn answers.
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_id: str | None = None
 
 
 class GenerateRequest(Struct, kw_only=True):

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jinja2
+import msgspec
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from mstar.errors import BadRequest, StartupError
 from mstar.graph.checkpoint import Checkpoint
-from mstar.protocol import Message
+from mstar.protocol import Message, ToolCall
 
 
 class Tokenizer:
@@ -19,14 +20,18 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         # Imported late: workers construct the model too, and need none of this.
-        from transformers import PreTrainedTokenizerFast
+        import transformers
 
+        kind: Any = transformers.PreTrainedTokenizerFast
         if not checkpoint.has("tokenizer.json"):
-            raise StartupError(f"{checkpoint.folder} has no tokenizer.json")
+            if not (checkpoint.has("vocab.json") and checkpoint.has("merges.txt")):
+                raise StartupError(f"{checkpoint.folder} has no tokenizer.json")
+            # These two files do not say how text is split into words; the class does.
+            name = checkpoint.read("tokenizer_config.json", dict).get("tokenizer_class")
+            if "Tokenizer" not in str(name) or not (kind := getattr(transformers, name, None)):
+                raise StartupError(f"{checkpoint.folder} names no known tokenizer_class")
         # Left unset, that flag warns about any large vocabulary, Mistral's or not.
-        self._wrapper: Any = PreTrainedTokenizerFast.from_pretrained(
-            checkpoint.folder, fix_mistral_regex=False
-        )
+        self._wrapper: Any = kind.from_pretrained(checkpoint.folder, fix_mistral_regex=False)
         self.chat_template: str | dict[str, str] | None = self._wrapper.chat_template
         if checkpoint.has("chat_template.json"):
             self.chat_template = checkpoint.read("chat_template.json", dict)["chat_template"]
@@ -34,6 +39,12 @@ class Tokenizer:
         self.backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+        # Added tokens that show in the text, such as <think>, by their text.
+        self.markers = {
+            token.content: number
+            for number, token in self.backend.get_added_tokens_decoder().items()
+            if not token.special and token.content.startswith("<") and token.content.endswith(">")
+        }
         self._longest_token = max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, *, special: bool = False, limit: int | None = None) -> list[int]:
@@ -53,22 +64,56 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=not special))
 
-    def render_chat(self, messages: list[Message], *, typed_parts: bool = False) -> str:
+    def render_chat(
+        self,
+        messages: list[Message],
+        *,
+        typed_parts: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+    ) -> str:
         """Apply the chat template, which takes content as one string or as typed parts."""
         if self.chat_template is None:
             raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
-        conversation = [
-            {"role": message.role, "content": _content(message, typed_parts)}
-            for message in messages
-        ]
+        conversation = [_turn(message, typed_parts) for message in messages]
+        # A checkpoint with several templates keeps the one that knows of tools under this name.
+        has_own = isinstance(self.chat_template, dict) and "tool_use" in self.chat_template
+        name = "tool_use" if has_own and (tools or any(m.tool_calls for m in messages)) else None
         try:
             return str(
                 self._wrapper.apply_chat_template(
-                    conversation, tokenize=False, add_generation_prompt=True
+                    conversation,
+                    tools=tools or ([] if name else None),
+                    chat_template=name,
+                    tokenize=False,
+                    add_generation_prompt=True,
                 )
             )
-        except jinja2.TemplateError as error:
+        # A template is a program, and one that walks a tool's schema can trip over it.
+        except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise BadRequest(f"the chat template refused the messages: {error}") from None
+
+
+def _turn(message: Message, typed_parts: bool) -> dict[str, Any]:
+    turn: dict[str, Any] = {"role": message.role, "content": _content(message, typed_parts)}
+    if message.tool_call_id is not None:
+        turn["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": _arguments(call)},
+            }
+            for call in message.tool_calls
+        ]
+    return turn
+
+
+def _arguments(call: ToolCall) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        raise BadRequest(f"the arguments of tool call {call.id!r:.80} are no JSON object") from None
 
 
 def _content(message: Message, typed_parts: bool) -> str | list[dict[str, str]]:
