@@ -109,16 +109,21 @@ class Stream:
     routed_producers: set[int] = field(default_factory=set)
     sample_rate: int | None = None
 
-    def window(self, size: int, stride: int | None = None, *, flush: bool = False) -> Windows:
+    def window(
+        self, size: int, stride: int | None = None, *, flush: bool = False, first: int | None = None
+    ) -> Windows:
         """Read `stride` new items at a time, after up to `size - stride` items already seen.
 
         Items left over at the end make a last, shorter window. With `flush` that window comes even
-        when it has nothing new, for nodes that hold output back.
+        when it has nothing new, for nodes that hold output back. With `first`, output starts
+        sooner: the first window has that many new items, and the count doubles up to `stride`.
         """
         stride = size if stride is None else stride
         if not 1 <= stride <= size:
             raise ValueError("a window's stride must be between 1 and its size")
-        return Windows(self, size, stride, flush)
+        if first is not None and not 1 <= first <= stride:
+            raise ValueError("a first window must be between 1 and the stride")
+        return Windows(self, size, stride, flush, first)
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,7 @@ class Windows:
     size: int
     stride: int
     flush: bool
+    first: int | None
 
 
 @dataclass(frozen=True)

@@ -236,7 +236,9 @@ class Request:
             return None
         windows = source.window(1) if isinstance(source, Stream) else source
         self._read(windows.stream, rank)
-        return wire.Feed(windows.stream.id, windows.size, windows.stride, windows.flush)
+        return wire.Feed(
+            windows.stream.id, windows.size, windows.stride, windows.flush, windows.first
+        )
 
     def _read(self, stream: Stream, rank: int) -> None:
         if stream.sealed:

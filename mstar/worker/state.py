@@ -80,6 +80,7 @@ class Reader:
 
     def __init__(self, feed: wire.Feed) -> None:
         self._feed = feed
+        self._stride = feed.first or feed.stride
         self._seen: deque[Any] = deque(maxlen=feed.size - feed.stride)
         self._fresh: deque[Any] = deque()
         self._owes_flush = feed.flush
@@ -96,14 +97,15 @@ class Reader:
 
     @property
     def has_window(self) -> bool:
-        return len(self._fresh) >= self._feed.stride or bool(self.end and not self.exhausted)
+        return len(self._fresh) >= self._stride or bool(self.end and not self.exhausted)
 
     def take(self) -> Window:
-        last = len(self._fresh) < self._feed.stride
-        fresh = [self._fresh.popleft() for _ in range(min(self._feed.stride, len(self._fresh)))]
+        last = len(self._fresh) < self._stride
+        fresh = [self._fresh.popleft() for _ in range(min(self._stride, len(self._fresh)))]
         window = Window([*self._seen, *fresh], len(fresh), last)
         self._seen.extend(fresh)
         self.taken += len(fresh)
+        self._stride = min(2 * self._stride, self._feed.stride)
         self._owes_flush &= not last
         return window
 
