@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from mstar.graph.collected import Collected
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
 from mstar.graph.options import Options
 from mstar.graph.resources import State
@@ -60,6 +61,7 @@ class Link(Protocol):
     def rank_of(self, node: str, walk: str) -> int: ...
     def is_placed(self, node: str) -> bool: ...
     def flush_soon(self) -> None: ...
+    def expect_items(self, stream: int) -> Awaitable[Collected]: ...
     def expect_value(self, value: int) -> Awaitable[Any]: ...
     def add_output(self, modality: str, source: Any, sample_rate: int | None) -> None: ...
     def end_streams(self, streams: list[Stream]) -> None: ...
@@ -105,6 +107,11 @@ class Request:
     def client_stream(self, name: str) -> Stream:
         """One of the model's `client_streams`, which the client of a live call feeds."""
         return self._client_streams[name]
+
+    def collect(self, stream: Stream) -> Awaitable[Collected]:
+        """All of a stream once it has ended, for the program rather than the client."""
+        self._read(stream, CONDUCTOR)
+        return self._link.expect_items(stream.id)
 
     def is_placed(self, node: str) -> bool:
         """Whether the config runs the named node. Only an optional node can be left out."""
