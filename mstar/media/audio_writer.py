@@ -9,8 +9,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import soxr
 
-from mstar.errors import BadRequest
-
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 MEDIA_TYPES: dict[AudioFormat, str] = {
     "mp3": "audio/mpeg",
@@ -75,26 +73,21 @@ class AudioWriter:
 def _rate_for(kind: AudioFormat, sample_rate: int) -> int:
     if kind not in _CODECS:
         return _PCM_RATE if kind == "pcm" else sample_rate
-    offered = _import_av(f"{kind} audio").Codec(_CODECS[kind].name, "w").audio_rates
+    offered = _av().Codec(_CODECS[kind].name, "w").audio_rates
     if not offered:
         return sample_rate
     return min((rate for rate in offered if rate >= sample_rate), default=max(offered))
 
 
-def _import_av(purpose: str) -> Any:
-    try:
-        import av
-    except ImportError:
-        raise BadRequest(
-            f"{purpose} needs the server's 'media' extra; ask for wav or pcm at speed 1"
-        ) from None
+def _av() -> Any:
+    """Imported late, as it is large and plain samples need none of it."""
+    import av
+
     return av
 
 
 def _frame(samples: np.ndarray, rate: int, start: int) -> Any:
-    import av
-
-    frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
+    frame = _av().AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), start
     return frame
 
@@ -103,7 +96,7 @@ class _Stretcher:
     def __init__(self, rate: int, speed: float) -> None:
         self._rate, self._speed = rate, speed
         self._read = self._given = 0
-        graph = self._graph = _import_av("this model's speed control").filter.Graph()
+        graph = self._graph = _av().filter.Graph()
         graph.threads = 1
         # One filter goes no slower than half, and above double it skips sound.
         tempos = [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
@@ -186,9 +179,7 @@ class _Compressed:
         self._sink = _Pipe() if streamed else io.BytesIO()
         # Ogg would otherwise hold back a second of sound.
         promptly = {"flush_packets": "1", "page_duration": "20000"} if streamed else {}
-        self._container = _import_av(codec.name).open(
-            self._sink, "w", codec.container, container_options=promptly
-        )
+        self._container = _av().open(self._sink, "w", codec.container, container_options=promptly)
         self._stream = self._container.add_stream(codec.name, rate, layout="mono")
         self._stream.bit_rate = codec.bit_rate
 

@@ -1,12 +1,10 @@
 import io
-import sys
 import wave
 
 import numpy as np
 import pytest
 import soundfile
 
-from mstar.errors import BadRequest
 from mstar.media import decode_audio
 from mstar.media.audio_writer import MEDIA_TYPES, AudioWriter
 from mstar.protocol import Media
@@ -89,11 +87,3 @@ def test_no_sound_still_makes_a_file(streamed, speed):
     assert (files.pop("pcm"), len(*files.pop("wav"))) == ([b""], 44)
     for parts in files.values():
         assert np.abs(heard(parts)).max() < 1e-3
-
-
-def test_without_pyav_the_error_says_what_works(monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    for kind, speed in (("mp3", 1), ("wav", 2)):
-        with pytest.raises(BadRequest, match="'media' extra"):
-            AudioWriter(kind, RATE, speed, True)
-    assert len(heard(parts_of(sweep(), "wav"))) == 2 * RATE
