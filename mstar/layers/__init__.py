@@ -1,7 +1,7 @@
 """The PyTorch building blocks of a node's module."""
 
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
-from mstar.layers.batch import Batch, Step
+from mstar.layers.batch import Batch, Capture, Step
 from mstar.layers.encoder import EncoderLayer, FeedForward
 from mstar.layers.expert_layers import ExpertLayers
 from mstar.layers.experts import MixtureOfExperts
@@ -13,6 +13,7 @@ from mstar.layers.weights import Weights
 
 __all__ = [
     "Batch",
+    "Capture",
     "Embedding",
     "EncoderLayer",
     "ExpertLayers",

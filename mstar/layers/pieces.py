@@ -60,8 +60,11 @@ class Pieces:
                 # A rehearsal compiles kernels and allocates buffers, which a capture cannot.
                 self._output, _ = memory.buffers_like(forward())
                 self._begin()
-                self._output.copy_(forward())
-                self._graphs[-1].capture_end()
+                try:
+                    self._output.copy_(forward())
+                finally:
+                    # A stream that is left capturing would fail all later work.
+                    self._graphs[-1].capture_end()
         finally:
             _recording.reset(restore)
         torch.cuda.current_stream().wait_stream(memory.stream)

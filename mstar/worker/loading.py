@@ -21,7 +21,7 @@ from mstar.layers.storage import KVStorage, Storage
 from mstar.layers.weights import Weights
 from mstar.worker import lockstep
 from mstar.worker.assembler import Assembler
-from mstar.worker.capture import Capturable, capture_graphs
+from mstar.worker.capture import Capturable, TensorWalks, capture_graphs
 from mstar.worker.fast_sums import with_fast_sums
 from mstar.worker.knobs import choose_core, tune_process
 from mstar.worker.memory import allocate_state, choose_device, room_on_gpu
@@ -85,25 +85,27 @@ def load_rank(
     paged, ragged = _build_attention(deployment, resources, pools, storages, device, dtype)
     _explain_attention(deployment, rank, device, dtype)
 
-    tensor_steps, token_steps, limits, capturable = {}, {}, {}, {}
+    tensor_steps, token_steps, limits, capturable, walks = {}, {}, {}, {}, {}
     slots = config.max_concurrent_requests
     max_batch_tokens = config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
     for node in nodes:
         assembler = Assembler(node, device, storages, paged, ragged)
-        tensor_steps[node.name] = TensorSteps(modules[node.name], assembler)
+        with weights.as_default():
+            tensor_steps[node.name] = TensorSteps(modules[node.name], assembler)
         max_batch = node.max_batch if on_gpu else node.max_cpu_batch
         limits[node.name] = NodeLimits(max_batch)
+        group = shared.whole if hosted[node.name] == instance else ALONE.whole
+        walks[node.name] = TensorWalks(tensor_steps[node.name].graphs, max_batch, group)
         if isinstance(node, TokenNode):
             limits[node.name] = NodeLimits(max_batch, slots, node.vocab_size)
             steps = token_steps[node.name] = TokenSteps(node, modules[node.name], assembler, slots)
             if steps.capturable:
                 steps.warm_up()
-                group = shared.whole if hosted[node.name] == instance else ALONE.whole
                 attentions = sum(resource.name in paged for resource in node.resources)
                 capturable[node.name] = Capturable(steps, attentions, group)
-    if capturable and config.cuda_graphs:
+    if config.cuda_graphs:
         has_others = len(capturable) < len(nodes)
-        capture_graphs(capturable, has_others, config, max_batch_tokens, device, report)
+        capture_graphs(capturable, has_others, config, max_batch_tokens, device, report, walks)
     if on_gpu:
         # This raises if the worker has outgrown gpu_memory_fraction.
         room_on_gpu(config, device)

@@ -62,7 +62,7 @@ class Runner:
 
     @property
     def captured_steps(self) -> int:
-        return sum(steps.captured_steps for steps in self._token_steps.values())
+        return sum(steps.captured_steps for steps in self._all_steps)
 
     def launch(self, plan: Plan) -> Launched:
         """Queue the step on the device, without waiting for it."""
