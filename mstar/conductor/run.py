@@ -12,6 +12,7 @@ from mstar.config.placement import Instance
 from mstar.deployment import Deployment
 from mstar.errors import Aborted, RequestError
 from mstar.graph import Attention, Options, Prompt, Ref, Request, Stream, TextPrompt
+from mstar.graph.collected import Collected
 from mstar.graph.request import CURRENT
 from mstar.telemetry.edges import Edges
 from mstar.telemetry.trace import Trace
@@ -72,6 +73,7 @@ class Run:
         self._program_returned = False
         self._flush_scheduled = False
         self._timer: asyncio.TimerHandle | None = None
+        self._collecting: dict[int, Collected] = {}
         self._values: dict[int, asyncio.Future[Any]] = {}
         self._dropped_values: set[int] = set()
         self._readers: dict[int, list[Output]] = {}
@@ -128,7 +130,13 @@ class Run:
             return
         if isinstance(message, wire.Items):
             for items in self._inlets[message.stream].accept(message):
-                self._deliver(self._readers[message.stream], items)
+                if outputs := self._readers.get(message.stream):
+                    self._deliver(outputs, items)
+                if not self.ended and (collected := self._collecting.get(message.stream)):
+                    collected._add(items)
+                    if items.end:
+                        del self._collecting[message.stream]
+                        self._values.pop(message.stream).set_result(collected)
         elif isinstance(message, wire.Deliver):
             self._future_of(message.value).set_result(message.data)
             if message.value in self._dropped_values:
@@ -150,6 +158,11 @@ class Run:
 
     def is_placed(self, node: str) -> bool:
         return node in self._placement.nodes
+
+    def expect_items(self, stream: int) -> Awaitable[Collected]:
+        self._collecting.setdefault(stream, Collected())
+        self._inlets.setdefault(stream, Inlet())
+        return self.expect_value(stream)
 
     def expect_value(self, value: int) -> Awaitable[Any]:
         return asyncio.shield(self._future_of(value))
