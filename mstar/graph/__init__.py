@@ -5,7 +5,7 @@ from mstar.graph.checkpoint import Checkpoint
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
-from mstar.graph.options import Options, TextOptions
+from mstar.graph.options import ChatOptions, Options, TextOptions
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlots
 from mstar.graph.speech import Voices, split_sentences
@@ -17,6 +17,7 @@ from mstar.transport.messages import Sampling
 __all__ = [
     "Attention",
     "BadRequest",
+    "ChatOptions",
     "Checkpoint",
     "ConfigError",
     "ContextCache",

@@ -1,12 +1,13 @@
 """The per-request options that models accept. A model adds its own by subclassing."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+_ToolName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,64}\Z")]
 
 
 class Options(Struct, kw_only=True):
@@ -31,3 +32,50 @@ class TextOptions(Options, kw_only=True):
     ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = field(default_factory=list)
     stop_token_ids: Annotated[list[_TokenId], Meta(max_length=256)] = field(default_factory=list)
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any]
+    strict: bool | None = None
+    # Labels for the client's own records.
+    name: str | None = None
+    description: str | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def __post_init__(self) -> None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type 'json_schema' and the key 'json_schema' go together")
+
+
+class Function(Struct):
+    name: _ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class _Named(Struct):
+    name: _ToolName
+
+
+class NamedTool(Struct):
+    type: Literal["function"]
+    function: _Named
+
+
+class ChatOptions(TextOptions, kw_only=True):
+    """For a model that writes free text, which these give a shape. They follow OpenAI's."""
+
+    response_format: ResponseFormat | None = None
+    tools: Annotated[list[Tool], Meta(max_length=128)] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True

@@ -7,9 +7,12 @@ from typing import ClassVar, TypeVar
 from msgspec import Struct
 
 from mstar.errors import BadRequest
+from mstar.graph.grammar import reply_grammar
+from mstar.graph.matchers import Grammars
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
-from mstar.graph.options import Options, TextOptions
+from mstar.graph.options import ChatOptions, Options, TextOptions
+from mstar.graph.tools import NO_TOOLS, CallFormat, find_call_format
 from mstar.protocol import GenerateRequest
 from mstar.transport.messages import Sampling
 
@@ -40,7 +43,25 @@ def _first(*values: T | None, otherwise: T) -> T:
 
 
 class TextModel(Model):
-    options_type: ClassVar[type[Options]] = TextOptions
+    options_type: ClassVar[type[Options]] = ChatOptions
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self.grammars and self.checkpoint.has("tokenizer.json"):
+            self.grammars.warm_up()
+            _ = self.call_format
+
+    @cached_property
+    def grammars(self) -> Grammars | None:
+        """None for a model whose options cannot constrain its reply."""
+        if issubclass(self.options_type, ChatOptions):
+            return Grammars(self.checkpoint, self._end_tokens)
+        return None
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """How the chat template writes a tool call. None if it does not, or in an unknown way."""
+        return find_call_format(self.tokenizer, self._typed_parts)
 
     def prompt_ids(self, request: GenerateRequest, node: TokenNode, cache: str) -> list[int]:
         """The request's raw prompt, or its messages in the chat template, as tokens."""
@@ -50,9 +71,7 @@ class TextModel(Model):
         elif raw is not None:
             ids = self.tokenizer.encode(raw, special=True, limit=limit)
         elif request.text or request.media:
-            typed_parts = len(self.input_modalities) > 1
-            text = self.tokenizer.render_chat(request.messages, typed_parts=typed_parts)
-            ids = self.tokenizer.encode(text, limit=limit)
+            ids = self.tokenizer.encode(self._render(request), limit=limit)
         else:
             ids = []
         if not ids:
@@ -64,10 +83,9 @@ class TextModel(Model):
     def sampling(self, options: TextOptions) -> Sampling:
         """The request's choices over the defaults in the checkpoint's generation config."""
         defaults = self._generation_config
-        ends = defaults.eos_token_id
         stop_tokens = set(options.stop_token_ids)
-        if ends is not None and not options.ignore_eos:
-            stop_tokens.update([ends] if isinstance(ends, int) else ends)
+        if not options.ignore_eos:
+            stop_tokens.update(self._end_tokens)
         temperature = _first(defaults.temperature, otherwise=1.0) if defaults.do_sample else 0.0
         return Sampling(
             temperature=_first(options.temperature, otherwise=temperature),
@@ -81,7 +99,34 @@ class TextModel(Model):
             frequency_penalty=options.frequency_penalty,
             stop_tokens=frozenset(stop_tokens),
             logprobs=options.logprobs,
+            grammar=self._grammar(options) if isinstance(options, ChatOptions) else None,
         )
+
+    def _render(self, request: GenerateRequest) -> str:
+        # The tools go to the template as the client wrote them, since it prints them.
+        options, messages = request.options, request.messages
+        tools = None if options.get("tool_choice") == "none" else options.get("tools")
+        involves_tools = tools or any(turn.tool_calls or turn.role == "tool" for turn in messages)
+        if involves_tools and not self.call_format:
+            raise BadRequest(NO_TOOLS)
+        return self.tokenizer.render_chat(messages, typed_parts=self._typed_parts, tools=tools)
+
+    def _grammar(self, options: ChatOptions) -> str | None:
+        grammar = reply_grammar(options, self.call_format, self.tokenizer)
+        if grammar and options.ignore_eos:
+            raise BadRequest("ignore_eos cannot go with response_format or tools: JSON has an end")
+        if grammar and self.grammars:
+            self.grammars.check(grammar)
+        return grammar
+
+    @property
+    def _typed_parts(self) -> bool:
+        return len(self.input_modalities) > 1
+
+    @property
+    def _end_tokens(self) -> list[int]:
+        ends = self._generation_config.eos_token_id
+        return [ends] if isinstance(ends, int) else ends or []
 
     @cached_property
     def _generation_config(self) -> _GenerationConfig:

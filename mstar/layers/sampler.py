@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mstar.layers import draws
-from mstar.layers.staging import to_device
+from mstar.layers.staging import to_device, upload
 from mstar.protocol import TokenLogprobs
 from mstar.transport.messages import Sampling
 
@@ -36,6 +36,7 @@ class Sampler:
             self._banned[self._mask_numbers[name], list(tokens)] = 1
         self._seen = torch.empty(slots + 1, vocab_size, dtype=torch.int16, device=device)
         self._draws = np.stack([draws.describe(Sampling(), s, 0, 0) for s in range(slots + 1)])
+        self._restricted_draws = self._draws.copy()
         # Every token id, then each slot's latest token: one gather serves both kinds of input.
         self._lookup = torch.arange(vocab_size + slots + 1, dtype=torch.int32, device=device)
         self._latest = self._lookup[vocab_size:].zero_()
@@ -45,6 +46,10 @@ class Sampler:
     ) -> None:
         mask = 0 if sampling.mask is None else self._mask_numbers[sampling.mask]
         self._draws[slot] = draws.describe(sampling, slot, seed, mask)
+        if sampling.grammar:
+            # To `sample` it is padding, which leaves its state alone for `sample_among`.
+            self._restricted_draws[slot] = self._draws[slot]
+            self._draws[slot] = self._draws[-1]
         if draws.is_penalised(sampling):
             seen = np.zeros(self._vocab_size, np.int16)
             seen[prompt] = 1
@@ -71,6 +76,18 @@ class Sampler:
 
             return sampling.sample(logits, rows, self._banned, self._seen, self._latest)
         return sample_on_host(logits, rows, self._banned, self._seen, self._latest)
+
+    def sample_among(
+        self, logits: Tensor, allowed: np.ndarray, slots: list[int], positions: list[int]
+    ) -> Tensor:
+        """`sample` for calls with a grammar. `allowed` has a bit per token, in int32 words."""
+        rows = self._restricted_draws[slots]
+        rows[:, draws.POSITION] = positions
+        device_rows, words = upload([rows, allowed], self._device)
+        shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
+        bits = (words.view(torch.uint8)[:, :, None] >> shifts) & 1
+        banned = bits.flatten(1)[:, : logits.shape[1]] == 0
+        return self.sample(logits.masked_fill(banned, -torch.inf), device_rows)
 
 
 def sample_on_host(

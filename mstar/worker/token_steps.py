@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mstar.graph import Model, TextModel
 from mstar.graph.nodes import TokenNode
 from mstar.graph.request import SPLICE_INPUT
+from mstar.layers import draws
 from mstar.layers.batch import Batch
+from mstar.layers.rules import TokenRules
 from mstar.layers.sampler import Sampler, finish_logprobs, start_logprobs
 from mstar.layers.staging import to_host, upload
 from mstar.worker.assembler import Assembler
+from mstar.worker.constraints import Constraints
 from mstar.worker.graphs import DecodeGraphs, PrefillGraphs
 from mstar.worker.plan import Row, RowResult, Start
 from mstar.worker.tensor_steps import Collect
@@ -31,13 +35,25 @@ class _Task:
 
 
 class TokenSteps:
-    def __init__(self, node: TokenNode, module: Any, assembler: Assembler, slots: int) -> None:
+    def __init__(
+        self,
+        node: TokenNode,
+        module: Any,
+        assembler: Assembler,
+        slots: int,
+        model: Model | None = None,
+    ) -> None:
         self._module = module
         self._assembler = assembler
         self._device = assembler.device
         self._slots = slots
         self._sampler = Sampler(node.vocab_size, slots, node.masks, self._device)
         self._tasks: dict[int, _Task] = {}
+        grammars = model.grammars if isinstance(model, TextModel) else None
+        self._constraints = Constraints(grammars, node.vocab_size)
+        self._rules: TokenRules | None = None
+        if hasattr(module, "token_rules"):
+            self._rules = module.token_rules(slots + 1, self._device)
         self._padding = Row(-1, slots, 0, assembler.padding_spans(), [0], gives_result=True)
         self._decode_graphs: DecodeGraphs | None = None
         self._prefill_graphs: PrefillGraphs | None = None
@@ -62,6 +78,7 @@ class TokenSteps:
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
+        self._constraints.forget(task)
 
     def launch(self, rows: list[Row], causal: bool) -> Collect:
         collect = self._launch(rows, causal)
@@ -77,16 +94,21 @@ class TokenSteps:
         decoding = all(task.decodes for task in tasks)
         if decoding and self._decode_graphs and (replayed := self._decode_graphs.replay(rows)):
             self.captured_steps += 1
-            return self._start_collecting(tasks, list(range(len(rows))), *replayed)
-        sampled = [i for i, row in enumerate(rows) if row.gives_result and tasks[i].start.sampling]
-        return self._start_collecting(
-            tasks, sampled, *self._run_mixed(rows, tasks, sampled, causal)
-        )
+            sampled, (hidden, tokens) = list(range(len(rows))), replayed
+        else:
+            sampled = [i for i, r in enumerate(rows) if r.gives_result and tasks[i].start.sampling]
+            hidden, tokens = self._run_mixed(rows, tasks, sampled, causal)
+        errors = self._constrain(rows, sampled, hidden, tokens) if self._constraints else {}
+        return self._start_collecting(tasks, sampled, hidden, tokens, errors)
 
     def _start(self, row: Row, start: Start) -> None:
         if start.sampling:
             generated = start.tokens if start.is_loop else []
+            if self._rules:
+                self._rules.start(row.slot, start.sampling.mask, generated)
             self._sampler.start(row.slot, start.sampling, start.seed, start.history, generated)
+            if start.sampling.grammar:
+                self._constraints.start(row.task, start.sampling.grammar, generated)
         spliced = None
         if embeddings := start.inputs.get(SPLICE_INPUT):
             spliced = (
@@ -107,7 +129,13 @@ class TokenSteps:
         return self._module(batch)
 
     def _sample(self, hidden: Tensor, draw_rows: Tensor) -> Tensor:
-        return self._sampler.sample(self._module.logits(hidden), draw_rows)
+        logits = self._module.logits(hidden)
+        if self._rules is None:
+            return self._sampler.sample(logits, draw_rows)
+        slots = draw_rows[:, draws.SLOT].long()
+        tokens = self._sampler.sample(self._rules.restrict(logits, slots), draw_rows)
+        self._rules.advance(slots, tokens)
+        return tokens
 
     def _describe(self, rows: list[Row]) -> list[np.ndarray]:
         """The rows' input token ids, and how each row draws its next."""
@@ -137,10 +165,40 @@ class TokenSteps:
             batch._spliced = spliced
             hidden = self._forward(batch, ids)
         hidden = hidden.index_select(0, last_tokens)
-        return hidden, self._sample(hidden, draw_rows) if sampled else last_tokens
+        if all(rows[index].task in self._constraints for index in sampled):
+            return hidden, torch.empty_like(last_tokens)
+        return hidden, self._sample(hidden, draw_rows)
+
+    def _constrain(
+        self, rows: list[Row], sampled: list[int], hidden: Tensor, tokens: Tensor
+    ) -> dict[int, Exception]:
+        """Overwrite the tokens of the rows that have a grammar. Gives the errors of those, by row.
+
+        It follows the usual draw rather than changing it, so the graphs know nothing of grammars.
+        """
+        bound = {p: rows[i] for p, i in enumerate(sampled) if rows[i].task in self._constraints}
+        if not bound:
+            return {}
+        [places] = upload([np.array(list(bound))], self._device)
+        logits = self._module.logits(hidden.index_select(0, places))
+        ids = [row.task for row in bound.values()]
+        allowed, errors = self._constraints.allowed(ids)
+        slots = [row.slot for row in bound.values()]
+        positions = [row.spans[0].past + row.spans[0].length for row in bound.values()]
+        drawn = self._sampler.sample_among(logits, allowed, slots, positions)
+        self._constraints.record(ids, drawn)
+        tokens.index_copy_(0, places.long(), drawn)
+        return {
+            sampled[place]: errors[row.task] for place, row in bound.items() if row.task in errors
+        }
 
     def _start_collecting(
-        self, tasks: list[_Task], sampled: list[int], hidden: Tensor, tokens: Tensor
+        self,
+        tasks: list[_Task],
+        sampled: list[int],
+        hidden: Tensor,
+        tokens: Tensor,
+        errors: dict[int, Exception],
     ) -> Collect:
         host_tokens = to_host(tokens)
         counts = {
@@ -164,6 +222,8 @@ class TokenSteps:
                 logprobs = finish_logprobs(host_logprobs, list(counts.values()))
                 for place, entry in zip(counts, logprobs, strict=True):
                     results[sampled[place]].logprobs = entry
+            for index, error in errors.items():
+                results[index].error = error
             return results
 
         return collect
