@@ -99,9 +99,14 @@ class Chunk(Struct):
 
     @staticmethod
     def join_text(chunks: list["Chunk"]) -> "Chunk":
-        """A whole text reply as one chunk."""
+        """A whole text reply as one chunk. Lists in the metadata are joined too."""
+        metadata: dict[str, Any] = {}
+        for chunk in chunks:
+            for name, value in chunk.metadata.items():
+                metadata[name] = metadata.get(name, []) + value if type(value) is list else value
         return structs.replace(
             chunks[-1],
+            metadata=metadata,
             data=b"".join(chunk.data for chunk in chunks),
             token_ids=[token for chunk in chunks for token in chunk.token_ids],
             logprobs=[entry for chunk in chunks for entry in chunk.logprobs],

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from mstar.engine import Engine
 from mstar.errors import BadRequest
+from mstar.graph import TextModel
 from mstar.protocol import Chunk, GenerateRequest
 from mstar.tasks.completion import (
     Body,
@@ -17,6 +18,7 @@ from mstar.tasks.completion import (
     split_body,
 )
 from mstar.tasks.messages import ChatMessage, to_messages
+from mstar.tasks.tool_calls import CallReader
 
 _MAX_PARTS = 8192
 
@@ -49,15 +51,38 @@ class ChatCompletion(Completion):
         request = GenerateRequest(
             messages=to_messages(body.messages), output_modalities=["text"], options=options
         )
-        super().__init__(engine, name, body, request)
+        super().__init__(engine, name, body, [request])
+        self._readers: dict[int, CallReader] = {}
+        self._tools = None if options.get("tool_choice") == "none" else options.get("tools")
 
-    def _whole_content(self, reply: Chunk) -> Json:
-        return {"message": {"role": "assistant", "content": reply.text, "refusal": None}}
+    def _whole_content(self, index: int, reply: Chunk) -> Json:
+        choice = self._event_content(index, reply, first=True)
+        message = choice.pop("delta") | {"refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return choice | {"message": message}
 
-    def _event_content(self, chunk: Chunk, first: bool) -> Json:
+    def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json:
+        delta: Json = {"role": "assistant"} if first else {}
+        delta["content"] = chunk.text
+        if not self._tools:
+            return {"delta": delta}
         if first:
-            return {"delta": {"role": "assistant", "content": chunk.text}}
-        return {"delta": {"content": chunk.text}}
+            self._readers[index] = self._call_reader(self._tools)
+        reader = self._readers[index]
+        delta["content"], calls = reader.push(chunk.text, last=bool(chunk.finish_reason))
+        if calls:
+            delta |= {"content": delta["content"] or None, "tool_calls": calls}
+        if chunk.finish_reason == "stop" and reader.has_whole_calls:
+            return {"delta": delta, "finish_reason": "tool_calls"}
+        return {"delta": delta}
+
+    def _call_reader(self, tools: list[Json]) -> CallReader:
+        """A reply has begun, so the engine has accepted the tools."""
+        model = self._engine.model
+        assert isinstance(model, TextModel)
+        assert model.call_format
+        return CallReader(model.call_format, [tool["function"]["name"] for tool in tools])
 
     def _logprobs(self, chunk: Chunk) -> Json:
         content = [
@@ -78,6 +103,7 @@ def _check_size(data: Any) -> None:
     """Before the parts are checked one by one, which would hold up the event loop."""
     messages = data.get("messages") if isinstance(data, dict) else None
     if isinstance(messages, list):
-        contents = (m.get("content") for m in messages[:_MAX_PARTS] if isinstance(m, dict))
+        turns = [message for message in messages[:_MAX_PARTS] if isinstance(message, dict)]
+        contents = (turn.get(key) for turn in turns for key in ("content", "tool_calls"))
         if len(messages) + sum(len(c) for c in contents if isinstance(c, list)) > _MAX_PARTS:
             raise BadRequest(f"a chat may have {_MAX_PARTS} messages and parts together")

@@ -12,7 +12,8 @@ from msgspec import Meta, Struct
 from mstar.config.strict import convert, describe_unknown
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
-from mstar.protocol import Chunk, GenerateRequest
+from mstar.protocol import Chunk, GenerateRequest, Usage
+from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
 
 Json = dict[str, Any]
 TokenLimit = Annotated[int, Meta(ge=1)]
@@ -28,6 +29,7 @@ class Body(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: TokenLimit | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     # Labels for the client's own records.
     user: str = ""
     metadata: dict[str, Any] | None = None
@@ -35,9 +37,8 @@ class Body(Struct, kw_only=True):
 
 B = TypeVar("B", bound=Body)
 
-# OpenAI fields that we lack, each with the values that ask for nothing.
+# OpenAI fields that we or some models lack, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),
@@ -62,14 +63,15 @@ def split_body(engine: Engine, data: Any, shape: type[B]) -> tuple[B, Json]:
     own, options = {}, {}
     option_names = engine.model.options_type.__struct_fields__
     for name, value in data.items():
-        if value is None or value in _UNSUPPORTED.get(name, ()):
+        if value is None:
             continue
         if name in shape.__struct_fields__:
             own[name] = value
         elif name in option_names:
             options[name] = value
         elif name in _UNSUPPORTED:
-            raise BadRequest(f"this value of {name!r} is not supported")
+            if value not in _UNSUPPORTED[name]:
+                raise BadRequest(f"this value of {name!r} is not supported")
         else:
             raise BadRequest(
                 describe_unknown("field", name, shape.__struct_fields__ + option_names)
@@ -92,47 +94,71 @@ class Completion(ABC):
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
 
-    def __init__(self, engine: Engine, name: str, body: Body, request: GenerateRequest) -> None:
+    def __init__(
+        self, engine: Engine, name: str, body: Body, requests: list[GenerateRequest]
+    ) -> None:
+        """`requests` has one entry per prompt."""
         self.stream = body.stream
         self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._engine = engine
-        self._request = request
-        request.request_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
-        self._header = {"id": request.request_id, "created": int(time.time()), "model": name}
+        self._requests = requests
+        self._n = body.n
+        self._count = len(requests) * body.n
+        if self._count > MAX_CHOICES:
+            raise BadRequest(f"'n' times the number of prompts may be at most {MAX_CHOICES}")
+        if body.n > MAX_CHOICES_WITH_FILES and requests[0].media:
+            raise BadRequest(f"with files, 'n' may be at most {MAX_CHOICES_WITH_FILES}")
+        reply_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
+        for request in requests:
+            request.request_id = reply_id
+        self._header = {"id": reply_id, "created": int(time.time()), "model": name}
+        self._usage = Usage()
 
     async def whole(self) -> Json:
-        async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
-            reply = Chunk.join_text([chunk async for chunk in chunks])
-        return {
-            **self._header,
-            "object": self.whole_object,
-            "choices": [self._choice(reply, self._whole_content(reply))],
-            "usage": reply.usage and reply.usage.as_dict(),
-        }
+        replies: list[list[Chunk]] = [[] for _ in range(self._count)]
+        async with self._generate() as chunks:
+            async for index, chunk in chunks:
+                replies[index].append(chunk)
+        choices = []
+        for index, reply in enumerate(map(Chunk.join_text, replies)):
+            choices.append(self._choice(index, reply, self._whole_content(index, reply)))
+        usage = self._usage.as_dict()
+        return {**self._header, "object": self.whole_object, "choices": choices, "usage": usage}
 
     async def events(self) -> AsyncGenerator[Json]:
-        header, first = self._header | {"object": self.event_object}, True
-        async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
-            async for chunk in chunks:
+        header, begun = self._header | {"object": self.event_object}, set()
+        async with self._generate() as chunks:
+            async for index, chunk in chunks:
                 if chunk.data or chunk.token_ids or chunk.finish_reason:
-                    choice = self._choice(chunk, self._event_content(chunk, first))
-                    yield {**header, "choices": [choice]}
-                    first = False
-                if chunk.usage and self.include_usage:
-                    yield {**header, "choices": [], "usage": chunk.usage.as_dict()}
+                    content = self._event_content(index, chunk, index not in begun)
+                    yield {**header, "choices": [self._choice(index, chunk, content)]}
+                    begun.add(index)
+        if self.include_usage:
+            yield {**header, "choices": [], "usage": self._usage.as_dict()}
 
-    def _choice(self, chunk: Chunk, content: Json) -> Json:
+    def _generate(self) -> contextlib.aclosing[AsyncGenerator[tuple[int, Chunk]]]:
+        return contextlib.aclosing(generate_choices(self._engine, self._requests, self._n))
+
+    def _choice(self, index: int, chunk: Chunk, content: Json) -> Json:
+        """Also counts the chunk's usage. A prompt counts once, however many choices it has."""
+        if chunk.usage:
+            self._usage.completion_tokens += chunk.usage.completion_tokens
+            self._usage.prompt_tokens += 0 if index % self._n else chunk.usage.prompt_tokens
         logprobs = self._logprobs(chunk) if chunk.logprobs else None
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
+        return {
+            "index": index,
+            "logprobs": logprobs,
+            "finish_reason": chunk.finish_reason,
+        } | content
 
     def _token_text(self, token: int) -> str:
         return self._engine.model.tokenizer.decode([token], special=True)
 
     @abstractmethod
-    def _whole_content(self, reply: Chunk) -> Json: ...
+    def _whole_content(self, index: int, reply: Chunk) -> Json: ...
 
     @abstractmethod
-    def _event_content(self, chunk: Chunk, first: bool) -> Json: ...
+    def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, chunk: Chunk) -> Json: ...

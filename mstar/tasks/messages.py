@@ -1,12 +1,12 @@
 """OpenAI chat messages to the engine's."""
 
 import base64
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from mstar.errors import BadRequest
-from mstar.protocol import Detail, Media, Message
+from mstar.protocol import Detail, Media, Message, ToolCall
 
 
 class _Url(Struct):
@@ -46,28 +46,60 @@ class InlineAudioPart(Struct, tag="input_audio"):
 Part = TextPart | ImagePart | AudioPart | VideoPart | InlineAudioPart
 
 
+class _Called(Struct):
+    name: str
+    arguments: str
+    # The `openai` package's `parse` adds this to replies, which clients then send back.
+    parsed_arguments: Any = None
+
+
+class _ToolCall(Struct):
+    id: str
+    function: _Called
+    type: Literal["function"] = "function"
+    # Left over from a stream's deltas.
+    index: int | None = None
+
+
 class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Part] | None = None
-    # Clients send our own replies back with these, empty.
-    name: None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    # In a tool's answer it repeats the name in the call.
+    name: str | None = None
+    # Clients send our own replies back with these, empty or repeating the content.
     refusal: None = None
     audio: None = None
     function_call: None = None
-    tool_calls: tuple[()] | None = None
     annotations: tuple[()] | None = None
+    parsed: Any = None
+
+    def __post_init__(self) -> None:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the role 'assistant' has tool_calls")
+        if (self.role == "tool") != (self.tool_call_id is not None):
+            raise ValueError("the role 'tool' and a tool_call_id go together")
+        if self.name and self.role != "tool":
+            raise ValueError("only the role 'tool' takes a name")
 
 
 def to_messages(messages: list[ChatMessage]) -> list[Message]:
-    return [
-        Message(
-            "system" if message.role == "developer" else message.role,
-            [message.content]
-            if isinstance(message.content, str)
-            else [_to_part(part) for part in message.content or ()],
+    turns, made = [], set()
+    for message in messages:
+        calls = [
+            ToolCall(call.id, call.function.name, call.function.arguments)
+            for call in message.tool_calls or ()
+        ]
+        made.update(call.id for call in calls)
+        if (answered := message.tool_call_id) is not None and answered not in made:
+            raise BadRequest(f"tool_call_id {answered!r:.80} is in no earlier message's tool_calls")
+        content = (
+            [TextPart(message.content)] if isinstance(message.content, str) else message.content
         )
-        for message in messages
-    ]
+        role = "system" if message.role == "developer" else message.role
+        turns.append(Message(role, [_to_part(part) for part in content or ()], calls, answered))
+    return turns
 
 
 def decode_base64(text: str | bytes, what: str) -> bytes:
@@ -80,9 +112,12 @@ def decode_base64(text: str | bytes, what: str) -> bytes:
 
 
 def media_from_url(modality: str, url: str, detail: Detail | None = None) -> Media:
+    """An http or https URL is left for the engine to fetch."""
+    if url[:8].lower().startswith(("http://", "https://")):
+        return Media(modality, b"", detail=detail or "auto", url=url)
     header, _, payload = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
-        raise BadRequest(f"send the {modality} as a base64 data: URL; this server fetches nothing")
+        raise BadRequest(f"send the {modality} as an http or https URL, or a base64 data: URL")
     return Media(modality, decode_base64(payload, modality), detail=detail or "auto")
 
 

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from mstar.config.strict import convert
 from mstar.engine import Engine
+from mstar.errors import BadRequest
 from mstar.protocol import Chunk, GenerateRequest
+from mstar.tasks.choices import MAX_CHOICES
 from mstar.tasks.completion import Body, Completion, Json, require_task, split_body
 
 
 class TextBody(Body, kw_only=True):
-    prompt: str | list[int]
+    # Text, token ids, or a list of either.
+    prompt: str | list[Any]
 
 
 class TextCompletion(Completion):
@@ -18,14 +22,15 @@ class TextCompletion(Completion):
     def __init__(self, engine: Engine, name: str, data: Any) -> None:
         require_task(engine, "completions")
         body, options = split_body(engine, data, TextBody)
-        super().__init__(
-            engine, name, body, GenerateRequest(raw_prompt=body.prompt, options=options)
-        )
+        if options.get("tools"):
+            raise BadRequest("'tools' need the chat template; use /v1/chat/completions")
+        requests = [GenerateRequest(raw_prompt=p, options=options) for p in _prompts(body.prompt)]
+        super().__init__(engine, name, body, requests)
 
-    def _whole_content(self, reply: Chunk) -> Json:
+    def _whole_content(self, index: int, reply: Chunk) -> Json:
         return {"text": reply.text}
 
-    def _event_content(self, chunk: Chunk, first: bool) -> Json:
+    def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json:
         return {"text": chunk.text}
 
     def _logprobs(self, chunk: Chunk) -> Json:
@@ -37,3 +42,13 @@ class TextCompletion(Completion):
                 for entry in chunk.logprobs
             ],
         }
+
+
+def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str):
+        return [prompt]
+    if not prompt or isinstance(prompt[0], int):
+        return [convert(prompt, list[int], BadRequest, "prompt")]
+    if len(prompt) > MAX_CHOICES:
+        raise BadRequest(f"a request may have {MAX_CHOICES} prompts, not {len(prompt)}")
+    return convert(prompt, list[str | list[int]], BadRequest, "prompt")
