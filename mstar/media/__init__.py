@@ -2,5 +2,6 @@
 
 from mstar.media.audio import decode_audio
 from mstar.media.image import decode_image
+from mstar.media.video import Video, decode_video
 
-__all__ = ["decode_audio", "decode_image"]
+__all__ = ["Video", "decode_audio", "decode_image", "decode_video"]

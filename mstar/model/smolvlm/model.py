@@ -1,28 +1,35 @@
-"""Pictures and text in, text out."""
+"""Pictures, videos and text in, text out."""
 
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, structs
 
 from mstar.graph import (
     Attention,
     BadRequest,
+    ChatOptions,
     Checkpoint,
     GenerateRequest,
+    Media,
     Node,
     Request,
     Splice,
     TextModel,
-    TextOptions,
     TextPrompt,
     TokenNode,
 )
 from mstar.model.llama.model import write_text
 from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig, write_configs
 from mstar.model.smolvlm.tiles import IMAGE, Tiler
+
+
+class SmolVLMOptions(ChatOptions, kw_only=True):
+    video_fps: Annotated[float, Meta(gt=0, le=60)] = 1.0
+    max_video_frames: Annotated[int, Meta(ge=1, le=64)] = 16
 
 
 @dataclass(kw_only=True)
@@ -33,7 +40,8 @@ class PicturePrompt(TextPrompt):
 
 class SmolVLM(TextModel):
     default_weights = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    input_modalities = ("text", "image")
+    input_modalities = ("text", "image", "video")
+    options_type = SmolVLMOptions
     tasks = ("chat", "completions")
 
     @classmethod
@@ -43,7 +51,7 @@ class SmolVLM(TextModel):
     def declare(self) -> None:
         self.config = self.checkpoint.read("config.json", SmolVLMConfig)
         self.preprocessing = self.checkpoint.read("preprocessor_config.json", Preprocessing)
-        self.placeholders["image"] = IMAGE
+        self.placeholders |= {"image": IMAGE, "video": IMAGE}
         text, vision = self.config.text_config, self.config.vision_config
         heads = vision.num_attention_heads
         vit_attn = Attention(name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads)
@@ -63,9 +71,9 @@ class SmolVLM(TextModel):
         super().warm_up()
         _ = self._tiler
 
-    def prepare(self, request: GenerateRequest, options: TextOptions) -> PicturePrompt:
+    def prepare(self, request: GenerateRequest, options: SmolVLMOptions) -> PicturePrompt:
         placeholder, pictures = self.config.image_token_id, request.media
-        short_ids = self.prompt_ids(request, self.LLM, "kv_cache")
+        short_ids = self.prompt_ids(_videos_as_pictures(request), self.LLM, "kv_cache")
         if (count := short_ids.count(placeholder)) != len(pictures):
             raise BadRequest(f"the prompt has {count} {IMAGE} marks for {len(pictures)} pictures")
         ids, tiles, remaining = [], [], iter(pictures)
@@ -75,10 +83,10 @@ class SmolVLM(TextModel):
                 continue
             # What cannot fit is refused before any further picture is decoded.
             self.output_budget("kv_cache", max(len(ids), len(short_ids)), options.max_output_tokens)
-            tiling = self._tiler(next(remaining))
-            tiles += tiling.tiles
-            self.check_segments("vit_attn", [self.config.patches_per_side**2] * len(tiles))
-            ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
+            for tiling in self._tiler(next(remaining), options.video_fps, options.max_video_frames):
+                tiles += tiling.tiles
+                self.check_segments("vit_attn", [self.config.patches_per_side**2] * len(tiles))
+                ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
         keys = [hashlib.sha256(tile.tobytes()).digest() for tile in tiles]
         return PicturePrompt(
             ids=ids,
@@ -111,3 +119,13 @@ class SmolVLM(TextModel):
 
         others = ("model.vision_model.", "model.connector.")
         return load_decoder(self.config.text_config, weights, "model.text_model.", others)
+
+
+def _videos_as_pictures(request: GenerateRequest) -> GenerateRequest:
+    """For the chat template, which has a mark for pictures only."""
+    mark = Media("image", b"")
+    messages = [
+        structs.replace(turn, parts=[p if isinstance(p, str) else mark for p in turn.parts])
+        for turn in request.messages
+    ]
+    return structs.replace(request, messages=messages)

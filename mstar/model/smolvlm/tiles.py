@@ -1,13 +1,15 @@
-"""Cuts a picture into the encoder's square tiles."""
+"""Cuts pictures and videos into the encoder's square tiles."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from mstar.graph import Checkpoint, Media
-from mstar.media import decode_image
+from mstar.media import decode_image, decode_video
 from mstar.model.smolvlm.config import Preprocessing
 
 IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
@@ -40,12 +42,20 @@ class Tiler:
         self._tile = preprocessing.max_image_size.longest_edge
         self._stock_edge = preprocessing.size.longest_edge
 
-    def __call__(self, media: Media) -> Tiling:
-        image = decode_image(media)
+    def __call__(self, media: Media, fps: float, max_frames: int) -> Iterator[Tiling]:
+        """One tiling for a picture. A video is a picture per frame, each of one tile."""
+        if media.modality == "image":
+            yield self._cut(decode_image(media), media.detail)
+            return
+        video = decode_video(media, fps=fps, max_frames=max_frames, longest_edge=self._tile)
+        for frame in video.frames:
+            yield self._cut(frame, "low")
+
+    def _cut(self, image: Image.Image, detail: str) -> Tiling:
         # Rounding down to whole tiles means that only a picture smaller than one is enlarged.
         fitting_edge = max(1, max(image.size) // self._tile) * self._tile
         edges = {"low": self._tile, "high": self._stock_edge}
-        edge = edges.get(media.detail, min(fitting_edge, self._stock_edge))
+        edge = edges.get(detail, min(fitting_edge, self._stock_edge))
         processed = self._processor(
             [[image]],
             size={"longest_edge": edge},
