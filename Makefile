@@ -23,7 +23,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo )apt-get -qq
 serve: setup-$(FRONTEND)
 	$(BIN)/mstar serve $(MODEL) --frontend $(FRONTEND) --host $(HOST) --port $(PORT) $(ARGS)
 
-setup: .venv/dev.done setup-dynamo setup-triton setup-mooncake
+setup: .venv/dev.done setup-dynamo setup-triton setup-mooncake $(BIN)/promtool
 setup-standalone: .venv/base.done
 setup-dynamo: .venv/dynamo.done
 setup-triton: .venv/triton.done
@@ -71,3 +71,10 @@ format: .venv/dev.done
 .venv/triton.done: .venv/base.done
 	$(BIN)/python -m mstar.integrations.triton.install
 	touch $@
+
+# Unpacked rather than installed, since the package would also start a Prometheus server.
+$(BIN)/promtool: | .venv/base.done
+	if command -v promtool; then ln -s "$$(command -v promtool)" $@; else \
+		$(APT) update && cd "$$(mktemp -d)" && \
+		(apt-get -qq download promtool 2>/dev/null || apt-get -qq download prometheus) && \
+		dpkg-deb -x *.deb . && install usr/bin/promtool $(CURDIR)/$@ && rm -r "$$PWD"; fi

@@ -13,7 +13,7 @@ from tests.support.namespace import is_isolated
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def engine_for(model, weights, layout=(), timeout=600, protocol="SHM", **config):
+def engine_for(model, weights, layout=(), timeout=600, protocol="SHM", telemetry=None, **config):
     """`layout` has one entry per rank: "node", "node node" or "node:walk,walk".
 
     A `protocol` other than SHM is for tests marked with `tests.support.namespace.isolated`.
@@ -31,7 +31,9 @@ def engine_for(model, weights, layout=(), timeout=600, protocol="SHM", **config)
         "max_concurrent_requests": 32,
     }
     config = {"model": model, "weights": str(weights)} | shared | config
-    return Engine(parse_config(config), timeout=timeout, transport=Transport(protocol))
+    return Engine(
+        parse_config(config), timeout=timeout, transport=Transport(protocol), telemetry=telemetry
+    )
 
 
 def request_for(*parts, raw=None, outputs=None, request_id=None, **options):
