@@ -25,6 +25,7 @@ from mstar.config.strict import convert
 from mstar.deployment import Deployment
 from mstar.errors import Aborted, BadRequest, RequestError, StartupError
 from mstar.graph import Model, Options, Prompt, TextOptions
+from mstar.media.fetch import fetch_media
 from mstar.protocol import Chunk, GenerateRequest
 from mstar.registry import find_family
 from mstar.telemetry.recorder import Recorder
@@ -212,7 +213,9 @@ class Engine:
         request_id = self._claim(request.request_id)
         trace = recorder and recorder.submitted(request_id, request, modalities)
         try:
-            prompt, items = await self._preprocess(request, options, intake, trace)
+            with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
+                await self._fetch(request)
+                prompt, items = await self._preprocess(request, options, intake, trace)
             if request_id in self._aborted:
                 raise Aborted
             if live and self._started.is_full:
@@ -238,6 +241,12 @@ class Engine:
             await call.end_input()
         return call
 
+    async def _fetch(self, request: GenerateRequest) -> None:
+        if named := [media for media in request.media if media.url]:
+            if not self.config.fetch_media:
+                raise BadRequest("this server fetches no URLs; send files as base64 data: URLs")
+            await fetch_media(named, self.config.private_media_hosts)
+
     async def _preprocess(
         self, request: GenerateRequest, options: Options, intake: Intake, trace: Trace | None
     ) -> tuple[Prompt, list[Any]]:
@@ -252,10 +261,11 @@ class Engine:
                     items += intake.decode(stream, media)
             return prompt, items
 
-        if not (self._recorder and trace):
-            return await self._preparer.run(prepare)
-        with self._recorder.preparing(trace):
-            return await self._preparer.run(prepare)
+        if self._recorder and trace:
+            for media in request.media:
+                self._recorder.received(trace, media)
+        slow = any(media.modality == "video" for media in request.media)
+        return await self._preparer.run(prepare, slow=slow)
 
     def _check_modalities(self, request: GenerateRequest) -> list[str]:
         accepted, offered = self.model.input_modalities, self.model.output_modalities

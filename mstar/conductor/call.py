@@ -66,7 +66,7 @@ class LiveCall:
                 if run.ended or name not in self._open_streams:
                     return False
                 if self._recorder and run.trace:
-                    self._recorder.appended(run.trace, part)
+                    self._recorder.received(run.trace, part)
                 self._intake.count(part)
                 run.expire_after(preparer.timeout, preparer.timeout_reason)
                 items = await preparer.run(self._intake.decode, name, part)

@@ -23,20 +23,22 @@ class Preparer:
         self.timeout = timeout
         self.timeout_reason = f"the request timed out after {timeout:g} s"
         self._health = health
-        self._pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)) + 2), "mstar-prepare")
+        cores = len(os.sched_getaffinity(0))
+        self._pool = ThreadPoolExecutor(min(16, cores + 2), "mstar-prepare")
+        self._slow_pool = ThreadPoolExecutor(min(16, max(1, cores // 2)), "mstar-prepare-slow")
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for pool in (self._pool, self._slow_pool):
+            pool.shutdown(wait=False, cancel_futures=True)
 
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Raises `RequestError`, whatever went wrong."""
+    async def run(self, function: Callable[..., T], *arguments: Any, slow: bool = False) -> T:
+        """Raises `RequestError`, whatever went wrong. `slow` work queues apart from the rest."""
+        pool = self._slow_pool if slow else self._pool
         context, allowance = contextvars.Context(), Allowance()
         context.run(ALLOWANCE.set, allowance)
         try:
             async with asyncio.timeout(self.timeout):
-                result = await asyncio.wrap_future(
-                    self._pool.submit(context.run, function, *arguments)
-                )
+                result = await asyncio.wrap_future(pool.submit(context.run, function, *arguments))
         except RequestError:
             raise
         except TimeoutError:

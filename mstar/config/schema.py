@@ -87,6 +87,9 @@ class EngineConfig(Struct, kw_only=True):
     max_call_input_mb: Annotated[float, Meta(gt=0, le=2**30)] = 512
     client_streams: dict[str, StreamSettings] = field(default_factory=dict)
     ws_per_message_deflate: bool = True
+    fetch_media: bool = True
+    # Each is "host" or "host:port". Media URLs may lead to these although they are not public.
+    private_media_hosts: list[str] = field(default_factory=list)
     # Checked one by one as they run, since a bad one is only skipped.
     warmup_requests: list[Any] = field(default_factory=list)
     model_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -69,11 +69,9 @@ class Recorder:
         SUBMISSIONS.get([]).append(request_id)
         trace = Trace(request_id, request, outputs)
         self._open.add(trace)
-        for media in request.media:
-            self._ledger.observe("upload_size_bytes", len(media.data), media.modality)
         return trace
 
-    def appended(self, trace: Trace, part: str | Media) -> None:
+    def received(self, trace: Trace, part: str | Media) -> None:
         if isinstance(part, str):
             trace.inputs["text"].add(1, len(part.encode(errors="replace")))
         else:

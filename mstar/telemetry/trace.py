@@ -30,9 +30,8 @@ class Trace:
             # A prompt of token ids has no text to measure, and counts as four bytes a token.
             size = len(text.encode(errors="replace")) if isinstance(text, str) else 4 * len(text)
             self.inputs["text"].add(1, size)
-        for media in request.media:
-            self.inputs[media.modality].add(1, len(media.data))
-        self.input_modalities = ",".join(sorted(self.inputs))
+        modalities = {*self.inputs, *(media.modality for media in request.media)}
+        self.input_modalities = ",".join(sorted(modalities))
         self.output_modalities = ",".join(sorted(set(outputs)))
         self.outputs: defaultdict[str, Volume] = defaultdict(Volume)
         self.submitted = perf_counter()

@@ -98,7 +98,8 @@ def load_rank(
         walks[node.name] = TensorWalks(tensor_steps[node.name].graphs, max_batch, group)
         if isinstance(node, TokenNode):
             limits[node.name] = NodeLimits(max_batch, slots, node.vocab_size)
-            steps = token_steps[node.name] = TokenSteps(node, modules[node.name], assembler, slots)
+            steps = TokenSteps(node, modules[node.name], assembler, slots, model)
+            token_steps[node.name] = steps
             if steps.capturable:
                 steps.warm_up()
                 attentions = sum(resource.name in paged for resource in node.resources)

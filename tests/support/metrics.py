@@ -38,13 +38,13 @@ class Scrape:
 async def reported(engine):
     """A scrape once every worker has reported on all that came before."""
     began = time.monotonic()
-    # A report may have been made a moment before it arrived.
-    while (scrape := Scrape.of(engine))("conductor_status_age_seconds") > (
-        waited := time.monotonic() - began
-    ) - 0.2:
+    while True:
+        waited, scrape = time.monotonic() - began, Scrape.of(engine)
+        # A report may have been made a moment before it arrived.
+        if scrape("conductor_status_age_seconds") < waited - 0.2:
+            return scrape
         assert waited < 30
         await asyncio.sleep(0.05)
-    return scrape
 
 
 def promtool(*arguments, text=None):

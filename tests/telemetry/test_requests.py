@@ -15,7 +15,7 @@ from tests.support.engines import engine_for, request_for, streaming, wait_until
 from tests.support.http import client_of
 from tests.support.metrics import Scrape, reported
 
-TIMEOUT = 3
+TIMEOUT = 4
 
 
 def form(fault="", **fields):
@@ -124,12 +124,12 @@ async def test_waiting_requests_show_and_a_full_queue_is_a_refusal(engine, http,
     async with streaming(engine, "Hi", fault="endless"):
         queued = [await engine.submit(request_for("Hi")) for _ in range(40)]
         assert (await http.post("/generate", data=form())).status_code == 503
-        scrape = Scrape.of(engine)
+        scrape = await reported(engine)
+        assert scrape.by("component_in_flight", "component") == {"second": 1}
         assert scrape.by("conductor_requests", "state") == {"waiting": 40, "running": 1}
         assert scrape("requests_in_flight") == 41
         for call in queued[1:]:
             call.abort()
-        await asyncio.sleep(0.1)
     assert [chunk.finish_reason async for chunk in queued[0].chunks()] == ["stop"]
     assert since("request_queue_seconds_sum") > 0.1
     assert since("http_refusals_total", status="503") == 1

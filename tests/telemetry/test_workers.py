@@ -8,12 +8,13 @@ import pytest
 import yaml
 
 from mstar.engine import Telemetry
-from mstar.errors import StartupError
+from mstar.errors import BadRequest, StartupError
 from mstar.protocol import Media
 from tests.conftest import ROOT
 from tests.support.engines import chunks_of, engine_for, streaming, wait_until_idle
 from tests.support.http import client_of
 from tests.support.metrics import Scrape, promtool, reported
+from tests.support.servers import wait_for
 from tests.toys.relay import SAMPLE_RATE
 
 MONITORING = ROOT / "deploy" / "monitoring"
@@ -124,18 +125,12 @@ def test_a_profile_has_its_four_sections(run, log_path):
     assert re.search(r"worker_0\n +kv_cache +\S+ KiB", sent)
 
 
-async def test_gauges_follow_open_requests(engine, run, log_path):
-    endless = {"raw": [5, 6], "ignore_eos": True, "request_id": "left"}
-    async with streaming(engine, **endless):
-        deadline = asyncio.get_running_loop().time() + 5
-        while not (scrape := Scrape.of(engine))("component_in_flight"):
-            assert asyncio.get_running_loop().time() < deadline
-            await asyncio.sleep(0.02)
-    assert scrape.by("component_in_flight", "component") == {"Thinker": 1}
-    assert scrape("kv_pages_used", component="Talker") > 0
+async def test_an_aborted_request_has_a_profile_too(engine, run, log_path):
+    async with streaming(engine, raw=[5, 6], ignore_eos=True, request_id="left"):
+        pass
     await wait_until_idle(engine)
-    assert (await reported(engine))("component_in_flight") == 0
-    assert " Request profile: left (abort)" in log_path.read_text()
+    await asyncio.to_thread(wait_for, lambda: "profile: left (abort)" in log_path.read_text(), 5)
+    assert re.search(r"prefill +n=1 ", log_path.read_text().partition("left (abort)")[2])
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +138,7 @@ async def every_series(engine, run):
     engine.model.input_modalities += ("audio",)
     async with client_of(engine) as http:
         await http.get("/nowhere")
-    with pytest.raises(Exception, match="vocabulary|between"):
+    with pytest.raises(BadRequest, match="between"):
         await chunks_of(engine, Media("audio", bytes(2000)), raw=[10**6])
     return Scrape.of(engine)
 

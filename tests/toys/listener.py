@@ -39,6 +39,7 @@ class Listener(Model):
         names = {"^": "model.", "model.lm_head": "lm_head"}
         self.ear = Node("ear", lambda _: Ear())
         self.LLM = Node("LLM", lambda w: w.load(Network(config), names), [config.attention()])
+        self.stream_limits["audio_in"] = 1000
         self.encode = self.ear.walk("encode")
         self.listen, self.recall = self.LLM.walk("listen"), self.LLM.walk("recall")
 

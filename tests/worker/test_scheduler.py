@@ -173,3 +173,13 @@ def test_starving_work_jumps_the_turn_of_other_nodes_but_not_for_ever():
     rig.run()
     nodes = [plan.node for plan in rig.plans[:30]]
     assert 4 <= nodes.count("LLM") <= 10
+
+
+def test_requests_that_wait_for_a_step_are_pending():
+    rig = Rig()
+    for request in range(3):
+        rig.play(request, seconds_per_item=1, items=5)
+    rig.step()
+    assert len(rig.scheduler.pending_requests()["codec"]) == 2
+    rig.run()
+    assert not rig.scheduler.pending_requests()
