@@ -9,12 +9,13 @@ import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.llm import WorkerType, register_model
 from dynamo.runtime import DistributedRuntime, Endpoint
 
 from mstar.engine import Engine
 from mstar.errors import StartupError
-from mstar.integrations.dynamo.handlers import Handler, as_handler, text_chat, token_chat
+from mstar.integrations.dynamo.handlers import as_handler
+from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown
 
 log = logging.getLogger(__name__)
@@ -27,15 +28,20 @@ async def serve(launch: Launch, companion: Callable[[], Awaitable[None]] | None 
     """`companion` starts once the model is registered. If it returns, that is a failure."""
     shutdown = Shutdown()
     async with launch.engine() as engine:
-        if "chat" not in engine.model.tasks:
-            raise StartupError(f"Dynamo serves chat, which {launch.config.model!r} does not do")
         runtime = _connect()
-        endpoint = runtime.endpoint(_endpoint_path(launch.name))
         with tempfile.TemporaryDirectory(prefix="mstar-template-") as folder:
-            handler = await _register(engine, launch.name, endpoint, Path(folder))
-            serving = asyncio.ensure_future(
-                endpoint.serve_endpoint(handler, graceful_shutdown=True)
-            )
+            surfaces = surfaces_of(engine, launch.name, Path(folder))
+            # Dynamo's operator takes a worker's health from an endpoint called "generate".
+            names = ["generate", *(surface.name for surface in surfaces[1:])]
+            endpoints = [runtime.endpoint(f"{_component(launch.name)}.{name}") for name in names]
+            started = [
+                await _start(engine, launch.name, endpoint, surface)
+                for endpoint, surface in zip(endpoints, surfaces, strict=True)
+            ]
+            serving = asyncio.gather(*started)
+            if metrics := engine.metrics:
+                callback = endpoints[0].metrics.register_prometheus_expfmt_callback
+                callback(lambda: metrics.exposition().decode())
             runtime.set_health_status(True)
             log.info("Registered %r with Dynamo", launch.name)
             companions = [companion()] if companion else []
@@ -43,7 +49,8 @@ async def serve(launch: Launch, companion: Callable[[], Awaitable[None]] | None 
                 engine.wait_for_failure(), asyncio.shield(serving), *companions
             )
             runtime.set_health_status(False)
-            await endpoint.unregister_endpoint_instance()
+            for endpoint in endpoints:
+                await endpoint.unregister_endpoint_instance()
             await asyncio.sleep(_DEREGISTER_SECONDS)
             runtime.shutdown()
             with contextlib.suppress(TimeoutError):
@@ -64,35 +71,23 @@ def _connect() -> DistributedRuntime:
         raise StartupError(f"cannot join Dynamo through {discovery}: {error}") from error
 
 
-def _endpoint_path(name: str) -> str:
+def _component(name: str) -> str:
     """Each model is a component of its own, so that one model's requests never reach another."""
     namespace = os.environ.get("DYN_NAMESPACE", "dynamo")
     if suffix := os.environ.get("DYN_NAMESPACE_WORKER_SUFFIX"):
         namespace = f"{namespace}-{suffix}"
-    return f"{namespace}.{re.sub('[^a-z0-9_-]', '-', name.lower())}.generate"
+    return f"{namespace}.{re.sub('[^a-z0-9_-]', '-', name.lower())}"
 
 
-async def _register(engine: Engine, name: str, endpoint: Endpoint, scratch: Path) -> Handler:
-    model, role = engine.model, WorkerType.Aggregated
-    if "audio" in model.input_modalities + model.output_modalities:
-        # In token mode the frontend drops audio parts, so these models get the OpenAI body itself.
-        await register_model(
-            ModelInput.Text, ModelType.Chat, endpoint, name, name,
-            worker_type=role, skip_model_assets=True,
-        )  # fmt: skip
-        return as_handler(engine, text_chat(engine, name))
-    limits = ModelRuntimeConfig()
-    limits.context_length = max(model.capacity.values())
-    limits.max_num_seqs = engine.config.max_concurrent_requests
-    surfaces, template_path = ModelType.Completions, None
-    if template := model.tokenizer.chat_template:
-        # Passed as a file, so that the frontend renders the very template that we would.
-        template_path = scratch / "chat_template.jinja"
-        template_path.write_text(template if isinstance(template, str) else template["default"])
-        surfaces = ModelType.Chat | ModelType.Completions
+async def _start(
+    engine: Engine, name: str, endpoint: Endpoint, surface: Surface
+) -> Awaitable[None]:
+    """Registers a surface. What it returns ends when the endpoint has drained."""
     await register_model(
-        ModelInput.Tokens, surfaces, endpoint, str(model.checkpoint.folder), name,
-        worker_type=role, runtime_config=limits,
-        custom_template_path=str(template_path) if template_path else None,
+        surface.model_input, surface.model_type, endpoint, str(surface.folder or name), name,
+        worker_type=WorkerType.Aggregated, **surface.card,
     )  # fmt: skip
-    return as_handler(engine, token_chat(engine))
+    handler = as_handler(engine, surface.translate)
+    if surface.bidirectional:
+        return endpoint.serve_bidirectional_endpoint(handler, graceful_shutdown=True)
+    return endpoint.serve_endpoint(handler, graceful_shutdown=True)

@@ -1,0 +1,82 @@
+"""Which of Dynamo's surfaces a model gets, from what it declares."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType
+
+from mstar.engine import Engine
+from mstar.integrations.dynamo import media
+from mstar.integrations.dynamo.tensors import tensor_config, tensors
+from mstar.integrations.dynamo.tokens import token_chat
+from mstar.tasks.completion import Json
+from mstar.tasks.realtime import RealtimeSession, takes_realtime
+
+
+@dataclass
+class Surface:
+    """A request does not say which surface it came by, so each has an endpoint of its own."""
+
+    name: str
+    model_input: ModelInput
+    model_type: ModelType
+    translate: Callable[[Any], AsyncGenerator[Json]]
+    # Further arguments of `register_model`.
+    card: dict[str, Any] = field(default_factory=dict)
+    # Only token mode has files for the frontend to read.
+    folder: Path | None = None
+    # `translate` then gets a stream of events, not one request.
+    bidirectional: bool = False
+
+
+def surfaces_of(engine: Engine, name: str, scratch: Path) -> list[Surface]:
+    """At least one. `scratch` is a folder that lasts as long as the worker."""
+    model, text, found = engine.model, ModelInput.Text, []
+    no_files = {"skip_model_assets": True}
+    if "chat" in model.tasks and _needs_the_body(engine):
+        chat = media.text_chat(engine, name)
+        found.append(Surface("chat", text, ModelType.Chat, chat, no_files))
+    elif {"chat", "completions"} & set(model.tasks) and not _needs_the_body(engine):
+        found.append(_token_surface(engine, scratch))
+    if "speech" in model.tasks:
+        found.append(
+            Surface("speech", text, ModelType.Audios, media.speech(engine, name), no_files)
+        )
+    if "image" in model.output_modalities:
+        found.append(Surface("images", text, ModelType.Images, media.images(engine)))
+    if takes_realtime(model):
+
+        def session(events: AsyncIterator[Json]) -> AsyncGenerator[Json]:
+            return RealtimeSession(engine).events(events)
+
+        found.append(Surface("realtime", text, ModelType.Realtime, session, bidirectional=True))
+    if not found or set(model.output_modalities) - {"text", "audio", "image"}:
+        card = {"tensor_model_config": tensor_config(engine, name)}
+        translate = tensors(engine, name)
+        found.append(Surface("tensors", ModelInput.Tensor, ModelType.TensorBased, translate, card))
+    return found
+
+
+def _needs_the_body(engine: Engine) -> bool:
+    """In token mode the frontend drops audio parts, and it needs a tokenizer."""
+    model = engine.model
+    has_audio = "audio" in model.input_modalities + model.output_modalities
+    return has_audio or not model.checkpoint.has("tokenizer.json")
+
+
+def _token_surface(engine: Engine, scratch: Path) -> Surface:
+    model, limits = engine.model, ModelRuntimeConfig()
+    limits.context_length = max(model.capacity.values())
+    limits.max_num_seqs = engine.config.max_concurrent_requests
+    card: dict[str, Any] = {"runtime_config": limits}
+    kinds = ModelType.Completions
+    if template := model.tokenizer.chat_template:
+        # Passed as a file, so that the frontend renders the very template that we would.
+        path = scratch / "chat_template.jinja"
+        path.write_text(template if isinstance(template, str) else template["default"])
+        card["custom_template_path"] = str(path)
+        kinds = ModelType.Chat | ModelType.Completions
+    translate = token_chat(engine)
+    return Surface("tokens", ModelInput.Tokens, kinds, translate, card, model.checkpoint.folder)

@@ -1,0 +1,179 @@
+"""Answers tensor requests from an engine: whole, streamed, or fed live as a sequence."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Any
+
+from mstar.engine import Engine, LiveCall
+from mstar.errors import BadRequest, RequestError
+from mstar.integrations.kserve.answer import Answer
+from mstar.integrations.kserve.question import Question
+from mstar.integrations.kserve.signature import Tensors
+
+# Each response, and whether it is the request's last.
+Responses = AsyncGenerator[tuple[Tensors, bool]]
+# How long the end of a live call's reply waits for a client that has stopped sending.
+_UNCOLLECTED_SECONDS = 60
+
+
+@dataclass
+class Inference:
+    """One request. With a `sequence` id it is one of those that make up a live call."""
+
+    inputs: Tensors
+    parameters: dict[str, Any]
+    sequence: int | str = 0
+    starts: bool = False
+    ends: bool = False
+
+
+@dataclass
+class _Live:
+    question: Question
+    answer: Answer
+    call: LiveCall | None = None
+    # Unless the first request streams the reply, this collects it for the later ones.
+    reader: asyncio.Task[None] | None = None
+    # Requests take effect in the order in which they came.
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Service:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._live: dict[int | str, _Live] = {}
+
+    async def answer(self, inference: Inference) -> Responses:
+        """Raises `RequestError`. Closing the generator aborts the request."""
+        question = Question(self._engine.model, inference.inputs, inference.parameters)
+        if not inference.sequence:
+            responses = self._answer_once(question)
+        elif inference.starts:
+            responses = self._start(inference, question)
+        else:
+            responses = self._continue(inference, question)
+        async with contextlib.aclosing(responses):
+            async for response in responses:
+                yield response
+
+    async def _answer_once(self, question: Question) -> Responses:
+        question.require_input()
+        answer, calls = Answer(self._engine.model, question), []
+        try:
+            for index in range(question.count):
+                calls.append(await self._engine.submit(question.request(index)))
+            answer.prompt_tokens = calls[0].prompt_tokens
+            if question.stream:
+                async with contextlib.aclosing(_stream(answer, calls)) as responses:
+                    async for response in responses:
+                        yield response
+            else:
+                for index, call in enumerate(calls):
+                    await _collect(answer, call, index)
+                yield await answer.take(), True
+        finally:
+            for call in calls:
+                call.abort()
+
+    async def _start(self, inference: Inference, question: Question) -> Responses:
+        key = inference.sequence
+        if key in self._live:
+            raise RequestError(f"sequence {key!r} is already open", 409)
+        if question.count > 1:
+            raise BadRequest("n must be 1 in a sequence")
+        live = self._live[key] = _Live(question, Answer(self._engine.model, question))
+        try:
+            async with live.turn:
+                call = live.call = await self._engine.open_call(question.request())
+                live.answer.prompt_tokens = call.prompt_tokens
+                if inference.ends:
+                    await call.end_input()
+                if not question.stream:
+                    live.reader = asyncio.create_task(_collect(live.answer, call))
+                    live.reader.add_done_callback(lambda _: self._forget_later(key, live))
+                    outputs = await self._so_far(inference, live)
+            if question.stream:
+                async with contextlib.aclosing(_stream(live.answer, [call])) as responses:
+                    async for response in responses:
+                        if response[1]:
+                            self._forget(key, live)
+                        yield response
+                return
+        except BaseException:
+            self._forget(key, live)
+            raise
+        yield outputs, True
+
+    async def _continue(self, inference: Inference, question: Question) -> Responses:
+        key = inference.sequence
+        if (live := self._live.get(key)) is None:
+            raise BadRequest(f"sequence {key!r} is not open; begin it with sequence_start")
+        if question.options and question.options != live.question.options:
+            raise BadRequest("only the first request of a sequence can set options")
+        try:
+            async with live.turn:
+                if live.call is None:
+                    raise BadRequest(f"sequence {key!r} did not start")
+                for part in question.parts:
+                    await live.call.append(part)
+                if inference.ends:
+                    await live.call.end_input()
+                response = await self._so_far(inference, live) if live.reader else {}
+        except BaseException:
+            self._forget(key, live)
+            raise
+        yield response, True
+
+    async def _so_far(self, inference: Inference, live: _Live) -> Tensors:
+        """The last request of a sequence waits for the rest of the reply."""
+        assert live.reader
+        if inference.ends or live.reader.done():
+            await live.reader
+        if inference.ends:
+            self._forget(inference.sequence, live)
+        return await live.answer.take()
+
+    def _forget_later(self, key: int | str, live: _Live) -> None:
+        if live.reader and not live.reader.cancelled():
+            # The next request reports a failure, if one comes.
+            live.reader.exception()
+        if self._live.get(key) is live:
+            asyncio.get_running_loop().call_later(_UNCOLLECTED_SECONDS, self._forget, key, live)
+
+    def _forget(self, key: int | str, live: _Live) -> None:
+        if live.call:
+            live.call.abort()
+        if self._live.get(key) is live:
+            del self._live[key]
+
+
+async def _collect(answer: Answer, call: LiveCall, index: int = 0) -> None:
+    async with contextlib.aclosing(call.chunks()) as chunks:
+        async for chunk in chunks:
+            answer.add(index, chunk)
+
+
+async def _stream(answer: Answer, calls: list[LiveCall]) -> Responses:
+    """A response for each chunk, from whichever sequence has one."""
+    arrivals: asyncio.Queue[Any] = asyncio.Queue(1)
+
+    async def read(index: int, call: LiveCall) -> None:
+        try:
+            async with contextlib.aclosing(call.chunks()) as chunks:
+                async for chunk in chunks:
+                    await arrivals.put((index, chunk))
+        except Exception as error:
+            await arrivals.put(error)
+
+    readers = [asyncio.create_task(read(*numbered)) for numbered in enumerate(calls)]
+    try:
+        while not answer.is_complete:
+            if isinstance(arrival := await arrivals.get(), Exception):
+                raise arrival
+            answer.add(*arrival)
+            yield await answer.take(), answer.is_complete
+    finally:
+        for reader in readers:
+            reader.cancel()
