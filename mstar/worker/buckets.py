@@ -4,21 +4,25 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, *range(96, 256, 32), *range(256, 513, 64))
+# By compile level. Finer buckets pad less, and take longer to capture and more memory.
+_ROW_BUCKETS = (
+    tuple(1 << n for n in range(10)),
+    (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, *range(96, 256, 32), *range(256, 513, 64)),
+    (*range(1, 8), *range(8, 64, 4), *range(64, 128, 8), *range(128, 513, 16)),
+)
 _TOKEN_BUCKETS = (
-    *(16, 32, 64, 96),
-    *range(128, 512, 64),
-    *range(512, 2048, 128),
-    *range(2048, 4097, 256),
+    tuple(1 << n for n in range(4, 13)),
+    (16, 32, 64, 96, *range(128, 512, 64), *range(512, 2048, 128), *range(2048, 4097, 256)),
+    (8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 2048, 64), *range(2048, 4097, 128)),
 )
 
 
-def decode_sizes(max_rows: int) -> list[int]:
-    return _up_to(_ROW_BUCKETS, max_rows)
+def decode_sizes(max_rows: int, level: int = 1) -> list[int]:
+    return _up_to(_ROW_BUCKETS[level], max_rows)
 
 
-def prefill_sizes(max_tokens: int) -> list[int]:
-    return _up_to(_TOKEN_BUCKETS, max_tokens)
+def prefill_sizes(max_tokens: int, level: int = 1) -> list[int]:
+    return _up_to(_TOKEN_BUCKETS[level], max_tokens)
 
 
 def fit(sizes: list[int], needed: int) -> int | None:

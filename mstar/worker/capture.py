@@ -57,6 +57,7 @@ def capture_graphs(
 ) -> None:
     rows = config.max_concurrent_requests
     tokens = max_batch_tokens + rows
+    level = 1 if config.compile_level is None else config.compile_level
     eager_bytes = _UNMEASURED_STEP_BYTES * has_other_nodes
     walks = {
         name: node
@@ -69,7 +70,7 @@ def capture_graphs(
     for name, node in nodes.items():
         measure = functools.partial(_step_bytes, name, node.steps, device)
         eager_bytes = max(eager_bytes, measure(tokens, rows))
-        decode, prefill = decode_sizes(rows), prefill_sizes(tokens)
+        decode, prefill = decode_sizes(rows, level), prefill_sizes(tokens, level)
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
         plans = _PLAN_BYTES * node.paged_attentions
@@ -77,8 +78,8 @@ def capture_graphs(
         ladders[name, "prefill"] = Ladder(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
     for walk in walks.values():
         for function in walk.graphs.functions:
-            sizes = decode_sizes(min(rows, walk.max_batch))
-            sizes = prefill_sizes(max_batch_tokens) if function.capture.packed else sizes
+            sizes = decode_sizes(min(rows, walk.max_batch), level)
+            sizes = prefill_sizes(max_batch_tokens, level) if function.capture.packed else sizes
             ladders[function], peak = _measure_function(walk, function, sizes, device)
             eager_bytes = max(eager_bytes, peak)
     chosen = choose(list(ladders.values()), room_on_gpu(config, device), eager_bytes)
