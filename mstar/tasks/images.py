@@ -4,16 +4,18 @@ import base64
 import contextlib
 import os
 import re
+import secrets
 import time
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from mstar.config.strict import convert
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.protocol import GenerateRequest, Media, Message
+from mstar.tasks.choices import generate_choices
 from mstar.tasks.completion import Json
 
 
@@ -46,28 +48,21 @@ class Images:
             raise BadRequest(f"n may be {most} at most")
         options |= _size(engine, body.size)
         self._engine = engine
-        self._requests = [
-            GenerateRequest(
-                messages=[Message("user", [*sources, body.prompt])],
-                output_modalities=["image"],
-                options=_with_own_seed(options, index),
-            )
-            for index in range(body.n)
-        ]
+        self._count = body.n
+        self._request = GenerateRequest(
+            messages=[Message("user", [*sources, body.prompt])],
+            output_modalities=["image"],
+            options=options,
+            request_id=f"image-{secrets.token_hex(16)}",
+        )
 
     async def whole(self) -> Json:
-        calls, files = [], []
-        try:
-            # All are submitted before any is read, so that they share batches.
-            for request in self._requests:
-                calls.append(await self._engine.submit(request))
-            for call in calls:
-                async with contextlib.aclosing(call.chunks()) as chunks:
-                    files += [c.data async for c in chunks if c.modality == "image" and c.data]
-        finally:
-            for call in calls:
-                call.abort()
-        data = [{"b64_json": base64.b64encode(file).decode()} for file in files]
+        # Separate requests, since the choices of one would wait for its first picture.
+        requests = [_with_own_seed(self._request, index) for index in range(self._count)]
+        async with contextlib.aclosing(generate_choices(self._engine, requests, 1)) as chunks:
+            files = [(i, c.data) async for i, c in chunks if c.modality == "image" and c.data]
+        files.sort(key=lambda numbered: numbered[0])
+        data = [{"b64_json": base64.b64encode(file).decode()} for _, file in files]
         return {"created": int(time.time()), "data": data, "output_format": "png"}
 
 
@@ -81,6 +76,8 @@ def _size(engine: Engine, size: str) -> dict[str, int]:
     return {"width": int(sides[1]), "height": int(sides[2])}
 
 
-def _with_own_seed(options: dict[str, Any], index: int) -> dict[str, Any]:
-    seed = options.get("seed")
-    return options | {"seed": seed + index} if type(seed) is int else options
+def _with_own_seed(request: GenerateRequest, index: int) -> GenerateRequest:
+    """Counting up lets a client make any one of the pictures again."""
+    if type(seed := request.options.get("seed")) is not int:
+        return request
+    return structs.replace(request, options=request.options | {"seed": seed + index})

@@ -1,47 +1,51 @@
 """`python -m mstar.integrations.dynamo` behind a frontend that was started separately."""
 
-import os
-import sys
+import json
 
 import httpx
 import pytest
 
-from mstar.integrations.dynamo.local import local_environment
-from tests.support.samples import circle, encoded, picture_question
+from mstar.graph import Checkpoint
+from mstar.registry import find_family
+from tests.support.dynamo import dynamo_frontend
+from tests.support.samples import b64, circle, encoded, picture_question
 from tests.support.servers import (
     assert_listens_on_loopback_only,
     assert_work_stops,
-    free_port,
-    running,
 )
 
 pytestmark = pytest.mark.slow
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
+# Like the published one it has no mark for a video. It writes tool calls as Hermes does.
+TEMPLATE = """
+{%- for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{%- for turn in messages %}{{ turn.role }}: {% if turn.content is string %}{{ turn.content }}
+{%- else %}{% for part in turn.content or [] %}{{ part.text }}
+{%- if part.type == "image" %}<image>{% endif %}{% endfor %}{% endif %}
+{%- for call in turn.tool_calls or [] %}<tool_call>{"name": "{{ call.function.name }}", \
+"arguments": {{ call.function.arguments | tojson }}}</tool_call>{% endfor %}
+{%- endfor %}assistant:"""
+COLOUR = {
+    "type": "object",
+    "properties": {"colour": {"enum": ["red", "blue"]}},
+    "required": ["colour"],
+    "additionalProperties": False,
+}
+
 
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
-    port = free_port()
-    env = os.environ | local_environment(str(tmp_path_factory.mktemp("discovery")))
-    # With a system port the frontend gets the tokenizer from the worker, as it does across hosts.
-    worker_env = env | {"DYN_SYSTEM_PORT": str(port + 1)}
-    address = ["--http-host", "127.0.0.1", "--http-port", str(port)]
-    module = [sys.executable, "-m"]
+    checkpoint = Checkpoint(tmp_path_factory.mktemp("smolvlm"))
+    find_family("smolvlm").write_configs(checkpoint, tiny=True)
+    checkpoint.write("chat_template.json", {"chat_template": TEMPLATE})
     with (
-        running([*module, "dynamo.frontend", *address], port, env) as frontend,
-        running(
-            [*module, "mstar.integrations.dynamo", "smolvlm", "--weights", "tiny"],
-            port + 1,
-            worker_env,
-        ) as worker,
-        httpx.Client(
-            base_url=frontend.url, transport=httpx.HTTPTransport(retries=8), timeout=60
-        ) as http,
+        dynamo_frontend(tmp_path_factory.mktemp("discovery")) as dynamo,
+        dynamo.worker("smolvlm", "smolvlm", "--weights", f"random:{checkpoint.folder}") as worker,
     ):
-        worker.wait_for(lambda: "Registered 'smolvlm'" in worker.log())
-        frontend.wait_for(lambda: "smolvlm" in http.get("/v1/models").text, 20)
-        yield http, worker
+        dynamo.wait_until_listed("smolvlm", worker)
+        yield dynamo.http, worker
     assert worker.process.returncode == 0
 
 
@@ -76,14 +80,56 @@ def test_detail_reaches_the_model(deployment):
     assert low < auto < high
 
 
+def test_a_video_takes_a_mark_and_keeps_its_place_among_pictures(deployment):
+    first, *rest = (circle(colour, (64, 64)) for colour in ("red", "green", "blue"))
+    film = encoded(first, "GIF", save_all=True, append_images=rest, duration=1000)
+    video = {"type": "video_url", "video_url": {"url": f"data:video/gif;base64,{b64(film)}"}}
+
+    def picture(image):
+        return picture_question(encoded(image), "?", detail="low")[0]["content"][0]
+
+    def answer(*parts):
+        messages = [{"role": "user", "content": parts}]
+        reply = chat(deployment[0], messages=messages, logprobs=True).json()
+        [choice] = reply["choices"]
+        return reply["usage"]["prompt_tokens"], choice["logprobs"]["content"][0]["logprob"]
+
+    last = picture(circle("black", (64, 64)))
+    as_video, as_pictures = answer(video, last), answer(*map(picture, [first, *rest]), last)
+    assert as_video == pytest.approx(as_pictures, abs=1e-4)
+    assert answer(last, video) != pytest.approx(as_video, abs=1e-4)
+
+
+def test_several_choices_begin_with_the_single_one(deployment):
+    sampled = {"temperature": 1, "seed": 3, "ignore_eos": True}
+    [single] = chat(deployment[0], **sampled).json()["choices"]
+    reply = chat(deployment[0], **sampled, n=3).json()
+    texts = [choice["message"]["content"] for choice in reply["choices"]]
+    assert (len(set(texts)), texts[0]) == (3, single["message"]["content"])
+    assert reply["usage"]["completion_tokens"] == 15
+
+
+def test_a_schema_and_a_forced_tool_shape_the_reply(deployment):
+    shape = {"type": "json_schema", "json_schema": {"name": "answer", "schema": COLOUR}}
+    [choice] = chat(deployment[0], response_format=shape, max_tokens=200).json()["choices"]
+    assert json.loads(choice["message"]["content"])["colour"] in ("red", "blue")
+    tool = {"type": "function", "function": {"name": "paint", "parameters": COLOUR}}
+    named = {"type": "function", "function": {"name": "paint"}}
+    [choice] = chat(deployment[0], tools=[tool], tool_choice=named, max_tokens=200).json()[
+        "choices"
+    ]
+    [call] = choice["message"]["tool_calls"]
+    assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "paint")
+    assert json.loads(call["function"]["arguments"])["colour"] in ("red", "blue")
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         ({"messages": picture_question(b"junk", "?")}, "the image is not one of"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids"),
-        ({"n": 2}, "n above 1"),
+        ({"guided_regex": "a+"}, "guided_regex"),
         ({"max_tokens": 5000}, "4096"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"mm_processor_kwargs": {"sead": 1}}, "did you mean 'seed'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

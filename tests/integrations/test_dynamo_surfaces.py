@@ -17,9 +17,9 @@ from tritonclient.utils import InferenceServerException
 from websockets.sync.client import connect
 
 from tests.support.dynamo import dynamo_frontend
+from tests.support.metrics import Scrape
 from tests.support.namespace import isolated
 from tests.support.samples import b64, circle, encoded, recording, tone
-from tests.support.scrapes import total
 from tests.support.servers import assert_work_stops, free_port
 from tests.support.triton import Stream, arrays, tensors
 from tests.toys.studio import FRAME, SAMPLE_RATE
@@ -179,7 +179,7 @@ def test_metrics_are_on_the_system_port(deployment, post):
     def spoken():
         text = httpx.get(f"{deployment[1].url}/metrics").text
         assert "dynamo_component_" in text
-        return total(text, "mstar_requests_total", output_modalities="audio", outcome="success")
+        return Scrape(text)("requests_total", output_modalities="audio", outcome="success")
 
     before = spoken()
     post(SPEECH, input="Hi").raise_for_status()

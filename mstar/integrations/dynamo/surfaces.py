@@ -8,11 +8,28 @@ from typing import Any
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType
 
 from mstar.engine import Engine
+from mstar.graph import TextModel
 from mstar.integrations.dynamo import media
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
 from mstar.integrations.dynamo.tokens import token_chat
 from mstar.tasks.completion import Json
 from mstar.tasks.realtime import RealtimeSession, takes_realtime
+
+# Goes before a template that has a mark for pictures only, which the model also uses for videos.
+_VIDEOS_AS_PICTURES = """
+{%- set marked = namespace(turns=[], parts=[]) %}
+{%- for turn in messages %}
+  {%- if turn.content and turn.content is not string %}
+    {%- set marked.parts = [] %}
+    {%- for part in turn.content %}
+      {%- set marked.parts = marked.parts + [{"type": "image"} if part.type == "video" else part] %}
+    {%- endfor %}
+    {%- set marked.turns = marked.turns + [dict(turn, content=marked.parts)] %}
+  {%- else %}
+    {%- set marked.turns = marked.turns + [turn] %}
+  {%- endif %}
+{%- endfor %}
+{%- set messages = marked.turns %}"""
 
 
 @dataclass
@@ -70,12 +87,17 @@ def _token_surface(engine: Engine, scratch: Path) -> Surface:
     model, limits = engine.model, ModelRuntimeConfig()
     limits.context_length = max(model.capacity.values())
     limits.max_num_seqs = engine.config.max_concurrent_requests
+    if isinstance(model, TextModel) and (calls := model.call_format):
+        limits.tool_call_parser = "hermes" if calls.tagged else "llama3_json"
     card: dict[str, Any] = {"runtime_config": limits}
     kinds = ModelType.Completions
     if template := model.tokenizer.chat_template:
         # Passed as a file, so that the frontend renders the very template that we would.
         path = scratch / "chat_template.jinja"
-        path.write_text(template if isinstance(template, str) else template["default"])
+        marks = model.placeholders
+        shares_mark = "video" in marks and marks["video"] == marks.get("image")
+        text = template if isinstance(template, str) else template["default"]
+        path.write_text(_VIDEOS_AS_PICTURES * shares_mark + text)
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
     translate = token_chat(engine)

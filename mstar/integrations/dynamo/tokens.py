@@ -1,12 +1,14 @@
 """Token mode, where the frontend applies the chat template, tokenizes and detokenizes."""
 
 import contextlib
+import secrets
 from collections.abc import AsyncGenerator
 
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.integrations.dynamo.handlers import Translate, model_options
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
+from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
 from mstar.tasks.completion import Json
 from mstar.tasks.messages import media_from_url
 
@@ -24,9 +26,12 @@ _SAME_NAMED_OPTIONS = (
 
 def token_chat(engine: Engine) -> Translate:
     async def translate(request: Json) -> AsyncGenerator[Json]:
-        async with contextlib.aclosing(engine.generate(_engine_request(request))) as chunks:
-            async for chunk in chunks:
-                yield _token_reply(engine, chunk)
+        asked, n = _engine_request(request), request["sampling_options"].get("n") or 1
+        if n > (most := MAX_CHOICES_WITH_FILES if asked.media else MAX_CHOICES):
+            raise BadRequest(f"n may be {most} at most")
+        async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
+            async for index, chunk in chunks:
+                yield {"index": index} | _token_reply(engine, chunk)
 
     return translate
 
@@ -35,11 +40,12 @@ def _engine_request(request: Json) -> GenerateRequest:
     sampling, stops = request["sampling_options"], request["stop_conditions"]
     output = request.get("output_options") or {}
     unsupported = {
-        "n above 1": (sampling.get("n") or 1) > 1,
-        "response_format": sampling.get("guided_decoding"),
         "min_tokens": stops.get("min_tokens") and not stops.get("ignore_eos"),
         "prompt_logprobs": output.get("prompt_logprobs") is not None,
     }
+    guides = dict(sampling.get("guided_decoding") or {})
+    schema = guides.pop("json", None)
+    unsupported |= {f"guided_{name}": value is not None for name, value in guides.items()}
     passed_on = (request.get("extra_args") or {}).get("sampling_options") or {}
     unsupported |= {name: value not in (None, [], {}) for name, value in passed_on.items()}
     if asked := [name for name, given in unsupported.items() if given]:
@@ -52,35 +58,38 @@ def _engine_request(request: Json) -> GenerateRequest:
         + (stops.get("stop_token_ids_hidden") or []),
         "logprobs": output.get("logprobs"),
     }
+    if schema is not None:
+        # From a response_format, or from a tool_choice that forces a call.
+        options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     options |= model_options(request)
     return GenerateRequest(
         messages=[Message("user", [*_media(request)])],
         raw_prompt=request["token_ids"],
         options={name: value for name, value in options.items() if value is not None},
+        request_id=secrets.token_hex(16),
         detokenize=False,
     )
 
 
 def _media(request: Json) -> list[Media]:
-    """The files come apart from the messages, which still say each picture's `detail`."""
+    """The files come apart from the messages, which say their order and `detail`."""
     messages = (request.get("extra_args") or {}).get("messages") or []
     parts = [p for m in messages if isinstance(m.get("content"), list) for p in m["content"]]
     if any(part["type"] == "input_audio" for part in parts):
         raise BadRequest("this model takes no audio")
-    details = iter(part["image_url"].get("detail") for part in parts if part["type"] == "image_url")
-    return [
-        media_from_url(
-            kind.removesuffix("_url"),
-            entry.get("Url", ""),
-            next(details, None) if kind == "image_url" else None,
-        )
-        for kind, entries in (request.get("multi_modal_data") or {}).items()
-        for entry in entries
+    files = {kind: iter(found) for kind, found in (request.get("multi_modal_data") or {}).items()}
+    media = [
+        media_from_url(kind.removesuffix("_url"), entry.get("Url", ""), part[kind].get("detail"))
+        for part in parts
+        if (kind := part["type"]) in files and (entry := next(files[kind], None))
     ]
+    if any(next(rest, None) for rest in files.values()):
+        raise BadRequest("the request has files that none of its messages mentions")
+    return media
 
 
 def _token_reply(engine: Engine, chunk: Chunk) -> Json:
-    reply: Json = {"index": 0, "token_ids": chunk.token_ids}
+    reply: Json = {"token_ids": chunk.token_ids}
     if chunk.logprobs:
         decode = engine.model.tokenizer.decode
         reply["log_probs"] = [entry.chosen for entry in chunk.logprobs]

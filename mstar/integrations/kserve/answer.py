@@ -31,7 +31,8 @@ class Answer:
     """Collects chunks. Each `take` gives a response with what came since the one before."""
 
     def __init__(self, model: Model, question: Question) -> None:
-        self.prompt_tokens = 0
+        # Of several sequences, it is known only once one has ended.
+        self.prompt_tokens: int | None = None
         self._model = model
         self._question = question
         self._sequences = [_Sequence() for _ in range(question.count)]
@@ -76,7 +77,7 @@ class Answer:
             outputs["finish_reason"] = _strings(str(s.finish_reason).encode() for s in sequences)
         if flag("return_cumulative_logprob"):
             outputs["cumulative_logprob"] = np.array([s.logprob for s in sequences], np.float32)
-        if flag("return_num_input_tokens"):
+        if flag("return_num_input_tokens") and self.prompt_tokens is not None:
             outputs["num_input_tokens"] = np.array([self.prompt_tokens], np.uint32)
         if flag("return_num_output_tokens"):
             counts = [s.tokens - s.sent_tokens for s in sequences]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,9 +21,9 @@ from mstar.integrations.kserve.signature import (
 )
 from mstar.media.raw import picture_file, sound_file
 from mstar.protocol import GenerateRequest, Media, Message
+from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES
 from mstar.tasks.messages import decode_base64
 
-MAX_SEQUENCES = 128
 # Triton's routes copy these into a request's parameters.
 _NOT_OPTIONS = ("id", "stream")
 # Sampling parameters of vLLM that mstar lacks, each with the value that asks for nothing.
@@ -50,8 +51,9 @@ class Question:
         self.text = self._string("text_input")
         self.stream = self.flag("stream")
         self.options = self._options(parameters)
-        self.count = self._whole_number("n", self.options.pop("n", 1), MAX_SEQUENCES)
         self.media = self._media(self.options.pop("detail", "auto"))
+        most = MAX_CHOICES_WITH_FILES if self.media else MAX_CHOICES
+        self.count = self._whole_number("n", self.options.pop("n", 1), most)
         self.parts: list[str | Media] = [*self.media, self.text] if self.text else [*self.media]
         self.modalities = [
             name.decode(errors="replace") for name in inputs.get("output_modalities", ())
@@ -79,11 +81,8 @@ class Question:
             names = ["text_input" if kind == "text" else kind for kind in takes]
             raise BadRequest(f"the request needs {' or '.join(names)}")
 
-    def request(self, index: int = 0) -> GenerateRequest:
-        """For one of the `count` sequences. Each draws with a seed of its own."""
+    def request(self) -> GenerateRequest:
         options = dict(self.options)
-        if isinstance(options.get("seed"), int):
-            options["seed"] += index
         if self.flag("return_cumulative_logprob"):
             options.setdefault("logprobs", 0)
         return GenerateRequest(
@@ -91,6 +90,7 @@ class Question:
             raw_prompt=None if self._templated else self.text,
             output_modalities=self.modalities,
             options=options,
+            request_id=secrets.token_hex(16),
         )
 
     def _media(self, detail: Any) -> list[Media]:

@@ -11,6 +11,8 @@ from mstar.errors import BadRequest, RequestError
 from mstar.integrations.kserve.answer import Answer
 from mstar.integrations.kserve.question import Question
 from mstar.integrations.kserve.signature import Tensors
+from mstar.protocol import Chunk
+from mstar.tasks.choices import generate_choices
 
 # Each response, and whether it is the request's last.
 Responses = AsyncGenerator[tuple[Tensors, bool]]
@@ -45,6 +47,9 @@ class Service:
         self._engine = engine
         self._live: dict[int | str, _Live] = {}
 
+    async def health(self) -> str | None:
+        return self._engine.health()
+
     async def answer(self, inference: Inference) -> Responses:
         """Raises `RequestError`. Closing the generator aborts the request."""
         question = Question(self._engine.model, inference.inputs, inference.parameters)
@@ -60,22 +65,17 @@ class Service:
 
     async def _answer_once(self, question: Question) -> Responses:
         question.require_input()
-        answer, calls = Answer(self._engine.model, question), []
-        try:
-            for index in range(question.count):
-                calls.append(await self._engine.submit(question.request(index)))
-            answer.prompt_tokens = calls[0].prompt_tokens
-            if question.stream:
-                async with contextlib.aclosing(_stream(answer, calls)) as responses:
-                    async for response in responses:
-                        yield response
-            else:
-                for index, call in enumerate(calls):
-                    await _collect(answer, call, index)
-                yield await answer.take(), True
-        finally:
-            for call in calls:
-                call.abort()
+        answer = Answer(self._engine.model, question)
+        if question.count > 1:
+            chunks = generate_choices(self._engine, [question.request()], question.count)
+        else:
+            call = await self._engine.submit(question.request())
+            answer.prompt_tokens, chunks = call.prompt_tokens, _numbered(call)
+        async with contextlib.aclosing(chunks):
+            async for index, chunk in chunks:
+                answer.add(index, chunk)
+                if question.stream or answer.is_complete:
+                    yield await answer.take(), answer.is_complete
 
     async def _start(self, inference: Inference, question: Question) -> Responses:
         key = inference.sequence
@@ -95,11 +95,12 @@ class Service:
                     live.reader.add_done_callback(lambda _: self._forget_later(key, live))
                     outputs = await self._so_far(inference, live)
             if question.stream:
-                async with contextlib.aclosing(_stream(live.answer, [call])) as responses:
-                    async for response in responses:
-                        if response[1]:
+                async with contextlib.aclosing(call.chunks()) as chunks:
+                    async for chunk in chunks:
+                        live.answer.add(0, chunk)
+                        if live.answer.is_complete:
                             self._forget(key, live)
-                        yield response
+                        yield await live.answer.take(), live.answer.is_complete
                 return
         except BaseException:
             self._forget(key, live)
@@ -149,31 +150,13 @@ class Service:
             del self._live[key]
 
 
-async def _collect(answer: Answer, call: LiveCall, index: int = 0) -> None:
+async def _collect(answer: Answer, call: LiveCall) -> None:
     async with contextlib.aclosing(call.chunks()) as chunks:
         async for chunk in chunks:
-            answer.add(index, chunk)
+            answer.add(0, chunk)
 
 
-async def _stream(answer: Answer, calls: list[LiveCall]) -> Responses:
-    """A response for each chunk, from whichever sequence has one."""
-    arrivals: asyncio.Queue[Any] = asyncio.Queue(1)
-
-    async def read(index: int, call: LiveCall) -> None:
-        try:
-            async with contextlib.aclosing(call.chunks()) as chunks:
-                async for chunk in chunks:
-                    await arrivals.put((index, chunk))
-        except Exception as error:
-            await arrivals.put(error)
-
-    readers = [asyncio.create_task(read(*numbered)) for numbered in enumerate(calls)]
-    try:
-        while not answer.is_complete:
-            if isinstance(arrival := await arrivals.get(), Exception):
-                raise arrival
-            answer.add(*arrival)
-            yield await answer.take(), answer.is_complete
-    finally:
-        for reader in readers:
-            reader.cancel()
+async def _numbered(call: LiveCall) -> AsyncGenerator[tuple[int, Chunk]]:
+    async with contextlib.aclosing(call.chunks()) as chunks:
+        async for chunk in chunks:
+            yield 0, chunk
