@@ -1,0 +1,126 @@
+"""A Qwen3-ASR checkpoint's config, in the makers' layout or in that of transformers."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
+from mstar.model.llama.config import TINY, DecoderConfig
+
+SAMPLE_RATE = 16_000
+HOP = 160
+# Three convolutions each halve the frames and the mel bins.
+REDUCTION = 8
+
+
+class EncoderConfig(Struct, kw_only=True):
+    d_model: int
+    encoder_layers: int
+    encoder_attention_heads: int
+    encoder_ffn_dim: int
+    output_dim: int
+    num_mel_bins: int = 128
+    downsample_hidden_size: int = 480
+    activation_function: str = "gelu"
+    n_window: int = 50
+    n_window_infer: int = 800
+
+    @property
+    def slice_frames(self) -> int:
+        """The convolutions see one slice at a time, and positions restart in each."""
+        return 2 * self.n_window
+
+    def token_count(self, frames: int) -> int:
+        slices, rest = divmod(frames, self.slice_frames)
+        return slices * reduced(self.slice_frames) + reduced(rest)
+
+    def blocks(self, frames: int) -> list[int]:
+        """The lengths of the runs of a clip's tokens that attend to each other."""
+        size = self.n_window_infer // self.slice_frames * reduced(self.slice_frames)
+        full, rest = divmod(self.token_count(frames), size)
+        return [size] * full + [rest] * bool(rest)
+
+
+def reduced(size: int) -> int:
+    return -(-size // REDUCTION)
+
+
+class Qwen3ASRConfig(Struct, kw_only=True):
+    audio_config: EncoderConfig
+    text_config: DecoderConfig
+    audio_token_id: int = 151676
+    # The makers nest their config, and name their weights, under "thinker".
+    makers_layout: bool = False
+
+
+def read_config(checkpoint: Checkpoint) -> Qwen3ASRConfig:
+    outer = checkpoint.read("config.json", dict)
+    given = outer.get("thinker_config", outer)
+    if "classify_num" in given or "TokenClassification" in str(outer.get("architectures")):
+        raise StartupError(f"{checkpoint.folder} is a forced aligner, which cannot transcribe")
+    # Their M-RoPE has the same position on every axis here, which makes it plain RoPE.
+    text = given.get("text_config", {}) | {"model_type": "qwen3"}
+    if given is outer and "tie_word_embeddings" in outer:
+        text["tie_word_embeddings"] = outer["tie_word_embeddings"]
+    try:
+        return msgspec.convert(
+            given | {"text_config": text, "makers_layout": given is not outer}, Qwen3ASRConfig
+        )
+    except msgspec.ValidationError as error:
+        raise StartupError(f"cannot use {checkpoint.folder / 'config.json'}: {error}") from None
+
+
+_ENCODER_1_7B = EncoderConfig(
+    d_model=1024,
+    encoder_layers=24,
+    encoder_attention_heads=16,
+    encoder_ffn_dim=4096,
+    output_dim=2048,
+)
+_DECODER_1_7B = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 65536,
+}
+_TINY_ENCODER = EncoderConfig(
+    d_model=128,
+    encoder_layers=2,
+    encoder_attention_heads=2,
+    encoder_ffn_dim=192,
+    output_dim=TINY["hidden_size"],
+    downsample_hidden_size=8,
+)
+_SPECIAL_TOKENS = [
+    "<|audio_start|>",
+    "<|audio_pad|>",
+    "<|audio_end|>",
+    "<asr_text>",
+    "<|im_start|>",
+    "<|endoftext|>",
+    "<|im_end|>",
+]
+
+
+def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
+    """The published sizes are those of the 1.7B model."""
+    encoder, sizes = (_TINY_ENCODER, TINY) if tiny else (_ENCODER_1_7B, _DECODER_1_7B)
+    vocab_size = sizes["vocab_size"]
+    ids = {name: id_ for id_, name in enumerate(_SPECIAL_TOKENS, vocab_size - len(_SPECIAL_TOKENS))}
+    rope = {"rope_type": "default", "rope_theta": 1_000_000}
+    config: dict[str, Any] = {
+        "model_type": "qwen3_asr",
+        "audio_config": encoder,
+        "text_config": sizes | {"model_type": "qwen3", "rope_parameters": rope},
+        "audio_token_id": ids["<|audio_pad|>"],
+        "eos_token_id": [ids["<|endoftext|>"], ids["<|im_end|>"]],
+        "pad_token_id": ids["<|im_end|>"],
+        "tie_word_embeddings": True,
+    }
+    checkpoint.write("config.json", config)
+    write_toy_tokenizer(checkpoint, vocab_size, _SPECIAL_TOKENS)

@@ -1,0 +1,267 @@
+"""Speech in, text out. Any text in the request is context: names and terms to expect."""
+
+from collections import Counter
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+from msgspec.structs import replace
+
+from mstar.graph import (
+    Attention,
+    BadRequest,
+    Checkpoint,
+    GenerateRequest,
+    Node,
+    Prompt,
+    Request,
+    Sampling,
+    Splice,
+    StartupError,
+    TokenNode,
+)
+from mstar.graph.collected import Collected
+from mstar.graph.transcription import (
+    Recogniser,
+    TimedSegment,
+    Transcript,
+    TranscriptionOptions,
+    find_loop,
+)
+from mstar.media.recording import FRAME_SECONDS, Clip, Recording
+from mstar.model.qwen3_asr import languages
+from mstar.model.qwen3_asr.config import HOP, SAMPLE_RATE, read_config, write_configs
+from mstar.model.qwen3_asr.repeats import drop_repeats
+
+_BEFORE_AUDIO = "<|im_start|>system\n{context}<|im_end|>\n<|im_start|>user\n<|audio_start|>"
+# Every reply has the form "language English<asr_text>The words."
+_AFTER_AUDIO = "<|audio_end|><|im_end|>\n<|im_start|>assistant\nlanguage"
+_TAG = "<asr_text>"
+_NAME_TOKENS = 12
+_MIN_SAMPLES = SAMPLE_RATE // 2
+# More than anyone says, even in a script that takes a token for each letter.
+_TOKENS_PER_SECOND, _SPARE_TOKENS = 25, 64
+# A clip on which the decoder gets stuck is tried again as two, unless it is shorter than this.
+_MIN_SPLIT_SECONDS = 10
+# A segment spans the sound that comes within 34 dB of its clip's loudest.
+_AUDIBLE = 0.02
+
+
+class Qwen3ASROptions(TranscriptionOptions, kw_only=True):
+    # The makers' name for the request's text.
+    context: str = ""
+    # The longest clip that the model is given, and so the longest segment.
+    window_seconds: Annotated[float, Meta(ge=2, le=120)] = 30
+
+
+@dataclass(kw_only=True)
+class Job(Prompt):
+    recording: Recording
+    options: Qwen3ASROptions
+    sampling: Sampling
+    language: str | None
+    has_context: bool
+    before_audio: list[int]
+    after_audio: list[int]
+    # What the cache has room for after the longest clip's prompt.
+    room: int
+    # What is left of the client's limit, which covers the whole recording.
+    tokens_left: int | None
+    tokens_per_language: Counter[str] = field(default_factory=Counter)
+    was_cut: bool = False
+
+
+class Qwen3ASR(Recogniser):
+    default_weights = "Qwen/Qwen3-ASR-1.7B"
+    options_type = Qwen3ASROptions
+
+    @classmethod
+    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
+        write_configs(checkpoint, tiny)
+
+    def declare(self) -> None:
+        self.config = read_config(self.checkpoint)
+        audio, text = self.config.audio_config, self.config.text_config
+        heads = audio.encoder_attention_heads
+        self.audio_encoder = Node(
+            "audio_encoder",
+            self._build_encoder,
+            [Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
+            max_batch=32,
+            max_cpu_batch=4,
+            parallel=("tp",),
+        )
+        self.encode = self.audio_encoder.walk("prefill")
+        self.LLM = TokenNode(
+            "LLM",
+            self._build_llm,
+            [text.attention()],
+            vocab_size=text.vocab_size,
+            parallel=("tp", "sp"),
+        )
+
+    def warm_up(self) -> None:
+        _ = self._tag
+
+    def prepare(self, request: GenerateRequest, options: Qwen3ASROptions) -> Job:
+        media = self.recording_of(request, options)
+        language = languages.requested_code(options.language) if options.language else None
+        text = str(request.raw_prompt or request.text).strip()
+        if text and options.context:
+            raise BadRequest("give the context as the prompt or as 'context', not as both")
+        context = text or options.context.strip()
+        before = self.tokenizer.encode(
+            _BEFORE_AUDIO.format(context=context), limit=self.capacity["kv_cache"]
+        )
+        if self.config.audio_token_id in before:
+            raise BadRequest("the prompt holds the token that stands for audio")
+        forced = f" {languages.NAMES[language]}{_TAG}" if language else ""
+        after = self.tokenizer.encode(_AFTER_AUDIO + forced)
+        window, encoder = options.window_seconds, self.config.audio_config
+        recording = Recording(media, SAMPLE_RATE, window, self.settings.max_audio_seconds)
+        frames = _frame_count(min(window, recording.duration))
+        self.check_segments("encoder_attn", encoder.blocks(frames))
+        text_tokens = len(before) + len(after)
+        longest = text_tokens + encoder.token_count(frames) + (0 if language else _NAME_TOKENS)
+        return Job(
+            prompt_tokens=text_tokens + encoder.token_count(_frame_count(recording.duration)),
+            recording=recording,
+            options=options,
+            sampling=self.sampling(options),
+            language=language,
+            has_context=bool(context),
+            before_audio=before,
+            after_audio=after,
+            # A long recording's limit is spread over its clips, so it need not fit at once.
+            room=self.output_budget(
+                "kv_cache", longest, None if recording.is_long else options.max_output_tokens
+            ),
+            tokens_left=options.max_output_tokens,
+        )
+
+    async def run(self, request: Request, job: Job) -> None:
+        await self.output_windows(
+            request,
+            job.recording.windows(),
+            lambda clip: self._transcribe(request, job, clip),
+            limited=job.tokens_left is not None,
+        )
+        heard = job.tokens_per_language
+        language = job.language or max(sorted(heard), key=heard.__getitem__, default=None)
+        summary = Transcript(
+            duration=job.recording.duration,
+            language=language,
+            segments=[] if job.options.timestamps else None,
+            finish_reason="length" if job.was_cut else "stop",
+        )
+        request.output("text", summary)
+
+    async def _transcribe(self, request: Request, job: Job, clip: Clip) -> list[Transcript]:
+        guarded = not job.options.ignore_eos
+        if job.tokens_left == 0 or (guarded and clip.is_silent):
+            return []
+        plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
+        allowed = job.tokens_left or plausible
+        limit = min(job.room, allowed, plausible if guarded else allowed)
+        name, text = self._enqueue(request, job, clip, limit)
+        language, reply = job.language, await text
+        if name:
+            language = languages.detected_code(self.tokenizer.decode((await name).items))
+        overran = reply.finish_reason == "length" and limit != job.tokens_left
+        if guarded and (overran or find_loop(reply.items) is not None):
+            if clip.seconds >= _MIN_SPLIT_SECONDS:
+                halves = [await self._transcribe(request, job, half) for half in clip.halves()]
+                return [piece for half in halves for piece in half]
+            drop_repeats(reply)
+        job.was_cut |= reply.finish_reason == "length"
+        if job.tokens_left is not None:
+            job.tokens_left -= len(reply.items)
+        if language:
+            job.tokens_per_language[language] += len(reply.items)
+        return [self._report(job, clip, language, reply)]
+
+    def _enqueue(
+        self, request: Request, job: Job, clip: Clip, limit: int
+    ) -> tuple[Awaitable[Collected] | None, Awaitable[Collected]]:
+        """The tokens of the language's name, unless that is forced, and those of the words."""
+        samples = clip.samples
+        if len(samples) < _MIN_SAMPLES:
+            samples = np.pad(samples, (0, _MIN_SAMPLES - len(samples)))
+        pad, count = self.config.audio_token_id, self.config.audio_config.token_count
+        ids = [pad] * count(len(samples) // HOP) + job.after_audio
+        splice = Splice(pad, [self.encode(samples=samples)])
+        # Draws are seeded by the sequence's name.
+        kv = request.sequence("kv_cache", f"{clip.start:.2f}-{clip.end:.2f}")
+        if job.has_context:
+            # In a call of its own, the context goes into the prefix cache for the next clip.
+            self.LLM.prefill(job.before_audio, kv)
+        else:
+            ids = job.before_audio + ids
+        text, sampling = request.stream("new_token"), job.sampling
+        if job.options.timestamps and sampling.logprobs is None:
+            sampling = replace(sampling, logprobs=0)
+        if job.language:
+            first = self.LLM.prefill(ids, kv, sampling=sampling, splice=splice, emit=text)
+            self.LLM.decode.loop(first, kv, sampling=sampling, limit=limit - 1, emit=text)
+            return None, request.collect(text)
+        name, greedy = request.stream("language"), Sampling(stop_tokens=frozenset([self._tag]))
+        first = self.LLM.prefill(ids, kv, sampling=greedy, splice=splice, emit=name)
+        self.LLM.decode.loop(first, kv, sampling=greedy, limit=_NAME_TOKENS - 1, emit=name)
+        self.LLM.decode.loop(self._tag, kv, sampling=sampling, limit=limit, emit=text)
+        return request.collect(name), request.collect(text)
+
+    def _report(self, job: Job, clip: Clip, language: str | None, reply: Collected) -> Transcript:
+        spaced = clip.start > 0 and reply.items and language not in languages.WITHOUT_SPACES
+        piece = Transcript(
+            token_ids=reply.items,
+            logprobs=[] if job.sampling.logprobs is None else reply.logprobs,
+            prefix=" " if spaced else "",
+            # Any other cut leaves the later clips to be transcribed.
+            finish_reason="length" if job.tokens_left == 0 else "stop",
+            stop_token=reply.stop_token,
+        )
+        if job.options.timestamps and reply.items:
+            start, end = _audible_span(clip)
+            segment = TimedSegment(
+                text=piece.prefix + self.tokenizer.decode(reply.items),
+                start=round(start, 2),
+                end=round(end, 2),
+                tokens=reply.items,
+                window_start=round(clip.start, 2),
+                temperature=job.sampling.temperature,
+                avg_logprob=sum(entry.chosen for entry in reply.logprobs) / len(reply.items),
+            )
+            piece.segments = [segment]
+        return piece
+
+    @cached_property
+    def _tag(self) -> int:
+        ids = self.tokenizer.encode(_TAG)
+        if len(ids) != 1:
+            raise StartupError(f"the tokenizer in {self.checkpoint.folder} has no {_TAG} token")
+        return ids[0]
+
+    def _build_encoder(self, weights: Any) -> Any:
+        from mstar.model.qwen3_asr.network import load_encoder
+
+        return load_encoder(self.config, weights)
+
+    def _build_llm(self, weights: Any) -> Any:
+        from mstar.model.qwen3_asr.network import load_decoder
+
+        return load_decoder(self.config, weights)
+
+
+def _frame_count(seconds: float) -> int:
+    return max(_MIN_SAMPLES, round(seconds * SAMPLE_RATE)) // HOP
+
+
+def _audible_span(clip: Clip) -> tuple[float, float]:
+    [frames] = np.nonzero(clip.levels >= _AUDIBLE * clip.levels.max(initial=0))
+    if not len(frames):
+        return clip.start, clip.end
+    first, last = int(frames[0]), int(frames[-1]) + 1
+    return clip.start + first * FRAME_SECONDS, clip.start + last * FRAME_SECONDS
