@@ -20,6 +20,8 @@ _BUILT_IN = {
     "qwen3_tts": "mstar.model.qwen3_tts.model:Qwen3TTS",
     "smolvlm": "mstar.model.smolvlm.model:SmolVLM",
     "whisper": "mstar.model.whisper.model:Whisper",
+    "whisper_large": "mstar.model.whisper.model:WhisperLarge",
+    "whisper_large_v3_turbo": "mstar.model.whisper.model:WhisperLargeV3Turbo",
 }
 # Checkpoint model types that differ from their family's name.
 _FAMILY_OF_TYPE = {"idefics3": "smolvlm"}

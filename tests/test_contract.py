@@ -28,7 +28,8 @@ KEYS = {
         ws_per_message_deflate speculation_mixes_walks warmup_requests dist_timeout_s tp_allreduce
         tp_allreduce_max_kb tp_async_sched knobs""",
     schema.NodeGroup: "node_names ranks graph_walks tp_size ep_config",
-    schema.ExpertSettings: "parallel ep_group debug_check_routing log_expert_load_every mask_padding",
+    schema.ExpertSettings: """parallel ep_group debug_check_routing log_expert_load_every
+        mask_padding""",
     schema.StreamSettings: "max_items",
     schema.CacheSettings: """max_num_pages page_size max_seq_len cpu_offload_pages prefix_cache
         prefix_cache_salt prefix_cache_tp""",

@@ -69,6 +69,9 @@ def _find_unknown_key(
         if isinstance(data, str) and data not in expected.values:
             choices = ", ".join(map(str, expected.values))
             return _located(path, f"unknown value {data[:80]!r}; the choices are: {choices}")
+    elif isinstance(expected, inspect.DictType) and isinstance(data, dict):
+        if isinstance(value_type := expected.value_type, inspect.StructType):
+            children = [(value, value_type, f"{path}.{key}") for key, value in data.items()]
     elif isinstance(expected, inspect.UnionType):
         children = [(data, member, path) for member in expected.types]
     elif (

@@ -2,6 +2,7 @@
 
 from mstar.errors import BadRequest, ConfigError, StartupError
 from mstar.graph.checkpoint import Checkpoint
+from mstar.graph.collected import Collected
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
@@ -11,6 +12,15 @@ from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlot
 from mstar.graph.speech import Voices, split_sentences
 from mstar.graph.text import TextModel, TextPrompt
 from mstar.graph.tokenizer import Tokenizer, write_toy_tokenizer
+from mstar.graph.transcription import (
+    Recogniser,
+    TimedSegment,
+    TimedWord,
+    Transcript,
+    TranscriptionOptions,
+    TranscriptionSettings,
+    find_loop,
+)
 from mstar.protocol import GenerateRequest, Media, Message
 from mstar.transport.messages import Sampling
 
@@ -19,6 +29,7 @@ __all__ = [
     "BadRequest",
     "ChatOptions",
     "Checkpoint",
+    "Collected",
     "ConfigError",
     "ContextCache",
     "GenerateRequest",
@@ -29,6 +40,7 @@ __all__ = [
     "Options",
     "PagedCache",
     "Prompt",
+    "Recogniser",
     "Ref",
     "Request",
     "Sampling",
@@ -41,13 +53,19 @@ __all__ = [
     "TextModel",
     "TextOptions",
     "TextPrompt",
+    "TimedSegment",
+    "TimedWord",
     "TokenNode",
     "TokenWalk",
     "Tokenizer",
+    "Transcript",
+    "TranscriptionOptions",
+    "TranscriptionSettings",
     "Voices",
     "Walk",
     "Window",
     "Windows",
+    "find_loop",
     "split_sentences",
     "write_toy_tokenizer",
 ]

@@ -9,6 +9,7 @@ from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead
 from mstar.layers.norm import RMSNorm
 from mstar.layers.ops import swiglu
 from mstar.layers.rotary import Rotary, Rotation
+from mstar.layers.rules import TokenRules
 from mstar.layers.weights import Weights
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Rotary",
     "Rotation",
     "Step",
+    "TokenRules",
     "Weights",
     "swiglu",
 ]

@@ -48,6 +48,8 @@ async def read_form(
                 raise BadRequest(f"uploads go in {file_field!r}, and only they; check {name!r}")
             if isinstance(value, UploadFile):
                 files.append((value.filename or "", await value.read()))
+            elif name in fields and name.endswith("[]"):
+                fields[name] += f",{value}"
             elif name in fields:
                 raise BadRequest(f"field {name!r} is given twice")
             else:
