@@ -87,7 +87,7 @@ class Grammars:
 
 def explain(matcher: LLMatcher) -> BadRequest:
     # Numbered lines quote a grammar that the client never saw.
-    reason = re.split(r"\n\s*\d+ \| ", matcher.get_error())[0]
+    reason = re.split(r"\n\s*\d+ \| ", matcher.get_error().replace("<non-verbose/>", ""))[0]
     reason = " ".join(re.sub(r"^at \d+\(\d+\): ", "", reason).split())
     reason = "nothing matches it" if reason == "NoExtensionBias" else reason
     return BadRequest(f"the JSON schema of response_format or of a tool is unusable: {reason:.300}")

@@ -1,35 +1,53 @@
 """OpenAI's routes for text."""
 
+import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from mstar.errors import RequestError
 from mstar.server.bodies import read_json
 from mstar.server.responses import Whole, server_sent
 from mstar.tasks.chat import ChatCompletion
 from mstar.tasks.completion import Completion
 from mstar.tasks.text import TextCompletion
 
+# A larger body has files in it, which take too long to decode on the event loop.
+_SMALL_BODY = 2**20
+
 router = APIRouter(prefix="/v1")
 
 
 @router.get("/models")
 async def models(http: Request) -> dict[str, Any]:
-    state = http.app.state
-    model = {"id": state.name, "object": "model", "created": state.created, "owned_by": "mstar"}
-    return {"object": "list", "data": [model]}
+    return {"object": "list", "data": [_describe_model(http)]}
+
+
+@router.get("/models/{name:path}")
+async def model(http: Request, name: str) -> dict[str, Any]:
+    if name != http.app.state.name:
+        raise RequestError(f"this server has {http.app.state.name!r}, not {name!r:.80}", 404)
+    return _describe_model(http)
 
 
 @router.post("/chat/completions")
 async def chat_completions(http: Request) -> Response:
     state = http.app.state
-    return _respond(ChatCompletion(state.engine, state.name, await read_json(http)))
+    arguments = state.engine, state.name, await read_json(http)
+    if len(await http.body()) > _SMALL_BODY:
+        return _respond(await asyncio.to_thread(ChatCompletion, *arguments))
+    return _respond(ChatCompletion(*arguments))
 
 
 @router.post("/completions")
 async def completions(http: Request) -> Response:
     state = http.app.state
     return _respond(TextCompletion(state.engine, state.name, await read_json(http)))
+
+
+def _describe_model(http: Request) -> dict[str, Any]:
+    state = http.app.state
+    return {"id": state.name, "object": "model", "created": state.created, "owned_by": "mstar"}
 
 
 def _respond(task: Completion) -> Response:

@@ -29,6 +29,8 @@ class Body(Struct, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: TokenLimit | None = None
+    # Load generators send it beside ignore_eos.
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     # Labels for the client's own records.
     user: str = ""
@@ -87,6 +89,16 @@ def set_token_limit(options: Json, limit: int) -> None:
         raise BadRequest("max_tokens, max_completion_tokens and max_output_tokens disagree")
 
 
+def _check_min_tokens(least: int, options: Json) -> None:
+    """It is accepted where the other fields already see to it."""
+    limit = options.get("max_output_tokens")
+    endless = options.get("ignore_eos") and not (
+        options.get("stop") or options.get("stop_token_ids")
+    )
+    if least and not (endless and isinstance(limit, int) and least <= limit):
+        raise BadRequest("min_tokens needs ignore_eos, no stops, and a max_tokens at least as high")
+
+
 class Completion(ABC):
     """One request, checked and ready. Await `whole` or iterate over `events`."""
 
@@ -98,6 +110,7 @@ class Completion(ABC):
         self, engine: Engine, name: str, body: Body, requests: list[GenerateRequest]
     ) -> None:
         """`requests` has one entry per prompt."""
+        _check_min_tokens(body.min_tokens, requests[0].options)
         self.stream = body.stream
         self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._engine = engine

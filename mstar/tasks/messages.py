@@ -8,6 +8,8 @@ from msgspec import Struct
 from mstar.errors import BadRequest
 from mstar.protocol import Detail, Media, Message, ToolCall
 
+_SLICE = 2**18
+
 
 class _Url(Struct):
     url: str
@@ -104,9 +106,17 @@ def to_messages(messages: list[ChatMessage]) -> list[Message]:
 
 def decode_base64(text: str | bytes, what: str) -> bytes:
     """Line breaks are allowed, since the `base64` command adds them."""
+    pieces, rest = [], b""
     try:
-        data = text.encode("ascii") if isinstance(text, str) else text
-        return base64.b64decode(data.translate(None, b"\r\n "), validate=True)
+        # In slices, so that a thread which decodes a large file lets go of the GIL.
+        for start in range(0, len(text), _SLICE):
+            piece = text[start : start + _SLICE]
+            data = piece.encode("ascii") if isinstance(piece, str) else piece
+            data = rest + data.translate(None, b"\r\n ")
+            whole = len(data) if start + _SLICE >= len(text) else len(data) // 4 * 4
+            pieces.append(base64.b64decode(data[:whole], validate=True))
+            rest = data[whole:]
+        return b"".join(pieces)
     except ValueError:
         raise BadRequest(f"the {what} is not valid base64") from None
 

@@ -1,0 +1,189 @@
+"""Which replies the grammars let through, and how calls are read out of them."""
+
+import itertools
+import json
+
+import pytest
+
+from mstar.config.strict import convert
+from mstar.errors import BadRequest
+from mstar.graph import ChatOptions, Tokenizer, matchers
+from mstar.graph.grammar import reply_grammar
+from mstar.graph.matchers import Grammars
+from mstar.graph.tools import CallFormat, find_call_format
+from mstar.tasks.tool_calls import CallReader
+from tests.support.checkpoints import END_TOKEN
+from tests.support.tools import BARE, MARKERS, TAGGED, TOOLS, XML, closed, tool, write_tokenizer
+
+ROLL = '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_call>'
+WEATHER = (
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "unit": "C"}}\n</tool_call>'
+)
+BARE_ROLL = '{"name": "roll", "parameters": {"sides": 6}}'
+LOOSE = {"tools": [tool("roll", closed(sides={"const": 8}))]}
+NAMED = {"tool_choice": {"type": "function", "function": {"name": "roll"}}}
+REQUIRED = {"tool_choice": "required"}
+ANY_OBJECT = {"response_format": {"type": "json_object"}}
+
+
+class Judge:
+    def __init__(self, folder, template, markers=()):
+        checkpoint = write_tokenizer(folder, template, markers)
+        self.tokenizer, self.grammars = Tokenizer(checkpoint), Grammars(checkpoint, [END_TOKEN])
+        self.calls = find_call_format(self.tokenizer, typed_parts=False)
+
+    def matcher(self, options):
+        options = convert(options, ChatOptions, BadRequest)
+        grammar = reply_grammar(options, self.calls, self.tokenizer)
+        self.grammars.check(grammar)
+        return self.grammars.compile(grammar).result().matcher.deep_copy()
+
+    def allows(self, text, options):
+        matcher = self.matcher(options)
+        tokens = [*self.tokenizer.encode(text), END_TOKEN]
+        return all(matcher.compute_logit_bias()[t] and matcher.consume_token(t) for t in tokens)
+
+
+@pytest.fixture(scope="module", params=[MARKERS, MARKERS[:2]], ids=["tokens", "spelt"])
+def tagged(request, tmp_path_factory):
+    return Judge(tmp_path_factory.mktemp("tagged"), TAGGED, request.param)
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    return Judge(tmp_path_factory.mktemp("bare"), BARE)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (TAGGED, CallFormat(True, "\n", "\n")),
+        (
+            [{"name": "default", "template": "x"}, {"name": "tool_use", "template": BARE}],
+            CallFormat(False),
+        ),
+        (XML, None),
+        ("{{ messages | tojson }}", None),
+        ("{{ raise_exception('no') }}", None),
+    ],
+    ids=["tagged", "named", "xml", "no tools", "raises"],
+)
+def test_the_template_gives_the_format_away(tmp_path, template, expected):
+    assert Judge(tmp_path, template).calls == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "good", "bad"),
+    [
+        (
+            {},
+            ["", "a < b {", ROLL, f"<think>\nHm.</think>\n\nSo: {ROLL}\n{WEATHER}", "<think>é"],
+            [ROLL.replace("roll", "rock"), ROLL.replace("6", "60"), ROLL[:-12], f"{ROLL} Done."],
+        ),
+        ({"parallel_tool_calls": False}, ["Hi", ROLL], [f"{ROLL}\n{ROLL}"]),
+        (REQUIRED, [ROLL, f"{WEATHER}\n{ROLL}"], ["", "Hi", f"Hi {ROLL}"]),
+        (NAMED, [ROLL], [WEATHER, f"{ROLL}\n{ROLL}"]),
+        (LOOSE, [ROLL], [ROLL.replace('{"sides": 6}', "6")]),
+        (LOOSE | REQUIRED, [ROLL.replace("6", "8")], [ROLL]),
+        ({"tools": [tool("roll")]} | REQUIRED, [ROLL.replace('"sides": 6', "")], [ROLL]),
+        (ANY_OBJECT, [ROLL, '{"a": 1}'], ["Hi"]),
+        (ANY_OBJECT | {"tool_choice": "none"}, ['{\n  "a": [1, "<"]\n}'], [ROLL, "[]", "{  }"]),
+    ],
+)
+def test_tagged_calls(tagged, options, good, bad):
+    assert [text for text in good + bad if tagged.allows(text, {"tools": TOOLS} | options)] == good
+
+
+@pytest.mark.parametrize(
+    ("options", "good", "bad"),
+    [
+        (
+            {},
+            ["", "Hi", '{"n": 1}', "{", BARE_ROLL, f"<|python_tag|>{BARE_ROLL}"],
+            [BARE_ROLL.replace("roll", "rock"), BARE_ROLL * 2, BARE_ROLL[:-1], "<|python_tag|>Hi"],
+        ),
+        (REQUIRED, [BARE_ROLL], ["Hi"]),
+    ],
+)
+def test_bare_calls(bare, options, good, bad):
+    assert [text for text in good + bad if bare.allows(text, {"tools": TOOLS} | options)] == good
+
+
+def schema(value, **rest):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": value, **rest}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (schema({"type": "nonsense"}, strict=False), "Invalid type: nonsense"),
+        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema({"type": "integer", "minimum": 3, "maximum": 1}), "Unsatisfiable"),
+        (schema({"$ref": "other.json"}), "other.json"),
+        (schema({"$ref": "#"}), "nothing matches"),
+        (schema({"type": "string", "pattern": "(?=a)"}), "look-around"),
+        (schema({"const": "a" * 140_000}), "over 128 KiB"),
+        (schema(json.loads('{"items":' * 200 + "{}" + "}" * 200)), "recursion limit"),
+        ({"response_format": {"type": "json_schema"}}, "go together"),
+        ({"tools": [tool("f", {"uniqueItems": True}, strict=True)]}, "uniqueItems"),
+        ({"tools": [tool("f", {"type": "string"})]}, "of type 'object'"),
+        ({"tools": [tool('f"')]}, "name"),
+        ({"tools": TOOLS * 2}, "same name"),
+        ({"tools": TOOLS[:1]} | NAMED, "unknown tool 'roll'"),
+        (REQUIRED, "needs 'tools'"),
+        ({"tools": TOOLS} | ANY_OBJECT, "could not be told"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_followed_is_refused(bare, options, cause):
+    with pytest.raises(BadRequest, match=cause):
+        bare.matcher(options)
+
+
+def test_a_schema_that_is_not_strict_may_have_keywords_that_are_not_enforced(bare):
+    assert bare.allows("[1, 1]", schema({"type": "array", "uniqueItems": True}, strict=False))
+
+
+def test_the_longest_chain_of_references_does_not_end_the_process(bare, monkeypatch):
+    monkeypatch.setattr(matchers, "_MAX_CPU_SECONDS", 0)
+    links = {"$ref": "#/$defs/0", "$defs": {"125": {}}}
+    for number in range(125):
+        link = '{"items":' * 100 + f'{{"$ref": "#/$defs/{number + 1}"}}' + "}" * 100
+        links["$defs"][str(number)] = json.loads(link)
+    with pytest.raises(BadRequest, match=r"s to compile|too large"):
+        bare.matcher(schema(links))
+
+
+AWKWARD = r'{"a": "}\\", "b": {"c": "\"{ </tool_call>"}}'
+
+
+@pytest.mark.parametrize(
+    ("is_tagged", "text", "content", "calls", "whole"),
+    [
+        (True, "a <tool b \n", "a <tool b \n", [], False),
+        (True, f"So: \n{ROLL}", "So:", [("roll", '{"sides": 6}')], True),
+        (
+            True,
+            ROLL.replace('{"sides": 6}', AWKWARD) + "\n" + ROLL,
+            "",
+            [("roll", AWKWARD), ("roll", '{"sides": 6}')],
+            True,
+        ),
+        (True, ROLL[:-17], "", [("roll", '{"sides":')], False),
+        (False, BARE_ROLL, "", [("roll", '{"sides": 6}')], True),
+        (False, f"Say {BARE_ROLL}", f"Say {BARE_ROLL}", [], False),
+        (False, '{"n": 1} ', '{"n": 1} ', [], False),
+    ],
+)
+def test_calls_are_read_alike_however_the_text_is_cut(is_tagged, text, content, calls, whole):
+    for size in range(1, len(text) + 1):
+        reader = CallReader(CallFormat(is_tagged, "\n", "\n"), ["rol", "roll"])
+        pieces = [reader.push(text[at : at + size], False) for at in range(0, len(text), size)]
+        pieces.append(reader.push("", True))
+        deltas = [delta for _, found in pieces for delta in found]
+        read = []
+        for _, group in itertools.groupby(deltas, lambda delta: delta["index"]):
+            functions = [delta["function"] for delta in group]
+            read.append((functions[0]["name"], "".join(f["arguments"] for f in functions)))
+        assert ("".join(said for said, _ in pieces), read) == (content, calls)
+        assert reader.has_whole_calls == whole
