@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from mstar.cache.history import History
+
 # Rows that pad a captured batch write here, so it is never handed out.
 PADDING_PAGE = 0
 
@@ -21,6 +23,14 @@ class Span(Struct, array_like=True, gc=False):
     position: int
     # Per axis, each new token's position relative to `position`. None counts up from it.
     offsets: list[list[int]] | None = None
+
+
+class PageEvent(Struct, array_like=True, gc=False):
+    """The prefix cache gained a page of these tokens or, with none, lost one."""
+
+    key: bytes
+    parent: bytes | None = None
+    tokens: list[int] | None = None
 
 
 class PagePool:
@@ -41,6 +51,8 @@ class PagePool:
         self.host: PagePool | None = None
         # Pages that lost their key to `take` and still have their contents, for the host to save.
         self.evicted: list[tuple[int, bytes]] = []
+        # Kept only for a router outside the engine.
+        self.events: list[PageEvent] | None = None
         # Last in, first out, so that lazily mapped memory stays small.
         self._free = list(range(total, PADDING_PAGE, -1))
         self._references = [0] * (total + 1)
@@ -99,15 +111,28 @@ class PagePool:
     def can_supply(self, key: bytes) -> bool:
         return key in self._page_of or bool(self.host and self.host.find(key))
 
-    def label(self, page: int, key: bytes) -> None:
-        """Offer a held, full page to later requests."""
-        if key not in self._page_of and page not in self._key_of:
+    def label(self, page: int, key: bytes) -> bool:
+        """Offer a held, full page to later requests. False if its contents were already here."""
+        if is_new := key not in self._page_of and page not in self._key_of:
             self._page_of[key], self._key_of[page] = page, key
+        return is_new
+
+    def offer(self, pages: Sequence[int], history: History) -> None:
+        """Label the full pages of a sequence, all of which must have been computed."""
+        keys, size = history.page_keys(self.prefix_salt, self.page_size), self.page_size
+        # A router compares tokens alone, so it is told of no page from the first picture on.
+        plain_pages = history.places[0] // size if history.places else len(keys)
+        for index, (page, key) in enumerate(zip(pages, keys, strict=False)):
+            if self.label(page, key) and self.events is not None and index < plain_pages:
+                tokens = history.tokens[index * size : (index + 1) * size]
+                self.events.append(PageEvent(key, keys[index - 1] if index else None, tokens))
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         key = self._key_of.pop(page)
         del self._page_of[key]
+        if self.events is not None:
+            self.events.append(PageEvent(key))
         if self.host:
             self.evicted.append((page, key))
         return page
