@@ -1,6 +1,7 @@
 """What every model that speaks shares: its voices, and cutting text into sentences."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -55,6 +56,20 @@ def split_sentences(text: str, max_characters: int) -> list[str]:
             start = end.end()
     sentences.append(text[start:])
     return [piece for s in sentences for piece in _fit(" ".join(s.split()), max_characters)]
+
+
+def split_passages(text: str, max_characters: int) -> list[str]:
+    """Runs of whole sentences, for a model that sounds better with some context."""
+    passages: list[str] = []
+    for sentence in split_sentences(text, max_characters):
+        # A heading has no mark at its end, and would run on into what follows.
+        is_open = passages and not passages[-1][-1].isalnum()
+        if is_open and len(passages[-1]) + 1 + len(sentence) <= max_characters:
+            is_wide = unicodedata.east_asian_width(passages[-1][-1]) in ("W", "F")
+            passages[-1] += sentence if is_wide else f" {sentence}"
+        else:
+            passages.append(sentence)
+    return passages
 
 
 def _fit(sentence: str, limit: int) -> list[str]:

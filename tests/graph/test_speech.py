@@ -1,6 +1,7 @@
 import pytest
 
 from mstar.graph import BadRequest, Voices, split_sentences
+from mstar.graph.speech import split_passages
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,12 @@ from mstar.graph import BadRequest, Voices, split_sentences
 )
 def test_text_is_cut_where_a_speaker_would_pause(text, limit, pieces):
     assert split_sentences(text, limit) == pieces
+
+
+def test_passages_join_whole_sentences():
+    text = "Title\n\nOne. Two. Three is longer. Four."
+    assert split_passages(text, 18) == ["Title", "One. Two.", "Three is longer.", "Four."]
+    assert split_passages("你好。再见！", 18) == ["你好。再见！"]
 
 
 def test_openai_voice_names_map_to_the_models():

@@ -83,12 +83,15 @@ class Decoder(nn.Module):
             for n in range(config.num_hidden_layers)
         )
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        tied_to = self.embed_tokens if config.tie_word_embeddings else None
-        self.lm_head = OutputHead(config.vocab_size, config.hidden_size, tied_to)
+        self.lm_head = self.build_head(config)
         self.rotary = Rotary(config.head_size, config.rope)
 
     def build_mlp(self, config: Any, layer: int) -> nn.Module:
         return GatedMLP(config)
+
+    def build_head(self, config: DecoderConfig) -> nn.Module:
+        tied_to = self.embed_tokens if config.tie_word_embeddings else None
+        return OutputHead(config.vocab_size, config.hidden_size, tied_to)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.transform(

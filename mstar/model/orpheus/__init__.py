@@ -1,0 +1,1 @@
+"""Orpheus: a Llama that writes audio codes, streaming into the SNAC decoder."""
