@@ -1,0 +1,3 @@
+model: kokoro
+node_groups:
+  - {node_names: [text_encoder, decoder], ranks: [0]}

@@ -1,0 +1,1 @@
+"""Kokoro: text to speech in one pass per sentence."""

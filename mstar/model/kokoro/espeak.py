@@ -1,0 +1,103 @@
+"""eSpeak NG, in a process of its own.
+
+The library keeps global state, and a fault in it must cost one request and not the server. Run as
+a script, this file is that process: it answers each line of JSON with another.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import selectors
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+_SECONDS_PER_CALL = 30
+# From speak_lib.h.
+_SYNCHRONOUS, _DONT_EXIT, _UTF8 = 2, 0x8000, 1
+_IPA_WITH_TIES = 0x02 | 0x80 | ord("^") << 8
+
+
+class EspeakError(Exception):
+    pass
+
+
+class Espeak:
+    """Safe to share between threads. The process starts when needed, and ends with this object."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stop: Callable[[], object] = lambda: None
+
+    def transcribe(self, voice: str, phrases: list[str]) -> list[str]:
+        """IPA, with "^" between the letters of one phoneme."""
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._process = self._start()
+            process = self._process
+            assert process.stdin
+            assert process.stdout
+            with contextlib.suppress(OSError, ValueError), selectors.DefaultSelector() as waiter:
+                process.stdin.write(json.dumps([voice, phrases]).encode() + b"\n")
+                process.stdin.flush()
+                waiter.register(process.stdout, selectors.EVENT_READ)
+                if waiter.select(_SECONDS_PER_CALL):
+                    return json.loads(process.stdout.readline())
+            self._stop()
+            raise EspeakError
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._stop()
+        process = subprocess.Popen(
+            # Under Triton this process is no ordinary interpreter, so the launcher names one.
+            [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"},
+            start_new_session=True,
+        )
+        self._stop = weakref.finalize(self, _end, process)
+        return process
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()
+
+
+def _serve() -> None:
+    import espeakng_loader
+
+    # Whatever the library prints must not be taken for an answer.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    library = ctypes.CDLL(espeakng_loader.get_library_path())
+    library.espeak_TextToPhonemes.restype = ctypes.c_char_p
+    # The library has room for only a short path.
+    os.chdir(Path(espeakng_loader.get_data_path()).parent)
+    library.espeak_Initialize(_SYNCHRONOUS, 0, b".", _DONT_EXIT)
+    current = None
+    for line in sys.stdin.buffer:
+        voice, phrases = json.loads(line)
+        if voice != current and library.espeak_SetVoiceByName(voice.encode()):
+            sys.exit(f"eSpeak NG has no voice {voice!r}")
+        current = voice
+        print(json.dumps([_transcribe(library, p) for p in phrases]), file=answers, flush=True)
+
+
+def _transcribe(library: ctypes.CDLL, phrase: str) -> str:
+    text = ctypes.create_string_buffer(phrase.encode())
+    cursor, clauses = ctypes.c_void_p(ctypes.addressof(text)), []
+    # Only a null cursor is the end. At an empty rest, a character may still be held back.
+    while cursor:
+        clauses.append(library.espeak_TextToPhonemes(ctypes.byref(cursor), _UTF8, _IPA_WITH_TIES))
+    return b" ".join(filter(None, clauses)).decode(errors="ignore")
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,135 @@
+"""Text in, speech out, a sentence at a time."""
+
+import unicodedata
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from mstar.graph import (
+    BadRequest,
+    Checkpoint,
+    GenerateRequest,
+    Model,
+    Node,
+    Options,
+    Prompt,
+    Request,
+    split_sentences,
+)
+from mstar.model.kokoro.config import SAMPLE_RATE, WEIGHTS_FILE, KokoroConfig, write_configs
+from mstar.model.kokoro.phonemes import PUNCTUATION, Language, Phonemizer, language_of
+from mstar.model.kokoro.voices import find_voices, parse_blend
+
+# About an hour of speech.
+MAX_CHARACTERS = 50_000
+# A longer sentence is cut before it is read, so that no call holds eSpeak for long.
+_MAX_SENTENCE = 2_000
+
+
+class KokoroOptions(Options, kw_only=True):
+    # A name, or a blend such as "af_heart(2)+af_bella".
+    voice: Annotated[str, Meta(max_length=2_000)] | None = None
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    # None is the language of the first voice.
+    language: Language | None = None
+    # Whether the text is in the checkpoint's symbols already.
+    phonemes: bool = False
+
+
+@dataclass(kw_only=True)
+class Script(Prompt):
+    sentences: list[list[int]]
+    # The share of each of the model's voices.
+    blend: list[float]
+    speed: float
+
+
+class Kokoro(Model):
+    default_weights = "hexgrad/Kokoro-82M"
+    extra_files = (WEIGHTS_FILE, "voices/*.pt")
+    output_modalities = ("audio",)
+    tasks = ("speech",)
+    options_type = KokoroOptions
+
+    @classmethod
+    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
+        write_configs(checkpoint, tiny)
+
+    def declare(self) -> None:
+        self.config = self.checkpoint.read("config.json", KokoroConfig)
+        self.voices = find_voices(self.checkpoint)
+        self.sample_rate = SAMPLE_RATE
+        self._phonemize = Phonemizer()
+        # With equal batches the encoder does not run far ahead, piling up features.
+        self.text_encoder = Node("text_encoder", self._build_text_encoder, max_cpu_batch=2)
+        self.encode = self.text_encoder.walk("encode")
+        self.decoder = Node("decoder", self._build_decoder, max_cpu_batch=2)
+        self.synthesize = self.decoder.walk("synthesize")
+
+    def warm_up(self) -> None:
+        self._phonemize.warm_up()
+
+    def prepare(self, request: GenerateRequest, options: KokoroOptions) -> Script:
+        if isinstance(request.raw_prompt, list):
+            raise BadRequest("this model takes text or phonemes, not token ids")
+        text = request.raw_prompt or request.text
+        if len(text) > MAX_CHARACTERS:
+            raise BadRequest(f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}")
+        blend = parse_blend(self.voices, options.voice)
+        if options.phonemes:
+            spoken = [self._checked_phonemes(text, options)]
+        else:
+            language = options.language or language_of(next(iter(blend)))
+            spoken = [self._phonemize(s, language) for s in split_sentences(text, _MAX_SENTENCE)]
+        if not (sentences := [ids for phonemes in spoken for ids in self._pieces(phonemes)]):
+            raise BadRequest("the text has nothing that can be spoken")
+        return Script(
+            sentences=sentences,
+            prompt_tokens=sum(map(len, sentences)),
+            blend=[blend.get(name, 0.0) for name in self.voices.names],
+            speed=options.speed,
+        )
+
+    async def run(self, request: Request, prompt: Script) -> None:
+        encoded = request.stream("encoded")
+        self.encode.loop(
+            None,
+            limit=len(prompt.sentences),
+            emit=encoded,
+            sentences=prompt.sentences,
+            blend=prompt.blend,
+            speed=prompt.speed,
+        )
+        audio = self.synthesize.map(encoded, seed=request.seed)
+        request.output("audio", audio, sample_rate=SAMPLE_RATE)
+
+    def _checked_phonemes(self, text: str, options: KokoroOptions) -> str:
+        if options.language:
+            raise BadRequest("'language' is for reading text, and cannot go with 'phonemes'")
+        for symbol in text:
+            if symbol not in self.config.vocab and not symbol.isspace():
+                raise BadRequest(f"{symbol!r} is not one of this model's phonemes")
+        return text
+
+    def _pieces(self, phonemes: str) -> list[list[int]]:
+        vocab = self.config.vocab
+        # A letter that the model lacks may be one that it has with a mark, as ũ is.
+        known = "".join(s if s in vocab else unicodedata.normalize("NFD", s) for s in phonemes)
+        return [
+            [vocab[symbol] for symbol in piece if symbol in vocab]
+            for piece in split_sentences(known, self.config.max_phonemes)
+            if any(symbol in vocab for symbol in piece.strip(f"{PUNCTUATION} "))
+        ]
+
+    def _build_text_encoder(self, weights: Any) -> Any:
+        from mstar.model.kokoro.encoder import load_text_encoder
+
+        return load_text_encoder(
+            self.config, list(self.voices.names), weights, self.checkpoint.random
+        )
+
+    def _build_decoder(self, weights: Any) -> Any:
+        from mstar.model.kokoro.decoder import load_decoder
+
+        return load_decoder(self.config, weights)

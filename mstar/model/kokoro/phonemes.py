@@ -1,0 +1,125 @@
+"""From text to the symbols that Kokoro was trained on: IPA, with one letter for each diphthong."""
+
+import importlib.util
+import re
+import unicodedata
+from typing import Literal
+
+from mstar.graph import BadRequest, StartupError
+from mstar.model.kokoro.english import spell_out
+from mstar.model.kokoro.espeak import Espeak, EspeakError
+
+Language = Literal["en-us", "en-gb", "es", "fr", "hi", "it", "pt-br"]
+
+PUNCTUATION = ';:,.!?—…"()“”'
+_BY_INITIAL: dict[str, Language] = {
+    "a": "en-us",
+    "b": "en-gb",
+    "e": "es",
+    "f": "fr",
+    "h": "hi",
+    "i": "it",
+    "p": "pt-br",
+}
+_ESPEAK_VOICES = {"en-gb": "en"}
+
+# eSpeak's symbols and Kokoro's. The longest match wins.
+_DIPHTHONGS = {"a^ɪ": "I", "a^ʊ": "W", "e^ɪ": "A", "o^ʊ": "O", "ə^ʊ": "Q", "ɔ^ɪ": "Y"}
+_ANY = _DIPHTHONGS | {"d^ʒ": "ʤ", "t^ʃ": "ʧ", "^": "", "-": ""}
+_SYLLABIC = {"ə^l": "ᵊl", "l\u0329": "ᵊl", "m\u0329": "ᵊm", "n\u0329": "ᵊn"}
+_T_AND_R = {"ʔ": "t", "ʔn\u0329": "tn", "ɾ": "T", "r": "ɹ", "ɚ": "əɹ", "ɚɹ": "əɹ", "ɹɹ": "ɹ"}
+# Sounds that English has only in borrowed words.
+_BORROWED = {"e": "A", "o": "ɔ", "x": "k", "ç": "k", "ɬ": "l", "ʲ": "", "\u0303": ""}
+_ENGLISH = _ANY | _SYLLABIC | _T_AND_R | _BORROWED
+_SYMBOLS = {
+    "en-us": _ENGLISH | {"ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ː": ""},
+    "en-gb": _ENGLISH | {"e^ə": "ɛː", "i^ə": "ɪə"},
+    "other": _ANY | {"d^z": "ʣ", "t^s": "ʦ", "s^s": "S"},
+}
+_SYMBOL_PATTERNS = {
+    name: re.compile("|".join(map(re.escape, sorted(table, key=len, reverse=True))))
+    for name, table in _SYMBOLS.items()
+}
+
+_PLAIN = str.maketrans("«»‘’–।॥[]{}", "“”''—..()()", "¡¿*`")
+_DASH = re.compile(r" -+ |--+")
+_MARKUP = re.compile(r"(?<!\S)#+ |_+")
+# Punctuation inside a word or a number, as in 3.14 or 10:30, is for eSpeak to read.
+_PAUSE = re.compile(r"""((?:[\s;!?—…"()“”]|(?<!\w)(?!\.\d)[.,:]|[.,:](?!\w))+)""")
+# eSpeak drops the end of a word, or of a phrase, that outgrows its buffers.
+_LONG_WORD = re.compile(r"\d{24}(?=\d)|\S{60}(?=\S)")
+_MAX_PHRASE, _LETTERS_PER_DIGIT = 400, 12
+_PRONUNCIATION = re.compile(r"\[[^][]+\]\(/([^/]+)/\)")
+_LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")
+# eSpeak has no readings for these, and would say "Chinese letter" for each.
+_HAN_OR_KANA = re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+
+
+def language_of(voice: str) -> Language:
+    """Published names start with their language's letter. Any other name speaks American."""
+    if re.match("[jz][fm]_", voice):
+        raise BadRequest(
+            f"voice {voice!r} speaks {'Japanese' if voice[0] == 'j' else 'Mandarin'}, for which "
+            "this server reads no text; send 'phonemes', or set 'language' to another"
+        )
+    return _BY_INITIAL.get(voice[0], "en-us") if re.match(".[fm]_", voice) else "en-us"
+
+
+class Phonemizer:
+    def __init__(self) -> None:
+        self._espeak = Espeak()
+
+    def warm_up(self) -> None:
+        if importlib.util.find_spec("espeakng_loader") is None:
+            raise StartupError("Kokoro needs eSpeak NG to read text: pip install espeakng-loader")
+        try:
+            self._espeak.transcribe("en-us", ["warm"])
+        except EspeakError:
+            raise StartupError("eSpeak NG did not start; its own output says why") from None
+
+    def __call__(self, sentence: str, language: Language) -> str:
+        """In `sentence`, [word](/phonemes/) sets a pronunciation."""
+        # Text and given phonemes alternate, and within text, phrases and pauses do.
+        parts = _PRONUNCIATION.split(sentence)
+        texts = [_phrases_and_pauses(_cleaned(text, language)) for text in parts[::2]]
+        phrases = [phrase for text in texts for phrase in text[::2]]
+        try:
+            read = iter(self._espeak.transcribe(_ESPEAK_VOICES.get(language, language), phrases))
+        except EspeakError:
+            raise BadRequest(f"eSpeak NG failed to read {sentence[:80]!r}") from None
+        for text in texts:
+            text[::2] = [_in_kokoro_symbols(next(read), language) for _ in text[::2]]
+        parts[::2] = ["".join(text) for text in texts]
+        return " ".join("".join(parts).split())
+
+
+def _cleaned(text: str, language: Language) -> str:
+    if found := _HAN_OR_KANA.search(text):
+        raise BadRequest(f"{found[0]!r} cannot be read in {language}; send 'phonemes' instead")
+    # Control characters are commands to eSpeak.
+    text = "".join(c for c in text if unicodedata.category(c) not in ("Cc", "Cf", "Cs"))
+    text = unicodedata.normalize("NFC", _MARKUP.sub(" ", text)).replace("...", "…")
+    if language.startswith("en"):
+        text = spell_out(text)
+    return _LONG_WORD.sub(r"\g<0> ", _DASH.sub(" — ", text.translate(_PLAIN)))
+
+
+def _phrases_and_pauses(text: str) -> list[str]:
+    """eSpeak drops punctuation, which Kokoro needs, and so gets only what lies between."""
+    first, *rest = _PAUSE.split(text)
+    pieces = [first]
+    for pause, word in zip(rest[::2], rest[1::2], strict=True):
+        phrase = pieces[-1] + pause + word
+        length = len(phrase) + _LETTERS_PER_DIGIT * sum(map(str.isdigit, phrase))
+        # Words stay together where they can, as the sound of one depends on the next.
+        if pause.isspace() and pieces[-1] and word and length < _MAX_PHRASE:
+            pieces[-1] = phrase
+        else:
+            pieces += pause, word
+    return pieces
+
+
+def _in_kokoro_symbols(ipa: str, language: Language) -> str:
+    name = language if language in _SYMBOLS else "other"
+    ipa = _LANGUAGE_SWITCH.sub("", ipa).strip()
+    return _SYMBOL_PATTERNS[name].sub(lambda match: _SYMBOLS[name][match[0]], ipa)
