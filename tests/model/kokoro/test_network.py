@@ -54,6 +54,14 @@ def test_a_sentence_sounds_the_same_wherever_it_lies_in_a_batch(tiny):
         assert max(map(difference, network(sentences[order]), alone[order])) < 0.005
 
 
+def test_nothing_of_a_sentence_reaches_its_neighbours(tiny):
+    """The shapes stay the same, and with them the rounding."""
+    network, (before, own, after) = build(tiny, "decoder"), made_up_sentences(5, 3, 4)
+    others = [s._replace(features=-s.features, styles=-s.styles) for s in (before, after)]
+    first, second = network([before, own, after]), network([others[0], own, others[1]])
+    assert difference(first[1], second[1]) < 1e-5 < difference(first[0], second[0])
+
+
 def test_a_large_step_is_split_into_passes():
     groups = decoder._passes(made_up_sentences(6_000, 2_000, 2_000, 1_000, 3))
     assert [[len(s.frames) for s in group] for group in groups] == [[6000], [2000] * 2, [1000, 3]]
