@@ -44,9 +44,7 @@ class SequenceState(PageTable):
     def offer_pages(self) -> None:
         """Put the full pages in the prefix cache. All of the sequence must have been computed."""
         if self.history:
-            keys = self.history.page_keys(self.pool.prefix_salt, self.pool.page_size)
-            for page, key in zip(self.pages, keys, strict=False):
-                self.pool.label(page, key)
+            self.pool.offer(self.pages, self.history)
 
     def queued_tokens(self) -> int:
         """The most that the calls now queued add here. Loops with no limit do not count."""
