@@ -1,48 +1,56 @@
 """Writes docs/performance.md from method.md and the files in results/."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+from mstar.bench.report import tabulate
 
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 
-# A column appears when a result's rows have its key.
-_COLUMNS = {
-    "layout": ("Layout", "{}"),
-    "concurrency": ("Open requests", "{}"),
-    "tokens_per_second": ("Tokens/s", "{:,.1f}"),
-    "first_token_ms": ("First token, ms", "{:,.1f}"),
-    "unshared_first_token_ms": ("With nothing shared, ms", "{:,.1f}"),
-    "times_real_time": ("Times real time", "{:,.0f}"),
-    "between_tokens_ms": ("Between tokens, ms", "{:.2f}"),
-    "floor_ms": ("Floor, ms", "{:.2f}"),
-    "share": ("Share", "{:.3f}"),
-    "baseline": ("transformers, tokens/s", "{0[tokens_per_second]:,.1f} ({0[setting]})"),
-}
+# "{name}" stands for results/name.json, and "{name: command}" for one that may not exist yet.
+_PLACE = re.compile(r"^\{([\w-]+)(?:: (.+))?\}$", re.M)
+
+
+def _listed(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def _section(result: dict[str, Any]) -> str:
-    columns = {key: column for key, column in _COLUMNS.items() if key in result["rows"][0]}
-    table = [[title for title, _ in columns.values()], ["---"] * len(columns)]
-    table += [
-        [form.format(row[key]) for key, (_, form) in columns.items()] for row in result["rows"]
-    ]
-    versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
+    titles, *rows = tabulate(result["rows"])
+    source = f"{result['card']}; commit {result['commit']}; {_listed(result['versions'])}."
+    if others := result.get("baseline_versions"):
+        source += f" The baseline: {_listed(others)}."
     return "\n".join(
         [
-            *(f"| {' | '.join(cells)} |" for cells in table),
-            f"\n{result['card']}; commit {result['commit']}; {versions}.\n",
+            *(f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *rows)),
+            f"\n{source}\n",
             f"```bash\n{result['command']}\n```",
         ]
     )
 
 
-def render() -> str:
-    results = (HERE / "results").glob("*.json")
-    sections = {path.stem: _section(json.loads(path.read_text())) for path in results}
+def render(results: Path = HERE / "results") -> str:
+    text = (HERE / "method.md").read_text()
+    # By name, the heading over each result that does not exist.
+    missing = {
+        place[1]: re.findall("^#+ (.+)", text[: place.start()], re.M)[-1]
+        for place in _PLACE.finditer(text)
+        if place[2] and not (results / f"{place[1]}.json").exists()
+    }
+
+    def fill(place: re.Match[str]) -> str:
+        name, command = place.groups()
+        if name == "unmeasured":
+            return f"**Not measured yet:** {'; '.join(missing.values())}." if missing else ""
+        if name in missing:
+            return f"**Not measured.** To measure it:\n\n```bash\n{command}\n```"
+        return _section(json.loads((results / f"{name}.json").read_text()))
+
     notice = "<!-- Written by benchmarks/write_page.py. Edit benchmarks/method.md. -->\n"
-    return notice + (HERE / "method.md").read_text().format_map(sections)
+    return notice + _PLACE.sub(fill, text)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 
-from mstar.bench.workload import Figures, Workload, medians
+from mstar.bench.completions import Completions
+from mstar.bench.workload import Figures, medians
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class _Clock(BaseStreamer):
 class Baseline:
     """Uses the server's default dtype, and random weights when the folder has none."""
 
-    def __init__(self, folder: Path, workload: Workload, batched: bool) -> None:
+    def __init__(self, folder: Path, workload: Completions, batched: bool) -> None:
         self._workload, self._batched = workload, batched
         on_gpu = torch.cuda.is_available()
         self._settings = _EAGER | _COMPILED if on_gpu else _EAGER

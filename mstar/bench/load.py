@@ -1,90 +1,68 @@
-"""Keeps a fixed number of streamed completions open, and times their tokens."""
+"""Keeps a fixed number of requests open against a server, run after run."""
 
 import asyncio
-import itertools
-import json
-import statistics
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import aiohttp
 
-from mstar.bench.workload import Figures, Workload, medians
+from mstar.bench.workload import Figures, medians
 from mstar.errors import StartupError
 
-_EVENT_END = b"\n\n"
+# Each piece of a reply's body, with the seconds from sending the request to its arrival.
+Reads = list[tuple[float, bytes]]
 
 
-@dataclass
-class _Timings:
-    first_token: list[float] = field(default_factory=list)
-    between_tokens: list[float] = field(default_factory=list)
-    per_token: list[float] = field(default_factory=list)
+class Work(Protocol):
+    """One kind of request, and what its replies say about the server."""
+
+    @property
+    def route(self) -> str: ...
+    @property
+    def runs(self) -> int: ...
+
+    def bodies(self, model: str, concurrency: int, run: int) -> list[Any]:
+        """Per request, a JSON object or a form."""
+
+    def figures(self, replies: list[Reads], seconds: float) -> Figures: ...
 
 
+@dataclass(frozen=True)
 class Load:
-    def __init__(
-        self, session: aiohttp.ClientSession, url: str, model: str, workload: Workload
-    ) -> None:
-        self._session = session
-        self._url = f"{url}/v1/completions"
-        self._model = model
-        self._workload = workload
+    session: aiohttp.ClientSession
+    url: str
+    model: str
 
-    async def measure(self, concurrency: int) -> Figures:
-        workload = self._workload
-        await self._run(concurrency, workload.prompts(concurrency, run=-1)[:concurrency])
-        runs = range(workload.runs)
-        return medians(
-            [await self._run(concurrency, workload.prompts(concurrency, r)) for r in runs]
-        )
+    async def measure(self, work: Work, concurrency: int) -> Figures:
+        """Medians of the runs after a warm-up."""
+        await self.run(work, concurrency, work.bodies(self.model, concurrency, -1)[:concurrency])
+        bodies = (work.bodies(self.model, concurrency, run) for run in range(work.runs))
+        return medians([await self.run(work, concurrency, run) for run in bodies])
 
-    async def _run(self, concurrency: int, prompts: list[list[int]]) -> Figures:
-        timings, remaining, started = _Timings(), iter(prompts), time.perf_counter()
-        await asyncio.gather(*(self._client(remaining, timings) for _ in range(concurrency)))
-        seconds = time.perf_counter() - started
-        gaps = sorted(timings.between_tokens) or [0.0]
-        return {
-            "tokens_per_second": len(prompts) * self._workload.output_tokens / seconds,
-            "first_token_ms": 1e3 * statistics.median(timings.first_token),
-            "between_tokens_ms": 1e3 * statistics.median(gaps),
-            "between_tokens_mean_ms": 1e3 * statistics.mean(timings.per_token),
-            "between_tokens_p99_ms": 1e3 * gaps[int(0.99 * len(gaps))],
-        }
+    async def run(self, work: Work, concurrency: int, bodies: list[Any]) -> Figures:
+        replies: list[Reads] = []
+        remaining, started = iter(bodies), time.perf_counter()
 
-    async def _client(self, prompts: Iterator[list[int]], timings: _Timings) -> None:
-        for prompt in prompts:
-            await self._request(prompt, timings)
+        async def client() -> None:
+            for body in remaining:
+                replies.append(await self._post(work.route, body))
 
-    async def _request(self, prompt: list[int], timings: _Timings) -> None:
-        wanted = self._workload.output_tokens
-        body = {
-            "model": self._model,
-            "prompt": prompt,
-            "max_tokens": wanted,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        reads: list[tuple[float, bytes]] = []
+        clients = [asyncio.create_task(client()) for _ in range(concurrency)]
+        try:
+            await asyncio.gather(*clients)
+        finally:
+            for task in clients:
+                task.cancel()
+        # Parsing waits until the end, so that it delays no stream's clock.
+        return work.figures(replies, time.perf_counter() - started)
+
+    async def _post(self, route: str, body: Any) -> Reads:
+        json, form = (body, None) if isinstance(body, dict) else (None, body)
         sent = time.perf_counter()
-        async with self._session.post(self._url, json=body) as response:
+        async with self.session.post(self.url + route, json=json, data=form) as response:
             if response.status != 200:
-                raise StartupError(
-                    f"the server answered {response.status}: {await response.text()}"
-                )
-            # Parsing waits until the end, so that it delays no other stream's clock.
-            async for data in response.content.iter_any():
-                reads.append((time.perf_counter(), data))
-        *_, last, _done, _ = b"".join(data for _, data in reads).split(_EVENT_END)
-        usage = json.loads(last.removeprefix(b"data:")).get("usage") or {}
-        if usage.get("completion_tokens") != wanted:
-            raise StartupError(f"a reply did not have {wanted} tokens; it ended with {last!r}")
-        arrivals = [(at, count) for at, data in reads if (count := data.count(b'"text":'))]
-        timings.first_token.append(arrivals[0][0] - sent)
-        timings.per_token.append((arrivals[-1][0] - arrivals[0][0]) / (wanted - 1))
-        # Events that arrive together share the wait. One that holds several tokens counts once,
-        # which can only make the server look slower.
-        for (before, _), (at, count) in itertools.pairwise(arrivals):
-            timings.between_tokens += [(at - before) / count] * count
+                raise StartupError(f"{route} answered {response.status}: {await response.text()}")
+            return [
+                (time.perf_counter() - sent, data) async for data in response.content.iter_any()
+            ]

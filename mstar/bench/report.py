@@ -15,6 +15,37 @@ from rich.table import Table
 from mstar import __version__
 
 _PACKAGES = ("torch", "transformers", "triton", "flashinfer-python")
+# A column appears when a result's rows have its key.
+_COLUMNS = {
+    "layout": ("Layout", "{}"),
+    "level": ("Level", "-O{}"),
+    "concurrency": ("Open requests", "{}"),
+    "tokens_per_second": ("Tokens/s", "{:,.1f}"),
+    "with_metrics": ("With metrics", "{:,.1f}"),
+    "cost": ("Cost", "{:.1%}"),
+    "spread": ("Spread", "{:.1%}"),
+    "first_token_ms": ("First token, ms", "{:,.1f}"),
+    "unshared_first_token_ms": ("With nothing shared, ms", "{:,.1f}"),
+    "between_tokens_ms": ("Between tokens, ms", "{:.2f}"),
+    "floor_ms": ("Floor, ms", "{:.2f}"),
+    "share": ("Share", "{:.3f}"),
+    "times_real_time": ("Times real time", "{:,.0f}"),
+    "reply_ms": ("Reply, ms", "{:,.0f}"),
+    "audio_seconds_per_second": ("Audio s/s", "{:,.1f}"),
+    "first_audio_ms": ("First audio, ms", "{:,.0f}"),
+    "never_dry": ("Never dry", "{:.0%}"),
+    "utterance_seconds": ("Utterance, s", "{:.1f}"),
+    "cold_seconds": ("Cold start, s", "{:,.1f}"),
+    "warm_seconds": ("Warm start, s", "{:,.1f}"),
+    "baseline.tokens_per_second": ("Baseline, tokens/s", "{:,.1f}"),
+    "baseline.times_real_time": ("Baseline, times real time", "{:,.0f}"),
+    "baseline.audio_seconds_per_second": ("Baseline, audio s/s", "{:,.1f}"),
+    "baseline.setting": ("Its setting", "{}"),
+}
+
+
+def gpu_name() -> str | None:
+    return _first_line("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
 
 
 def describe_run(command: str, commit: str | None) -> dict[str, Any]:
@@ -22,12 +53,11 @@ def describe_run(command: str, commit: str | None) -> dict[str, Any]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    card = _first_line("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
     source = str(Path(__file__).parent)
     return {
         "format": 1,
         "command": command,
-        "card": card or f"{_processor()}, {len(os.sched_getaffinity(0))} cores",
+        "card": gpu_name() or f"{_processor()}, {len(os.sched_getaffinity(0))} cores",
         "versions": versions,
         "commit": commit or _first_line("git", "-C", source, "rev-parse", "--short=12", "HEAD"),
     }
@@ -38,20 +68,24 @@ def save(path: Path, result: dict[str, Any]) -> None:
     path.write_text(json.dumps(result, indent=2) + "\n")
 
 
+def tabulate(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """The titles, and then each row's cells."""
+    flat = [row | {f"baseline.{k}": v for k, v in row.get("baseline", {}).items()} for row in rows]
+    shown = {key: column for key, column in _COLUMNS.items() if any(key in row for row in flat)}
+    return [
+        [title for title, _ in shown.values()],
+        *(
+            [form.format(r[key]) if key in r else "" for key, (_, form) in shown.items()]
+            for r in flat
+        ),
+    ]
+
+
 def print_rows(rows: list[dict[str, Any]]) -> None:
-    table = Table(
-        "Open", "Tokens/s", "First token, ms", "Between, ms", "Share", "Baseline tokens/s"
-    )
-    for row in rows:
-        baseline = row.get("baseline", {}).get("tokens_per_second")
-        table.add_row(
-            str(row["concurrency"]),
-            f"{row['tokens_per_second']:,.1f}",
-            f"{row['first_token_ms']:,.1f}",
-            f"{row['between_tokens_ms']:.2f}",
-            f"{row['share']:.3f}" if "share" in row else "",
-            f"{baseline:,.1f}" if baseline else "",
-        )
+    titles, *lines = tabulate(rows)
+    table = Table(*titles)
+    for cells in lines:
+        table.add_row(*cells)
     Console().print(table)
 
 

@@ -1,12 +1,19 @@
 """`mstar bench`."""
 
 import argparse
+import dataclasses
 import importlib.util
+import json
 import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from mstar.errors import StartupError
+from mstar.launch import positive
+
+# The flags that only some workloads take. Each workload has its own defaults for them.
+_SHAPES = ("prompt_tokens", "output_tokens", "prefix_tokens", "words", "clip_seconds")
 
 
 def _count(text: str) -> int:
@@ -19,17 +26,36 @@ def _counts(text: str) -> list[int]:
     return [_count(entry) for entry in text.split(",")]
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError):
+        raise argparse.ArgumentTypeError("must be a JSON object") from None
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
     flag = parser.add_argument
-    flag("--url", default="http://localhost:8000", help="a server with /v1/completions")
-    flag("--concurrency", type=_counts, default="1,8", help="a comma list of open requests")
-    flag("--prompt-tokens", type=_count, default=128, help="the length of each prompt")
-    flag("--output-tokens", type=_count, default=128, help="the length of each reply")
-    flag("--prefix-tokens", type=int, default=0, help="how much of each prompt is shared")
-    flag("--rounds", type=_count, default=2, help="requests per open connection in a run")
-    flag("--runs", type=_count, default=3, help="runs, of which the median is reported")
-    flag("--checkpoint", help="the served model's folder or id; on a GPU, adds the memory floor")
+    flag("--url", default="http://localhost:8000", help="the server (default: %(default)s)")
+    flag(
+        "--workload",
+        choices=("completions", "speech", "transcription"),
+        default="completions",
+        help="which route to measure (default: %(default)s)",
+    )
+    flag("--concurrency", type=_counts, default="1,8", help="open requests (default: 1,8)")
+    flag(
+        "--output-tokens",
+        type=_count,
+        help="the length of each reply (default: 128; transcription: 100; speech: its own)",
+    )
+    flag("--prompt-tokens", type=_count, help="completions: each prompt's length (default: 128)")
+    flag("--prefix-tokens", type=int, help="completions: how much of each prompt is shared")
+    flag("--words", type=_count, help="speech: the length of each text (default: 25)")
+    flag("--clip-seconds", type=positive, help="transcription: each clip's length (default: 30)")
+    flag("--options", type=_json_object, default={}, help="further fields of each request, as JSON")
+    flag("--rounds", type=_count, default=2, help="requests per connection in a run (default: 2)")
+    flag("--runs", type=_count, default=3, help="runs, of which the median counts (default: 3)")
+    flag("--checkpoint", help="completions: the model's folder or id; on a GPU, adds the floor")
     flag(
         "--baseline",
         choices=("batched", "sequential"),
@@ -45,20 +71,19 @@ async def run(arguments: argparse.Namespace) -> int:
         raise StartupError("mstar bench needs aiohttp: pip install '.[bench]' in the checkout")
     if arguments.baseline and not arguments.checkpoint:
         raise StartupError("--baseline needs --checkpoint")
-    if arguments.output_tokens < 2:
-        raise StartupError("--output-tokens must be at least 2, to time the gap between tokens")
-    if not 0 <= arguments.prefix_tokens <= arguments.prompt_tokens:
-        raise StartupError("--prefix-tokens must be between 0 and --prompt-tokens")
-    from mstar.bench.measure import measure
+    if arguments.checkpoint and arguments.workload != "completions":
+        raise StartupError(f"--workload {arguments.workload} takes no --checkpoint")
+    if arguments.baseline and arguments.options:
+        raise StartupError("--options cannot go with --baseline, which would run without them")
+    from mstar.bench.measure import WORKLOADS, measure
     from mstar.bench.report import describe_run, print_rows, save
-    from mstar.bench.workload import Workload
 
-    workload = Workload(
-        arguments.prompt_tokens,
-        arguments.output_tokens,
-        arguments.rounds,
-        arguments.runs,
-        arguments.prefix_tokens,
+    kind = WORKLOADS[arguments.workload]
+    shape = {name: value for name in _SHAPES if (value := getattr(arguments, name)) is not None}
+    for name in sorted(shape.keys() - {field.name for field in dataclasses.fields(kind)}):
+        raise StartupError(f"--workload {arguments.workload} takes no --{name.replace('_', '-')}")
+    workload = kind(
+        rounds=arguments.rounds, runs=arguments.runs, options=arguments.options, **shape
     )
     figures = await measure(
         arguments.url, workload, arguments.concurrency, arguments.checkpoint, arguments.baseline

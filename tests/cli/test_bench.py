@@ -1,14 +1,24 @@
+import io
 import json
 import subprocess
+import sys
+import wave
 
 import pytest
 
+from benchmarks import metrics_cost, speech, start_times, whisper_throughput
+from benchmarks.harness import RESULTS, ROOT
 from benchmarks.write_page import PAGE, render
 from mstar.bench.floor import Floor
+from mstar.bench.measure import measure
+from mstar.bench.speech import Speech
+from mstar.bench.transcription import Transcription
+from mstar.cli.main import build_parser
+from mstar.errors import StartupError
 from tests.support.checkpoints import SMOLLM
+from tests.support.engines import engine_for, wait_until_idle
+from tests.support.http import client_of
 from tests.support.servers import MSTAR, serving
-
-pytestmark = pytest.mark.slow
 
 
 def bench(weights, output, *flags):
@@ -18,6 +28,7 @@ def bench(weights, output, *flags):
     return json.loads(output.read_text())
 
 
+@pytest.mark.slow
 def test_a_result_file_has_a_row_per_concurrency(tiny_llama, tmp_path):
     flags = (
         "--concurrency",
@@ -41,11 +52,114 @@ def test_a_result_file_has_a_row_per_concurrency(tiny_llama, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_batching_on_a_cpu_triples_the_speed_of_transformers(tmp_path):
     lengths = ("--prompt-tokens", "32", "--output-tokens", "48")
     flags = ("--concurrency", "8", *lengths, "--baseline", "sequential")
     [row] = bench(SMOLLM, tmp_path / "result.json", *flags)["rows"]
     assert row["tokens_per_second"] >= 3 * row["baseline"]["tokens_per_second"]
+
+
+async def run_command(*flags):
+    arguments = build_parser().parse_args(["bench", *map(str, flags)])
+    return await arguments.run(arguments)
+
+
+async def test_speech_is_measured_over_http(tmp_path):
+    async with (
+        engine_for("tests.toys.speaker:Speaker", "tiny") as engine,
+        client_of(engine) as http,
+    ):
+        flags = ["--url", http.base_url, "--workload", "speech", "--concurrency", "1,3"]
+        await run_command(*flags, "--words", 4, "--runs", 1, "--output", tmp_path / "a.json")
+        result = json.loads((tmp_path / "a.json").read_text())
+        assert result["workload"]["route"] == "/v1/audio/speech"
+        assert [row["concurrency"] for row in result["rows"]] == [1, 3]
+        for row in result["rows"]:
+            # The toy takes a tenth of a second to say a character.
+            texts = Speech(words=4, rounds=2, runs=1).texts(row["concurrency"], 0)
+            expected = len("".join(texts)) / len(texts) / 10
+            assert row["utterance_seconds"] == pytest.approx(expected, abs=1e-3)
+            assert 0 < row["first_audio_ms"] <= row["first_audio_p99_ms"]
+        with pytest.raises(StartupError, match=r"answered 400.*unknown voice 'x'"):
+            await run_command(*flags, "--options", '{"voice": "x"}')
+        with pytest.raises(StartupError, match="transcriptions answered 404"):
+            await measure(str(http.base_url), Transcription(clip_seconds=1, rounds=1, runs=1), [2])
+        await wait_until_idle(engine)
+
+
+def stream(*pieces):
+    """The reads of a WAV file whose header comes at once, then (arrival, seconds of sound)."""
+    with wave.open(header := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, 1000, 0, "NONE", ""))
+    return [(0.0, header.getvalue()), *((at, bytes(round(2000 * s))) for at, s in pieces)]
+
+
+def test_a_stream_is_dry_when_a_piece_comes_after_the_sound_before_it_has_played():
+    replies = [
+        stream((0.1, 0.5), (0.59, 0.5), (1.09, 1)),
+        stream((0.2, 0.5), (0.3, 0.5), (1.21, 1)),
+        # Sound that came early makes up for a long gap.
+        stream((0.3, 0.1), (0.35, 1.8), (2.1, 0.1)),
+        stream((5, 2)),
+    ]
+    assert Speech(rounds=1, runs=1).figures(replies, seconds=4) == {
+        "audio_seconds_per_second": 2,
+        "first_audio_ms": 250,
+        "first_audio_p99_ms": 5000,
+        "never_dry": 0.75,
+        "utterance_seconds": 2,
+    }
+
+
+def test_replies_of_the_wrong_length_give_no_figure():
+    fixed, listening = Speech(output_tokens=7, rounds=1, runs=1), Transcription(rounds=1, runs=1)
+    full, short = ([(0.5, b'{"usage": {"output_tokens": %d}}' % count)] for count in (100, 99))
+    assert listening.figures([full] * 4, seconds=2)["times_real_time"] == 60
+    for work, replies, reason in [
+        (fixed, [stream((1, 2)), stream((1, 1))], "should be alike"),
+        (fixed, [stream()], "not a WAV file with sound"),
+        (listening, [full, short], "99 tokens, not 100"),
+        (listening, [[(0.5, b"Hello")]], "no count of its tokens"),
+    ]:
+        with pytest.raises(StartupError, match=reason):
+            work.figures(replies, seconds=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--workload speech --clip-seconds 3", "takes no --clip-seconds"),
+        ("--words 3", "takes no --words"),
+        ("--workload transcription --checkpoint .", "takes no --checkpoint"),
+        ("--prefix-tokens 200", "between 0 and --prompt-tokens"),
+    ],
+)
+async def test_a_flag_that_would_be_ignored_is_refused(flags, reason):
+    with pytest.raises(StartupError, match=reason):
+        await run_command(*flags.split(), "--url", "unused")
+
+
+@pytest.mark.slow
+def test_a_speech_script_fills_its_place_on_the_page(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.speech", "qwen3-asr", "--weights=tiny", "--brief"]
+    command += ["--layout=split", "--output", tmp_path / "qwen3-asr.json"]
+    subprocess.run(command, check=True, cwd=ROOT)
+    [row] = json.loads((tmp_path / "qwen3-asr.json").read_text())["rows"]
+    assert row["times_real_time"] > 0 < row["baseline"]["times_real_time"]
+    for stored in RESULTS.glob("*.json"):
+        if not (tmp_path / stored.name).exists():
+            (tmp_path / stored.name).symlink_to(stored)
+    page = render(tmp_path)
+    assert f"| split | 2 | {row['times_real_time']:,.0f} |" in page
+    assert page.count("Qwen3-ASR 1.7B") == 1
+
+
+@pytest.mark.parametrize("script", [metrics_cost, speech, start_times, whisper_throughput])
+async def test_a_trial_run_cannot_land_among_the_results(script, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["x", "--weights=tiny", *["kokoro"] * (script is speech)])
+    with pytest.raises(StartupError, match="give --output"):
+        await script.main()
 
 
 def test_the_floor_counts_the_weights_once_and_the_cache_per_row():

@@ -1,0 +1,68 @@
+"""Times one baseline at each of its settings. benchmarks/speech.py runs this."""
+
+import json
+import statistics
+import sys
+import time
+import traceback
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.baselines import Baseline, listeners, speakers
+
+BASELINES = {
+    "orpheus": speakers.Orpheus,
+    "kokoro": speakers.Kokoro,
+    "qwen3-tts": speakers.Qwen3TTS,
+    "whisper-turbo": listeners.Whisper,
+    "qwen3-asr": listeners.Qwen3ASR,
+}
+
+
+def speed(baseline: Baseline, requests: int, setting: dict[str, Any]) -> float:
+    # Each batch size gets code compiled for exactly its shapes.
+    torch.compiler.reset()
+    speeds = []
+    for _ in range(1 + baseline.job["runs"]):
+        started = time.perf_counter()
+        speeds.append(baseline.serve(requests, **setting) / (time.perf_counter() - started))
+    return round(statistics.median(speeds[1:]), 3)
+
+
+def measure(baseline: Baseline, concurrency: int) -> dict[str, Any]:
+    """The fastest setting counts. One that fails is recorded as None."""
+    tried: dict[str, float | None] = {}
+    for name, setting in baseline.settings.items():
+        try:
+            tried[name] = speed(baseline, concurrency, setting)
+        except Exception:
+            traceback.print_exc()
+            tried[name] = None
+        print(f"Baseline, {concurrency} at once, {name}: {tried[name]}", flush=True)
+    best = max(tried, key=lambda name: tried[name] or 0)
+    if tried[best] is None:
+        sys.exit("no setting of the baseline ran")
+    return {
+        "concurrency": concurrency,
+        "setting": best,
+        baseline.figure: tried[best],
+        "tried": tried,
+    }
+
+
+@torch.no_grad()
+def main(name: str, folder: str, job: str, output: str) -> None:
+    baseline = BASELINES[name](Path(folder), json.loads(job))
+    baseline.load()
+    result = {
+        "versions": {package: metadata.version(package) for package in baseline.packages},
+        "rows": [measure(baseline, size) for size in baseline.job["concurrencies"]],
+    }
+    Path(output).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
