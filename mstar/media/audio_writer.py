@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+import weakref
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -180,6 +181,9 @@ class _Compressed:
         # Ogg would otherwise hold back a second of sound.
         promptly = {"flush_packets": "1", "page_duration": "20000"} if streamed else {}
         self._container = _av().open(self._sink, "w", codec.container, container_options=promptly)
+        # An open container is in a cycle, which would hold megabytes after an abort. Closing it
+        # any sooner could race with a thread that is still writing.
+        weakref.finalize(self, self._container.close)
         self._stream = self._container.add_stream(codec.name, rate, layout="mono")
         self._stream.bit_rate = codec.bit_rate
 

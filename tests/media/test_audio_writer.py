@@ -1,6 +1,8 @@
+import gc
 import io
 import wave
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -78,6 +80,16 @@ def test_speed_keeps_the_pitch_and_the_tail(speed):
     for part, pitch in ((samples[: len(samples) // 2], 440), (samples[-len(samples) // 16 :], 880)):
         assert np.abs(np.fft.rfft(part, RATE)).argmax() == pytest.approx(pitch, abs=8)
     assert b"".join(parts_of(notes, "pcm", speed=speed, step=777)) == b"".join(parts)
+
+
+def test_an_abandoned_writer_is_freed_without_the_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        AudioWriter("flac", RATE, 1, True).write(bytes(RATE))
+        assert av.container.OutputContainer not in set(map(type, gc.get_objects()))
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("speed", [1, 2])

@@ -9,16 +9,23 @@ import tokenizers
 import torch
 import yaml
 
+from mstar.config.schema import parse_config
+from mstar.deployment import Deployment
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.layers import Weights
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.llama.network import load_decoder
 from mstar.model.orpheus.network import CodeWriter
+from mstar.transport import messages as wire
+from mstar.worker.dataflow import Dataflow
+from mstar.worker.loading import load_rank
+from mstar.worker.scheduler import Scheduler
 from tests.conftest import ROOT
 from tests.model.test_llama import LLAMA3_ROPE
 from tests.support.checkpoints import write_tiny_decoder
 from tests.support.engines import DEVICES, chunks_of, engine_for, streaming, wait_until_idle
+from tests.support.graphs import stand_in_for_cuda_graphs
 from tests.support.http import client_of
 from tests.support.snac import Codec
 
@@ -26,6 +33,12 @@ VOCAB, BOS, END, FIRST_CODE, SEED = 156940, 128000, 128258, 128266, 11
 SIZES = {"vocab_size": VOCAB, "hidden_size": 36, "rope_parameters": LLAMA3_ROPE}
 # Each is too long to share a passage with another.
 PASSAGES = [f"{word} {'and so on ' * 11}to the end." for word in ("One", "Two", "Three", "Four")]
+
+
+def noise_seed(call):
+    """The low bits of the key that the engine gives a request's nth call of the codec."""
+    digest = hashlib.blake2b(f"{SEED}/snac_decoder/{call}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 1) % 2**32
 
 
 class Oracle:
@@ -72,10 +85,7 @@ class Oracle:
 
     def audio(self, *passages):
         """`passages` are lists of tokens."""
-        parts = []
-        for call, tokens in enumerate(passages, 1):
-            digest = hashlib.blake2b(f"{SEED}/snac_decoder/{call}".encode(), digest_size=8).digest()
-            parts.append(self._codec.decode(tokens, int.from_bytes(digest, "little") % 2**22 >> 1))
+        parts = [self._codec.decode(tokens, noise_seed(n)) for n, tokens in enumerate(passages, 1)]
         return torch.cat(parts).numpy()
 
 
@@ -236,6 +246,37 @@ async def test_the_openai_package_gets_the_same_speech(engine, oracle, cases):
             extra_body={"temperature": 0, "seed": SEED},
         )
     assert_same(np.frombuffer(reply.content, "<i2") / 32767, oracle.audio(*passages))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
+def test_every_codec_step_is_captured(oracle, cases, device, tmp_path, monkeypatch):
+    """In one process, since on a CPU the graphs are stand-ins."""
+    if device == "cpu":
+        stand_in_for_cuda_graphs(monkeypatch.setattr)
+    groups = [{"node_names": [n], "ranks": [r]} for r, n in enumerate(("snac_decoder", "LLM"))]
+    config = {"model": "orpheus", "device": device, "node_groups": groups}
+    config |= {"rank_devices": {0: 0, 1: 0}, "max_concurrent_requests": 4}
+    deployment = Deployment(parse_config(config), Checkpoint(oracle.folder))
+    loaded, sent = load_rank(deployment, 0, tmp_path, print), []
+    dataflow = Dataflow(0, loaded.pools, lambda _, message: sent.append(message))
+    scheduler, runner = Scheduler(dataflow, loaded.limits, 64), loaded.runner
+    utterances = [passages[0] for *_, passages in cases]
+    for request, tokens in enumerate(utterances):
+        call = wire.Call(
+            result=1, node="snac_decoder", forward="snac_chunk", seed=noise_seed(1), segments=[],
+            inputs={}, refs={}, loop=wire.Loop(None, wire.Feed(2, 63, 28, True)), emit=3,
+        )  # fmt: skip
+        dataflow.handle(wire.Submit(request, [call, wire.RouteStream(3, [-1], None)]))
+        dataflow.handle(wire.Items(request, 2, 0, tokens, None, wire.End("stop")))
+    while plan := scheduler.plan():
+        scheduler.complete(runner.collect(runner.launch(plan)))
+    assert runner.captured_steps == runner.steps > 1
+    for request, tokens in enumerate(utterances):
+        samples = torch.cat([item for m in sent if m.request == request for item in m.items])
+        # A GPU's convolutions use TF32.
+        tolerance = 1e-5 if device == "cpu" else 0.01
+        np.testing.assert_allclose(samples, oracle.audio(tokens), rtol=0, atol=tolerance)
 
 
 def test_an_untied_head_is_read_from_its_own_matrix(tmp_path):

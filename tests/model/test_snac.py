@@ -8,7 +8,6 @@ from mstar.errors import StartupError
 from mstar.model.orpheus.config import SNAC_24KHZ, SnacConfig
 from mstar.transport import messages as wire
 from mstar.worker.state import Reader
-from tests.support.graphs import Graph
 from tests.support.snac import Codec
 
 
@@ -78,28 +77,6 @@ def test_the_noise_is_normal_and_follows_the_seed(codec):
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.03)
     assert abs(torch.corrcoef(noise)[0, 1]) < 0.03
     assert (codec.decode(random_tokens(7), 1) - codec.decode(random_tokens(7), 2)).std() > 1e-3
-
-
-def test_a_recorded_step_replays_on_other_windows(codec):
-    decoder = codec.load(4)
-    [capture], graph = decoder.captures(), Graph()
-    codes, origins = (torch.stack([row, row]) for row in capture.example)
-    graph.capture_begin(None)
-    try:
-        samples = capture.function(None, codes, origins)
-    finally:
-        graph.capture_end()
-
-    def replay(function, *inputs):
-        for buffer, given in zip((codes, origins), inputs, strict=True):
-            assert (given.shape, given.dtype) == (buffer.shape, buffer.dtype)
-            buffer.copy_(given)
-        graph.replay()
-        return samples
-
-    window = SimpleNamespace(items=random_tokens(21), fresh=21, last=True)
-    step = decoder.snac_chunk(Rows(windows=[window], steps=[0], seeds=[5], replay=replay))
-    torch.testing.assert_close(step.items[0], codec.decode(window.items, 5), rtol=0, atol=1e-5)
 
 
 def test_another_design_of_snac_is_refused():

@@ -198,9 +198,9 @@ class SnacDecoder(nn.Module):
         )
         present = (codes[:, None, :, 0] != _NO_CODE).float().repeat_interleave(steps, dim=-1)
         x = _Signal(widen(spread((coarse + middle + fine) * present)), KERNEL // 2, present)
-        for number, upsampler in enumerate(upsamplers):
-            steps *= upsampler.rate
-            x = upsampler(x, self.noise(origins, number, steps, self._window_frames))
+        for number, rate in enumerate(self._config.decoder_rates):
+            steps *= rate
+            x = upsamplers[number](x, self.noise(origins, number, steps, self._window_frames))
         samples = to_samples(snake(x.masked(x.values)))
         return samples[:, 0, -self._chunk_samples :].tanh().contiguous()
 
