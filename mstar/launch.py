@@ -156,9 +156,9 @@ def _from_checkpoint(
         raise ConfigError(
             f"{source} already names the weights; --weights can only be 'random' here"
         )
-    model_type = (
-        fetch(source, cache_dir, with_weights=False).read("config.json", dict).get("model_type")
-    )
+    described = fetch(source, cache_dir, with_weights=False).read("config.json", dict)
+    # Kokoro's config has no model type, and is known by its vocoder.
+    model_type = described.get("model_type", "kokoro" if "istftnet" in described else None)
     config = EngineConfig(model=family_of_type(str(model_type)))
     return config, RANDOM_PREFIX + source if weights else source
 
