@@ -6,6 +6,7 @@ tensor that existed before it.
 """
 
 import contextlib
+import contextvars
 from unittest import mock
 
 import torch
@@ -13,6 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mstar.layers import sampler
+from mstar.layers.attention import backends
+from mstar.layers.attention.base import Replay
+from mstar.layers.attention.dense import DensePagedAttention
 from mstar.worker import capture
 
 aten = torch.ops.aten
@@ -70,7 +74,34 @@ def _as_one_kernel(function):
     return run
 
 
-def stand_in_for_cuda_graphs(replace=setattr):
+class CapturableAttention(DensePagedAttention):
+    """As with FlashInfer, a step of one token per row needs no gap in its graph."""
+
+    capturable = True
+
+    def _plan(self, layout, causal, replay):
+        self._whole = replay.whole
+        if replay.whole:
+            assert (layout.query_lengths == 1).all()
+            self._rows, replay = (
+                len(layout.kv_lengths),
+                Replay(padded_tokens=len(layout.kv_lengths)),
+            )
+        super()._plan(layout, causal, replay)
+
+    def read(self, layer, q):
+        read = super().read
+        if not self._whole:
+            return read(layer, q)
+
+        def kernel(q):
+            assert (self._whole, self._rows) == (True, len(q)), "the plan is for another graph"
+            return contextvars.Context().run(read, layer, q)
+
+        return _as_one_kernel(kernel)(q)
+
+
+def stand_in_for_cuda_graphs(replace=setattr, attention=CapturableAttention):
     """`replace` is `monkeypatch.setattr` in a test, and the default in a worker."""
     stand_ins = {
         "CUDAGraph": Graph,
@@ -84,6 +115,7 @@ def stand_in_for_cuda_graphs(replace=setattr):
         stand_ins[name] = lambda *_: 0
     for name, stand_in in stand_ins.items():
         replace(torch.cuda, name, stand_in)
+    replace(backends, "DensePagedAttention", attention)
     replace(capture, "has_graphs", lambda device: True)
     replace(capture, "room_on_gpu", lambda *_: 64 << 30)
     replace(sampler, "sample_on_host", _as_one_kernel(sampler.sample_on_host))

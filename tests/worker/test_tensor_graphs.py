@@ -6,15 +6,19 @@ import torch
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
 from mstar.graph import Checkpoint
+from mstar.layers.attention.dense import DensePagedAttention
 from mstar.transport import messages as wire
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.loading import load_rank
 from mstar.worker.scheduler import Scheduler
 from tests.support.engines import DEVICES
-from tests.support.graphs import stand_in_for_cuda_graphs
+from tests.support.graphs import CapturableAttention, stand_in_for_cuda_graphs
 from tests.toys.captured import FLOW_TOKENS, WIDTH
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+pytestmark = [
+    pytest.mark.parametrize("device", DEVICES),
+    pytest.mark.parametrize("backend", ["auto", "dense"]),
+]
 
 SEQUENCES = {"kv": 1, "context": 2, "total": 3}
 LARGEST_BUCKET = 8
@@ -25,21 +29,23 @@ def use(resource, length=0, causal=True, commit=True):
 
 
 @pytest.fixture
-def serve(device, tmp_path, monkeypatch):
+def serve(device, backend, tmp_path, monkeypatch):
     """Runs programs, each a list of (function, shape, *segments). Gives results and replays."""
     if device == "cpu":
-        stand_in_for_cuda_graphs(monkeypatch.setattr)
+        attention = DensePagedAttention if backend == "dense" else CapturableAttention
+        stand_in_for_cuda_graphs(monkeypatch.setattr, attention)
 
     @torch.inference_mode()
     def serve(programs, cuda_graphs):
-        pages = {"max_num_pages": 64}
+        resources = {name: {"max_num_pages": 32} for name in ("kv", "context")}
+        resources |= {name: {"backend": backend} for name in ("attn", "cross")}
         config = {
             "model": "tests.toys.captured:Captured",
             "device": device,
             "cuda_graphs": cuda_graphs,
             "max_concurrent_requests": LARGEST_BUCKET,
             "max_batch_tokens": 64,
-            "resources": {"kv": pages, "context": pages, "total": {"max_num_slots": 16}},
+            "resources": resources | {"total": {"max_num_slots": 16}},
         }
         deployment = Deployment(parse_config(config), Checkpoint(tmp_path))
         loaded, sent = load_rank(deployment, 0, tmp_path, print), []
