@@ -1,0 +1,226 @@
+"""Text in, speech out: each passage is a prefill and a loop whose frames stream to the codec."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mstar import graph
+from mstar.graph.speech import split_passages
+from mstar.model.qwen3_tts.config import (
+    CODEC_FOLDER,
+    CodecFile,
+    Config,
+    GenerationConfig,
+    write_configs,
+)
+from mstar.model.qwen3_tts.prompt import Passage, lay_out, opening
+
+MAX_CHARACTERS = 20_000
+# Passages are this long at most. A designed voice differs with each, so there they are longer.
+_PASSAGE_CHARACTERS = {"custom_voice": 400, "voice_design": 1500}
+# A talker that misses its end is stopped at 4 s plus 1.3 s a token, far beyond slow speech.
+_SPARE_FRAMES, _FRAMES_PER_TOKEN = 50, 16
+_ALIASES = {
+    "alloy": "vivian", "ash": "aiden", "ballad": "ryan", "cedar": "ryan", "coral": "serena",
+    "echo": "aiden", "fable": "ryan", "marin": "serena", "nova": "vivian", "onyx": "uncle_fu",
+    "sage": "sohee", "shimmer": "ono_anna", "verse": "aiden",
+}  # fmt: skip
+
+_Temperature = Annotated[float, Meta(ge=0, le=100)]
+_TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+_TopP = Annotated[float, Meta(gt=0, le=1)]
+
+
+class Qwen3TTSOptions(graph.Options, kw_only=True):
+    """Those left as None take the checkpoint's defaults. The subtalker is the code predictor."""
+
+    voice: str | None = None
+    language: str = "auto"
+    instructions: Annotated[str, Meta(max_length=2000)] = ""
+    non_streaming_mode: bool = True
+    max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    ignore_eos: bool = False
+    do_sample: bool | None = None
+    temperature: _Temperature | None = None
+    top_k: _TopK | None = None
+    top_p: _TopP | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    subtalker_dosample: bool | None = None
+    subtalker_temperature: _Temperature | None = None
+    subtalker_top_k: _TopK | None = None
+    subtalker_top_p: _TopP | None = None
+
+
+class Qwen3TTSSettings(Struct, kw_only=True):
+    first_chunk_frames: Annotated[int, Meta(ge=1, le=64)] = 1
+    chunk_frames: Annotated[int, Meta(ge=1, le=64)] = 8
+    passage_characters: Annotated[int, Meta(ge=20, le=MAX_CHARACTERS)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.first_chunk_frames > self.chunk_frames:
+            raise ValueError("first_chunk_frames cannot be more than chunk_frames")
+
+    @property
+    def chunk_sizes(self) -> list[int]:
+        first, most = self.first_chunk_frames, self.chunk_frames
+        return sorted({min(first << doublings, most) for doublings in range(most.bit_length() + 1)})
+
+
+@dataclass(kw_only=True)
+class SpeechPrompt(graph.Prompt):
+    passages: list[Passage]
+    # The most frames of all the passages together, if the client set that.
+    max_frames: int | None
+    # The inputs of `talker_decode` that say how to draw.
+    drawing: dict[str, Any]
+
+
+class Qwen3TTS(graph.Model):
+    default_weights = "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice"
+    extra_files = (f"{CODEC_FOLDER}/*.safetensors",)
+    output_modalities = ("audio",)
+    tasks = ("speech",)
+    options_type = Qwen3TTSOptions
+    settings_type = Qwen3TTSSettings
+
+    @classmethod
+    def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
+        write_configs(checkpoint, tiny)
+
+    def declare(self) -> None:
+        self.config = self.checkpoint.read("config.json", Config)
+        self.defaults = self.checkpoint.read("generation_config.json", GenerationConfig)
+        codec_file = self.checkpoint.read(f"{CODEC_FOLDER}/config.json", CodecFile)
+        talker, codec = self.config.talker_config, codec_file.decoder_config
+        written = talker.num_code_groups, talker.code_predictor_config.vocab_size
+        if written != (codec.num_quantizers, codec.codebook_size):
+            raise graph.StartupError(f"the codebooks in {CODEC_FOLDER} are not the talker's")
+        self.codec_config, self.sample_rate = codec, codec_file.output_sample_rate
+        names = sorted(talker.spk_id or ["designed"])
+        self.voices = graph.Voices(names, "vivian" if "vivian" in names else names[0], _ALIASES)
+
+        cache = graph.PagedCache(
+            name="talker_kv",
+            layers=talker.num_hidden_layers,
+            kv_heads=talker.kv_heads,
+            head_dim=talker.head_size,
+            max_seq_len=talker.max_position_embeddings,
+        )
+        attention = graph.Attention(
+            name="talker_attn",
+            heads=talker.num_attention_heads,
+            head_dim=talker.head_size,
+            cache=cache,
+        )
+        state = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
+        self.Talker = graph.Node(
+            "Talker", self._build_talker, [attention], max_batch=128, max_cpu_batch=32
+        )
+        self.Codec = graph.Node("Codec", self._build_codec, [state], max_batch=32, max_cpu_batch=4)
+        self.talker_prefill = self.Talker.walk("talker_prefill")
+        self.talker_decode = self.Talker.walk("talker_decode")
+        self.codec_chunk = self.Codec.walk("codec_chunk")
+
+    def warm_up(self) -> None:
+        # On a GPU an id outside the embedding table would take the whole worker down.
+        if self.tokenizer.backend.get_vocab_size() > self.config.talker_config.text_vocab_size:
+            raise graph.StartupError("the tokenizer has more tokens than the talker can embed")
+
+    def prepare(self, request: graph.GenerateRequest, options: Qwen3TTSOptions) -> SpeechPrompt:
+        config, text = self.config, request.raw_prompt or request.text
+        if not isinstance(text, str):
+            raise graph.BadRequest("this model speaks text, not token ids")
+        if len(text) > MAX_CHARACTERS:
+            raise graph.BadRequest(
+                f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}"
+            )
+        if (instructions := options.instructions.strip()) and not config.takes_instructions:
+            raise graph.BadRequest("the 0.6B checkpoint takes no instructions; the 1.7B ones do")
+        voice = options.voice
+        voice = self.voices.resolve(
+            voice if voice in self.voices.names else voice and voice.lower()
+        )
+        start = opening(config, self.tokenizer, voice, options.language, instructions)
+        size = self.settings.passage_characters or _PASSAGE_CHARACTERS[config.tts_model_type]
+        passages = [
+            lay_out(config, start, self.tokenizer.encode(piece), options.non_streaming_mode)
+            for piece in split_passages(text, size)
+        ]
+        if not passages:
+            raise graph.BadRequest("the text is empty")
+        for passage in passages:
+            asked = options.max_output_tokens if len(passages) == 1 else None
+            self.output_budget("talker_kv", passage.prefill_tokens, asked)
+        return SpeechPrompt(
+            prompt_tokens=sum(p.prefill_tokens + len(p.trailing) for p in passages),
+            passages=passages,
+            max_frames=options.max_output_tokens,
+            drawing=self._drawing(options),
+        )
+
+    async def run(self, request: graph.Request, prompt: SpeechPrompt) -> None:
+        # One slot serves all the passages in turn, so a request never waits on itself for one.
+        state, settings, left = request.sequence("codec_state"), self.settings, prompt.max_frames
+        async for number, passage in request.pace(prompt.passages):
+            frames = self._talk(
+                request, passage, left or self._most_frames(passage), prompt.drawing
+            )
+            chunks = frames.window(settings.chunk_frames, first=settings.first_chunk_frames)
+            audio = self.codec_chunk.map(chunks, state)
+            request.output("audio", audio, sample_rate=self.sample_rate)
+            # Passages that share one limit must take turns.
+            if left and number + 1 < len(prompt.passages):
+                left -= len((await request.collect(frames)).items)
+                if not left:
+                    break
+
+    def _talk(
+        self, request: graph.Request, passage: Passage, limit: int, drawing: dict[str, Any]
+    ) -> graph.Stream:
+        kv, frames = request.sequence("talker_kv"), request.stream("frames")
+        self.talker_prefill(
+            kv.segment(passage.prefill_tokens), lanes=passage.opening + passage.body
+        )
+        self.talker_decode.loop(
+            None, kv.segment(1), limit=limit, emit=frames, trailing=passage.trailing, **drawing
+        )
+        return frames
+
+    def _most_frames(self, passage: Passage) -> int:
+        plausible = _SPARE_FRAMES + _FRAMES_PER_TOKEN * passage.text_tokens
+        return min(plausible, self.defaults.max_new_tokens)
+
+    def _drawing(self, options: Qwen3TTSOptions) -> dict[str, Any]:
+        given = {
+            name: value
+            for name in GenerationConfig.__struct_fields__
+            if (value := getattr(options, name, None)) is not None
+        }
+        chosen = msgspec.structs.replace(self.defaults, **given)
+
+        def draw(prefix: str, switch: str) -> tuple[float, int, float]:
+            names = [f"{prefix}{name}" for name in ("temperature", "top_k", "top_p")]
+            temperature, top_k, top_p = (getattr(chosen, name) for name in names)
+            if given.get(switch) is False and given.get(names[0]):
+                raise graph.BadRequest(f"{names[0]} cannot be above 0 with {switch} off")
+            samples = getattr(chosen, switch) or names[0] in given
+            return temperature * samples, max(top_k, 0), top_p
+
+        return {
+            "first_draw": draw("", "do_sample"),
+            "other_draws": draw("subtalker_", "subtalker_dosample"),
+            "penalty": chosen.repetition_penalty,
+            "ignore_eos": options.ignore_eos,
+        }
+
+    def _build_talker(self, weights: Any) -> Any:
+        from mstar.model.qwen3_tts.talker import load_talker
+
+        return load_talker(self.config, weights)
+
+    def _build_codec(self, weights: Any) -> Any:
+        from mstar.model.qwen3_tts.codec import load_codec
+
+        return load_codec(self.codec_config, self.settings.chunk_sizes, weights.part(CODEC_FOLDER))

@@ -1,0 +1,101 @@
+"""The code predictor, which writes the rest of a frame once the talker has its first code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mstar.layers import Embedding, Linear, RMSNorm, Rotary, Rotation, ops
+from mstar.model.llama.config import DecoderConfig
+from mstar.model.llama.network import DecoderLayer, GatedMLP
+from mstar.model.qwen3_tts.config import TalkerConfig
+
+
+class Transformer(nn.Module):
+    """Qwen3's layers, on embeddings that the caller makes."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, n, GatedMLP(config)) for n in range(config.num_hidden_layers)
+        )
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.rotary = Rotary(config.head_size, config.rope)
+
+    def forward(self, x: Tensor, attention: Any, rotation: Rotation) -> Tensor:
+        residual = None
+        for layer in self.layers:
+            x, residual = layer(x, residual, attention, rotation)
+        return self.norm(x, residual)[0]
+
+
+class FrameAttention:
+    """Attention within one frame. All rows are equally long, so it needs no pages and no plan.
+
+    Tokens lie position by position, and row by row within each.
+    """
+
+    def __init__(self, config: DecoderConfig, positions: int, like: Tensor) -> None:
+        self._rows = len(like)
+        tokens = positions * self._rows
+        shape = (config.num_hidden_layers, 2, tokens, config.kv_heads, config.head_size)
+        self._cache = like.new_empty(shape)
+        self._slots = torch.arange(tokens, dtype=torch.int32, device=like.device)
+        self.positions = self._slots[None] // self._rows
+        self._new = slice(0, 0)
+
+    def advance(self, tokens: int) -> slice:
+        """Only the first step may add more than one position."""
+        self._new = slice(self._new.stop, self._new.stop + tokens)
+        return self._new
+
+    def __call__(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotation: Rotation,
+        head_norms: tuple[RMSNorm, RMSNorm],
+    ) -> Tensor:
+        keys, values = self._cache[layer, :, : self._new.stop]
+        norms = ops.HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
+        q = ops.rotate_and_store(q, k, v, rotation, norms, keys, values, self._slots[self._new])
+        q, k, v = (x.unflatten(0, (-1, self._rows)).permute(1, 2, 0, 3) for x in (q, keys, values))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
+        return out.permute(2, 0, 1, 3).reshape(-1, q.shape[1] * q.shape[3])
+
+
+class CodePredictor(nn.Module):
+    def __init__(self, talker: TalkerConfig) -> None:
+        super().__init__()
+        config = self._config = talker.code_predictor_config
+        groups, width = range(talker.num_code_groups - 1), talker.hidden_size
+        self.model = Transformer(config)
+        self._embeddings = [Embedding(config.vocab_size, width) for _ in groups]
+        self.model.codec_embedding = nn.ModuleList(self._embeddings)
+        self.lm_head = nn.ModuleList(Linear(config.hidden_size, config.vocab_size) for _ in groups)
+        self.small_to_mtp_projection = (
+            nn.Identity()
+            if width == config.hidden_size
+            else Linear(width, config.hidden_size, True)
+        )
+
+    def forward(
+        self, state: Tensor, first: Tensor, sample: Callable[[int, Tensor], Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """From the talker's state and its code's embedding to the other codes and theirs.
+
+        `sample` takes the number of a codebook and its logits.
+        """
+        attention = FrameAttention(self._config, len(self.lm_head) + 1, state)
+        cos, sin = self.model.rotary(attention.positions)
+        x, codes, embeddings = torch.cat([state, first]), [], []
+        for group, (head, embed) in enumerate(zip(self.lm_head, self._embeddings, strict=True), 1):
+            new = attention.advance(len(x))
+            x = self.model(self.small_to_mtp_projection(x), attention, Rotation(cos[new], sin[new]))
+            codes.append(sample(group, head(x[-len(state) :])))
+            embeddings.append(x := embed(codes[-1]))
+        return codes, embeddings

@@ -1,0 +1,137 @@
+"""The talker. One step draws every code of a frame, and never waits for the device."""
+
+import functools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mstar.graph import Sampling
+from mstar.layers import Batch, Capture, Embedding, Linear, Step, Weights, draws
+from mstar.layers.sampler import Sampler
+from mstar.model.qwen3_tts.config import Config
+from mstar.model.qwen3_tts.predictor import CodePredictor, Transformer
+from mstar.model.qwen3_tts.prompt import NO_CODE
+
+MIN_FRAMES = 2
+# The sampler numbers its masks from 1, in the order given.
+_UNMASKED, _MAY_END, _MUST_GO_ON = range(3)
+
+
+@functools.lru_cache(maxsize=4096)
+def _describe_draw(seed: int, temperature: float, top_k: int, top_p: float) -> np.ndarray:
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+    return draws.describe(sampling, 0, seed, _UNMASKED)
+
+
+class TextProjection(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.linear_fc1 = Linear(inputs, inputs, bias=True)
+        self.linear_fc2 = Linear(inputs, outputs, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_fc2(F.silu(self.linear_fc1(x)))
+
+
+class Talker(nn.Module):
+    """A loop carries the sum of the last frame's embeddings, then a flag per first code so far.
+
+    It starts from the codec's start token, so the prefill draws nothing.
+    """
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__()
+        talker = self._config = config.talker_config
+        self._text_padding = config.tts_pad_token_id
+        self.model = Transformer(talker)
+        self.text_embedding = Embedding(talker.text_vocab_size, talker.text_hidden_size)
+        self.codec_embedding = Embedding(talker.vocab_size, talker.hidden_size)
+        self.text_projection = TextProjection(talker.text_hidden_size, talker.hidden_size)
+        self.codec_head = Linear(talker.hidden_size, talker.vocab_size)
+        self.code_predictor = CodePredictor(talker)
+        codebook_size = talker.code_predictor_config.vocab_size
+        tags = set(range(codebook_size, talker.vocab_size))
+        masks = {"may end": tags - {talker.codec_eos_token_id}, "must go on": tags}
+        # With no slots: the one state that draws need is in the carry.
+        self._first_sampler = Sampler(talker.vocab_size, 0, masks, device)
+        self._other_sampler = Sampler(codebook_size, 0, {}, device)
+
+    def after_load(self) -> None:
+        start = self.codec_embedding.weight[self._config.codec_bos_id]
+        self._first_carry = F.pad(start.float(), (0, self._config.vocab_size))
+
+    def captures(self) -> list[Capture]:
+        token = torch.tensor(self._text_padding, dtype=torch.int32)
+        lanes = torch.tensor([self._text_padding, NO_CODE], dtype=torch.int32)
+        greedy = torch.from_numpy(_describe_draw(0, 0, 0, 1))
+        plan = greedy.repeat(self._config.num_code_groups, 1)
+        frame = (self._first_carry, token, torch.ones(1, dtype=torch.float32), plan)
+        return [
+            Capture(self.read_prompts, (lanes,), state=("talker_kv",), packed=True),
+            Capture(self.write_frame, frame, state=("talker_kv",)),
+        ]
+
+    def talker_prefill(self, batch: Batch) -> None:
+        lanes = np.concatenate(batch["lanes"], dtype=np.int32)
+        batch.replay(self.read_prompts, torch.from_numpy(lanes))
+
+    def talker_decode(self, batch: Batch) -> Step:
+        carry = torch.stack([self._first_carry if c is None else c for c in batch["carry"]])
+        text = [
+            trailing[step] if step < len(trailing) else self._text_padding
+            for trailing, step in zip(batch["trailing"], batch.steps, strict=True)
+        ]
+        carry, codes, done = batch.replay(
+            self.write_frame,
+            carry,
+            torch.tensor(text, dtype=torch.int32),
+            torch.tensor(batch["penalty"], dtype=torch.float32)[:, None],
+            torch.from_numpy(self._plan_draws(batch)),
+        )
+        return Step(carry, codes=codes, done=done)
+
+    def read_prompts(self, batch: Batch, lanes: Tensor) -> None:
+        text, codes = lanes.unbind(1)
+        x = self.codec_embedding(codes.clamp(min=0)) * (codes != NO_CODE)[:, None]
+        self._transform(batch, x, text)
+
+    def write_frame(
+        self, batch: Batch, carry: Tensor, text: Tensor, penalty: Tensor, plan: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        config, plan = self._config, plan.transpose(0, 1).contiguous()
+        x, seen = carry.split([config.hidden_size, config.vocab_size], dim=1)
+        state = self._transform(batch, x, text)
+        logits = self.codec_head(state).float()
+        damped = torch.where(logits > 0, logits / penalty, logits * penalty)
+        first = self._first_sampler.sample(torch.where(seen > 0, damped, logits), plan[0])
+        embedding = self.codec_embedding(first)
+        others, embeddings = self.code_predictor(
+            state, embedding, lambda group, logits: self._other_sampler.sample(logits, plan[group])
+        )
+        total = torch.stack([embedding, *embeddings]).sum(0, dtype=torch.float32)
+        carry = torch.cat([total, seen.scatter(1, first.long()[:, None], 1.0)], dim=1)
+        return carry, torch.stack([first, *others], dim=1), first == config.codec_eos_token_id
+
+    def _transform(self, batch: Batch, codes: Tensor, text: Tensor) -> Tensor:
+        x = self.text_projection(self.text_embedding(text))
+        attention = batch.attention("talker_attn")
+        return self.model(x.add_(codes), attention, self.model.rotary(attention.positions))
+
+    def _plan_draws(self, batch: Batch) -> np.ndarray:
+        """[rows, codebooks, words]. A draw's noise is fixed by its seed, frame and codebook."""
+        groups, steps = self._config.num_code_groups, np.array(batch.steps)
+        plan = np.empty((len(batch), groups, draws.WIDTH), np.int32)
+        for name, codebooks in (("first_draw", slice(1)), ("other_draws", slice(1, None))):
+            rows = zip(batch.seeds, batch[name], strict=True)
+            plan[:, codebooks] = np.array([_describe_draw(s, *draw) for s, draw in rows])[:, None]
+        plan[:, :, draws.POSITION] = steps[:, None] * groups + np.arange(groups)
+        goes_on = (steps < MIN_FRAMES) | np.array(batch["ignore_eos"])
+        plan[:, 0, draws.MASK] = np.where(goes_on, _MUST_GO_ON, _MAY_END)
+        return plan
+
+
+def load_talker(config: Config, weights: Weights) -> Talker:
+    names = {f"^{name}": f"model.{name}" for name in ("text_embedding", "codec_embedding")}
+    return weights.load(Talker(config, weights.device), names | {"^": "talker."})

@@ -1,0 +1,23 @@
+"""Qwen3-TTS with its frames on show."""
+
+from mstar.model.qwen3_tts.model import Qwen3TTS
+
+
+class Open(Qwen3TTS):
+    output_modalities = ("audio", "tensor")
+
+    def _talk(self, request, *arguments):
+        frames = super()._talk(request, *arguments)
+        if "tensor" in request.output_modalities:
+            request.output("tensor", frames)
+        return frames
+
+
+class Captured(Open):
+    """Its worker replays stand-ins for CUDA graphs."""
+
+    def _build_talker(self, weights):
+        from tests.support.graphs import stand_in_for_cuda_graphs
+
+        stand_in_for_cuda_graphs()
+        return super()._build_talker(weights)
