@@ -50,6 +50,8 @@ class GenerateRequest(Struct, kw_only=True):
     request_id: str | None = None
     # False leaves text as token ids, for frontends that detokenize themselves.
     detokenize: bool = True
+    # What an engine in the prefill or encode role answered for this request.
+    handoff: dict[str, Any] | None = None
 
     @property
     def media(self) -> list[Media]:
