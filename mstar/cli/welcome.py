@@ -24,6 +24,9 @@ def welcome(
         command = _post(curl, route, {"audio": _ENCODED} if listens else asking)
     elif listens and frontend == "standalone":
         command = f"{curl} {url}/v1/audio/transcriptions -F file=@{_RECORDING}"
+    elif "speech" in family.tasks:
+        spoken = {"model": name, "input": "Hello there.", "response_format": "wav"}
+        command = _post(curl, f"{url}/v1/audio/speech", spoken) + " -o hello.wav"
     elif "chat" in family.tasks:
         audio = [{"type": "input_audio", "input_audio": {"data": _ENCODED, "format": "wav"}}]
         messages = [{"role": "user", "content": audio if listens else _QUESTION}]

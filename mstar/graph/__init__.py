@@ -9,7 +9,7 @@ from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
 from mstar.graph.options import ChatOptions, Options, TextOptions
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, ContextCache, PagedCache, StateSlots
-from mstar.graph.speech import Voices, split_sentences
+from mstar.graph.speech import Voices, split_passages, split_sentences
 from mstar.graph.text import TextModel, TextPrompt
 from mstar.graph.tokenizer import Tokenizer, write_toy_tokenizer
 from mstar.graph.transcription import (
@@ -66,6 +66,7 @@ __all__ = [
     "Window",
     "Windows",
     "find_loop",
+    "split_passages",
     "split_sentences",
     "write_toy_tokenizer",
 ]

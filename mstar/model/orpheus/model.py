@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct, field
 
 from mstar import graph
-from mstar.graph.speech import split_passages
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.orpheus import config
 from mstar.model.orpheus.config import END_OF_SPEECH, FRAME_TOKENS, PROMPT_END, PROMPT_START
@@ -83,7 +82,7 @@ class Orpheus(graph.Model):
         voice, text = self.voices.resolve(options.voice), request.text
         if not text.strip() or len(text) > _MAX_CHARACTERS:
             raise graph.BadRequest(f"the text must have 1 to {_MAX_CHARACTERS} characters")
-        texts, passages = split_passages(text, _PASSAGE_CHARACTERS), []
+        texts, passages = graph.split_passages(text, _PASSAGE_CHARACTERS), []
         for passage in texts:
             words = self.tokenizer.encode(f"{voice}: {passage}", special=True)
             ids = [*PROMPT_START, *words, *PROMPT_END]
