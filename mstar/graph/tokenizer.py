@@ -28,7 +28,7 @@ class Tokenizer:
                 raise StartupError(f"{checkpoint.folder} has no tokenizer.json")
             # These two files do not say how text is split into words; the class does.
             name = checkpoint.read("tokenizer_config.json", dict).get("tokenizer_class")
-            if "Tokenizer" not in str(name) or not (kind := getattr(transformers, name, None)):
+            if "Tokenizer" not in str(name) or not (kind := getattr(transformers, str(name), None)):
                 raise StartupError(f"{checkpoint.folder} names no known tokenizer_class")
         # Left unset, that flag warns about any large vocabulary, Mistral's or not.
         self._wrapper: Any = kind.from_pretrained(checkpoint.folder, fix_mistral_regex=False)

@@ -87,7 +87,8 @@ class ChatMessage(Struct):
 
 
 def to_messages(messages: list[ChatMessage]) -> list[Message]:
-    turns, made = [], set()
+    turns = []
+    made: set[str] = set()
     for message in messages:
         calls = [
             ToolCall(call.id, call.function.name, call.function.arguments)

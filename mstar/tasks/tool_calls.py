@@ -32,7 +32,8 @@ class CallReader:
 
     def push(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
         text, self._held = self._held + text, ""
-        content, deltas = "", []
+        content = ""
+        deltas: list[dict[str, Any]] = []
         while text:
             if self._in_call:
                 end = self._scan_arguments(text)

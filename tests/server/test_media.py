@@ -1,4 +1,4 @@
-"""Videos and media URLs, through the server."""
+"""Videos, media URLs and the requests of load generators, through the server."""
 
 import asyncio
 import base64
@@ -17,7 +17,7 @@ from tests.server.test_routes import CHAT, text_of
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.files import file_server
 from tests.support.http import client_of
-from tests.support.samples import b64, encoded
+from tests.support.samples import b64, circle, encoded
 from tests.support.videos import endless_video, video
 
 CLIP = video(40, size=(64, 32))
@@ -98,6 +98,35 @@ async def test_urls_are_refused_unless_the_operator_allows_them(http, engine, fi
     monkeypatch.setattr(engine.config, "fetch_media", False)
     refused = await chat(http, part("video", f"http://127.0.0.1:{files.port}/file"))
     assert (refused.status_code, "fetches no URLs" in refused.text) == (400, True)
+
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+TURNS = [{"role": role, "content": "Words"} for role in ("system", "user", "assistant", "user")]
+PICTURED = [{"type": "text", "text": "Words"}, part("image", encoded(circle(), "JPEG"))]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "tokens"),
+    [
+        (CHAT, {"messages": TURNS, "stream": False, "max_completion_tokens": 4}, 4),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": PICTURED}], "max_completion_tokens": 4}
+            | STREAMED,
+            4,
+        ),
+        ("/v1/completions", {"prompt": ["One", "Two"], "max_tokens": 4} | STREAMED, 8),
+    ],
+)
+async def test_the_requests_that_aiperf_sends(http, route, body, tokens):
+    body = body | {"model": "smolvlm", "ignore_eos": True, "min_tokens": 4}
+    reply = (await http.post(route, json=body)).raise_for_status().text
+    if body["stream"]:
+        *_, reply, done = (line.removeprefix("data: ") for line in reply.splitlines() if line)
+        assert done == "[DONE]"
+    assert json.loads(reply)["usage"]["completion_tokens"] == tokens
+    for unmet in ({"ignore_eos": False}, {"min_tokens": 5}, {"stop": "a"}):
+        assert "min_tokens needs" in (await http.post(route, json=body | unmet)).text
 
 
 async def test_a_template_without_tools_refuses_them(http):
