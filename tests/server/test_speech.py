@@ -16,10 +16,11 @@ from mstar.protocol import Media
 from mstar.tasks.speech import Speech
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
-from tests.toys.speaker import LETTER, LOUDNESS, RATE, pitch, tones
+from tests.toys.speaker import LETTER, LOUDNESS, RATE, SpeakerOptions, pitch, tones
 
 SPEECH = "/v1/audio/speech"
 ASKED = {"model": "tts-1", "voice": "alloy", "input": "Hello there. Bye."}
+LIMITED = {"max_output_tokens": 5}
 SPOKEN = "Hello there.Bye."
 
 
@@ -101,11 +102,21 @@ async def test_sse_sends_events_and_usage(speech):
 
 
 async def test_a_cut_is_reported(speech):
-    limited = {"max_output_tokens": 5}
-    assert (await events_of(speech, extra_body=limited))[-1]["finish_reason"] == "length"
-    for options, reason in (({}, "stop"), (limited, "length")):
+    assert (await events_of(speech, extra_body=LIMITED))[-1]["finish_reason"] == "length"
+    for options, reason in (({}, "stop"), (LIMITED, "length")):
         reply = await speech.create(**ASKED, extra_body=options | {"stream": False})
         assert reply.response.headers["x-finish-reason"] == reason
+
+
+async def test_a_cut_that_a_stream_cannot_report_is_logged(engine, speech, caplog, monkeypatch):
+    prepare = engine.model.prepare
+    monkeypatch.setattr(
+        engine.model, "prepare", lambda request, _: prepare(request, SpeakerOptions(**LIMITED))
+    )
+    await speech.create(**ASKED, extra_body=LIMITED)
+    assert "cut short" not in caplog.text
+    await speech.create(**ASKED)
+    assert "cut short" in caplog.text
 
 
 async def test_voices(http, speech):
