@@ -111,7 +111,7 @@ class Qwen3TTS(Baseline):
         frames = self.job["output_tokens"]
         codes, _ = self.model.generate(
             input_ids=list(self.prompts(requests)[:, None]),
-            languages=["auto"] * requests,
+            languages=["english"] * requests,
             speakers=["vivian"] * requests,
             non_streaming_mode=True,
             # The last token's frame is never completed.

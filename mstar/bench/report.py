@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from mstar import __version__
 
@@ -82,8 +82,9 @@ def tabulate(rows: list[dict[str, Any]]) -> list[list[str]]:
 
 
 def print_rows(rows: list[dict[str, Any]]) -> None:
-    titles, *lines = tabulate(rows)
-    table = Table(*titles)
+    """A line for each figure, since a terminal is too narrow for a column each."""
+    heading, *lines = zip(*tabulate(rows), strict=True)
+    table = Table(heading[0], *(Column(cell, justify="right") for cell in heading[1:]))
     for cells in lines:
         table.add_row(*cells)
     Console().print(table)

@@ -5,12 +5,15 @@ import json
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 from mstar.errors import BadRequest, StartupError
 from mstar.graph import Checkpoint
 from mstar.graph.collected import Collected
+from mstar.layers import Weights
 from mstar.media.recording import Clip, Recording
 from mstar.model.qwen3_asr.config import read_config, write_configs
+from mstar.model.qwen3_asr.network import load_decoder
 from mstar.model.qwen3_asr.repeats import drop_repeats
 from mstar.protocol import Media
 from tests.support.engines import DEVICES, engine_for, reply_to, streaming, wait_until_idle
@@ -114,8 +117,13 @@ async def test_the_makers_layout_matches_transformers(engine, cases):
 @pytest.mark.parametrize("device", DEVICES)
 async def test_transformers_layout_matches_on_two_workers(oracle, cases, device):
     layout, settings = ["LLM", "audio_encoder"], {"device": device, "dtype": "float32"}
+    # Too few pages and sampler slots for all the clips of four recordings at once.
+    settings |= {"max_concurrent_requests": 4, "resources": {"kv_cache": {"max_num_pages": 24}}}
     async with engine_for("qwen3_asr", oracle.converted, layout, **settings) as engine:
         await assert_matches(engine, cases)
+        talks = [reply_to(engine, upload(TALK), window_seconds=3) for _ in range(4)]
+        assert {reply.text for reply in await asyncio.gather(*talks)} == {"Hi. Go on.好"}
+        await wait_until_idle(engine)
 
 
 @pytest.mark.slow
@@ -237,7 +245,6 @@ async def test_bad_requests_name_their_cause(engine):
 
 
 def test_random_weights_have_the_published_sizes(tmp_path):
-    import torch
     from transformers import AutoConfig, Qwen3ASRConfig, Qwen3ASRForConditionalGeneration
 
     write_configs(Checkpoint(tmp_path), tiny=False)
@@ -250,6 +257,15 @@ def test_random_weights_have_the_published_sizes(tmp_path):
             ),
         )
     assert ours.num_parameters() == stock.num_parameters() > 2e9
+
+
+def test_an_untied_head_is_read_from_the_checkpoint(oracle):
+    checkpoint = Checkpoint(oracle.makers)
+    config = read_config(checkpoint)
+    config.text_config.tie_word_embeddings = False
+    decoder = load_decoder(config, Weights(checkpoint, torch.device("cpu"), torch.float32))
+    decoder.embed_tokens.weight.zero_()
+    torch.testing.assert_close(decoder.logits(torch.eye(64)).T, oracle.model.lm_head.weight)
 
 
 def test_the_forced_aligner_is_refused(tmp_path):
