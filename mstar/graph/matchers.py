@@ -1,17 +1,20 @@
 """Compiles grammars, in the conductor to check them and in the workers to follow them."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import re
 import threading
 import time
 from concurrent.futures import Future
-from typing import NamedTuple
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from typing import TYPE_CHECKING, NamedTuple
 
 from mstar.errors import BadRequest
 from mstar.graph.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _MAX_GRAMMAR_BYTES = 128 * 1024
 # A worker's step may have to wait for a new grammar. Usual ones take milliseconds.
@@ -45,8 +48,11 @@ class Grammars:
     @functools.cached_property
     def tokens(self) -> LLTokenizer:
         try:
+            # Imported late, so that all else works on a host without it.
+            from llguidance import LLTokenizer
+
             return LLTokenizer(str(self._path), eos_token=self._end_tokens)
-        except ValueError as error:
+        except (ImportError, ValueError) as error:
             raise BadRequest(f"this checkpoint's output cannot be constrained: {error}") from None
 
     def check(self, grammar: str) -> None:
@@ -74,6 +80,8 @@ class Grammars:
 
     @staticmethod
     def _compile(tokens: LLTokenizer, grammar: str, future: Future[Compiled]) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
         try:
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(tokens, grammar, log_level=0, limits=limits)

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import av
 from PIL import Image
 
 from mstar.errors import BadRequest
@@ -47,6 +46,9 @@ def decode_video(
 
     Those that do not decode are left out. Those larger than `longest_edge` are scaled down to it.
     """
+    # Imported late, as most processes never see a video.
+    import av
+
     try:
         with _video_stream(media) as stream:
             index = _read_index(media, stream)
@@ -69,6 +71,8 @@ def decode_video(
 
 @contextlib.contextmanager
 def _video_stream(media: Media) -> Iterator[Any]:
+    import av
+
     # Decoders enforce this one, also while the file is probed and if the size changes midway.
     limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
     with av.open(
@@ -93,6 +97,8 @@ def _video_stream(media: Media) -> Iterator[Any]:
 
 def _packets(stream: Any) -> Iterator[Any]:
     """Those up to the end, or up to where the file is cut off."""
+    import av
+
     with contextlib.suppress(av.FFmpegError):
         for packet in stream.container.demux(stream):
             spend()
@@ -158,6 +164,8 @@ def _decode_wanted(stream: Any, runs: list[int], wanted: set[int]) -> Iterator[t
 
 
 def _decode_run(stream: Any, packets: Iterator[Any]) -> Iterator[Any]:
+    import av
+
     codec = stream.codec_context
     codec.flush_buffers()
     # None drains the frames that the decoder holds back to put them in order.

@@ -5,20 +5,24 @@ and only then waits for that token, so the masks are worked out while the device
 lockstep draw the same tokens, and so each works out the same masks for itself.
 """
 
+from __future__ import annotations
+
 import os
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
 from mstar.errors import RequestError
 from mstar.graph.matchers import Compiled, Grammars, explain
 from mstar.layers.staging import to_host
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
 
 _MAX_THREADS = 8
 
@@ -72,6 +76,8 @@ class Constraints(dict[int, _Call]):
 
     def allowed(self, tasks: list[int]) -> tuple[np.ndarray, dict[int, Exception]]:
         """Per task, a bit for each token that may come next; and the tasks that cannot go on."""
+        from llguidance.numpy import fill_next_token_bitmask_par
+
         assert self._grammars
         calls = [self[task] for task in tasks]
         matchers = [call.matcher for call in calls]
@@ -98,4 +104,6 @@ class Constraints(dict[int, _Call]):
 
     @cached_property
     def _executor(self) -> LLExecutor:
+        from llguidance import LLExecutor
+
         return LLExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
