@@ -90,6 +90,10 @@ class Recogniser(TextModel):
 
     _recordings_in_progress = 0
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        language_name("en")
+
     def recording_of(self, request: GenerateRequest, options: TranscriptionOptions) -> Media:
         """The request's one file, after the checks that all recognisers need."""
         if len(request.media) != 1:
@@ -138,6 +142,21 @@ class Recogniser(TextModel):
             self._recordings_in_progress -= 1
             for task in running:
                 task.cancel()
+
+
+def language_code(language: str) -> str:
+    """From a tag such as "en-US", which browsers and phones send, or a name in English."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    code = language.lower().replace("_", "-").partition("-")[0]
+    return TO_LANGUAGE_CODE.get(code, code)
+
+
+def language_name(code: str) -> str:
+    """As OpenAI's routes give it: in English and in lower case."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return LANGUAGES.get(code, code)
 
 
 def find_loop(tokens: Sequence[int]) -> int | None:

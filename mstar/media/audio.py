@@ -2,9 +2,9 @@
 
 import io
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 
+import av
 import numpy as np
 import soundfile
 import soxr
@@ -16,7 +16,7 @@ from mstar.protocol import Media
 _RATES = range(1_000, 768_001)
 _BLOCK_SAMPLES = 1 << 18
 _CONTAINER_FRAMES = 1 << 15
-_MP3_LENGTH_TAG = re.compile(rb"(Xing|Info)\0\0\0")
+_BAD_PACKET_SHARE = 0.05
 # Containers only: FFmpeg's playlist formats would open the files and URLs that they name.
 _CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,mp3,ogg,wav,flac,amr,asf,mpegts,avi"
 # Lossy encoders pad a clip by a few frames, which should not push it over a limit.
@@ -60,11 +60,13 @@ def resampled(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]
 
 
 def _blocks(media: Media) -> Iterator[Block]:
-    """libsndfile trusts a file's stated length, so files that state none go to FFmpeg."""
+    """libsndfile trusts a file's stated length, so FFmpeg takes those that state none, and MP3s,
+    whose length is often wrong.
+    """
     blocks = 0
     try:
         with soundfile.SoundFile(io.BytesIO(media.data)) as file:
-            if file.format != "MP3" or _MP3_LENGTH_TAG.search(media.data):
+            if file.format != "MP3":
                 frames = max(1, _BLOCK_SAMPLES // file.channels)
                 while len(block := file.read(frames, "float32", always_2d=True)):
                     blocks += 1
@@ -78,20 +80,26 @@ def _blocks(media: Media) -> Iterator[Block]:
 
 def _container_blocks(media: Media) -> Iterator[Block]:
     try:
-        import av
-    except ImportError:
-        raise BadRequest(
-            f"{media.label} is corrupt, or not wav, flac, ogg or mp3 with a stated length; "
-            "others need the server's 'media' extra"
-        ) from None
-    try:
         options = {"format_whitelist": _CONTAINERS}
         with av.open(io.BytesIO(media.data), "r", container_options=options) as container:
             if not container.streams.audio:
                 raise BadRequest(f"{media.label} has no sound track")
             resampler = av.AudioResampler(format="fltp", frame_size=_CONTAINER_FRAMES)
-            for decoded in itertools.chain(container.decode(audio=0), [None]):
+            for decoded in itertools.chain(_frames(container), [None]):
                 for frame in resampler.resample(decoded):
                     yield frame.sample_rate, frame.to_ndarray().mean(axis=0)
     except (av.FFmpegError, ValueError):
         raise BadRequest(f"{media.label} is corrupt, or not a known audio format") from None
+
+
+def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    """As players do, it passes over a packet that does not decode, such as a tag between files."""
+    good = bad = 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+            good += 1
+        except av.InvalidDataError:
+            bad += 1
+            if bad > _BAD_PACKET_SHARE * good + 1:
+                raise

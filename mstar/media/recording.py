@@ -15,7 +15,10 @@ FRAME_SECONDS = 0.02
 _PAUSE_FRAMES = 15
 # -66 dBFS. Models make up words for silence, so it must never reach them.
 _SILENT_LEVEL = 5e-4
-# They do the same for a scrap of sound, so no cut leaves less than this.
+_SYLLABLE_FRAMES, _STEADY_RANGE = 8, 1.3
+# Speech seldom falls 20 dB under its loud moments.
+_SPEECH_RANGE = 0.1
+# Models also make up words for a scrap of sound, so no cut leaves less than this.
 _MIN_TAIL_SECONDS = 2
 
 
@@ -45,6 +48,18 @@ class Clip:
     @property
     def is_silent(self) -> bool:
         return bool(self.levels.max(initial=0) < _SILENT_LEVEL)
+
+    @property
+    def is_steady(self) -> bool:
+        """As even as hiss or hum, with no syllable that stands out."""
+        levels = np.convolve(self.levels, np.ones(_SYLLABLE_FRAMES), "valid")
+        return bool(levels.max() < _STEADY_RANGE * np.median(levels))
+
+    @cached_property
+    def sounding(self) -> np.ndarray:
+        """Per frame, whether it is loud enough beside the clip's loud frames to be speech."""
+        loud = np.quantile(self.levels, 0.98) if len(self.levels) else 0
+        return self.levels > max(loud * _SPEECH_RANGE, _SILENT_LEVEL)
 
     def part(self, begin: float, end: float | None = None) -> "Clip":
         """Between two times, counted from this clip's start."""

@@ -1,63 +1,189 @@
-"""Speech to text."""
+"""Speech to text, in the shapes of OpenAI's transcription and translation routes."""
 
 import contextlib
+import math
+import zlib
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from mstar.config.strict import convert
+from mstar.config.strict import convert, describe_unknown
 from mstar.engine import Engine
 from mstar.errors import BadRequest
-from mstar.protocol import GenerateRequest, Media, Message
+from mstar.graph.transcription import language_name
+from mstar.protocol import Chunk, GenerateRequest, Media, Message, Usage
 from mstar.tasks.completion import Json, require_task
+from mstar.tasks.prompt import comma_list
+from mstar.tasks.subtitles import srt, vtt
+
+_SUBTITLES = {"srt": srt, "vtt": vtt}
+_FORMATS = ("json", "text", "verbose_json", *_SUBTITLES)
+# Model options that the routes set, each with the field to use in its place.
+_SET_BY_FIELD = {"timestamps": "timestamp_granularities[]", "logprobs": "include[]"}
 
 
 class _Fields(Struct):
     model: str = ""
     prompt: str = ""
     stream: bool = False
-    response_format: Literal["json", "text"] = "json"
+    response_format: str = "json"
+    # Lists, joined by commas.
+    timestamp_granularities: str = ""
+    include: str = ""
+    chunking_strategy: str = "auto"
 
 
 class Transcription:
-    """`form` holds the upload's text fields. Those that are not the route's are model options."""
+    """One request, checked and ready. Await `whole` or iterate over `events`.
 
-    def __init__(self, engine: Engine, recording: Media, form: Mapping[str, str]) -> None:
-        require_task(engine, "transcription")
-        given = {name: value for name, value in form.items() if value}
-        own = {name: given.pop(name) for name in _Fields.__struct_fields__ if name in given}
-        if own.get("response_format") not in (None, "json", "text"):
-            raise BadRequest("response_format must be 'json' or 'text'")
-        fields = convert(own, _Fields, BadRequest, from_text=True)
+    `form` holds the upload's text fields. Those that are not the route's are model options.
+    `kind` is "transcription" or "translation".
+    """
+
+    def __init__(
+        self, engine: Engine, recording: Media, form: Mapping[str, str], kind: str = "transcription"
+    ) -> None:
+        require_task(engine, kind)
+        fields, options = _split_form(engine, form)
         self.stream, self.response_format = fields.stream, fields.response_format
+        self.finish_reason = ""
         self._engine = engine
+        _check_choice("response_format", fields.response_format, _FORMATS)
+        _check_choice("chunking_strategy", fields.chunking_strategy, ("auto",))
+        if timestamps := _timestamps(fields):
+            options["timestamps"] = timestamps
+        self._gives_logprobs = bool(includes := comma_list(fields.include))
+        for name in includes:
+            _check_choice("include[] value", name, ("logprobs",))
+            if fields.response_format != "json":
+                raise BadRequest("include[]=logprobs needs the response_format 'json'")
+            options["logprobs"] = 0
+        if kind == "translation" and options.setdefault("task", "translate") != "translate":
+            raise BadRequest("the task of this route is 'translate'")
         self._request = GenerateRequest(
             messages=[Message("user", [recording, fields.prompt])],
             output_modalities=["text"],
-            options={name: _typed(name, value) for name, value in given.items()},
+            options=options,
         )
 
-    async def whole(self) -> Json:
-        *_, done = [event async for event in self.events()]
-        return {"text": done["text"], "usage": done["usage"]}
+    async def whole(self) -> Json | str:
+        async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
+            reply = Chunk.join_text([chunk async for chunk in chunks])
+        self.finish_reason, text = reply.finish_reason or "", reply.text.lstrip()
+        if self.response_format == "text":
+            return f"{text}\n"
+        if write := _SUBTITLES.get(self.response_format):
+            return write(reply.metadata["segments"])
+        if self.response_format == "verbose_json":
+            return self._verbose(text, reply.metadata)
+        return {"text": text, **self._logprobs(reply), "usage": _tokens(reply.usage or Usage())}
 
     async def events(self) -> AsyncGenerator[Json]:
-        text = ""
+        seen, begun = [], False
         async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
             async for chunk in chunks:
-                if delta := chunk.text if text else chunk.text.lstrip():
-                    text += delta
-                    yield {"type": "transcript.text.delta", "delta": delta}
-                if counts := chunk.usage:
-                    usage = {
-                        "type": "tokens",
-                        "input_tokens": counts.prompt_tokens,
-                        "output_tokens": counts.completion_tokens,
-                        "total_tokens": counts.prompt_tokens + counts.completion_tokens,
+                seen.append(chunk)
+                if delta := chunk.text if begun else chunk.text.lstrip():
+                    begun = True
+                    yield {"type": "transcript.text.delta", "delta": delta, **self._logprobs(chunk)}
+                if chunk.usage:
+                    reply = Chunk.join_text(seen)
+                    yield {
+                        "type": "transcript.text.done",
+                        "text": reply.text.lstrip(),
+                        **self._logprobs(reply),
+                        "usage": _tokens(chunk.usage),
+                        "finish_reason": chunk.finish_reason,
                     }
-                    yield {"type": "transcript.text.done", "text": text, "usage": usage}
+
+    def _verbose(self, text: str, found: Json) -> Json:
+        task = self._request.options.get("task", "transcribe")
+        body = {
+            "task": task,
+            # That of the text, which is unknown when there is none.
+            "language": language_name("en" if task == "translate" else found.get("language", "")),
+            "duration": found["duration"],
+            "text": text,
+            "usage": {"type": "duration", "seconds": math.ceil(found["duration"])},
+        }
+        if "segments" in found:
+            body["segments"] = [_segment(*numbered) for numbered in enumerate(found["segments"])]
+        if "words" in found:
+            body["words"] = found["words"]
+        return body
+
+    def _logprobs(self, chunk: Chunk) -> Json:
+        if not self._gives_logprobs:
+            return {}
+        texts = (self._engine.model.tokenizer.decode([token]) for token in chunk.token_ids)
+        # Timestamps decode to nothing.
+        entries = [
+            {"token": text, "bytes": list(text.encode()), "logprob": entry.chosen}
+            for text, entry in zip(texts, chunk.logprobs, strict=True)
+            if text
+        ]
+        return {"logprobs": entries}
+
+
+def _split_form(engine: Engine, form: Mapping[str, str]) -> tuple[_Fields, Json]:
+    own, options = {}, {}
+    option_names = engine.model.options_type.__struct_fields__
+    for given, value in form.items():
+        name = given.removesuffix("[]")
+        if name in own or name in options:
+            raise BadRequest(f"field {name!r} is given twice")
+        if not value:
+            continue
+        if name in _SET_BY_FIELD:
+            raise BadRequest(f"use {_SET_BY_FIELD[name]} in place of {name!r}")
+        if name in _Fields.__struct_fields__:
+            own[name] = value
+        elif given in option_names:
+            options[name] = _typed(name, value)
+        else:
+            known = {*_Fields.__struct_fields__, *option_names} - {*_SET_BY_FIELD, name}
+            raise BadRequest(describe_unknown("field", given, known))
+    return convert(own, _Fields, BadRequest, from_text=True), options
+
+
+def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise BadRequest(f"unknown {what} {value[:40]!r}; the choices are: {', '.join(choices)}")
+
+
+def _timestamps(fields: _Fields) -> list[str]:
+    asked, shape = comma_list(fields.timestamp_granularities), fields.response_format
+    for kind in asked:
+        _check_choice("timestamp granularity", kind, ("segment", "word"))
+        if shape != "verbose_json" and not (kind == "segment" and shape in _SUBTITLES):
+            raise BadRequest(f"{kind} timestamps need the response_format 'verbose_json'")
+    if shape in ("json", "text"):
+        return []
+    if fields.stream:
+        raise BadRequest(f"a stream has text only, so it cannot be {shape!r}")
+    return asked or ["segment"]
+
+
+def _tokens(usage: Usage) -> Json:
+    return {
+        "type": "tokens",
+        "input_tokens": usage.prompt_tokens,
+        "output_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def _segment(number: int, found: Json) -> Json:
+    fields, text = dict(found), found["text"].encode()
+    return {
+        "id": number,
+        # In the spectrogram's frames of 10 ms.
+        "seek": round(fields.pop("window_start") * 100),
+        **fields,
+        "compression_ratio": len(text) / len(zlib.compress(text)),
+    }
 
 
 def _typed(name: str, value: str) -> Any:

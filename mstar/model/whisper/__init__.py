@@ -1,1 +1,1 @@
-"""Whisper speech recognition, for clips of up to 30 seconds."""
+"""Whisper speech recognition and translation, with segment and word times."""

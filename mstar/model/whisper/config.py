@@ -1,11 +1,14 @@
 """The parts of a Whisper checkpoint's config files that we use."""
 
+from typing import NamedTuple
+
 from msgspec import Struct, field
 
 from mstar.graph import Checkpoint, write_toy_tokenizer
 
 SAMPLE_RATE = 16_000
-HOP = 160
+# One position of the encoder, and one step of the timestamp tokens.
+POSITION_SECONDS = 0.02
 
 
 class WhisperConfig(Struct, kw_only=True):
@@ -21,15 +24,19 @@ class WhisperConfig(Struct, kw_only=True):
     max_source_positions: int = 1500
     max_target_positions: int = 448
     activation_function: str = "gelu"
+    median_filter_width: int = 7
     model_type: str = "whisper"
 
     @property
-    def window_samples(self) -> int:
-        return self.max_source_positions * 2 * HOP
+    def window_seconds(self) -> float:
+        return self.max_source_positions * POSITION_SECONDS
 
 
-class SpecialTokens(Struct, kw_only=True):
-    """From generation_config.json. English-only checkpoints list no languages or tasks."""
+class GenerationConfig(Struct, kw_only=True):
+    """English-only checkpoints list no languages or tasks.
+
+    The vocabulary has text, then the end token and other controls, then timestamps.
+    """
 
     decoder_start_token_id: int
     eos_token_id: int
@@ -39,40 +46,68 @@ class SpecialTokens(Struct, kw_only=True):
     task_to_id: dict[str, int] = field(default_factory=dict)
     suppress_tokens: list[int] | None = None
     begin_suppress_tokens: list[int] | None = None
+    max_initial_timestamp_index: int | None = None
+    # The (layer, head) pairs whose cross-attention follows the speech.
+    alignment_heads: list[tuple[int, int]] | None = None
+
+    @property
+    def no_speech(self) -> int:
+        return self.no_timestamps_token_id - 1
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps_token_id + 1
 
 
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    """The published sizes are those of whisper-small."""
-    width, layers, vocab_size = (128, 2, 512) if tiny else (768, 12, 51865)
+class Size(NamedTuple):
+    width: int
+    encoder_layers: int
+    decoder_layers: int
+    mel_bins: int
+    vocab_size: int
+
+
+TINY = Size(128, 2, 2, 80, 2013)
+SMALL = Size(768, 12, 12, 80, 51865)
+LARGE_V3 = Size(1280, 32, 32, 128, 51866)
+LARGE_V3_TURBO = Size(1280, 32, 4, 128, 51866)
+
+
+def write_configs(checkpoint: Checkpoint, size: Size) -> None:
     config = WhisperConfig(
-        vocab_size=vocab_size,
-        d_model=width,
-        encoder_layers=layers,
-        encoder_attention_heads=width // 64,
-        encoder_ffn_dim=4 * width,
-        decoder_layers=layers,
-        decoder_attention_heads=width // 64,
-        decoder_ffn_dim=4 * width,
+        vocab_size=size.vocab_size,
+        d_model=size.width,
+        encoder_layers=size.encoder_layers,
+        encoder_attention_heads=size.width // 64,
+        encoder_ffn_dim=4 * size.width,
+        decoder_layers=size.decoder_layers,
+        decoder_attention_heads=size.width // 64,
+        decoder_ffn_dim=4 * size.width,
+        num_mel_bins=size.mel_bins,
     )
     names = [
+        "endoftext",
         "startoftranscript",
         "en",
         "fr",
         "translate",
         "transcribe",
         "startofprev",
+        "nospeech",
         "notimestamps",
-        "endoftext",
     ]
-    ids = {name: vocab_size - len(names) + index for index, name in enumerate(names)}
-    tokens = SpecialTokens(
+    first_timestamp = size.vocab_size - config.max_source_positions - 1
+    ids = {name: number for number, name in enumerate(names, first_timestamp - len(names))}
+    generation = GenerationConfig(
         decoder_start_token_id=ids["startoftranscript"],
         eos_token_id=ids["endoftext"],
         no_timestamps_token_id=ids["notimestamps"],
         prev_sot_token_id=ids["startofprev"],
         lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "fr")},
         task_to_id={task: ids[task] for task in ("translate", "transcribe")},
+        suppress_tokens=[ids[name] for name in names[1:]],
+        max_initial_timestamp_index=50,
     )
     checkpoint.write("config.json", config)
-    checkpoint.write("generation_config.json", tokens)
-    write_toy_tokenizer(checkpoint, vocab_size, [f"<|{name}|>" for name in names])
+    checkpoint.write("generation_config.json", generation)
+    write_toy_tokenizer(checkpoint, first_timestamp, [f"<|{name}|>" for name in names])

@@ -1,9 +1,10 @@
 """Speech in, text out. Any text in the request is a hint at spelling and style."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
-import numpy as np
 from msgspec.structs import replace
 
 from mstar.graph import (
@@ -14,44 +15,53 @@ from mstar.graph import (
     GenerateRequest,
     Node,
     PagedCache,
+    Prompt,
     Ref,
     Request,
     Sampling,
-    TextModel,
-    TextOptions,
-    TextPrompt,
+    Tokenizer,
     TokenNode,
 )
-from mstar.media import decode_audio
-from mstar.model.whisper.config import SAMPLE_RATE, SpecialTokens, WhisperConfig, write_configs
+from mstar.graph.transcription import Recogniser, TranscriptionOptions, language_code
+from mstar.media.recording import Recording
+from mstar.model.whisper import config as sizes
+from mstar.model.whisper.config import SAMPLE_RATE, GenerationConfig, WhisperConfig, write_configs
+from mstar.model.whisper.transcriber import Transcriber
 
 
-class WhisperOptions(TextOptions, kw_only=True):
-    # An ISO 639-1 code. None detects the language.
-    language: str | None = None
+class WhisperOptions(TranscriptionOptions, kw_only=True):
     task: Literal["transcribe", "translate"] = "transcribe"
 
 
 @dataclass(kw_only=True)
-class SpeechPrompt(TextPrompt):
-    samples: np.ndarray
-    # Where in `ids` the detected language goes, when the client named none.
-    language_at: int | None
+class SpeechPrompt(Prompt):
+    recording: Recording
+    options: WhisperOptions
+    sampling: Sampling
+    # The tokens that go before every window's opening.
+    hint: list[int]
+    # None until it has been detected.
+    language: str | None
+    # Whether the decoder writes timestamps.
+    timed: bool
+    # The most tokens that one window can give.
+    room: int
 
 
-class Whisper(TextModel):
+class Whisper(Recogniser):
     default_weights = "openai/whisper-small"
-    input_modalities = ("audio", "text")
-    tasks = ("transcription", "chat")
+    published_size: ClassVar[sizes.Size] = sizes.SMALL
+    tasks = ("transcription", "translation", "chat")
+    timestamps = ("segment", "word")
     options_type = WhisperOptions
 
     @classmethod
     def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
+        write_configs(checkpoint, sizes.TINY if tiny else cls.published_size)
 
     def declare(self) -> None:
         config = self.config = self.checkpoint.read("config.json", WhisperConfig)
-        self.tokens = self.checkpoint.read("generation_config.json", SpecialTokens)
+        self.tokens = self.checkpoint.read("generation_config.json", GenerationConfig)
         heads = config.encoder_attention_heads
         encoder_attn = Attention(name="encoder_attn", heads=heads, head_dim=config.d_model // heads)
         self.audio_encoder = Node(
@@ -84,52 +94,74 @@ class Whisper(TextModel):
             parallel=("tp",),
         )
         self.write_context = self.decoder.walk("prefill", forward="write_context")
+        self.align = self.decoder.walk("prefill", forward="align")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Checkpoints list timestamps as ordinary tokens, which would show in the text."""
+        tokenizer = Tokenizer(self.checkpoint)
+        added = tokenizer.backend.get_added_tokens_decoder()
+        times = [t.content for number, t in added.items() if number >= self.tokens.first_timestamp]
+        tokenizer.backend.add_special_tokens(times)
+        return tokenizer
 
     def prepare(self, request: GenerateRequest, options: WhisperOptions) -> SpeechPrompt:
-        if len(request.media) != 1:
-            raise BadRequest(f"this model takes one recording, not {len(request.media)}")
-        if isinstance(request.raw_prompt, list):
-            raise BadRequest("this model takes its prompt as text, not as token ids")
-        self.check_segments("encoder_attn", [self.config.max_source_positions])
-        ids = [*self._hint(request.raw_prompt or request.text), self.tokens.decoder_start_token_id]
-        detects = options.language is None and bool(self.tokens.lang_to_id)
-        language_at = len(ids) if detects else None
-        ids += [*self._language_and_task(options), self.tokens.no_timestamps_token_id]
-        length = len(ids) + detects
-        max_seconds = self.config.window_samples / SAMPLE_RATE
+        media, config = self.recording_of(request, options), self.config
+        language = self._language(options)
+        hint = self._hint(str(request.raw_prompt or request.text))
+        window = config.window_seconds
+        recording = Recording(media, SAMPLE_RATE, window, self.settings.max_audio_seconds)
+        windows = math.ceil(recording.duration / window) if recording.is_long else 1
+        self.check_segments("encoder_attn", [config.max_source_positions] * windows)
+        # Timestamps show what a window left out, so long recordings always have them.
+        timed = bool(options.timestamps) or recording.is_long
+        if timed and options.stop_token_ids:
+            raise BadRequest(f"stop_token_ids cannot go with timestamps or audio over {window:g} s")
+        length = len(hint) + 1 + 2 * bool(self.tokens.lang_to_id) + (not timed)
+        asked = None if recording.is_long else options.max_output_tokens
+        sampling = self.sampling(options)
+        if "segment" in options.timestamps:
+            sampling = replace(sampling, logprobs=options.logprobs or 0)
         return SpeechPrompt(
-            ids=ids,
-            language_at=language_at,
             prompt_tokens=length,
-            max_tokens=self.output_budget("kv_cache", length, options.max_output_tokens),
-            sampling=self.sampling(options),
-            samples=decode_audio(request.media[0], SAMPLE_RATE, max_seconds),
+            recording=recording,
+            options=options,
+            sampling=sampling,
+            hint=hint,
+            language=language,
+            timed=timed,
+            room=self.output_budget("kv_cache", length, asked),
         )
 
     async def run(self, request: Request, prompt: SpeechPrompt) -> None:
-        context, kv = request.sequence("cross_kv_cache"), request.sequence("kv_cache")
-        audio = self.encode(samples=prompt.samples)
-        self.write_context(context.segment(self.config.max_source_positions), audio=audio)
-        ids: list[int | Ref] = [*prompt.ids]
-        if prompt.language_at is not None:
-            start, scratch = [self.tokens.decoder_start_token_id], kv.segment(commit=False)
-            language = self.decoder.prefill(
-                start, scratch, context, sampling=Sampling(mask="language")
-            )
-            ids.insert(prompt.language_at, language)
-        tokens = request.stream("new_token")
-        opening, rest = (replace(prompt.sampling, mask=mask) for mask in ("opening", "text"))
-        first = self.decoder.prefill(ids, kv, context, sampling=opening, emit=tokens)
-        limit = prompt.max_tokens - 1
-        self.decoder.decode.loop(first, kv, context, sampling=rest, limit=limit, emit=tokens)
-        request.output("text", tokens)
+        transcribe = Transcriber(self, request, prompt).transcribe
+        limited = prompt.options.max_output_tokens is not None
+        await self.output_windows(request, prompt.recording.windows(), transcribe, limited=limited)
+
+    def opening(self, language: str | Ref, task: str, timed: bool) -> list[int | Ref]:
+        """The tokens that tell the decoder what to do."""
+        tokens = self.tokens
+        ids: list[int | Ref] = [tokens.decoder_start_token_id]
+        if tokens.lang_to_id:
+            token = tokens.lang_to_id[f"<|{language}|>"] if isinstance(language, str) else language
+            ids += [token, tokens.task_to_id[task]]
+        return ids if timed else [*ids, tokens.no_timestamps_token_id]
+
+    def language_of(self, token: int) -> str:
+        return next(name[2:-2] for name, known in self.tokens.lang_to_id.items() if known == token)
 
     def _masks(self) -> dict[str, set[int]]:
-        suppressed = set(self.tokens.suppress_tokens or ())
+        tokens, everything = self.tokens, set(range(self.config.vocab_size))
+        times = range(tokens.first_timestamp, self.config.vocab_size)
+        latest = tokens.max_initial_timestamp_index
+        suppressed = set(tokens.suppress_tokens or ())
         return {
-            "language": set(range(self.config.vocab_size)) - set(self.tokens.lang_to_id.values()),
-            "opening": suppressed | set(self.tokens.begin_suppress_tokens or ()),
-            "text": suppressed,
+            "no speech": everything - {tokens.no_speech},
+            "language": everything - set(tokens.lang_to_id.values()),
+            "first text": {*suppressed, *times, *(tokens.begin_suppress_tokens or ())},
+            "text": {*suppressed, *times},
+            "first timestamp": everything - set(times if latest is None else times[: latest + 1]),
+            "timed": {*suppressed, tokens.no_timestamps_token_id},
         }
 
     def _hint(self, text: str) -> list[int]:
@@ -143,22 +175,19 @@ class Whisper(TextModel):
             raise BadRequest(f"the prompt has {len(ids)} tokens, and may have {most}")
         return [self.tokens.prev_sot_token_id, *ids]
 
-    def _language_and_task(self, options: WhisperOptions) -> list[int]:
-        languages = self.tokens.lang_to_id
-        if not languages:
-            if options.language not in (None, "en") or options.task != "transcribe":
+    def _language(self, options: WhisperOptions) -> str | None:
+        known = [name[2:-2] for name in self.tokens.lang_to_id]
+        code = language_code(options.language) if options.language else None
+        if not known:
+            if code not in (None, "en") or options.task != "transcribe":
                 raise BadRequest("this checkpoint only transcribes English")
-            return []
-        task = self.tokens.task_to_id[options.task]
-        if options.language is None:
-            return [task]
-        # Browsers and phones send tags such as "en-US".
-        token = f"<|{options.language.lower().replace('_', '-').partition('-')[0]}|>"
-        if token not in languages:
+            return "en"
+        if options.language and code not in known:
             raise BadRequest(
-                f"language {options.language[:40]!r} is not a code such as 'en' or 'fr'"
+                f"language {options.language[:40]!r} is not a code that this model knows, "
+                "such as 'en' or 'fr'"
             )
-        return [languages[token], task]
+        return code
 
     def _build_encoder(self, weights: Any) -> Any:
         from mstar.model.whisper.network import load_encoder
@@ -168,4 +197,14 @@ class Whisper(TextModel):
     def _build_decoder(self, weights: Any) -> Any:
         from mstar.model.whisper.network import load_decoder
 
-        return load_decoder(self.config, weights)
+        return load_decoder(self.config, self.tokens, weights)
+
+
+class WhisperLarge(Whisper):
+    default_weights = "openai/whisper-large-v3"
+    published_size = sizes.LARGE_V3
+
+
+class WhisperLargeV3Turbo(Whisper):
+    default_weights = "openai/whisper-large-v3-turbo"
+    published_size = sizes.LARGE_V3_TURBO
