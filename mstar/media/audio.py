@@ -16,6 +16,8 @@ from mstar.protocol import Media
 _RATES = range(1_000, 768_001)
 _BLOCK_SAMPLES = 1 << 18
 _CONTAINER_FRAMES = 1 << 15
+# Full scale is 1, but some float files hold integers' values. Much more would overflow a spectrum.
+_LOUDEST = 2.0**31
 _BAD_PACKET_SHARE = 0.05
 # Containers only: FFmpeg's playlist formats would open the files and URLs that they name.
 _CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,mp3,ogg,wav,flac,amr,asf,mpegts,avi"
@@ -42,8 +44,8 @@ def sound_blocks(media: Media, max_seconds: float) -> Iterator[Block]:
         frames += len(block)
         if frames > (max_seconds + PADDING_SECONDS) * rate:
             raise BadRequest(f"{media.label} is longer than the limit of {max_seconds:g} s")
-        if not np.isfinite(block).all():
-            raise BadRequest(f"{media.label} holds samples that are not finite")
+        if not np.abs(block).max() <= _LOUDEST:
+            raise BadRequest(f"{media.label} holds samples that are not finite, or far too large")
         yield rate, block
     if not frames:
         raise BadRequest(f"{media.label} holds no sound")

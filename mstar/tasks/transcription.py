@@ -27,6 +27,7 @@ _SET_BY_FIELD = {"timestamps": "timestamp_granularities[]", "logprobs": "include
 class _Fields(Struct):
     model: str = ""
     prompt: str = ""
+    request_id: str | None = None
     stream: bool = False
     response_format: str = "json"
     # Lists, joined by commas.
@@ -66,6 +67,7 @@ class Transcription:
             messages=[Message("user", [recording, fields.prompt])],
             output_modalities=["text"],
             options=options,
+            request_id=fields.request_id,
         )
 
     async def whole(self) -> Json | str:

@@ -22,12 +22,15 @@ def phrases(rate):
     return (tone(SECONDS, rate) * (np.abs((time + 3.5) % 7 - 3.5) > 0.2)).astype(np.float32)
 
 
-def in_container(kind, codec, rate, layout, **options):
+def in_container(kind, codec, rate, layout, video=False, **options):
     file, channels = io.BytesIO(), av.AudioLayout(layout).nb_channels
     with av.open(file, "w", kind, options) as container:
+        picture = container.add_stream("mpeg4", 1, width=16, height=16) if video else None
         stream = container.add_stream(codec, rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(np.tile(phrases(rate), (channels, 1)), "fltp", layout)
         frame.sample_rate = rate
+        if picture:
+            container.mux(picture.encode(av.VideoFrame(16, 16)) + picture.encode(None))
         container.mux(stream.encode(frame) + stream.encode(None))
     return file.getvalue()
 
@@ -48,6 +51,7 @@ FILES = {
     "mp3": lambda: in_container("mp3", "libmp3lame", 22_050, "stereo"),
     "ogg opus": lambda: in_container("ogg", "libopus", 24_000, "mono"),
     "m4a": lambda: in_container("ipod", "aac", 16_000, "stereo"),
+    "mp4 with video": lambda: in_container("mp4", "aac", 8000, "mono", video=True),
     "mp4 in fragments": lambda: in_container("mp4", "aac", 32_000, "mono", movflags="empty_moov"),
     "webm from a live recorder": lambda: in_container("webm", "libopus", 48_000, "mono", live="1"),
 }
@@ -68,6 +72,11 @@ async def test_windows_are_cut_in_pauses_and_join_to_the_whole(kind):
     whole = decode_audio(Media("audio", data), 16_000, 100)
     np.testing.assert_array_equal(np.concatenate([clip.samples for clip in clips]), whole)
     assert np.abs(np.fft.rfft(clips[1].samples[16_000:32_000])).argmax() == 440
+
+
+def test_samples_that_would_overflow_are_refused():
+    with pytest.raises(BadRequest, match="far too large"):
+        decode_audio(Media("audio", recording(tone() * 1e30, subtype="FLOAT")), 16_000, 30)
 
 
 async def test_mp3_files_joined_end_to_end_are_heard_to_the_end():

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from mstar.errors import BadRequest
-from mstar.graph import Checkpoint
+from mstar.graph import Checkpoint, Tokenizer
 from mstar.graph.transcription import find_loop
 from mstar.model.whisper import config
 from mstar.model.whisper.rules import TimestampRules
-from mstar.model.whisper.words import warp
+from mstar.model.whisper.words import split_words, warp
 from mstar.protocol import Media
 from tests.support.engines import DEVICES, engine_for, reply_to, streaming, wait_until_idle
+from tests.support.graphs import Graph
 from tests.support.samples import recording, tone
 
 BOTH = ["segment", "word"]
@@ -109,7 +110,7 @@ async def test_tokens_match_transformers_alone_and_in_a_mixed_batch(engine, tiny
     assert (await wait_until_idle(engine)).workers[0].largest_batch["decoder"] > 2
 
 
-def test_the_timestamp_rules_ban_what_transformers_bans(tiny):
+def test_the_captured_timestamp_rules_ban_what_transformers_bans(tiny):
     from transformers.generation import WhisperTimeStampLogitsProcessor
 
     tokens = Checkpoint(tiny[0]).read("generation_config.json", config.GenerationConfig)
@@ -121,14 +122,20 @@ def test_the_timestamp_rules_ban_what_transformers_bans(tiny):
     for slot in slots[:rows].tolist():
         rules.start(slot, "timed", [first + 5])
     rules.start(int(slots[rows]), "text", [7])
+    restricted, graph = torch.zeros(rows + 1, vocab_size), Graph()
+    graph.capture_begin(None)
+    try:
+        rules.advance(slots, chosen := rules.restrict(restricted, slots).argmax(1).int())
+    finally:
+        graph.capture_end()
     for _ in range(60):
         logits = 3 * torch.randn(rows + 1, vocab_size, generator=generator)
         logits[:, first:] -= torch.arange(vocab_size - first) / 400
         logits[:, tokens.suppress_tokens] = -torch.inf
-        restricted = rules.restrict(logits.clone(), slots)
+        restricted.copy_(logits)
+        graph.replay()
         assert torch.equal(restricted[:rows], reference(history, logits[:rows]))
         assert torch.equal(restricted[rows], logits[rows])
-        rules.advance(slots, chosen := restricted.argmax(1).int())
         history = torch.cat([history, chosen[:rows, None]], dim=1)
     assert 0.1 < (history >= first).float().mean() < 0.7
 
@@ -157,6 +164,19 @@ async def test_word_times_follow_the_cross_attention_of_transformers(engine, tin
     starts = [round(word["start"] / 0.02) for word in reply.metadata["words"]]
     assert len(set(starts)) > 3
     assert set(starts) <= set(edges)
+
+
+def test_words_keep_their_characters_and_punctuation(tiny):
+    tokenizer = Tokenizer(Checkpoint(tiny[0]))
+
+    def split(language, *texts):
+        found = split_words(tokenizer, list(map(tokenizer.encode, texts)), language)
+        return [[(word.text.strip(), word.first, word.stop) for word in part] for part in found]
+
+    # This tokenizer has one token per byte.
+    assert split("zh", "你好。", "再") == [[("你", 0, 3), ("好。", 3, 6)], [("再", 9, 12)]]
+    [words] = split("fr", " «Déjà vu», ah !")
+    assert [word for word, *_ in words] == ["«Déjà", "vu»,", "ah", "!"]
 
 
 async def test_a_loop_never_reaches_the_client(engine):

@@ -16,7 +16,8 @@ from tests.support.http import client_of
 from tests.support.samples import recording, words
 from tests.support.speech import RATE, compare, joined, read_clip
 
-pytestmark = pytest.mark.slow
+# The client marks its translation call as deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 BOTH = ["segment", "word"]
 
 
@@ -212,6 +213,7 @@ async def test_a_short_clip_on_every_route(api, http, clips):
         ({"keywords": ["a", "b"]}, "unknown field 'keywords"),
         ({"extra_body": {"langauge": "en"}}, "did you mean 'language'"),
         ({"extra_body": {"logprobs": 1}}, r"use include\[\]"),
+        ({"extra_body": {"request_id": "a b"}}, "request_id may have"),
         ({"temperature": -1}, "temperature"),
         ({"language": "xx", "stream": True}, "'xx' is not a code"),
         ({"file": ("a.wav", b"RIFF")}, "audio 'a.wav' is corrupt"),

@@ -16,13 +16,15 @@ from mstar.graph import (
     Node,
     PagedCache,
     Prompt,
+    Recogniser,
     Ref,
     Request,
     Sampling,
     Tokenizer,
     TokenNode,
+    TranscriptionOptions,
 )
-from mstar.graph.transcription import Recogniser, TranscriptionOptions, language_code
+from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording
 from mstar.model.whisper import config as sizes
 from mstar.model.whisper.config import SAMPLE_RATE, GenerationConfig, WhisperConfig, write_configs

@@ -14,8 +14,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
-from mstar.graph import Ref, Request, Sampling, Stream
-from mstar.graph.transcription import TimedSegment, TimedWord, Transcript, find_loop
+from mstar.graph import (
+    Ref,
+    Request,
+    Sampling,
+    Stream,
+    TimedSegment,
+    TimedWord,
+    Transcript,
+    find_loop,
+)
 from mstar.media.recording import FRAME_SECONDS, Clip
 from mstar.model.whisper.config import POSITION_SECONDS
 from mstar.model.whisper.words import split_words, time_words

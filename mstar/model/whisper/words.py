@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mstar.graph import Tokenizer
-from mstar.graph.transcription import TimedWord
+from mstar.graph import TimedWord, Tokenizer
 from mstar.media.recording import FRAME_SECONDS, Clip
 from mstar.model.whisper.config import POSITION_SECONDS
 
@@ -60,8 +59,10 @@ def _characters(tokenizer: Tokenizer, tokens: list[int]) -> list[tuple[str, int]
 
 def warp(match: np.ndarray) -> list[int]:
     """Dynamic time warping: per row of [tokens, positions], where the best path enters it."""
-    entries, best = [], np.full(match.shape[1], -np.inf)
-    # Per row and position, the best total of a path that enters there, less the row's sum so far.
+    # Per row: by position, the best total of a path that enters there, less the row's sum so far;
+    # and the best totals in the row above. Running sums then stand in for a loop over positions.
+    entries: list[tuple[np.ndarray, np.ndarray]] = []
+    best = np.full(match.shape[1], -np.inf)
     for row in match.astype(float):
         entering = np.maximum(best, np.append(-np.inf if entries else 0, best[:-1]))
         sums = row.cumsum()
