@@ -39,7 +39,7 @@ class Reply:
                 last = run.ended and not any(output.unread for output in run.outputs)
                 if last and not run.error:
                     chunks += self._end_transcript()
-                    chunks = chunks or [Chunk(run.request.output_modalities[0])]
+                    chunks = chunks or [self._empty_chunk()]
                     self._conclude(chunks[-1])
                 for chunk in chunks:
                     yield chunk
@@ -49,6 +49,12 @@ class Reply:
                     return
         finally:
             run.abort()
+
+    def _empty_chunk(self) -> Chunk:
+        """Clients read the rate from every audio chunk."""
+        modality = self._run.request.output_modalities[0]
+        rates = [output.sample_rate for output in self._run.outputs if output.modality == modality]
+        return Chunk(modality, metadata={"sample_rate": rates[0]} if any(rates) else {})
 
     def _conclude(self, chunk: Chunk) -> None:
         ends = [output.end for output in self._run.outputs if output.end]

@@ -178,6 +178,7 @@ async def test_a_reply_of_no_codes_ends(engine, oracle):
     silent = next(text for text in texts if not oracle.tokens(text, limit=1))
     samples, last = await speak(engine, silent)
     assert (len(samples), last.finish_reason, last.usage.completion_tokens) == (0, "stop", 0)
+    assert last.metadata == {"sample_rate": 24_000}
 
 
 async def test_one_limit_covers_all_the_passages(engine, oracle, cases):
