@@ -51,7 +51,7 @@ FILES = {
     "mp3": lambda: in_container("mp3", "libmp3lame", 22_050, "stereo"),
     "ogg opus": lambda: in_container("ogg", "libopus", 24_000, "mono"),
     "m4a": lambda: in_container("ipod", "aac", 16_000, "stereo"),
-    "mp4 with video": lambda: in_container("mp4", "aac", 8000, "mono", video=True),
+    "mp4 with video": lambda: in_container("mp4", "aac", 24_000, "mono", video=True),
     "mp4 in fragments": lambda: in_container("mp4", "aac", 32_000, "mono", movflags="empty_moov"),
     "webm from a live recorder": lambda: in_container("webm", "libopus", 48_000, "mono", live="1"),
 }

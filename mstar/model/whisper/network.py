@@ -178,9 +178,10 @@ class TextDecoder(nn.Module):
     def _sharpen(self, weights: Tensor) -> Tensor:
         """Standardise each position over the tokens, then take a running median over time."""
         spread, mean = torch.std_mean(weights, dim=1, keepdim=True, correction=0)
-        width = self._config.median_filter_width
-        scores = F.pad((weights - mean) / spread.clamp(min=1e-20), [width // 2] * 2, "replicate")
-        return scores.unfold(-1, width, 1).median(-1).values
+        scores, width = (weights - mean) / spread.clamp(min=1e-20), self._config.median_filter_width
+        if scores.shape[-1] <= width // 2:
+            return scores
+        return F.pad(scores, [width // 2] * 2, "reflect").unfold(-1, width, 1).median(-1).values
 
 
 def load_encoder(config: WhisperConfig, weights: Weights) -> AudioEncoder:
