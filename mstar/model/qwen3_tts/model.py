@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mstar import graph
-from mstar.graph.speech import split_passages
 from mstar.model.qwen3_tts.config import (
     CODEC_FOLDER,
     CodecFile,
@@ -146,7 +145,7 @@ class Qwen3TTS(graph.Model):
         size = self.settings.passage_characters or _PASSAGE_CHARACTERS[config.tts_model_type]
         passages = [
             lay_out(config, start, self.tokenizer.encode(piece), options.non_streaming_mode)
-            for piece in split_passages(text, size)
+            for piece in graph.split_passages(text, size)
         ]
         if not passages:
             raise graph.BadRequest("the text is empty")
