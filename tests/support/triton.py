@@ -1,12 +1,86 @@
-"""Asking Triton, or Dynamo's KServe frontend, over gRPC."""
+"""A real Triton server, and asking it or Dynamo's KServe frontend over gRPC."""
 
 import contextlib
 import json
 import queue
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 
+import httpx
 import numpy as np
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
+
+from mstar.engine import parse_config
+from mstar.integrations.triton.local import server_command
+from mstar.integrations.triton.repository import UNARY_SUFFIX, model_files, write_files
+from tests.conftest import ROOT
+from tests.support.metrics import Scrape
+from tests.support.servers import Running, free_port, is_gone, running, wait_for
+
+
+@dataclass
+class Triton(Running):
+    """A server that loads and unloads models when told to."""
+
+    repository: Path
+
+    def write(self, name, model, parameters=(), **config):
+        config = parse_config({"model": model, "weights": "tiny"} | config)
+        write_files(self.repository, model_files(name, config, dict(parameters)))
+
+    def control(self, action, name):
+        return httpx.post(f"{self.url}/v2/repository/models/{name}/{action}", timeout=500)
+
+    def load(self, *names):
+        """Each with its unary model, all at once."""
+        names = [name + suffix for name in names for suffix in ("", UNARY_SUFFIX)]
+        with ThreadPoolExecutor(len(names)) as pool:
+            for reply in pool.map(lambda name: self.control("load", name), names):
+                assert reply.is_success, reply.text + self.log()
+
+    def unload(self, name):
+        for suffix in (UNARY_SUFFIX, ""):
+            self.control("unload", name + suffix).raise_for_status()
+
+    def generate(self, model, route="generate", **body):
+        return httpx.post(f"{self.url}/v2/models/{model}/{route}", json=body, timeout=120)
+
+    def infer(self, model, inputs, **options):
+        with grpc_client(self) as client:
+            return arrays(client.infer(model, tensors(**inputs), **options))
+
+    def example(self, name, model, *arguments):
+        """What that client in integrations/triton prints."""
+        command = [sys.executable, ROOT / "integrations" / "triton" / f"{name}.py", *arguments]
+        command += ["--model", model, "--url", f"127.0.0.1:{self.port + 1}"]
+        done = subprocess.run(command, capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout.decode()
+
+    def scrape(self):
+        return Scrape(httpx.get(f"http://127.0.0.1:{self.port + 2}/metrics").text)
+
+
+@contextlib.contextmanager
+def triton_server(repository, **variables):
+    port = free_port()
+    command, environment = server_command(repository, "127.0.0.1", port)
+
+    def is_live():
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{server.url}/v2/health/live").is_success
+
+    command += ["--model-control-mode=explicit", "--log-info=false"]
+    with running(command, port, environment | variables) as started:
+        server = Triton(started.process, started.log_path, port, repository)
+        server.wait_for(is_live)
+        yield server
+        family = server.family()
+    wait_for(lambda: all(map(is_gone, family)), 10)
 
 
 def tensors(**values):

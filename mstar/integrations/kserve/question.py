@@ -37,8 +37,8 @@ _IDLE_VALUES = {
     "use_beam_search": False,
 }
 
-_inputs_of: Callable[[type[Model]], dict[str, Form]] = functools.cache(inputs_of)
-_numeric_options: Callable[[type[Model]], dict[str, Form]] = functools.cache(numeric_options)
+_inputs_of: Callable[[Any], dict[str, Form]] = functools.cache(inputs_of)
+_numeric_options: Callable[[Any], dict[str, Form]] = functools.cache(numeric_options)
 
 
 class Question:

@@ -32,8 +32,7 @@ def inputs_of(family: type[Model]) -> dict[str, Form]:
         inputs["audio_samples"] = Form("float32", (-1,))
         inputs["audio_sample_rate"] = Form("uint32", (1,))
     inputs |= numeric_options(family) | {"stream": _FLAG, "sampling_parameters": _STRING}
-    if len(gives) > 1:
-        inputs["output_modalities"] = _STRINGS
+    inputs["output_modalities"] = _STRINGS
     switches = ["return_finish_reason", "return_num_input_tokens", "return_num_output_tokens"]
     if "text" in gives:
         switches += ["return_logprobs", "return_cumulative_logprob", "return_metadata"]
@@ -44,7 +43,7 @@ def inputs_of(family: type[Model]) -> dict[str, Form]:
 
 
 def outputs_of(family: type[Model]) -> dict[str, Form]:
-    outputs = {}
+    outputs: dict[str, Form] = {}
     for modality in family.output_modalities:
         if modality == "text":
             outputs |= {"text_output": _STRINGS, "logprobs": _STRINGS, "metadata": _STRINGS}

@@ -3,8 +3,9 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
+import gc
 import json
-import logging
 import os
 import signal
 import threading
@@ -14,107 +15,134 @@ from typing import Any, TypeVar
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+import uvloop
 
-from mstar.engine import Engine, load_config
-from mstar.errors import RequestError, StartupError
-from mstar.integrations.triton.repository import CONFIG_FILE, transport_from
-from mstar.integrations.triton.translate import Inference
-from mstar.launch import configure_logging
-
-log = logging.getLogger(__name__)
+from mstar.engine import Engine
+from mstar.errors import ConfigError, StartupError
+from mstar.integrations.kserve.service import Inference, Service
+from mstar.integrations.triton.metrics import MetricsMirror
+from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
+from mstar.integrations.triton.relay import Relay, serve_relay
+from mstar.integrations.triton.repository import CONFIG_FILE
+from mstar.integrations.triton.responder import Responder
+from mstar.launch import configure_logging, resolve_launch
+from mstar.registry import find_family
 
 T = TypeVar("T")
-_FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-# Triton reports a cancellation only when asked.
-_CANCEL_POLL_SECONDS = 0.2
-# By name, since Triton adds its classes to pb_utils only after importing this module.
-_ERROR_CODES = {400: "INVALID_ARG", 404: "NOT_FOUND", 499: "CANCELLED", 503: "UNAVAILABLE"}
 
 
 class TritonPythonModel:
-    """The engine runs on a thread of its own, so `execute` never holds up other requests."""
+    """Requests are answered on a loop in another thread, so `execute` never holds one up.
+
+    The streaming model runs the engine. The unary one relays to it.
+    """
 
     def initialize(self, args: dict[str, str]) -> None:
         _check_tensors_survive()
-        declared = json.loads(args["model_config"]).get("parameters", {})
-        parameters = {key: value["string_value"] for key, value in declared.items()}
-        configure_logging(parameters.get("log_level", "INFO"))
-        self._engine = Engine(
-            load_config(Path(args["model_repository"]) / CONFIG_FILE),
-            timeout=float(parameters.get("timeout", 600)),
-            cache_dir=Path(parameters["cache_dir"]) if "cache_dir" in parameters else None,
-            transport=transport_from(parameters),
-        )
+        declared = json.loads(args["model_config"])
+        parameters = {k: v["string_value"] for k, v in declared.get("parameters", {}).items()}
+        self._decoupled = pb_utils.using_decoupled_model_transaction_policy(declared)
         self._open: set[concurrent.futures.Future[None]] = set()
-        self._loop = asyncio.new_event_loop()
+        self._courier = concurrent.futures.ThreadPoolExecutor(1, "mstar-courier")
+        self._cleanup = contextlib.AsyncExitStack()
+        self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self._submit(self._engine.start()).result()
-        self._watch = None
-        if parameters.get("stop_server_on_failure") == "true":
-            self._watch = self._submit(self._stop_server_on_failure())
+        self._service: Service | Relay
+        try:
+            if ENGINE_MODEL in parameters:
+                self._service = Relay(parameters[ENGINE_MODEL])
+            else:
+                self._service = self._submit(self._start(args, declared, parameters)).result()
+        except BaseException:
+            self.finalize()
+            raise
+        # Later collections then skip the long-lived objects, and so cannot stall streams.
+        gc.collect()
+        gc.freeze()
 
     def is_ready(self) -> bool:
-        return self._engine.health() is None
+        """Newer Triton asks this for the model's readiness route."""
+        return self._submit(self._service.health()).result() is None
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            inputs = {t.name(): t.as_numpy().reshape(-1).tolist() for t in request.inputs()}
-            inference = Inference(self._engine, inputs, request.parameters())
-            answering = self._submit(_answer(inference, request.get_response_sender()))
+            responses = self._service.answer(_inference(request))
+            responder = Responder(request.get_response_sender(), self._courier, self._decoupled)
+            answering = self._submit(responder.run(responses))
             self._open.add(answering)
             answering.add_done_callback(self._open.discard)
 
     def finalize(self) -> None:
-        if self._watch:
-            self._watch.cancel()
-        self._submit(self._engine.close()).result()
+        self._submit(self._cleanup.aclose()).result()
         concurrent.futures.wait(list(self._open), timeout=5)
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    async def _stop_server_on_failure(self) -> None:
-        """Older Triton never asks `is_ready`, and would go on reporting good health."""
-        await self._engine.wait_for_failure()
-        os.kill(os.getppid(), signal.SIGTERM)
+    async def _start(
+        self, args: dict[str, str], declared: dict[str, Any], parameters: dict[str, str]
+    ) -> Service:
+        if not self._decoupled:
+            raise ConfigError("a model that runs an engine must be decoupled")
+        arguments = arguments_from(parameters, Path(args["model_repository"], CONFIG_FILE))
+        configure_logging(arguments.log_level)
+        launch = resolve_launch(arguments)
+        if _count_instances(declared) > 1 and find_family(launch.config.model).client_streams:
+            raise ConfigError("a live call must stay with one engine, so use one instance")
+        device = int(args["model_instance_device_id"])
+        config = on_instance_device(launch.config, args["model_instance_kind"], device)
+        engine = dataclasses.replace(launch, config=config).engine()
+        service = Service(await self._cleanup.enter_async_context(engine))
+        await self._cleanup.enter_async_context(serve_relay(args["model_name"], service))
+        if engine.metrics:
+            labels = {"model": args["model_name"], "version": args["model_version"]}
+            labels["model_instance"] = args["model_instance_name"]
+            self._cleanup.callback(MetricsMirror(engine.metrics.collect, labels).close)
+        if arguments.stop_server_on_failure:
+            self._cleanup.callback(asyncio.create_task(_stop_server_on_failure(engine)).cancel)
+        return service
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
 
+async def _stop_server_on_failure(engine: Engine) -> None:
+    """Older Triton never asks `is_ready`, and would go on reporting good health."""
+    await engine.wait_for_failure()
+    os.kill(os.getppid(), signal.SIGTERM)
+
+
+def _count_instances(declared: dict[str, Any]) -> int:
+    groups = declared["instance_group"]
+    return sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
+
+
+def _inference(request: Any) -> Inference:
+    # Copied, as Triton takes its memory back when `execute` returns.
+    inputs = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
+    parameters, flags = json.loads(request.parameters() or "{}"), request.flags()
+    # The generate routes know nothing of sequences, and leave these among the parameters.
+    named = parameters.pop("sequence_id", 0)
+    starts, ends = (parameters.pop(f"sequence_{edge}", False) for edge in ("start", "end"))
+    return Inference(
+        inputs,
+        parameters,
+        request.correlation_id() or (named if type(named) is int else str(named)),
+        bool(starts or flags & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
+        bool(ends or flags & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+    )
+
+
 def _check_tensors_survive() -> None:
     """Some Triton builds corrupt tensors under numpy 2, and give no error."""
+    if np.__version__.startswith("1."):
+        # It needs no probe, and this one would crash Triton 2.51.
+        return
+    probe = np.array([1, 2], np.int32)
     try:
-        survived = pb_utils.Tensor("probe", np.array([1, 2], np.int32)).as_numpy().tolist() == [
-            1,
-            2,
-        ]
+        # Through DLPack the stub builds the array itself, as it does for a request's inputs.
+        survived = np.array_equal(pb_utils.Tensor.from_dlpack("probe", probe).as_numpy(), probe)
     except Exception:
         survived = False
     if not survived:
         raise StartupError(
             f"this Triton does not work with numpy {np.__version__}; give it numpy<2"
         )
-
-
-async def _answer(inference: Inference, sender: Any) -> None:
-    work = asyncio.create_task(_send_responses(inference, sender))
-    while not (await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS))[0]:
-        if sender.is_cancelled():
-            work.cancel()
-    if work.cancelled():
-        sender.send(flags=_FINAL)
-    elif error := work.exception():
-        if not isinstance(error, RequestError):
-            log.error("A Triton request failed", exc_info=error)
-        code = getattr(
-            pb_utils.TritonError, _ERROR_CODES.get(getattr(error, "status", 0), "INTERNAL")
-        )
-        sender.send(
-            pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code)), _FINAL
-        )
-
-
-async def _send_responses(inference: Inference, sender: Any) -> None:
-    async with contextlib.aclosing(inference.responses()) as responses:
-        async for outputs, last in responses:
-            tensors = [pb_utils.Tensor(name, array) for name, array in outputs.items()]
-            sender.send(pb_utils.InferenceResponse(tensors), _FINAL if last else 0)

@@ -11,7 +11,8 @@ from pathlib import Path
 from mstar.errors import StartupError
 from mstar.integrations.child import child_process, exited, wait_until_serving
 from mstar.integrations.triton.install import installed_server
-from mstar.integrations.triton.repository import model_name, transport_parameters, write_model
+from mstar.integrations.triton.parameters import STOP_SERVER, parameters_of
+from mstar.integrations.triton.repository import model_files, model_name, write_files
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind
 
 
@@ -25,6 +26,8 @@ def server_command(repository: Path, host: str, port: int) -> tuple[list[str], d
     else:
         raise StartupError("tritonserver is not installed; run 'make setup-triton' in the checkout")
     command += [f"--model-repository={repository}", f"--exit-timeout-secs={DRAIN_SECONDS}"]
+    # Completing a config would import mstar in one more process, to find nothing missing.
+    command.append("--disable-auto-complete-config")
     for offset, service in enumerate(("http", "grpc", "metrics")):
         bind(host, port + offset).close()
         command += [f"--{service}-address={host}", f"--{service}-port={port + offset}"]
@@ -34,16 +37,9 @@ def server_command(repository: Path, host: str, port: int) -> tuple[list[str], d
 async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], None]) -> int:
     shutdown, name = Shutdown(), model_name(launch.name)
     level = logging.getLogger("mstar").getEffectiveLevel()
-    parameters = {
-        "timeout": str(launch.timeout),
-        "log_level": logging.getLevelName(level),
-        "stop_server_on_failure": "true",
-        **transport_parameters(launch.transport),
-    }
-    if launch.cache_dir:
-        parameters["cache_dir"] = str(launch.cache_dir)
+    parameters = parameters_of(launch) | {STOP_SERVER: "true"}
     with tempfile.TemporaryDirectory(prefix="mstar-triton-") as folder:
-        write_model(Path(folder, name), launch.config, parameters)
+        write_files(Path(folder), model_files(name, launch.config, parameters))
         command, environment = server_command(Path(folder), host, port)
         command.append(f"--log-info={str(level <= logging.DEBUG).lower()}")
         with child_process(command, environment, grace=DRAIN_SECONDS + 10) as server:

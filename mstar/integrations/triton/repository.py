@@ -1,46 +1,32 @@
-"""Writes one model of a Triton repository."""
+"""Writes a model into a Triton repository, as a streaming model and a unary one beside it."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 import yaml
 
-from mstar.config.strict import convert
-from mstar.engine import EngineConfig, Transport
-from mstar.errors import ConfigError
+from mstar.checkpoints import RANDOM_PREFIX
+from mstar.engine import EngineConfig
+from mstar.graph import Model
+from mstar.integrations.kserve.signature import Form, inputs_of, outputs_of
+from mstar.integrations.triton.parameters import ENGINE_MODEL
+from mstar.registry import find_family
 
 CONFIG_FILE = "mstar.yaml"
-# Each field of `Transport`, and the parameter that sets it.
-_TRANSPORT_PARAMETERS = {
-    "protocol": "tensor_comm_protocol",
-    "mooncake_port": "mooncake_port",
-    "tcp_device": "tcp_transfer_device",
-}
+UNARY_SUFFIX = "_unary"
 
-# Each tensor's type and length, where -1 is any. All inputs are optional.
-INPUTS = {
-    "text_input": ("STRING", 1),
-    "image": ("STRING", -1),
-    "audio": ("STRING", -1),
-    "stream": ("BOOL", 1),
-    "sampling_parameters": ("STRING", 1),
-    "apply_chat_template": ("BOOL", 1),
-    "exclude_input_in_output": ("BOOL", 1),
-    "return_finish_reason": ("BOOL", 1),
-    "return_num_input_tokens": ("BOOL", 1),
-    "return_num_output_tokens": ("BOOL", 1),
-}
-OUTPUTS = {
-    "text_output": ("STRING", -1),
-    "finish_reason": ("STRING", -1),
-    "num_input_tokens": ("UINT32", 1),
-    "num_output_tokens": ("UINT32", -1),
-}
+_TYPE_NAMES = {"object": "STRING", "float32": "FP32"}
+_MODEL_PY = '''"""Triton's entry point. The files one folder up say what is served."""
 
-_MODEL_PY = '''"""Triton's entry point. mstar.yaml, one folder up, says what is served."""
+import os
+import sys
 
-from mstar.integrations.triton.backend import TritonPythonModel
+# Triton starts Python in isolated mode, which ignores PYTHONPATH.
+sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+
+from mstar.integrations.triton.backend import TritonPythonModel  # noqa: E402
 
 __all__ = ["TritonPythonModel"]
 '''
@@ -48,45 +34,64 @@ __all__ = ["TritonPythonModel"]
 
 def model_name(name: str) -> str:
     """Triton's names are folder names, and appear in URLs."""
-    return re.sub("[^A-Za-z0-9._-]", "_", name)
+    return re.sub(r"[^A-Za-z0-9._-]|\A\.", "_", name)
 
 
-def transport_parameters(transport: Transport) -> dict[str, str]:
-    values = {key: getattr(transport, field) for field, key in _TRANSPORT_PARAMETERS.items()}
-    return {key: str(value) for key, value in values.items() if value is not None}
-
-
-def transport_from(parameters: dict[str, str]) -> Transport:
-    given = {
-        field: parameters[key] for field, key in _TRANSPORT_PARAMETERS.items() if key in parameters
-    }
-    return convert(given, Transport, ConfigError, from_text=True)
-
-
-def write_model(folder: Path, config: EngineConfig, parameters: dict[str, str]) -> None:
-    (folder / "1").mkdir(parents=True)
-    (folder / "1" / "model.py").write_text(_MODEL_PY)
-    defaults = msgspec.to_builtins(EngineConfig(model=""))
-    chosen = {
-        key: value for key, value in msgspec.to_builtins(config).items() if value != defaults[key]
-    }
-    (folder / CONFIG_FILE).write_text(yaml.safe_dump(chosen, sort_keys=False))
-    lines = [
-        'backend: "python"',
+def model_files(name: str, config: EngineConfig, parameters: Mapping[str, str]) -> dict[Path, str]:
+    """Each file's text, by its path in the repository."""
+    family, unary = find_family(config.model), name + UNARY_SUFFIX
+    streaming = [
         "# mstar does the batching, and places its own workers on the GPUs.",
-        "max_batch_size: 0",
         "instance_group { kind: KIND_MODEL }",
         "model_transaction_policy { decoupled: true }",
-        "",
-        *(_tensor("input", name, *form, " optional: true") for name, form in INPUTS.items()),
-        "",
-        *(_tensor("output", name, *form, "") for name, form in OUTPUTS.items()),
     ]
+    relaying = [
+        f"# Holds no weights: the engine of {name} answers, so load the two together.",
+        "instance_group { kind: KIND_CPU count: 1 }",
+    ]
+    return {
+        Path(name, "1", "model.py"): _MODEL_PY,
+        Path(name, "config.pbtxt"): _model_config(family, streaming, parameters),
+        Path(name, CONFIG_FILE): _engine_config(config),
+        Path(unary, "1", "model.py"): _MODEL_PY,
+        Path(unary, "config.pbtxt"): _model_config(family, relaying, {ENGINE_MODEL: name}),
+    }
+
+
+def write_files(repository: Path, files: Mapping[Path, str]) -> None:
+    for path, text in files.items():
+        (repository / path).parent.mkdir(parents=True, exist_ok=True)
+        (repository / path).write_text(text)
+
+
+def _engine_config(config: EngineConfig) -> str:
+    defaults = msgspec.to_builtins(EngineConfig(model=""))
+    chosen = {k: v for k, v in msgspec.to_builtins(config).items() if v != defaults[k]}
+    if config.weights and config.weights not in ("random", "tiny"):
+        # The server may be started from any folder.
+        source = config.weights.removeprefix(RANDOM_PREFIX)
+        if (folder := Path(source).expanduser()).is_dir():
+            chosen["weights"] = config.weights.removesuffix(source) + str(folder.resolve())
+    return yaml.safe_dump(_without_nulls(chosen), sort_keys=False, default_flow_style=False)
+
+
+def _without_nulls(config: dict[str, object]) -> dict[str, object]:
+    """A group's unset keys would bury those that matter."""
+    if isinstance(groups := config.get("node_groups"), list):
+        config["node_groups"] = [{k: v for k, v in g.items() if v is not None} for g in groups]
+    return config
+
+
+def _model_config(family: type[Model], policy: list[str], parameters: Mapping[str, str]) -> str:
+    inputs = (_tensor("input", *item, " optional: true") for item in inputs_of(family).items())
+    outputs = (_tensor("output", *item, "") for item in outputs_of(family).items())
+    lines = ['backend: "python"', "max_batch_size: 0", *policy, "", *inputs, "", *outputs]
     for key, value in parameters.items():
         quoted = msgspec.json.encode(value).decode()
         lines.append(f'parameters {{ key: "{key}" value {{ string_value: {quoted} }} }}')
-    (folder / "config.pbtxt").write_text("\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"
 
 
-def _tensor(direction: str, name: str, kind: str, length: int, extra: str) -> str:
-    return f'{direction} {{ name: "{name}" data_type: TYPE_{kind} dims: [{length}]{extra} }}'
+def _tensor(direction: str, name: str, form: Form, extra: str) -> str:
+    kind = _TYPE_NAMES.get(form.dtype, form.dtype.upper())
+    return f'{direction} {{ name: "{name}" data_type: TYPE_{kind} dims: {list(form.dims)}{extra} }}'

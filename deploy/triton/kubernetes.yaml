@@ -1,0 +1,78 @@
+# One model per pod. Change the image to where you pushed deploy/triton/Dockerfile's.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: mstar-triton
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: mstar-triton}
+  template:
+    metadata:
+      labels: {app: mstar-triton}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8002"
+    spec:
+      # The pause before SIGTERM, Triton's exit timeout, and time to unload.
+      terminationGracePeriodSeconds: 50
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+      initContainers:
+        - name: repository
+          image: mstar-triton:0.1.0
+          command: [mstar, triton, init, smolvlm, /repository, --enable-metrics]
+          volumeMounts:
+            - {name: repository, mountPath: /repository}
+      containers:
+        - name: triton
+          image: mstar-triton:0.1.0
+          args:
+            - tritonserver
+            - --model-repository=/repository
+            - --disable-auto-complete-config
+            - --exit-timeout-secs=30
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          # Downloading weights and compiling kernels can take minutes.
+          startupProbe:
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 5
+            failureThreshold: 360
+          # Only a model's own route asks mstar. A dead worker fails it, and needs a restart.
+          readinessProbe:
+            httpGet: {path: /v2/models/smolvlm/ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 6
+          livenessProbe:
+            httpGet: {path: /v2/models/smolvlm/ready, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 6
+          lifecycle:
+            # Lets the Service stop sending requests first.
+            preStop:
+              exec: {command: [sleep, "5"]}
+          volumeMounts:
+            - {name: repository, mountPath: /repository}
+            - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: repository, emptyDir: {}}
+        - {name: cache, emptyDir: {}}
+        # Triton passes every tensor to its stubs through here, and the default is 64 MB.
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: mstar-triton
+spec:
+  selector: {app: mstar-triton}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+    - {name: grpc, port: 8001, targetPort: grpc}
+    - {name: metrics, port: 8002, targetPort: metrics}

@@ -1,0 +1,80 @@
+"""Sends one request's responses to Triton, and notices its cancellation."""
+
+import asyncio
+import contextlib
+import logging
+from concurrent.futures import Executor
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from mstar.errors import Aborted, RequestError
+from mstar.integrations.kserve.service import Responses
+from mstar.integrations.kserve.signature import Tensors
+
+log = logging.getLogger(__name__)
+
+# Triton reports a cancellation only when asked.
+_CANCEL_POLL_SECONDS = 0.2
+# By name, since Triton adds its classes to pb_utils only after importing this module.
+_ERROR_CODES = {
+    400: "INVALID_ARG",
+    404: "NOT_FOUND",
+    409: "ALREADY_EXISTS",
+    413: "INVALID_ARG",
+    429: "UNAVAILABLE",
+    499: "CANCELLED",
+    503: "UNAVAILABLE",
+    504: "UNAVAILABLE",
+}
+
+
+class Responder:
+    """Each call into Triton waits for the server, so `courier` makes it, not the engine's loop.
+
+    The courier has one thread, which also keeps any call from following the final response.
+    """
+
+    def __init__(self, sender: Any, courier: Executor, decoupled: bool) -> None:
+        self._sender = sender
+        self._courier = courier
+        self._decoupled = decoupled
+
+    async def run(self, responses: Responses) -> None:
+        later = asyncio.get_running_loop().run_in_executor
+        work = asyncio.create_task(self._send_all(responses))
+        while not (await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS))[0]:
+            if await later(self._courier, self._is_cancelled):
+                work.cancel()
+        if work.cancelled() and self._decoupled:
+            await later(self._courier, self._send, None, True)
+        elif error := Aborted() if work.cancelled() else work.exception():
+            await later(self._courier, self._send, _failure(error), True)
+
+    async def _send_all(self, responses: Responses) -> None:
+        later = asyncio.get_running_loop().run_in_executor
+        async with contextlib.aclosing(responses):
+            async for outputs, last in responses:
+                # Tokens that come in the meantime go out together next time.
+                await later(self._courier, self._send, _response(outputs), last)
+
+    def _is_cancelled(self) -> bool:
+        return self._sender is not None and self._sender.is_cancelled()
+
+    def _send(self, response: Any, last: bool) -> None:
+        if self._sender is not None:
+            self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL * last)
+            if last:
+                self._sender = None
+
+
+def _response(outputs: Tensors) -> Any:
+    return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
+
+
+def _failure(error: BaseException) -> Any:
+    if not isinstance(error, RequestError):
+        log.error("A Triton request failed", exc_info=error)
+        error = RequestError(repr(error))
+    code = getattr(pb_utils.TritonError, _ERROR_CODES.get(error.status, "INTERNAL"))
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))
