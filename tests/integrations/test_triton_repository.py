@@ -67,9 +67,9 @@ async def test_every_engine_flag_reaches_the_backend(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (tmp_path / "weights").mkdir()
-    flags = f"""--weights {tmp_path}/weights --cache-dir {tmp_path}/cache --timeout 5 --gpus 1,2 -O 0
+    flags = f"""--weights {tmp_path}/weights --cache-dir {tmp_path}/cache --timeout 5 --gpus 1,2
         --tensor-comm-protocol TCP --mooncake-port 9000 --tcp-transfer-device lo --enable-metrics
-        --socket-path-prefix {tmp_path}/sockets --enable-nvtx --log-stats
+        --socket-path-prefix {tmp_path}/sockets --enable-nvtx --log-stats -O 0
         --log-stats-file {tmp_path}/profiles"""
     await init("llama", "models", *flags.replace(f"{tmp_path}/", "./").split())
     given, defaults = parse("init", "llama", "models", *flags.split()), parse("init", "models")
