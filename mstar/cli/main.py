@@ -4,7 +4,7 @@ import argparse
 import functools
 
 from mstar import __version__
-from mstar.cli import bench, check, serve
+from mstar.cli import bench, check, serve, triton
 from mstar.launch import configure_logging, run_main
 
 
@@ -15,6 +15,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_flags(commands.add_parser("serve", help="serve a model"), takes_model=True)
     check.add_flags(commands.add_parser("check", help="validate a config and estimate its memory"))
     bench.add_flags(commands.add_parser("bench", help="measure a running server"))
+    triton.add_flags(commands.add_parser("triton", help="prepare a Triton repository"))
     return parser
 
 

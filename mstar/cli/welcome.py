@@ -20,6 +20,8 @@ def welcome(
     listens = "transcription" in family.tasks
     if frontend == "triton":
         asking = {"text_input": _QUESTION, "apply_chat_template": True, "max_tokens": 64}
+        if family.output_modalities[0] != "text":
+            asking = {"text_input": "Hello there.", "return_base64": True}
         route = f"{url}/v2/models/{model_name(name)}/generate"
         command = _post(curl, route, {"audio": _ENCODED} if listens else asking)
     elif listens and frontend == "standalone":
