@@ -46,6 +46,8 @@ class ChatCompletion(Completion):
             options["logprobs"] = body.top_logprobs
         elif body.top_logprobs:
             raise BadRequest("top_logprobs needs 'logprobs': true")
+        if options.get("timestamps"):
+            raise BadRequest("a chat reply has no place for timestamps")
         if body.modalities not in (None, ["text"]):
             raise BadRequest("chat answers in text only; 'modalities' must be [\"text\"]")
         request = GenerateRequest(

@@ -9,6 +9,7 @@ import random
 import pytest
 
 from mstar.errors import BadRequest
+from mstar.graph import TranscriptionOptions
 from mstar.media import allowance, decode_video
 from mstar.media import video as decoder
 from mstar.protocol import Media
@@ -183,3 +184,8 @@ def test_base64_with_line_breaks_is_decoded_across_slices(size):
     assert decode_base64(base64.encodebytes(data), "file") == decode_base64(b64(data), "") == data
     with pytest.raises(BadRequest, match="not valid base64"):
         decode_base64(b64(data) + "A", "file")
+
+
+async def test_chat_refuses_a_recognisers_timestamps(http, engine, monkeypatch):
+    monkeypatch.setattr(engine.model, "options_type", TranscriptionOptions)
+    assert "no place for timestamps" in (await chat(http, timestamps="word")).text

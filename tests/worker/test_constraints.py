@@ -104,13 +104,17 @@ async def test_a_grammar_that_fails_midway_fails_alone(engine, alone):
     "layout", [TP2, {"layout": ["LLM:prefill", "LLM:decode"]}], ids=["tp 2", "split"]
 )
 async def test_layouts_and_preemption_change_nothing(tiny_llama, alone, layout):
-    cache = {"kv_cache": {"max_num_pages": 16}}
+    cache = {"kv_cache": {"max_num_pages": 12}}
     async with engine_for(
         "llama", tiny_llama[0], resources=cache, max_batch_tokens=16, **layout
     ) as engine:
-        assert await ask_crowd(engine) == alone
-        workers = (await wait_until_idle(engine)).workers.values()
-    assert sum(worker.counters.get("recomputes", 0) for worker in workers) > 0
+        # Who is preempted, if anyone, depends on how the arrivals fall.
+        for _ in range(20):
+            assert await ask_crowd(engine) == alone
+            workers = (await wait_until_idle(engine)).workers.values()
+            if sum(worker.counters.get("recomputes", 0) for worker in workers) > 1:
+                return
+    pytest.fail("the pool never ran short")
 
 
 @pytest.mark.slow
