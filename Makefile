@@ -23,7 +23,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo )apt-get -qq
 serve: setup-$(FRONTEND)
 	$(BIN)/mstar serve $(MODEL) --frontend $(FRONTEND) --host $(HOST) --port $(PORT) $(ARGS)
 
-setup: .venv/dev.done setup-dynamo setup-triton setup-mooncake $(BIN)/promtool
+setup: .venv/dev.done setup-dynamo setup-triton setup-mooncake $(BIN)/promtool $(BIN)/etcd
 setup-standalone: .venv/base.done
 setup-dynamo: .venv/dynamo.done
 setup-triton: .venv/triton.done
@@ -72,9 +72,11 @@ format: .venv/dev.done
 	$(BIN)/python -m mstar.integrations.triton.install
 	touch $@
 
-# Unpacked rather than installed, since the package would also start a Prometheus server.
-$(BIN)/promtool: | .venv/base.done
-	if command -v promtool; then ln -s "$$(command -v promtool)" $@; else \
+# These are unpacked rather than installed, since their packages would also start a server.
+$(BIN)/promtool: PACKAGES = promtool prometheus
+$(BIN)/etcd: PACKAGES = etcd-server
+$(BIN)/promtool $(BIN)/etcd: | .venv/base.done
+	if command -v $(@F); then ln -s "$$(command -v $(@F))" $@; else \
 		$(APT) update && cd "$$(mktemp -d)" && \
-		(apt-get -qq download promtool 2>/dev/null || apt-get -qq download prometheus) && \
-		dpkg-deb -x *.deb . && install usr/bin/promtool $(CURDIR)/$@ && rm -r "$$PWD"; fi
+		for package in $(PACKAGES); do apt-get -qq download $$package && break; done && \
+		dpkg-deb -x *.deb . && install usr/bin/$(@F) $(CURDIR)/$@ && rm -r "$$PWD"; fi

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct, UnsetType
+from msgspec import Struct, UnsetType, structs
 
 from mstar.config.placement import Instance, NodeTraits, Placement
 from mstar.config.schema import AttentionSettings, CacheSettings, EngineConfig, SlotSettings
@@ -13,18 +13,22 @@ from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots, Tok
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenWalk
 from mstar.registry import find_family
-from mstar.transport.settings import Transport
+from mstar.transport.settings import Role, Transport
 
 
 class Deployment:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, role: Role | None = None
+    ) -> None:
+        self.role = role
         family = find_family(config.model)
         settings = convert(config.model_kwargs, family.settings_type, ConfigError, "model_kwargs")
         self.config = with_environment(config)
         self.model = family(checkpoint, settings)
-        self.placement = Placement(
-            config, {name: _traits(node) for name, node in self.model.nodes.items()}
-        )
+        traits = {name: _traits(node) for name, node in self.model.nodes.items()}
+        self.placement = Placement(config, traits)
+        if role == "encode":
+            self.placement = self._encoders_alone(traits)
         resources = self.model.resources
         for name in config.resources:
             if name not in resources:
@@ -50,12 +54,37 @@ class Deployment:
         # A sequence that attends to a second cache depends on more than its tokens.
         return len(caches) == 1 and caches[0].keeps_prefixes(len(instance.ranks))
 
+    def prompt_cache(self) -> tuple[TokenNode, PagedCache]:
+        """The first token node, which reads the prompt, and its cache."""
+        node = next(node for node in self.model.nodes.values() if isinstance(node, TokenNode))
+        return node, next(r for r in resources_of(node) if isinstance(r, PagedCache))
+
     def max_length(self, cache: PagedCache) -> int:
         """The model's own limit, lowered by the config. A context keeps the size it needs."""
         limit = self.caches[cache.name].max_seq_len
         if limit is None and type(cache) is PagedCache:
             limit = self.config.max_seq_len
         return min(cache.max_seq_len, limit or cache.max_seq_len)
+
+    def _encoders_alone(self, traits: dict[str, NodeTraits]) -> Placement:
+        """The config's layout without the token nodes, whose weights and caches would lie idle."""
+        config, nodes = self.config, self.model.nodes
+        kept = {name: traits[name] for name in nodes if not isinstance(nodes[name], TokenNode)}
+        if not kept:
+            raise ConfigError(f"{config.model} has no encoder, so it cannot take the encode role")
+        groups = [
+            structs.replace(group, node_names=names)
+            for group in config.node_groups
+            if (names := [name for name in group.node_names if name in kept])
+        ]
+        for group in groups:
+            walks = {walk for name in group.node_names for walk in kept[name].walks}
+            group.graph_walks = group.graph_walks and [w for w in group.graph_walks if w in walks]
+        for cache in self.model.resources.values():
+            if isinstance(cache, PagedCache):
+                # The engine that takes over applies its own limit.
+                self.model.capacity[cache.name] = cache.max_seq_len
+        return Placement(structs.replace(config, node_groups=groups, rank_devices={}), kept)
 
     def _settings(self, kind: type, shape: type[Struct]) -> dict[str, Any]:
         return {
@@ -149,3 +178,6 @@ class WorkerSpec(Struct):
     # None when the layout passes nothing between workers.
     transport: Transport | None
     nvtx: bool = False
+    role: Role | None = None
+    # For handoffs to and from other engines.
+    handoff_transport: Transport | None = None

@@ -32,7 +32,7 @@ from mstar.telemetry.recorder import Recorder
 from mstar.telemetry.settings import Telemetry
 from mstar.telemetry.trace import Trace
 from mstar.transport.messages import WorkerStats
-from mstar.transport.settings import Transport
+from mstar.transport.settings import Role, Transport
 
 if TYPE_CHECKING:
     from mstar.telemetry.metrics import Metrics
@@ -76,7 +76,9 @@ class Engine:
         transport: Transport | None = None,
         telemetry: Telemetry | None = None,
         socket_path_prefix: Path | None = None,
+        role: Role | None = None,
     ) -> None:
+        self._role = role
         self.config = config
         self._telemetry = telemetry or Telemetry()
         self._socket_path_prefix = socket_path_prefix
@@ -109,7 +111,7 @@ class Engine:
             checkpoint = await asyncio.to_thread(
                 resolve_weights, family, self.config.weights, folder / "model", self._cache_dir
             )
-            deployment = self._deployment = Deployment(self.config, checkpoint)
+            deployment = self._deployment = Deployment(self.config, checkpoint, self._role)
             self.model = deployment.model
             conductor = Conductor(deployment, folder, self._transport)
             self._cleanup.push_async_callback(conductor.close)
@@ -163,6 +165,14 @@ class Engine:
         """Like `generate`, but return once the request has its place in the queue."""
         return await self._begin(request, live=False)
 
+    async def hand_off(self, request: GenerateRequest) -> dict[str, Any]:
+        """Do the encode or prefill role's share. The result is the next engine's `handoff`."""
+        call = await self.submit(request)
+        async with contextlib.aclosing(call.chunks()) as chunks:
+            async for _ in chunks:
+                pass
+        return call._handoff
+
     async def open_call(self, request: GenerateRequest) -> LiveCall:
         """Start a request that its client goes on feeding."""
         if not self.model.client_streams:
@@ -204,6 +214,8 @@ class Engine:
         if len(self._open) >= self.config.max_concurrent_requests + self.config.max_queued_requests:
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
         deadline, recorder = time.monotonic() + self._preparer.timeout, self._recorder
+        if request.handoff and not self._role:
+            raise BadRequest("only an engine with a role takes a handoff")
         modalities = self._check_modalities(request)
         options = convert(request.options, self.model.options_type, BadRequest)
         intake, streams = Intake(self._deployment, live), self.model.client_streams
@@ -227,7 +239,9 @@ class Engine:
             raise
         finally:
             self._aborted.discard(request_id)
-        run = self._open[request_id] = self._started.submit(prompt, options, modalities, trace)
+        run = self._open[request_id] = self._started.submit(
+            prompt, options, modalities, trace, request.handoff
+        )
         run.on_end.append(lambda _: self._open.pop(request_id))
         run.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)
         stop = options.stop if isinstance(options, TextOptions) else []

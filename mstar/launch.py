@@ -22,7 +22,7 @@ from mstar.config.strict import describe_unknown
 from mstar.engine import Engine, EngineConfig, Telemetry, load_config
 from mstar.errors import ConfigError, StartupError
 from mstar.registry import families, family_of_type
-from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Transport
+from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Role, Transport
 
 DRAIN_SECONDS = 30
 _PACKAGE = Path(__file__).parent
@@ -38,7 +38,7 @@ class Launch:
     telemetry: Telemetry = field(default_factory=Telemetry)
     socket_path_prefix: Path | None = None
 
-    def engine(self) -> Engine:
+    def engine(self, role: Role | None = None) -> Engine:
         return Engine(
             self.config,
             timeout=self.timeout,
@@ -46,6 +46,7 @@ class Launch:
             transport=self.transport,
             telemetry=self.telemetry,
             socket_path_prefix=self.socket_path_prefix,
+            role=role,
         )
 
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from mstar.conductor.handoff import DividedRequest
 from mstar.conductor.intake import Intake
 from mstar.conductor.preparer import Preparer
 from mstar.conductor.reply import Reply
@@ -47,6 +48,12 @@ class LiveCall:
     @property
     def prompt_tokens(self) -> int:
         return self._run.prompt_tokens
+
+    @property
+    def _handoff(self) -> dict[str, Any]:
+        """Once the reply has ended: what an engine in the encode or prefill role hands on."""
+        request = self._run.request
+        return (request.outgoing if isinstance(request, DividedRequest) else None) or {}
 
     def chunks(self) -> AsyncGenerator[Chunk]:
         """The reply. Closing the generator aborts the call."""

@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from mstar.conductor.mps import Mps
 from mstar.conductor.router import Router
 from mstar.conductor.run import Run
 from mstar.conductor.supervisor import Supervisor
-from mstar.conductor.transports import choose_transport
+from mstar.conductor.transports import choose_transports
 from mstar.conductor.watch import Watch
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.errors import RequestError, StartupError
@@ -29,6 +30,8 @@ from mstar.transport.settings import Transport
 
 log = logging.getLogger(__name__)
 
+Listener = Callable[[int, wire.PageNews | wire.StepLoad], None]
+
 
 def _refuse(value: Any) -> HostArray:
     raise TypeError(f"a {type(value).__name__} cannot be sent to a worker")
@@ -40,7 +43,9 @@ def _as_numpy(array: HostArray) -> Any:
 
 class Conductor:
     def __init__(self, deployment: Deployment, folder: Path, transport: Transport) -> None:
-        self._transport = choose_transport(transport, deployment.placement)
+        self._transport, self._handoff_transport = choose_transports(
+            transport, deployment.placement, deployment.role is not None
+        )
         self._deployment = deployment
         self._folder = folder
         self._ranks = deployment.placement.ranks
@@ -51,6 +56,7 @@ class Conductor:
         )
         self._router = Router()
         self._watch: Watch | None = None
+        self._listener: Listener | None = None
         self._numbers = itertools.count()
         self._flush_scheduled = False
         self._closed = False
@@ -86,6 +92,15 @@ class Conductor:
         self._watch = Watch(recorder, deployment, self.admitted, self._post)
         self._mailbox.meter(self._watch.take_transfer, recorder.settings.profiles)
 
+    def announce(self, listener: Listener) -> None:
+        """Pass on the news of the cache that prompts go into, from now on."""
+        self._listener = listener
+        node, cache = self._deployment.prompt_cache()
+        replicas = self._deployment.placement.replicas
+        prefilling = {instance.leader for instance in replicas[node.name, node.prefill.name]}
+        for rank in {i.leader for walk in node.walk_names for i in replicas[node.name, walk]}:
+            self._post(rank, wire.Announce(node.name, cache.name, rank in prefilling))
+
     async def spawn_workers(self, nvtx: bool) -> None:
         variables = await self._mps.start() if self._deployment.config.mps else {}
         self._loop.add_reader(self._mailbox.fileno(), self._read_mail)
@@ -102,6 +117,8 @@ class Conductor:
                 log_level=log.getEffectiveLevel(),
                 transport=self._transport,
                 nvtx=nvtx,
+                role=self._deployment.role,
+                handoff_transport=self._handoff_transport,
             )
             self.supervisor.spawn(spec, len(self._ranks), variables)
 
@@ -115,7 +132,12 @@ class Conductor:
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
 
     def submit(
-        self, prompt: Prompt, options: Options, output_modalities: list[str], trace: Trace | None
+        self,
+        prompt: Prompt,
+        options: Options,
+        output_modalities: list[str],
+        trace: Trace | None,
+        handoff: Any,
     ) -> Run:
         if self.failure:
             raise RequestError(self.failure, 503)
@@ -129,6 +151,7 @@ class Conductor:
             output_modalities,
             self._post,
             self._tear_down,
+            handoff,
         )
         if self._watch and trace:
             self._watch.follow(run, trace)
@@ -212,6 +235,8 @@ class Conductor:
                 case wire.WorkerStats():
                     if not (future := self._stats_waiters[rank].popleft()).done():
                         future.set_result(message)
+                case wire.PageNews() | wire.StepLoad() if self._listener:
+                    self._listener(rank, message)
                 case wire.Report() if self._watch:
                     self._watch.take_report(rank, message)
                 case wire.Transfer() if self._watch:

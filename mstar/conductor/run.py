@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mstar.conductor.handoff import DividedRequest
 from mstar.conductor.router import Router
 from mstar.config.placement import Instance
 from mstar.deployment import Deployment
@@ -47,6 +48,7 @@ class Run:
         output_modalities: list[str],
         post: Callable[[int, wire.Message], None],
         on_end: Callable[["Run"], None],
+        handoff: Any = None,
     ) -> None:
         model = deployment.model
         self.number = number
@@ -84,7 +86,9 @@ class Run:
         self._inlets: dict[int, Inlet] = {}
         self._outlets: dict[int, Outlet] = {}
         states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
-        self.request = Request(self, options, output_modalities, states, model.client_streams)
+        self._handoff = handoff
+        kind = DividedRequest if deployment.role else Request
+        self.request = kind(self, options, output_modalities, states, model.client_streams)
 
     def start(self) -> None:
         self._program = self._loop.create_task(self._run_program())
@@ -212,7 +216,10 @@ class Run:
     async def _run_program(self) -> None:
         CURRENT.set(self.request)
         try:
-            await self._model.run(self.request, self._prompt)
+            if isinstance(self.request, DividedRequest):
+                await self.request.run(self._deployment, self._prompt, self._handoff)
+            else:
+                await self._model.run(self.request, self._prompt)
         except RequestError as error:
             self.end(error)
         except Exception as error:

@@ -5,12 +5,29 @@ from pathlib import Path
 
 from mstar.config.placement import Placement
 from mstar.errors import StartupError
-from mstar.transport.mooncake import USE_ANOTHER, address_of
+from mstar.transport.mooncake import USE_ANOTHER, address_of, default_device
 from mstar.transport.settings import Transport
 
 log = logging.getLogger(__name__)
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
+
+
+def choose_transports(
+    asked: Transport, placement: Placement, has_role: bool
+) -> tuple[Transport | None, Transport | None]:
+    """Between this engine's workers, and between engines. None where nothing passes."""
+    if not has_role:
+        return choose_transport(asked, placement), None
+    device = asked.tcp_device or default_device()
+    # Shared memory does not reach another engine.
+    outer = Transport("RDMA" if asked.protocol == "RDMA" else "TCP", asked.mooncake_port, device)
+    if outer.protocol == "RDMA" and not any(RDMA_DEVICES.glob("*")):
+        raise StartupError("the machine has no RDMA device; pass --tensor-comm-protocol TCP")
+    log.info("Handoffs go over %s, at %s of %s", outer.protocol, address_of(device), device)
+    _warn_of_open_ports(outer, placement)
+    inner = asked if asked.protocol == "SHM" else outer
+    return inner if _workers_exchange(placement) else None, outer
 
 
 def choose_transport(asked: Transport, placement: Placement) -> Transport | None:
@@ -37,13 +54,17 @@ def choose_transport(asked: Transport, placement: Placement) -> Transport | None
         asked = Transport(protocol, asked.mooncake_port)
     elif asked.tcp_device is not None:
         address_of(asked.tcp_device)
+    _warn_of_open_ports(asked, placement)
+    return asked
+
+
+def _warn_of_open_ports(asked: Transport, placement: Placement) -> None:
     log.warning(
         "Mooncake listens on every interface, on ports from %d to %d, and checks no one: "
         "let only this deployment's hosts reach them.",
         asked.ports(0)[0],
         asked.ports(len(placement.ranks) - 1)[-1],
     )
-    return asked
 
 
 def _workers_exchange(placement: Placement) -> bool:

@@ -23,6 +23,8 @@ class Edges:
             match operation:
                 case wire.Call():
                     self._note_call(rank, operation)
+                case wire.Import(value, _, _, source, node):
+                    self._producers[value], self._readers[value, rank] = source, (node, "handoff")
                 case wire.MoveOut(_, resource, value):
                     self._producers[value] = self._holder(resource, rank)
                 case wire.MoveIn(_, resource, value):

@@ -9,7 +9,7 @@ from pathlib import Path
 from mstar.errors import StartupError
 from mstar.telemetry.edges import FRONTEND
 from mstar.telemetry.trace import Trace, Volume
-from mstar.transport.messages import CONDUCTOR
+from mstar.transport.messages import CONDUCTOR, OUTSIDE
 
 _WIDTH = 60
 
@@ -110,7 +110,7 @@ def _grouped(heading: str, volumes: Mapping[tuple[str, str], Volume]) -> Iterato
 
 
 def _process(rank: int) -> str:
-    return FRONTEND if rank == CONDUCTOR else f"worker_{rank}"
+    return {CONDUCTOR: FRONTEND, OUTSIDE: "another engine"}.get(rank, f"worker_{rank}")
 
 
 def _size(size: int) -> str:

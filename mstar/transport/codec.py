@@ -38,6 +38,21 @@ class BFloat16:
 HostArray = np.ndarray | BFloat16
 
 
+def describe_array(host: HostArray) -> tuple[str, tuple[int, ...], memoryview]:
+    """Its type, its shape and its bytes."""
+    array = host.bits if isinstance(host, BFloat16) else host
+    if array.dtype.kind not in "biuf" or array.itemsize > 8 or not array.dtype.isnative:
+        raise TypeError(f"arrays of {array.dtype} cannot be sent")
+    dtype = _BFLOAT16 if isinstance(host, BFloat16) else array.dtype.str
+    return dtype, array.shape, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def typed_array(data: np.ndarray, dtype: str, shape: list[int]) -> HostArray:
+    if dtype == _BFLOAT16:
+        return BFloat16(data.view(np.int16).reshape(shape))
+    return data.view(dtype).reshape(shape)
+
+
 class DevicePath(Protocol):
     """Moves tensors from one worker's device to another's, without passing through the host."""
 
@@ -162,11 +177,7 @@ class Codec:
         if self._device and to_worker and (block := self._device.offer(value, self._reader)):
             return self._describe(_DEVICE, *block)
         host = value if isinstance(value, np.ndarray) else self._to_host(value)
-        array = host.bits if isinstance(host, BFloat16) else host
-        if array.dtype.kind not in "biuf" or array.itemsize > 8 or not array.dtype.isnative:
-            raise TypeError(f"arrays of {array.dtype} cannot be sent")
-        header = (_BFLOAT16 if isinstance(host, BFloat16) else array.dtype.str, array.shape)
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        *header, data = describe_array(host)
         if data.nbytes > INLINE_BYTES:
             link = self._mooncake if to_worker else None
             offset = (link.arena if link else self._shared).offer(data)
@@ -196,7 +207,9 @@ class Codec:
     def _decode_array(self, code: int, payload: memoryview) -> Any:
         if code == _INLINE:
             dtype, shape, source = msgpack.decode(payload)
-            return self._typed(np.frombuffer(source, np.uint8).copy(), dtype, shape)
+            return self._from_host(
+                typed_array(np.frombuffer(source, np.uint8).copy(), dtype, shape)
+            )
         owner, offset, details = self._acknowledge(code, payload)
         if code == _DEVICE:
             if not self._device:
@@ -213,12 +226,7 @@ class Codec:
             self._mooncake.read(peer, base + offset, data)
         else:
             data[:] = np.frombuffer(self._memories[owner], np.uint8, size, offset)
-        return self._typed(data, dtype, shape)
-
-    def _typed(self, data: np.ndarray, dtype: str, shape: list[int]) -> Any:
-        if dtype == _BFLOAT16:
-            return self._from_host(BFloat16(data.view(np.int16).reshape(shape)))
-        return self._from_host(data.view(dtype).reshape(shape))
+        return self._from_host(typed_array(data, dtype, shape))
 
     def _say_once(self, level: int, text: str) -> None:
         if text not in self._said:

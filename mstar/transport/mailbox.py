@@ -1,5 +1,6 @@
 """One process's end of the message fabric."""
 
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ class Mailbox:
 
     def __init__(self, folder: Path, rank: int, codec: Codec) -> None:
         self._folder = folder
-        self._rank = rank
+        self.rank = rank
         self._codec = codec
         self._context = zmq.Context()
         self._context.setsockopt(zmq.SNDHWM, 0)
@@ -35,7 +36,7 @@ class Mailbox:
 
     def meter(self, report: Callable[[Transfer], None], sends: bool) -> None:
         """Report the tensors that are read from now on, and with `sends` those sent as well."""
-        self._meter = Meter(self._rank, report, sends)
+        self._meter = Meter(self.rank, report, sends)
         self._codec.use_meter(self._meter)
 
     def post(self, rank: int, message: Message) -> None:
@@ -52,7 +53,7 @@ class Mailbox:
             messages = self._outgoing.pop(rank, [])
             pulled = list(self._codec.pulled.pop(rank, ()))
             try:
-                self._send(rank, Frame(self._rank, messages, pulled))
+                self._send(rank, Frame(self.rank, messages, pulled))
             except (TypeError, ValueError, OverflowError):
                 refused += self._send_singly(rank, messages, pulled)
         return refused
@@ -70,6 +71,18 @@ class Mailbox:
     def wait(self) -> None:
         """Block until a frame arrives."""
         self._inbox.poll()
+
+    def waker(self) -> Callable[[], None]:
+        """A function by which any thread can end a `wait`."""
+        socket, lock = self._context.socket(zmq.PUSH), threading.Lock()
+        socket.connect(self._address(self.rank))
+        empty = self._codec.encode(Frame(self.rank, [], []), self.rank)
+
+        def wake() -> None:
+            with lock:
+                socket.send(empty)
+
+        return wake
 
     def fileno(self) -> int:
         """An edge-triggered descriptor: exhaust `receive` whenever it turns readable."""
@@ -97,8 +110,8 @@ class Mailbox:
         refused: list[tuple[Message, Exception]] = []
         for message in messages:
             try:
-                self._send(rank, Frame(self._rank, [message], []))
+                self._send(rank, Frame(self.rank, [message], []))
             except (TypeError, ValueError, OverflowError) as error:
                 refused.append((message, error))
-        self._send(rank, Frame(self._rank, [], pulled))
+        self._send(rank, Frame(self.rank, [], pulled))
         return refused

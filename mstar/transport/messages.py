@@ -4,13 +4,16 @@ Requests, values, sequences and streams are named by increasing integers. The la
 counter per request.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
+from mstar.cache.pages import PageEvent
 from mstar.protocol import TokenLogprobs
 
 CONDUCTOR = -1
+# Stands for another engine, where a value is routed to it or read from it.
+OUTSIDE = -2
 
 
 class Record(Struct, array_like=True):
@@ -134,7 +137,31 @@ class DropValue(Tagged):
     value: int
 
 
-Operation = Call | Fork | MoveOut | MoveIn | FreeSequence | RouteValue | RouteStream | DropValue
+class Parcel(Struct):
+    """Where another engine has left a value."""
+
+    peer: str
+    address: Annotated[int, Meta(ge=0, lt=2**62)]
+    size: Annotated[int, Meta(ge=0, lt=2**40)]
+    # The offset of its msgpack.
+    contents: int
+    seal: str
+
+
+class Import(Tagged):
+    """Fetch a parcel as `value`. `fault` becomes the reason why that failed, or empty text."""
+
+    value: int
+    fault: int
+    parcel: Parcel
+    # The node that made it, and the one that it is for.
+    source: str
+    node: str
+
+
+Operation = (
+    Call | Fork | MoveOut | MoveIn | FreeSequence | RouteValue | RouteStream | DropValue | Import
+)
 
 
 class Submit(Tagged):
@@ -281,6 +308,36 @@ class Transfer(Tagged):
     seconds: float
 
 
+class Announce(Tagged):
+    """Start sending `StepLoad` for a token node, and `PageNews` for its cache."""
+
+    node: str
+    resource: str
+    # False leaves the events out, where no prompt would be served from these pages.
+    pages: bool
+
+
+class PageNews(Tagged):
+    # Pages that requests hold.
+    used: int
+    events: list[PageEvent]
+
+
+class StepLoad(Tagged):
+    """One step, and the work that waited meanwhile. A past is the tokens already cached."""
+
+    seconds: float
+    prefills: int = 0
+    prefill_tokens: int = 0
+    prefill_past: int = 0
+    decodes: int = 0
+    decode_past: int = 0
+    queued_prefills: int = 0
+    queued_prefill_tokens: int = 0
+    queued_decodes: int = 0
+    queued_decode_past: int = 0
+
+
 Message = (
     Submit
     | Deliver
@@ -299,6 +356,9 @@ Message = (
     | AskReport
     | Report
     | Transfer
+    | Announce
+    | PageNews
+    | StepLoad
 )
 
 

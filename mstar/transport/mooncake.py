@@ -9,6 +9,7 @@ import socket
 import struct
 import time
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _ARENA_BYTES = 1 << 30
 _LANDING_BYTES = 16 << 20
 _READ_SECONDS = 30
 _POLL_SECONDS = 50e-6
+_DONE, _FAILED = 1, -1
 _SIOCGIFADDR = 0x8915
 _DISTRIBUTIONS = ("mooncake-transfer-engine", "mooncake-transfer-engine-non-cuda")
 _FIRST_SAFE_VERSION = (0, 3, 12, 1)
@@ -31,9 +33,9 @@ USE_ANOTHER = "pass --tensor-comm-protocol SHM, or TCP"
 
 
 class Mooncake:
-    """One worker's engine. Peers read its arena, and its own reads pass through a landing buffer.
+    """One worker's engine. Peers read its arena, and its own reads pass through landing buffers.
 
-    Those are all that is ever registered, so ranges never overlap and no peer can reach the rest.
+    Only such whole mappings are registered, so ranges never overlap and no peer can reach the rest.
     """
 
     def __init__(self, transport: Transport, worker_index: int) -> None:
@@ -43,30 +45,35 @@ class Mooncake:
         self.name = f"{host}:{self._engine.get_rpc_port()}"
         self._registered: list[mmap.mmap] = []
         try:
-            memory, self.base = self._register(_ARENA_BYTES)
-            self._landing: tuple[mmap.mmap, int] | None = self._register(_LANDING_BYTES)
+            memory, self.base = self.register(_ARENA_BYTES)
+            self._landings = [self.register(_LANDING_BYTES)]
         except TransferError as error:
             raise StartupError(f"{error}; raise 'ulimit -l', or {USE_ANOTHER}") from None
         # A card goes on reading the pages that were registered, so none may be given back.
         self.arena = Arena(memory, shrinks=False)
 
     def read(self, peer: str, address: int, target: np.ndarray) -> None:
-        """Fill the bytes of `target` from the peer's arena. Raises `TransferError`."""
+        """Fill the bytes of `target` from the peer, in any thread. Raises `TransferError`."""
         for start in range(0, target.nbytes, _LANDING_BYTES):
             piece = target[start : start + _LANDING_BYTES]
-            memory, landing = self._landing = self._landing or self._register(_LANDING_BYTES)
+            try:
+                memory, landing = self._landings.pop()
+            except IndexError:
+                memory, landing = self.register(_LANDING_BYTES)
             batch = self._engine.batch_transfer_async_read(
                 peer, [landing], [address + start], [piece.nbytes]
             )
-            if not batch:
-                raise TransferError(f"Mooncake cannot reach {peer}")
-            if not self._completes(batch):
-                # Nothing cancels a read, so this one may yet write there.
-                self._landing = None
-                raise TransferError(f"Mooncake's read from {peer} failed")
-            piece[:] = np.frombuffer(memory, np.uint8, piece.nbytes)
+            status = self._outcome(batch) if batch else _FAILED
+            if status == _DONE:
+                piece[:] = np.frombuffer(memory, np.uint8, piece.nbytes)
+            # Nothing cancels a read, so one that only timed out may yet write there.
+            if status in (_DONE, _FAILED):
+                self._landings.append((memory, landing))
+            if status != _DONE:
+                fault = "'s read failed from" if batch else " cannot reach"
+                raise TransferError(f"Mooncake{fault} {peer}")
 
-    def _completes(self, batch: int) -> bool:
+    def _outcome(self, batch: int) -> int:
         """Polls, since Mooncake's blocking calls spin on a core that its own threads need."""
         deadline = time.monotonic() + _READ_SECONDS
         # The handle is freed as soon as it reports an outcome.
@@ -74,9 +81,10 @@ class Mooncake:
             if time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)
-        return status == 1
+        return status
 
-    def _register(self, size: int) -> tuple[mmap.mmap, int]:
+    def register(self, size: int) -> tuple[mmap.mmap, int]:
+        """New memory that peers can read, and its address."""
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         address = np.frombuffer(memory, np.uint8).ctypes.data
         if code := self._engine.register_memory(address, size):
@@ -97,6 +105,12 @@ def address_of(device: str) -> str:
                 f"this machine has {known}"
             ) from None
     return socket.inet_ntoa(reply[20:24])
+
+
+def default_device() -> str:
+    """The interface of the default route, by which other hosts most likely reach this one."""
+    routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:])
+    return next((device for device, target, *_ in routes if not int(target, 16)), "lo")
 
 
 def warn_if_unsafe() -> None:

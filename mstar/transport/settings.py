@@ -8,6 +8,8 @@ from mstar.errors import ConfigError
 
 Protocol = Literal["SHM", "TCP", "RDMA"]
 PROTOCOLS: tuple[Protocol, ...] = get_args(Protocol)
+# An engine's share of requests that pass through several. Any of them can take a handoff.
+Role = Literal["encode", "prefill", "decode"]
 DEFAULT_PORT = 8080
 # Each worker draws its two ports from a range of its own, so workers never race for one.
 PORTS_PER_WORKER = 16

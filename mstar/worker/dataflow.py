@@ -40,6 +40,7 @@ class Dataflow:
         # Tasks that have just become free to run, or whose feed has just ended.
         self.stirred: deque[Task] = deque()
         self.retired: deque[Task] = deque()
+        self.start_import: Callable[[RequestState, wire.Import], None] | None = None
 
     def handle(self, message: wire.Submit | wire.Deliver | wire.Items) -> None:
         request = self._request(message.request)
@@ -144,6 +145,9 @@ class Dataflow:
         match operation:
             case wire.Call():
                 self._add_call(request, operation)
+            case wire.Import():
+                assert self.start_import
+                self.start_import(request, operation)
             case wire.RouteValue(value, rank):
                 cell = request.cells.setdefault(value, Cell())
                 if cell.resolved:

@@ -5,6 +5,8 @@ from torch import Tensor
 from mstar.transport import messages as wire
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
+from mstar.worker.announcer import Announcer
+from mstar.worker.courier import Courier
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.loading import Loaded
 from mstar.worker.observer import Observer
@@ -14,17 +16,22 @@ from mstar.worker.scheduler import Scheduler
 
 
 class Worker:
-    def __init__(self, rank: int, mailbox: Mailbox, loaded: Loaded) -> None:
+    def __init__(
+        self, rank: int, mailbox: Mailbox, loaded: Loaded, courier: Courier | None
+    ) -> None:
+        self._courier = courier
         self._mailbox = mailbox
         self._runner = loaded.runner
         self._pools = loaded.pools
         self._team = loaded.team
-        self._dataflow = Dataflow(rank, loaded.pools, mailbox.post)
+        self._dataflow = Dataflow(rank, loaded.pools, (courier or mailbox).post)
+        self._dataflow.start_import = courier.start_import if courier else None
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
         )
         self._caches = loaded.caches
         self._observer: Observer | None = None
+        self._announcer: Announcer | None = None
         self._releases: list[wire.Release] = []
 
     def serve(self) -> None:
@@ -35,6 +42,8 @@ class Worker:
             launched = self._start_step()
             if running:
                 self._finish_step(running)
+            if self._announcer:
+                self._announcer.tell_pages()
             if self._send_mail() and not (running or launched):
                 self._mailbox.wait()
             running = launched
@@ -51,12 +60,16 @@ class Worker:
             observer.finish_step(launched, result)
         else:
             self._scheduler.complete(result)
+        if self._announcer:
+            self._announcer.after_step(launched)
 
     def _launch(self, plan: Plan) -> Launched:
         if message := self._team.share(plan):
             for rank in self._team.followers:
                 self._mailbox.post(rank, message)
             self._send_mail()
+        if self._announcer:
+            return self._announcer.launch(self._runner, plan)
         return self._runner.launch(plan)
 
     def _read_mail(self) -> None:
@@ -84,6 +97,11 @@ class Worker:
                     self._mailbox.meter(self._tell, message.profiles)
                 case wire.AskReport() if self._observer:
                     self._tell(self._observer.report())
+                case wire.Announce():
+                    pool = self._pools[message.resource]
+                    self._announcer = Announcer(message, pool, self._scheduler, self._tell)
+        if self._courier:
+            self._courier.finish_imports(self._dataflow)
         self._release_drained()
 
     def _tell(self, message: wire.Message) -> None:

@@ -17,6 +17,7 @@ from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
 from mstar.transport.mooncake import Mooncake
 from mstar.worker.bridge import Bridge
+from mstar.worker.courier import Courier
 from mstar.worker.cuda_ipc import CudaIpc
 from mstar.worker.loading import load_rank
 from mstar.worker.loop import Worker
@@ -40,10 +41,16 @@ def run(spec_path: Path) -> None:
 
     try:
         checkpoint = Checkpoint(Path(spec.checkpoint_folder), spec.random_weights)
-        deployment = Deployment(spec.config, checkpoint)
-        if spec.transport and spec.transport.protocol != "SHM":
-            mooncake = Mooncake(spec.transport, deployment.placement.ranks.index(spec.rank))
-            codec.use_mooncake(mooncake)
+        deployment = Deployment(spec.config, checkpoint, spec.role)
+        courier = None
+        on_network = spec.transport if spec.transport and spec.transport.protocol != "SHM" else None
+        if network := spec.handoff_transport or on_network:
+            mooncake = Mooncake(network, deployment.placement.ranks.index(spec.rank))
+            if on_network:
+                codec.use_mooncake(mooncake)
+            if spec.role:
+                ring_bytes = 0 if spec.role == "decode" else spec.config.handoff_mb << 20
+                courier = Courier(mooncake, ring_bytes, mailbox, bridge)
             tell(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
         device, _ = choose_device(spec.config, spec.rank)
         if spec.transport and spec.transport.protocol == "SHM" and device.type == "cuda":
@@ -71,4 +78,4 @@ def run(spec_path: Path) -> None:
     gc.freeze()
     capacity = {name: pool.max_length for name, pool in loaded.pools.items() if not pool.fixed_size}
     tell(wire.Ready(loaded.description, capacity))
-    Worker(spec.rank, mailbox, loaded).serve()
+    Worker(spec.rank, mailbox, loaded, courier).serve()

@@ -74,6 +74,9 @@ class Scheduler:
     def latest_batch(self) -> list[tuple[CallTask, Row]]:
         return self._in_flight[-1]
 
+    def tasks_of(self, node: str) -> list[CallTask]:
+        return [task for lane in self._lanes.values() if lane.node == node for task in lane.tasks()]
+
     def pending_requests(self) -> defaultdict[str, set[int]]:
         """Per node, the requests that have a step ready and none under way."""
         running = {task for batch in self._in_flight for task, _ in batch}

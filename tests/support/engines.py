@@ -13,12 +13,16 @@ from tests.support.namespace import is_isolated
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def engine_for(model, weights, layout=(), timeout=600, protocol="SHM", telemetry=None, **config):
+def engine_for(
+    model, weights, layout=(), timeout=600, protocol="SHM", telemetry=None, role=None, **config
+):
     """`layout` has one entry per rank: "node", "node node" or "node:walk,walk".
 
     A `protocol` other than SHM is for tests marked with `tests.support.namespace.isolated`.
     """
-    assert protocol == "SHM" or is_isolated(), "Mooncake would listen on every interface"
+    assert (protocol == "SHM" and not role) or is_isolated(), (
+        "Mooncake would listen on every interface"
+    )
     groups = []
     for rank, entry in enumerate(layout):
         nodes, _, walks = entry.partition(":")
@@ -32,7 +36,11 @@ def engine_for(model, weights, layout=(), timeout=600, protocol="SHM", telemetry
     }
     config = {"model": model, "weights": str(weights)} | shared | config
     return Engine(
-        parse_config(config), timeout=timeout, transport=Transport(protocol), telemetry=telemetry
+        parse_config(config),
+        timeout=timeout,
+        transport=Transport(protocol),
+        telemetry=telemetry,
+        role=role,
     )
 
 

@@ -1,15 +1,19 @@
 """Runs tests in a network namespace of their own, for code that listens on every interface."""
 
+import contextlib
 import functools
 import inspect
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 # Holds the namespace that the run was started from.
 _MARK = "MSTAR_TEST_OUTER_NAMESPACE"
+_NETWORK = "10.77.0"
+BRIDGE = f"{_NETWORK}.1"
 _LOOPBACK_UP = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
 
 
@@ -50,6 +54,41 @@ def isolated(test):
     del outside.__wrapped__
     outside.__signature__ = inspect.signature(test)
     return outside
+
+
+@dataclass
+class Host:
+    address: str
+    # Goes before a command to run it there.
+    enter: list
+
+
+@contextlib.contextmanager
+def hosts(count):
+    """Further namespaces, joined by a bridge at `BRIDGE` in this one."""
+    assert is_isolated()
+    _ip([], "link add name hub type bridge", f"addr add {BRIDGE}/24 dev hub", "link set dev hub up")
+    with contextlib.ExitStack() as holders:
+        made = []
+        for number in range(2, count + 2):
+            command = ["unshare", "-n", "sh", "-c", "echo; read _"]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            holder = holders.enter_context(subprocess.Popen(command, **pipes))
+            holder.stdout.readline()
+            host = Host(f"{_NETWORK}.{number}", ["nsenter", f"--net=/proc/{holder.pid}/ns/net"])
+            wire = f"link add name to{number} type veth peer name eth0 netns {holder.pid}"
+            _ip([], wire, f"link set dev to{number} master hub up")
+            links = (f"link set dev {device} up" for device in ("lo", "eth0"))
+            route = f"route add default via {BRIDGE}"
+            _ip(host.enter, f"addr add {host.address}/24 dev eth0", *links, route)
+            made.append(host)
+        yield made
+
+
+def _ip(enter, *commands):
+    environment = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+    batch = "\n".join(commands).encode()
+    subprocess.run([*enter, "ip", "-batch", "-"], input=batch, env=environment, check=True)
 
 
 def _namespace():

@@ -45,10 +45,11 @@ class Running:
     process: subprocess.Popen
     log_path: Path
     port: int
+    host: str = "127.0.0.1"
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     def log(self):
         return self.log_path.read_text()
@@ -69,11 +70,11 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(command, port=0, env=None):
+def running(command, port=0, env=None, host="127.0.0.1"):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
-            yield Running(process, Path(log.name), port)
+            yield Running(process, Path(log.name), port, host)
         finally:
             process.terminate()
             try:

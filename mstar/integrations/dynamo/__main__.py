@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from mstar.integrations.dynamo.duty import Duty, add_duty_flags
 from mstar.integrations.dynamo.local import require_packages
 from mstar.launch import add_engine_flags, configure_logging, resolve_launch, run_main
 
@@ -10,6 +11,7 @@ from mstar.launch import add_engine_flags, configure_logging, resolve_launch, ru
 def main() -> int:
     parser = argparse.ArgumentParser("python -m mstar.integrations.dynamo", description=__doc__)
     add_engine_flags(parser, takes_model=True)
+    add_duty_flags(parser)
     arguments = parser.parse_args()
     configure_logging(arguments.log_level)
 
@@ -17,7 +19,8 @@ def main() -> int:
         require_packages("dynamo.runtime")
         from mstar.integrations.dynamo.worker import serve
 
-        return await serve(resolve_launch(arguments))
+        duty = Duty(arguments.role, arguments.use_encoder, arguments.publish_events)
+        return await serve(resolve_launch(arguments), duty)
 
     return run_main(start)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from mstar.errors import StartupError
 from mstar.integrations.child import child_process, exited, wait_until_serving
+from mstar.integrations.dynamo.duty import Duty
 from mstar.launch import Launch, bind
 
 log = logging.getLogger(__name__)
@@ -71,4 +72,4 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
                 on_ready()
                 await exited(frontend)
 
-            return await worker.serve(launch, watch_frontend)
+            return await worker.serve(launch, Duty(), watch_frontend)

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType
 
 from mstar.engine import Engine
+from mstar.errors import StartupError
 from mstar.graph import TextModel
 from mstar.integrations.dynamo import media
+from mstar.integrations.dynamo.duty import Duty
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
-from mstar.integrations.dynamo.tokens import token_chat
+from mstar.integrations.dynamo.tokens import hand_off, token_chat
 from mstar.tasks.completion import Json
 from mstar.tasks.realtime import RealtimeSession, takes_realtime
 
@@ -48,15 +50,23 @@ class Surface:
     bidirectional: bool = False
 
 
-def surfaces_of(engine: Engine, name: str, scratch: Path) -> list[Surface]:
+async def surfaces_of(engine: Engine, name: str, duty: Duty, scratch: Path) -> list[Surface]:
     """At least one. `scratch` is a folder that lasts as long as the worker."""
     model, text, found = engine.model, ModelInput.Text, []
     no_files = {"skip_model_assets": True}
-    if "chat" in model.tasks and _needs_the_body(engine):
+    has_tokens = bool({"chat", "completions"} & set(model.tasks)) and not _needs_the_body(engine)
+    if duty != Duty() and not has_tokens:
+        raise StartupError(
+            "roles and --publish-events need Dynamo's token mode, "
+            "which is for models that chat or complete with no audio"
+        )
+    if has_tokens:
+        found.append(await _token_surface(engine, duty, scratch))
+        if duty.role != "aggregated":
+            return found
+    elif "chat" in model.tasks:
         chat = media.text_chat(engine, name)
         found.append(Surface("chat", text, ModelType.Chat, chat, no_files))
-    elif {"chat", "completions"} & set(model.tasks) and not _needs_the_body(engine):
-        found.append(_token_surface(engine, scratch))
     if "speech" in model.tasks:
         found.append(
             Surface("speech", text, ModelType.Audios, media.speech(engine, name), no_files)
@@ -83,13 +93,26 @@ def _needs_the_body(engine: Engine) -> bool:
     return has_audio or not model.checkpoint.has("tokenizer.json")
 
 
-def _token_surface(engine: Engine, scratch: Path) -> Surface:
+async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
     model, limits = engine.model, ModelRuntimeConfig()
     limits.context_length = max(model.capacity.values())
     limits.max_num_seqs = engine.config.max_concurrent_requests
     if isinstance(model, TextModel) and (calls := model.call_format):
         limits.tool_call_parser = "hermes" if calls.tagged else "llama3_json"
-    card: dict[str, Any] = {"runtime_config": limits}
+    card: dict[str, Any] = {"runtime_config": limits, **_place_in_line(duty)}
+    if duty.use_encoder:
+        # Without it the frontend would skip the encode workers, and not say so.
+        limits.set_engine_specific("encoder_result_handoff", "true")
+    if duty.role != "encode":
+        deployment, workers = engine._deployment, (await engine.stats()).workers
+        node, cache = deployment.prompt_cache()
+        card["kv_cache_block_size"] = deployment.caches[cache.name].page_size
+        hosted = deployment.placement.hosted
+        leaders = {nodes[node.name].leader for nodes in hosted.values() if node.name in nodes}
+        limits.total_kv_blocks = sum(workers[rank].pages_total[cache.name] for rank in leaders)
+        if engine.config.max_batch_tokens:
+            limits.max_num_batched_tokens = engine.config.max_batch_tokens
+        limits.enable_local_indexer = duty.publish_events
     kinds = ModelType.Completions
     if template := model.tokenizer.chat_template:
         # Passed as a file, so that the frontend renders the very template that we would.
@@ -101,4 +124,21 @@ def _token_surface(engine: Engine, scratch: Path) -> Surface:
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
     translate = token_chat(engine)
+    if duty.role in ("encode", "prefill"):
+        kinds, translate = ModelType.Empty, hand_off(engine, duty.role)
     return Surface("tokens", ModelInput.Tokens, kinds, translate, card, model.checkpoint.folder)
+
+
+def _place_in_line(duty: Duty) -> dict[str, Any]:
+    """The worker's type, and each set of other types that would make the model whole."""
+    encode = [WorkerType.Encode] * duty.use_encoder
+    kind, needs = {
+        "aggregated": (WorkerType.Aggregated, [encode] if encode else None),
+        "prefill": (WorkerType.Prefill, [[WorkerType.Decode, *encode]]),
+        "decode": (WorkerType.Decode, [[WorkerType.Prefill]]),
+        "encode": (
+            WorkerType.Encode,
+            [[WorkerType.Prefill, WorkerType.Decode], [WorkerType.Aggregated]],
+        ),
+    }[duty.role]
+    return {"worker_type": kind, "needs": needs}

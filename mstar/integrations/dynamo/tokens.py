@@ -12,6 +12,7 @@ from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_ch
 from mstar.tasks.completion import Json
 from mstar.tasks.messages import media_from_url
 
+_HANDOFF = "mstar_handoff"
 _SAME_NAMED_OPTIONS = (
     "temperature",
     "top_p",
@@ -32,6 +33,16 @@ def token_chat(engine: Engine) -> Translate:
         async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
             async for index, chunk in chunks:
                 yield {"index": index} | _token_reply(engine, chunk)
+
+    return translate
+
+
+def hand_off(engine: Engine, role: str) -> Translate:
+    field = "encoder_result" if role == "encode" else "disaggregated_params"
+
+    async def translate(request: Json) -> AsyncGenerator[Json]:
+        handoff = await engine.hand_off(_engine_request(request))
+        yield {"token_ids": [], "index": 0, "finish_reason": "stop", field: {_HANDOFF: handoff}}
 
     return translate
 
@@ -62,12 +73,17 @@ def _engine_request(request: Json) -> GenerateRequest:
         # From a response_format, or from a tool_choice that forces a call.
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     options |= model_options(request)
+    if (request.get("routing") or {}).get("cache_salt"):
+        # It asks that no other tenant's prompts be shared with, which this also gives.
+        options["prefix_cache"] = False
+    prefilled = (request.get("prefill_result") or {}).get("disaggregated_params")
     return GenerateRequest(
         messages=[Message("user", [*_media(request)])],
         raw_prompt=request["token_ids"],
         options={name: value for name, value in options.items() if value is not None},
         request_id=secrets.token_hex(16),
         detokenize=False,
+        handoff=(prefilled or request.get("encoder_result") or {}).get(_HANDOFF),
     )
 
 

@@ -14,6 +14,8 @@ from dynamo.runtime import DistributedRuntime, Endpoint
 
 from mstar.engine import Engine
 from mstar.errors import StartupError
+from mstar.integrations.dynamo.duty import Duty
+from mstar.integrations.dynamo.events import Publisher
 from mstar.integrations.dynamo.handlers import as_handler
 from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown
@@ -24,16 +26,23 @@ log = logging.getLogger(__name__)
 _DEREGISTER_SECONDS = 1
 
 
-async def serve(launch: Launch, companion: Callable[[], Awaitable[None]] | None = None) -> int:
+async def serve(
+    launch: Launch, duty: Duty, companion: Callable[[], Awaitable[None]] | None = None
+) -> int:
     """`companion` starts once the model is registered. If it returns, that is a failure."""
     shutdown = Shutdown()
-    async with launch.engine() as engine:
+    async with launch.engine(duty.engine_role) as engine:
         runtime = _connect()
         with tempfile.TemporaryDirectory(prefix="mstar-template-") as folder:
-            surfaces = surfaces_of(engine, launch.name, Path(folder))
+            surfaces = await surfaces_of(engine, launch.name, duty, Path(folder))
             # Dynamo's operator takes a worker's health from an endpoint called "generate".
             names = ["generate", *(surface.name for surface in surfaces[1:])]
-            endpoints = [runtime.endpoint(f"{_component(launch.name)}.{name}") for name in names]
+            component = _component(launch.name, duty.role)
+            endpoints = [runtime.endpoint(f"{component}.{name}") for name in names]
+            if duty.publish_events:
+                publisher = Publisher(endpoints[0], surfaces[0].card["kv_cache_block_size"])
+                await publisher.start()
+                engine._started.announce(publisher.hear)
             started = [
                 await _start(engine, launch.name, endpoint, surface)
                 for endpoint, surface in zip(endpoints, surfaces, strict=True)
@@ -71,12 +80,13 @@ def _connect() -> DistributedRuntime:
         raise StartupError(f"cannot join Dynamo through {discovery}: {error}") from error
 
 
-def _component(name: str) -> str:
-    """Each model is a component of its own, so that one model's requests never reach another."""
+def _component(name: str, role: str) -> str:
+    """Each model and role is a component of its own, so that requests never reach another."""
     namespace = os.environ.get("DYN_NAMESPACE", "dynamo")
     if suffix := os.environ.get("DYN_NAMESPACE_WORKER_SUFFIX"):
         namespace = f"{namespace}-{suffix}"
-    return f"{namespace}.{re.sub('[^a-z0-9_-]', '-', name.lower())}"
+    component = re.sub("[^a-z0-9_-]", "-", name.lower())
+    return f"{namespace}.{component}" + ("" if role == "aggregated" else f"-{role}")
 
 
 async def _start(
@@ -85,7 +95,7 @@ async def _start(
     """Registers a surface. What it returns ends when the endpoint has drained."""
     await register_model(
         surface.model_input, surface.model_type, endpoint, str(surface.folder or name), name,
-        worker_type=WorkerType.Aggregated, **surface.card,
+        **{"worker_type": WorkerType.Aggregated} | surface.card,
     )  # fmt: skip
     handler = as_handler(engine, surface.translate)
     if surface.bidirectional:

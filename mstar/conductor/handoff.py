@@ -1,0 +1,196 @@
+"""Divides a request between engines at its first token call, with no help from the model.
+
+An engine in the encode role stops there and hands on the embeddings for the prompt. One in the
+prefill role runs all but the last token, and hands on the cache. The engine that takes over runs
+the same program: it skips what it was handed, and samples the first token itself. If a handoff does
+not arrive or does not fit, it computes everything, so the reply never depends on one.
+"""
+
+import hashlib
+import logging
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from mstar.deployment import Deployment
+from mstar.errors import BadRequest, RequestError
+from mstar.graph import Model, PagedCache, Prompt, Ref, Request, Sequence
+from mstar.graph.request import Invocation, literal_tokens
+from mstar.transport import messages as wire
+from mstar.transport.messages import CONDUCTOR, OUTSIDE
+
+log = logging.getLogger(__name__)
+
+Kind = Literal["cache", "embeddings"]
+
+
+class Handoff(Struct):
+    kind: Kind
+    # The node that made the parcels, and the call that they are for.
+    source: str
+    node: str
+    walk: str
+    # It is for the first `length` tokens of a prompt with this digest.
+    length: int
+    digest: str
+    parcels: list[wire.Parcel]
+
+
+class _Stop(BaseException):
+    """Ends a program where another engine is to take over."""
+
+
+class DividedRequest(Request):
+    """A request of an engine that has a role."""
+
+    # For the next engine, once `run` has returned. It is empty if there is nothing to hand on.
+    outgoing: dict[str, Any] | None = None
+
+    async def run(self, deployment: Deployment, prompt: Prompt | None, given: Any) -> None:
+        self._deployment = deployment
+        self._reached_tokens = False
+        # Calls that need not run unless something reads their result, by that result's id.
+        self._held: dict[int, tuple[int, wire.Call]] = {}
+        self._makers: dict[int, str] = {}
+        self._holds_calls = False
+        self._leaving: tuple[Handoff, list[Ref]] | None = None
+        self._arrived = await self._take(_parse(given, deployment.model)) if given else None
+        try:
+            await deployment.model.run(self, prompt)
+        except _Stop:
+            self.outgoing = await self._give()
+        finally:
+            self._arrived = self._leaving = None
+
+    async def _take(self, handoff: Handoff) -> tuple[Handoff, list[Ref]] | None:
+        rank = self._link.rank_of(handoff.node, handoff.walk)
+        values, faults = ([self._new_ref(rank) for _ in handoff.parcels] for _ in range(2))
+        for parcel, value, fault in zip(handoff.parcels, values, faults, strict=True):
+            self._send(rank, wire.Import(value.id, fault.id, parcel, handoff.source, handoff.node))
+            self._route(fault, CONDUCTOR)
+        for fault in faults:
+            if reason := await fault:
+                log.warning("A handoff did not arrive, so it is computed again here: %s", reason)
+                return None
+        return handoff, values
+
+    async def _give(self) -> dict[str, Any]:
+        if not self._leaving:
+            return {}
+        handoff, values = self._leaving
+        # The worker answers for each value with the place where it has left it.
+        answers = [self._link.expect_value(self._route(value, OUTSIDE)) for value in values]
+        parcels = [await answer for answer in answers]
+        if not all(parcels):
+            return {}
+        handoff.parcels = msgspec.convert(parcels, list[wire.Parcel])
+        return msgspec.to_builtins(handoff)
+
+    def _enqueue(self, call: Invocation) -> Ref:
+        if self._reached_tokens:
+            return super()._enqueue(call)
+        if not call.tokens:
+            self._holds_calls = not (call.state or call.emit or call.repeats)
+            result = super()._enqueue(call)
+            self._holds_calls, self._makers[result.id] = False, call.node
+            return result
+        self._reached_tokens, whole, role = True, call, self._deployment.role
+        if self._arrived:
+            call = self._skip_what_arrived(call, *self._arrived)
+            self._arrived = None
+        if role == "decode":
+            return super()._enqueue(call)
+        if role == "encode":
+            self._leave_embeddings(call)
+        elif _has_a_movable_cache(whole) and len(call.tokens) > 1:
+            self._leave_cache(whole, call)
+        raise _Stop
+
+    def _skip_what_arrived(self, call: Invocation, handoff: Handoff, refs: list[Ref]) -> Invocation:
+        fits = handoff.digest == self._digest(handoff.kind, call, handoff.length)
+        if fits and handoff.kind == "embeddings" and call.splice:
+            return replace(call, splice=replace(call.splice, embeddings=refs))
+        if fits and _has_a_movable_cache(call) and handoff.length < len(call.tokens):
+            [sequence], [moved] = call.state, refs
+            assert isinstance(sequence, Sequence)
+            self._send(moved.rank, wire.MoveIn(sequence.id, sequence.resource.name, moved.id))
+            sequence.rank = moved.rank
+            sequence.prompt_tokens += literal_tokens(call.tokens[: handoff.length])
+            return replace(call, tokens=call.tokens[handoff.length :], splice=None)
+        log.warning("A handoff is for another prompt, model or page size, so it is left unused")
+        return call
+
+    def _leave_embeddings(self, call: Invocation) -> None:
+        if call.splice and (embeddings := call.splice.embeddings):
+            source = self._makers.get(embeddings[0].id, call.node)
+            handoff = self._describe("embeddings", source, call, len(call.tokens))
+            self._leaving = handoff, embeddings
+
+    def _leave_cache(self, whole: Invocation, call: Invocation) -> None:
+        [sequence] = call.state
+        assert isinstance(sequence, Sequence)
+        rank = (
+            super()._enqueue(replace(call, tokens=call.tokens[:-1], sampling=None, emit=None)).rank
+        )
+        moved = self._new_ref(rank)
+        self._send(rank, wire.MoveOut(sequence.id, sequence.resource.name, moved.id))
+        self._leaving = self._describe("cache", call.node, whole, len(whole.tokens) - 1), [moved]
+
+    def _describe(self, kind: Kind, source: str, call: Invocation, length: int) -> Handoff:
+        digest = self._digest(kind, call, length)
+        return Handoff(kind, source, call.node, call.walk, length, digest, [])
+
+    def _digest(self, kind: Kind, call: Invocation, length: int) -> str:
+        """Covers all that must be equal for the parcels to be right and to fit."""
+        state, splice, deployment = call.state[0], call.splice, self._deployment
+        cache = (state if isinstance(state, Sequence) else state.sequence).resource
+        facts: list[Any] = [deployment.config.model, literal_tokens(call.tokens[:length])]
+        facts += [splice.keys, len(splice.embeddings)] if splice else []
+        if isinstance(cache, PagedCache):
+            facts += [cache.layers, cache.kv_heads, cache.head_dim]
+            if kind == "cache":
+                settings = deployment.caches[cache.name]
+                facts += [settings.page_size, settings.prefix_cache_salt]
+        return hashlib.blake2b(msgspec.msgpack.encode(facts), digest_size=16).hexdigest()
+
+    def _new_ref(self, rank: int) -> Ref:
+        return Ref(self, next(self._ids), rank)
+
+    def _send(self, rank: int, operation: wire.Operation) -> None:
+        if rank == OUTSIDE:
+            return
+        if isinstance(operation, wire.Call) and self._holds_calls:
+            self._held[operation.result] = rank, operation
+        elif not (isinstance(operation, wire.DropValue) and self._held.pop(operation.value, None)):
+            super()._send(rank, operation)
+
+    def _route(self, ref: Ref, rank: int) -> int:
+        if held := self._held.pop(ref.id, None):
+            super()._send(*held)
+        return super()._route(ref, rank)
+
+
+def _has_a_movable_cache(call: Invocation) -> bool:
+    """Plain tokens into one new sequence, the last of which needs no embedding."""
+    sequence = call.state[0]
+    return (
+        len(call.state) == 1
+        and isinstance(sequence, Sequence)
+        and isinstance(sequence.resource, PagedCache)
+        and not (sequence.prompt_tokens or call.inputs or call.repeats)
+        and len(literal_tokens(call.tokens)) == len(call.tokens)
+        and not (call.splice and call.tokens[-1] == call.splice.placeholder)
+    )
+
+
+def _parse(given: Any, model: Model) -> Handoff:
+    try:
+        handoff = msgspec.convert(given, Handoff)
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"the handoff is malformed: {error}") from None
+    node = model.nodes.get(handoff.node)
+    if not (node and handoff.walk in node.walk_names):
+        raise RequestError(f"the handoff is for another model, with a node {handoff.node!r}")
+    return handoff

@@ -1,0 +1,34 @@
+"""A worker's part in a deployment: its role, and what it tells the router."""
+
+import argparse
+from dataclasses import dataclass
+
+from mstar.errors import StartupError
+from mstar.transport.settings import Role
+
+
+@dataclass(frozen=True)
+class Duty:
+    role: str = "aggregated"
+    use_encoder: bool = False
+    publish_events: bool = False
+
+    def __post_init__(self) -> None:
+        if self.use_encoder and self.role in ("encode", "decode"):
+            raise StartupError("--use-encoder is for the aggregated and prefill roles")
+        if self.publish_events and self.role == "encode":
+            raise StartupError("an encode worker has no cache to tell of; remove --publish-events")
+
+    @property
+    def engine_role(self) -> Role | None:
+        if self.role in ("encode", "prefill"):
+            return "encode" if self.role == "encode" else "prefill"
+        return "decode" if self.role == "decode" or self.use_encoder else None
+
+
+def add_duty_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    roles = ("aggregated", "encode", "prefill", "decode")
+    flag("--role", choices=roles, default="aggregated", help="its share of each request")
+    flag("--use-encoder", action="store_true", help="leave pictures to encode workers")
+    flag("--publish-events", action="store_true", help="for KV routing and the planner")
