@@ -36,10 +36,14 @@ def socket_folder(prefix: Path | None) -> Iterator[Path]:
         yield folder
 
 
+def cache_folder(environment: Mapping[str, str]) -> Path:
+    return Path(environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mstar")  # noqa: PTH111
+
+
 def compile_caches(environment: Mapping[str, str]) -> dict[str, str]:
     """Where compiled kernels go unless the operator has said: a place that outlasts /tmp."""
-    home = Path(environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    inductor = Path(environment.get("TORCHINDUCTOR_CACHE_DIR") or home / "mstar" / "torchinductor")
+    default = cache_folder(environment) / "torchinductor"
+    inductor = Path(environment.get("TORCHINDUCTOR_CACHE_DIR") or default)
     triton = environment.get("TRITON_CACHE_DIR") or inductor / "triton"
     return {"TORCHINDUCTOR_CACHE_DIR": str(inductor), "TRITON_CACHE_DIR": str(triton)}
 

@@ -57,7 +57,9 @@ class Fleet:
             await asyncio.to_thread(self._dynamo.wait_until_listed, "m", worker)
         self.workers += new
         # The router learns of each worker a moment after it is listed.
+        deadline = time.monotonic() + 20
         while not all(scrape(worker)("requests_total") for worker in new):
+            assert time.monotonic() < deadline, "a worker gets no requests"
             await asyncio.gather(*(self.complete(tokens(None, 8), 4) for _ in range(4)))
 
     async def complete(self, *arguments, **fields):

@@ -1,15 +1,20 @@
 """Which of Dynamo's surfaces a model gets, from what it declares."""
 
+import hashlib
+import os
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType
+from msgspec import msgpack
 
+from mstar.conductor.folders import cache_folder
 from mstar.engine import Engine
 from mstar.errors import StartupError
-from mstar.graph import TextModel
+from mstar.graph import Checkpoint, TextModel
 from mstar.integrations.dynamo import media
 from mstar.integrations.dynamo.duty import Duty
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
@@ -17,6 +22,7 @@ from mstar.integrations.dynamo.tokens import hand_off, token_chat
 from mstar.tasks.completion import Json
 from mstar.tasks.realtime import RealtimeSession, takes_realtime
 
+_CARD_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 # Goes before a template that has a mark for pictures only, which the model also uses for videos.
 _VIDEOS_AS_PICTURES = """
 {%- set marked = namespace(turns=[], parts=[]) %}
@@ -126,7 +132,9 @@ async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
     translate = token_chat(engine)
     if duty.role in ("encode", "prefill"):
         kinds, translate = ModelType.Empty, hand_off(engine, duty.role)
-    return Surface("tokens", ModelInput.Tokens, kinds, translate, card, model.checkpoint.folder)
+    return Surface(
+        "tokens", ModelInput.Tokens, kinds, translate, card, _lasting_folder(model.checkpoint)
+    )
 
 
 def _place_in_line(duty: Duty) -> dict[str, Any]:
@@ -142,3 +150,21 @@ def _place_in_line(duty: Duty) -> dict[str, Any]:
         ),
     }[duty.role]
     return {"worker_type": kind, "needs": needs}
+
+
+def _lasting_folder(checkpoint: Checkpoint) -> Path:
+    """Dynamo turns away a worker whose folder has another path than its peers' do.
+
+    Random weights come with a new folder at each launch, so that is copied to one named by content.
+    """
+    if not checkpoint.random:
+        return checkpoint.folder
+    paths = sorted(path for path in checkpoint.folder.iterdir() if path.suffix in _CARD_SUFFIXES)
+    files = {path.name: path.read_bytes() for path in paths}
+    digest = hashlib.blake2b(msgpack.encode(files), digest_size=8).hexdigest()
+    folder = cache_folder(os.environ) / "dynamo" / digest
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (partial := folder / f".{uuid.uuid4()}").write_bytes(content)
+        partial.replace(folder / name)
+    return folder

@@ -38,11 +38,14 @@ def token_chat(engine: Engine) -> Translate:
 
 
 def hand_off(engine: Engine, role: str) -> Translate:
-    field = "encoder_result" if role == "encode" else "disaggregated_params"
+    # After a prefill that says "stop", the frontend would end the reply there.
+    field, reason = (
+        ("encoder_result", "stop") if role == "encode" else ("disaggregated_params", "length")
+    )
 
     async def translate(request: Json) -> AsyncGenerator[Json]:
         handoff = await engine.hand_off(_engine_request(request))
-        yield {"token_ids": [], "index": 0, "finish_reason": "stop", field: {_HANDOFF: handoff}}
+        yield {"token_ids": [], "index": 0, "finish_reason": reason, field: {_HANDOFF: handoff}}
 
     return translate
 
