@@ -6,8 +6,11 @@ from mstar.client.results import (
     AudioChunk,
     GenerateResult,
     ImageChunk,
+    Segment,
     TensorChunk,
     TextChunk,
+    Transcript,
+    Word,
 )
 
 __all__ = [
@@ -17,6 +20,9 @@ __all__ = [
     "GenerateResult",
     "ImageChunk",
     "MStarClient",
+    "Segment",
     "TensorChunk",
     "TextChunk",
+    "Transcript",
+    "Word",
 ]

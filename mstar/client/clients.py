@@ -1,24 +1,28 @@
-"""Clients of the standalone server's /generate. A refusal or failure raises `RequestError`."""
+"""Clients of the standalone server. A refusal or a failure raises `RequestError`."""
 
+import asyncio
 import contextlib
-import json
 from collections.abc import AsyncGenerator, Generator
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import httpx
 
-from mstar.client.forms import Files, connection, form, refusal
-from mstar.client.results import Event, GenerateResult, to_event
+from mstar.client import forms, replies
+from mstar.client.forms import File, Files, Timestamps
+from mstar.client.replies import Line, Lines
+from mstar.client.results import AudioBuffer, Event, GenerateResult, Transcript, to_event
 
 
 class MStarClient:
+    """One client may be shared between threads."""
+
     def __init__(
         self,
         base_url: str = "http://localhost:8000",
         api_key: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._http = httpx.Client(**connection(base_url, api_key, timeout))
+        self._http = httpx.Client(**forms.connection(base_url, api_key, timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -34,35 +38,79 @@ class MStarClient:
             return self._http.get("/health").is_success
         return False
 
+    @overload
+    def generate(self, *, stream: Literal[False] = False, **request: Any) -> GenerateResult: ...
+    @overload
+    def generate(self, *, stream: Literal[True], **request: Any) -> Generator[Event]: ...
     def generate(
         self, *, stream: bool = False, **request: Any
     ) -> GenerateResult | Generator[Event]:
-        return self.stream(**request) if stream else self._whole(request)
+        return self.stream(**request) if stream else GenerateResult(list(self._lines(request)))
 
     def stream(self, **request: Any) -> Generator[Event]:
         """Closing the generator aborts the request."""
         with contextlib.closing(self._lines(request)) as lines:
             yield from filter(None, map(to_event, lines))
 
+    @overload
+    def chat(
+        self, prompt: str, *, stream: Literal[False] = False, **request: Any
+    ) -> GenerateResult: ...
+    @overload
+    def chat(self, prompt: str, *, stream: Literal[True], **request: Any) -> Generator[Event]: ...
     def chat(self, prompt: str, **request: Any) -> GenerateResult | Generator[Event]:
         return self.generate(text=prompt, **request)
 
-    def transcribe(self, audio: Files, **request: Any) -> str:
-        return self._whole(request | {"audio": audio}).text.strip()
+    def generate_image(self, prompt: str, **request: Any) -> bytes:
+        """A PNG file."""
+        return replies.image(self.generate(**forms.drawing(prompt, request)))
 
-    def _whole(self, request: dict[str, Any]) -> GenerateResult:
-        return GenerateResult(list(self._lines(request)))
+    def edit_image(self, prompt: str, image: Files, **request: Any) -> bytes:
+        """A PNG file."""
+        return self.generate_image(prompt, images=image, **request)
 
-    def _lines(self, request: dict[str, Any]) -> Generator[dict[str, Any]]:
-        with self._http.stream("POST", "/generate", files=form(**request)) as response:
+    @overload
+    def tts(
+        self, text: str, voice: str | None = None, *, response_format: None = None, **options: Any
+    ) -> AudioBuffer: ...
+    @overload
+    def tts(
+        self, text: str, voice: str | None = None, *, response_format: str, **options: Any
+    ) -> bytes: ...
+    def tts(
+        self,
+        text: str,
+        voice: str | None = None,
+        *,
+        response_format: str | None = None,
+        **options: Any,
+    ) -> AudioBuffer | bytes:
+        """Samples, or with `response_format` a file of that kind."""
+        body = forms.speech(text, voice, response_format, options)
+        response = self._http.post("/v1/audio/speech", json=body)
+        return replies.speech(response, response_format, options)
+
+    def voices(self) -> list[str]:
+        return replies.voices(self._http.get("/v1/audio/voices"))
+
+    def transcribe(
+        self, audio: File, *, timestamps: Timestamps = None, **options: Any
+    ) -> Transcript:
+        route, parts = forms.transcription(audio, timestamps, **options)
+        return replies.transcript(self._http.post(route, files=parts), options)
+
+    def _lines(self, request: dict[str, Any]) -> Generator[Line]:
+        with self._http.stream("POST", "/generate", files=forms.form(**request)) as response:
             if not response.is_success:
                 response.read()
-                raise refusal(response)
-            yield from map(json.loads, response.iter_lines())
+                raise replies.refusal(response)
+            with Lines() as lines:
+                for data in response.iter_bytes():
+                    yield from lines.feed(data)
 
 
 class AsyncMStarClient:
-    """`generate` always gives the whole reply here; iterate over `stream` for its events."""
+    """`MStarClient` for asyncio. Iterate over `stream`, and await the other methods."""
 
     def __init__(
         self,
@@ -70,7 +118,7 @@ class AsyncMStarClient:
         api_key: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._http = httpx.AsyncClient(**connection(base_url, api_key, timeout))
+        self._http = httpx.AsyncClient(**forms.connection(base_url, api_key, timeout))
 
     async def __aenter__(self) -> Self:
         return self
@@ -86,7 +134,17 @@ class AsyncMStarClient:
             return (await self._http.get("/health")).is_success
         return False
 
-    async def generate(self, **request: Any) -> GenerateResult:
+    @overload
+    async def generate(
+        self, *, stream: Literal[False] = False, **request: Any
+    ) -> GenerateResult: ...
+    @overload
+    async def generate(self, *, stream: Literal[True], **request: Any) -> AsyncGenerator[Event]: ...
+    async def generate(
+        self, *, stream: bool = False, **request: Any
+    ) -> GenerateResult | AsyncGenerator[Event]:
+        if stream:
+            return self.stream(**request)
         return GenerateResult([line async for line in self._lines(request)])
 
     async def stream(self, **request: Any) -> AsyncGenerator[Event]:
@@ -95,16 +153,60 @@ class AsyncMStarClient:
                 if event := to_event(line):
                     yield event
 
-    async def chat(self, prompt: str, **request: Any) -> GenerateResult:
+    @overload
+    async def chat(
+        self, prompt: str, *, stream: Literal[False] = False, **request: Any
+    ) -> GenerateResult: ...
+    @overload
+    async def chat(
+        self, prompt: str, *, stream: Literal[True], **request: Any
+    ) -> AsyncGenerator[Event]: ...
+    async def chat(self, prompt: str, **request: Any) -> GenerateResult | AsyncGenerator[Event]:
         return await self.generate(text=prompt, **request)
 
-    async def transcribe(self, audio: Files, **request: Any) -> str:
-        return (await self.generate(audio=audio, **request)).text.strip()
+    async def generate_image(self, prompt: str, **request: Any) -> bytes:
+        return replies.image(await self.generate(**forms.drawing(prompt, request)))
 
-    async def _lines(self, request: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-        async with self._http.stream("POST", "/generate", files=form(**request)) as response:
+    async def edit_image(self, prompt: str, image: Files, **request: Any) -> bytes:
+        return await self.generate_image(prompt, images=image, **request)
+
+    @overload
+    async def tts(
+        self, text: str, voice: str | None = None, *, response_format: None = None, **options: Any
+    ) -> AudioBuffer: ...
+    @overload
+    async def tts(
+        self, text: str, voice: str | None = None, *, response_format: str, **options: Any
+    ) -> bytes: ...
+    async def tts(
+        self,
+        text: str,
+        voice: str | None = None,
+        *,
+        response_format: str | None = None,
+        **options: Any,
+    ) -> AudioBuffer | bytes:
+        body = forms.speech(text, voice, response_format, options)
+        response = await self._http.post("/v1/audio/speech", json=body)
+        return replies.speech(response, response_format, options)
+
+    async def voices(self) -> list[str]:
+        return replies.voices(await self._http.get("/v1/audio/voices"))
+
+    async def transcribe(
+        self, audio: File, *, timestamps: Timestamps = None, **options: Any
+    ) -> Transcript:
+        route, parts = await asyncio.to_thread(forms.transcription, audio, timestamps, **options)
+        return replies.transcript(await self._http.post(route, files=parts), options)
+
+    async def _lines(self, request: dict[str, Any]) -> AsyncGenerator[Line]:
+        # Making the form reads the files.
+        parts = await asyncio.to_thread(forms.form, **request)
+        async with self._http.stream("POST", "/generate", files=parts) as response:
             if not response.is_success:
                 await response.aread()
-                raise refusal(response)
-            async for line in response.aiter_lines():
-                yield json.loads(line)
+                raise replies.refusal(response)
+            with Lines() as lines:
+                async for data in response.aiter_bytes():
+                    for line in lines.feed(data):
+                        yield line

@@ -1,10 +1,11 @@
 """What the SDK returns."""
 
 import base64
+import os
 import wave
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -63,14 +64,50 @@ class AudioBuffer:
     def __len__(self) -> int:
         return len(self.pcm) // 2
 
+    def __repr__(self) -> str:
+        return f"<AudioBuffer: {self.seconds:.2f} s at {self.sample_rate} Hz>"
+
+    @property
+    def seconds(self) -> float:
+        return len(self) / self.sample_rate
+
     def to_numpy(self) -> np.ndarray:
         """Float32 between -1 and 1."""
         return np.frombuffer(self.pcm, "<i2").astype(np.float32) / 32768
 
-    def to_wav(self, path: str | Path) -> None:
-        with wave.open(str(path), "wb") as file:
+    def to_wav(self, path: str | Path | BinaryIO) -> None:
+        with wave.open(os.fspath(path) if isinstance(path, os.PathLike) else path, "wb") as file:
             file.setparams((1, 2, self.sample_rate, len(self), "NONE", ""))
             file.writeframes(self.pcm)
+
+
+@dataclass
+class Segment:
+    """Times are seconds from the start of the recording."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclass
+class Word:
+    text: str
+    start: float
+    end: float
+
+
+class Transcript(str):
+    """The text itself. The rest is filled in when timestamps are asked for."""
+
+    language: str | None
+    duration: float | None
+    segments: list[Segment]
+    words: list[Word]
+
+    @property
+    def text(self) -> str:
+        return str(self)
 
 
 class GenerateResult:

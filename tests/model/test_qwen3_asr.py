@@ -17,6 +17,7 @@ from mstar.model.qwen3_asr.network import load_decoder
 from mstar.model.qwen3_asr.repeats import drop_repeats
 from mstar.protocol import Media
 from tests.support.engines import DEVICES, engine_for, reply_to, streaming, wait_until_idle
+from tests.support.http import client_of
 from tests.support.qwen3_asr import END, TAG, Oracle
 from tests.support.samples import recording, tone
 
@@ -162,6 +163,25 @@ async def test_a_long_recording_has_a_timed_segment_per_clip(engine):
     ]
     assert (reply.metadata["language"], reply.metadata["duration"]) == ("en", 14)
     assert not reply.logprobs
+
+
+async def test_the_routes_give_subtitles_and_refuse_what_the_model_lacks(engine):
+    async def post(route, **fields):
+        file = {"file": ("talk.wav", upload(TALK).data)}
+        return await http.post(
+            f"/v1/audio/{route}", files=file, data={"window_seconds": 3} | fields
+        )
+
+    async with client_of(engine) as http:
+        subtitles = await post("transcriptions", response_format="srt")
+        assert "2\n00:00:03,200 --> 00:00:05,400\nGo on.\n" in subtitles.text
+        verbose = (await post("transcriptions", response_format="verbose_json")).json()
+        assert (verbose["language"], len(verbose["segments"])) == ("english", 3)
+        words = await post(
+            "transcriptions", response_format="verbose_json", timestamp_granularities="word"
+        )
+        assert (words.status_code, "no word timestamps" in words.text) == (400, True)
+        assert (await post("translations")).status_code == 404
 
 
 async def test_limits_and_stop_strings_cover_the_whole_recording(engine):

@@ -104,6 +104,7 @@ class Qwen3ASR(Recogniser):
         )
 
     def warm_up(self) -> None:
+        super().warm_up()
         _ = self._tag
 
     def prepare(self, request: GenerateRequest, options: Qwen3ASROptions) -> Job:

@@ -1,0 +1,104 @@
+"""Reading the server's responses, for the sync and async clients alike."""
+
+import io
+import json
+import warnings
+import wave
+from typing import Any, Self
+
+import httpx
+
+from mstar.client.results import AudioBuffer, GenerateResult, Segment, Transcript, Word
+from mstar.errors import RequestError
+
+Line = dict[str, Any]
+
+
+def refusal(response: httpx.Response) -> RequestError:
+    try:
+        body = response.json()
+        reason = body["detail"] if "detail" in body else body["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        reason = response.text or response.reason_phrase
+    return RequestError(str(reason), response.status_code)
+
+
+def _accepted(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        raise refusal(response)
+    return response
+
+
+def _warn_if_cut(response: httpx.Response, options: dict[str, Any]) -> None:
+    """Audio and transcripts have no `finish_reason` for the caller to look at."""
+    cut = response.headers.get("x-finish-reason") == "length"
+    if cut and options.get("max_output_tokens") is None:
+        warnings.warn("the reply reached the model's length limit, and was cut", stacklevel=4)
+
+
+class Lines:
+    """Cuts NDJSON into lines. httpx would also cut at U+2028, which JSON text may hold.
+
+    Leaving the block raises if the reply stopped short of its last line.
+    """
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._complete = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        broken = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)
+        if broken or (error is None and not self._complete):
+            raise RequestError(
+                "the connection closed before the reply was complete", 502
+            ) from error
+
+    def feed(self, data: bytes) -> list[Line]:
+        self._pending += data
+        if b"\n" not in data:
+            return []
+        *whole, self._pending = self._pending.split(b"\n")
+        lines = [json.loads(line) for line in whole]
+        self._complete = (
+            lines[-1]["modality"] == "error" or "finish_reason" in lines[-1]["metadata"]
+        )
+        return lines
+
+
+def image(result: GenerateResult) -> bytes:
+    if not result.images:
+        raise RequestError("the reply has no image")
+    return result.images[0]
+
+
+def speech(
+    response: httpx.Response, response_format: str | None, options: dict[str, Any]
+) -> AudioBuffer | bytes:
+    _warn_if_cut(_accepted(response), options)
+    if response_format:
+        return response.content
+    with wave.open(io.BytesIO(response.content)) as file:
+        return AudioBuffer(file.readframes(file.getnframes()), file.getframerate())
+
+
+def voices(response: httpx.Response) -> list[str]:
+    return _accepted(response).json()["voices"]
+
+
+def transcript(response: httpx.Response, options: dict[str, Any]) -> Transcript:
+    _warn_if_cut(_accepted(response), options)
+    body = response.json()
+    result = Transcript(body["text"])
+    result.language, result.duration = body.get("language"), body.get("duration")
+    result.segments = [
+        Segment(entry["text"].strip(), entry["start"], entry["end"])
+        for entry in body.get("segments") or ()
+    ]
+    result.words = [
+        Word(entry["word"].strip(), entry["start"], entry["end"])
+        for entry in body.get("words") or ()
+    ]
+    return result
