@@ -5,25 +5,31 @@ import base64
 import io
 import json
 import operator
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 import soundfile
 from PIL import Image
+from tritonclient.grpc import InferenceServerClient
 
 from mstar.engine import Engine, parse_config
 from mstar.errors import ConfigError
 from mstar.registry import families, find_family
 from tests.support.dynamo import dynamo_frontend
 from tests.support.http import client_of
+from tests.support.namespace import is_isolated, run_isolated
 from tests.support.samples import b64, circle, encoded, picture_question, recording, tone
-from tests.support.triton import arrays, grpc_stream, triton_server
+from tests.support.servers import free_port
+from tests.support.triton import arrays, grpc_stream, tensors, triton_server
+from tests.support.videos import video
 
 pytestmark = pytest.mark.slow
 
 TEXT = "Tell me about this. Be brief."
 PICTURE, SOUND = encoded(circle("red", (80, 60))), recording(tone(1.5) * tone(1.5, hertz=3))
+FILES = {"image": PICTURE, "audio": SOUND, "video": video(16)}
 # Each family gets those that its options have.
 OPTION_SETS = [
     {"max_output_tokens": 40, "temperature": 0, "seed": 1},
@@ -32,22 +38,28 @@ OPTION_SETS = [
 # What a frontend can see of a family. Those that agree in all of it share a case.
 _DECLARED = ("prepare", "run", "options_type", "input_modalities", "output_modalities", "tasks")
 
+# Each stands in for as long as no registered family has such output.
+_STAND_INS = {"image": "tests.toys.studio:Painter", "action": "tests.toys.studio:Robot"}
+_OVER_HTTP = ("text", "audio", "image")
+
 
 def cases():
-    sharing = {}
+    sharing, stand_ins = {}, dict(_STAND_INS)
     for name in families():
         try:
-            declared = operator.attrgetter(*_DECLARED)(find_family(name))
+            declared = operator.attrgetter(*_DECLARED)(family := find_family(name))
+            stand_ins.pop(family.output_modalities[0], None)
         except ConfigError:
             # It then fails in a case of its own.
             declared = name
         sharing.setdefault(declared, []).append(name)
-    return [pytest.param(names[0], id="+".join(names)) for names in sharing.values()]
+    registered = [pytest.param(names[0], id="+".join(names)) for names in sharing.values()]
+    return registered + [pytest.param(path, id=f"toy-{kind}") for kind, path in stand_ins.items()]
 
 
 @dataclass
 class Reply:
-    """Text, 16-bit samples or pixels, and the token counts where the route gives them."""
+    """Text, samples, pixels or floats, and the token counts where the route gives them."""
 
     output: bytes
     usage: tuple[int, int] | None = field(default=None, compare=False)
@@ -62,12 +74,14 @@ class Ask:
     options: dict
 
     @classmethod
-    def fitting(cls, name, options):
-        family = find_family(name)
+    def fitting(cls, name, family, options):
         takes, known = family.input_modalities, family.options_type.__struct_fields__
-        files = {
-            kind: file for kind, file in {"image": PICTURE, "audio": SOUND}.items() if kind in takes
-        }
+        files = {kind: file for kind, file in FILES.items() if kind in takes}
+        if files.keys() > {"video"}:
+            del files["video"]
+        if family.output_modalities[0] == "image":
+            # Dynamo's image routes carry no other file.
+            files.pop("audio", None)
         # A recogniser would take the text for a hint.
         text = "" if "transcription" in family.tasks or "text" not in takes else TEXT
         options = {key: value for key, value in options.items() if key in known}
@@ -88,10 +102,9 @@ async def from_generate(http, ask):
         "output_modalities": ask.modality,
         "model_kwargs": json.dumps(ask.options),
     }
-    files = [("files", (kind, file)) for kind, file in ask.files.items()] or [
-        ("streaming", (None, "true"))
-    ]
-    response = await http.post("/generate", data=form, files=files, timeout=300)
+    files = [("files", (kind, file)) for kind, file in ask.files.items()]
+    fields = [(name, (None, value)) for name, value in form.items()]
+    response = await http.post("/generate", files=fields + files, timeout=300)
     assert response.is_success, response.text
     lines = [json.loads(line) for line in response.text.splitlines()]
     pieces = [base64.b64decode(line["data"]) for line in lines if line["data"]]
@@ -99,22 +112,27 @@ async def from_generate(http, ask):
     return Reply(output, counts(lines[-1]["metadata"]["usage"]))
 
 
-def from_dynamo(http, ask):
+def from_dynamo(dynamo, ask):
     def post(route, **body):
-        response = http.post(route, json={"model": ask.name} | body, timeout=300)
+        def attempt():
+            response = dynamo.http.post(route, json={"model": ask.name} | body, timeout=300)
+            # A model is listed as soon as the frontend has found one of its surfaces.
+            return response.status_code not in (404, 503) and response
+
+        response = dynamo.frontend.wait_for(attempt, 30)
         assert response.is_success, response.text
         return response
 
+    if ask.modality not in _OVER_HTTP:
+        return from_kserve(dynamo, ask)
     if ask.modality == "audio":
         wav = post("/v1/audio/speech", input=ask.text, response_format="wav", **ask.options).content
         return [Reply(soundfile.read(io.BytesIO(wav), dtype="int16")[0].tobytes())]
     if ask.modality == "image":
         source = f"data:image/png;base64,{b64(PICTURE)}" if ask.files else None
-        made = post(
-            "/v1/images/generations", prompt=ask.text, input_reference=source, **ask.options
-        )
+        body = {"prompt": ask.text, "input_reference": source} | ask.options
+        made = post("/v1/images/generations", **body)
         return [Reply(pixels(base64.b64decode(made.json()["data"][0]["b64_json"])))]
-    assert ask.modality == "text", "ask this family through Dynamo's KServe frontend"
     content = picture_question(PICTURE, "")[0]["content"][:1] if "image" in ask.files else []
     if "audio" in ask.files:
         content.append(
@@ -135,21 +153,33 @@ def from_dynamo(http, ask):
     ]
 
 
-def from_triton(server, ask):
+def as_tensors(ask):
     inputs = ask.files | {"text_input": ask.text, "sampling_parameters": ask.options}
     inputs |= {"return_num_input_tokens": True, "return_num_output_tokens": True}
-    if ask.modality == "text":
-        inputs["apply_chat_template"] = True
+    return inputs | {"apply_chat_template": True} if ask.modality == "text" else inputs
 
-    def joined(responses):
-        parts = [r[key] for r in responses if (key := f"{ask.modality}_output") in r]
-        output = b"".join(part[0] if part.dtype == object else part.tobytes() for part in parts)
-        made = sum(response["num_output_tokens"].item() for response in responses)
-        return Reply(output, (responses[-1]["num_input_tokens"].item(), made))
 
-    with grpc_stream(server, ask.name, **inputs, stream=True) as responses:
-        streamed = joined(list(map(arrays, responses)))
-    return [streamed, joined([server.infer(f"{ask.name}_unary", inputs)])]
+def joined(ask, responses):
+    parts = [r[key] for r in responses if (key := f"{ask.modality}_output") in r]
+    output = b"".join(part[0] if part.dtype == object else part.tobytes() for part in parts)
+    made = sum(response["num_output_tokens"].item() for response in responses)
+    return Reply(output, (responses[-1]["num_input_tokens"].item(), made))
+
+
+def from_kserve(dynamo, ask):
+    flags = ["--kserve-grpc-server", "--grpc-metrics-port", str(free_port())]
+    with (
+        dynamo_frontend(dynamo.environment["DYN_FILE_KV"], *flags) as kserve,
+        InferenceServerClient(f"127.0.0.1:{kserve.frontend.port}") as client,
+    ):
+        kserve.frontend.wait_for(lambda: re.search("Committed.*tensor", kserve.frontend.log()), 60)
+        return [joined(ask, [arrays(client.infer(ask.name, tensors(**as_tensors(ask))))])]
+
+
+def from_triton(server, ask):
+    with grpc_stream(server, ask.name, **as_tensors(ask), stream=True) as responses:
+        streamed = joined(ask, list(map(arrays, responses)))
+    return [streamed, joined(ask, [server.infer(f"{ask.name}_unary", as_tensors(ask))])]
 
 
 @pytest.fixture(scope="module")
@@ -164,22 +194,27 @@ def triton(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("name", cases())
-async def test_a_family_answers_alike_on_every_frontend(name, dynamo, triton, tmp_path):
-    asks = [Ask.fitting(name, options) for options in OPTION_SETS]
-    (config := tmp_path / "config.yaml").write_text(f"model: {name}\nweights: tiny\n")
-    triton.write(name, name)
+@pytest.mark.parametrize("model", cases())
+async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, tmp_path, request):
+    family, name = find_family(model), model.rpartition(":")[2].lower()
+    if family.output_modalities[0] not in _OVER_HTTP and not is_isolated():
+        # Dynamo's KServe frontend listens on every interface.
+        run_isolated(request.node.nodeid)
+        return
+    asks = [Ask.fitting(name, family, options) for options in OPTION_SETS]
+    (config := tmp_path / "config.yaml").write_text(f"model: {model}\nweights: tiny\n")
+    triton.write(name, model)
     with dynamo.worker(name, "--config", config) as worker:
         loading = asyncio.ensure_future(asyncio.to_thread(triton.load, name))
         try:
-            engine = Engine(parse_config({"model": name, "weights": "tiny"}))
+            engine = Engine(parse_config({"model": model, "weights": "tiny"}))
             async with engine, client_of(engine) as http:
                 expected = [await from_generate(http, ask) for ask in asks]
             await loading
-            dynamo.wait_until_listed(name, worker)
+            worker.wait_for(lambda: f"Registered {name!r}" in worker.log())
             for ask, standalone in zip(asks, expected, strict=True):
                 assert standalone.output
-                others = [*from_dynamo(dynamo.http, ask), *from_triton(triton, ask)]
+                others = [*from_dynamo(dynamo, ask), *from_triton(triton, ask)]
                 assert others == [standalone] * len(others)
                 assert {reply.usage for reply in others} - {None} == {standalone.usage}
         finally:

@@ -126,7 +126,7 @@ def test_two_models_side_by_side_answer_a_spoken_question(tmp_path):
         heard, answer = server.example("spoken_question", "spoken_question", question).split(
             "\n", 1
         )
-        assert words(heard)[-3:] == ["capital", "of", "france"]
+        assert words(heard) == words("Heard: What is the capital of France?")
         assert "Paris" in answer
 
         timed = {"audio": question.read_bytes(), "return_metadata": True}

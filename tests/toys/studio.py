@@ -112,6 +112,11 @@ class Studio(Toy):
             request.output("action", actions)
 
 
+class Painter(Studio):
+    output_modalities = ("image",)
+    tasks = ()
+
+
 class Robot(Studio):
     """Has no surface but tensors."""
 
