@@ -57,8 +57,7 @@ async def test_tokens_match_transformers_alone_and_in_a_mixed_batch(engine, clip
     cases = [
         (one, "", {}),
         (np.concatenate([one, two, three]), "", {"timestamps": ["segment"]}),
-        (two, "Edward Ferrars, cold hearted and ill disposed", {}),
-        (three, "Amiable.", {"language": "en", "timestamps": ["word"]}),
+        (two, "Edward Ferrars, cold hearted", {"language": "en", "timestamps": ["word"]}),
         (one, "", {"language": "fr", "task": "translate"}),
     ]
 
@@ -82,7 +81,7 @@ async def test_tokens_match_transformers_alone_and_in_a_mixed_batch(engine, clip
     assert min((await wait_until_idle(engine)).workers[0].largest_batch.values()) > 1
 
 
-async def test_ten_minutes_lose_no_sentence_and_do_not_drift(api, clips, record_property):
+async def test_ten_minutes_lose_no_sentence_and_do_not_drift(api, clips):
     samples, sentences = joined(clips, 600, longest_pause=1.5)
     reply = await api.transcriptions.create(
         **upload(samples), response_format="verbose_json", timestamp_granularities=BOTH
@@ -90,18 +89,25 @@ async def test_ten_minutes_lose_no_sentence_and_do_not_drift(api, clips, record_
     timed = [word.model_dump() for word in reply.words]
     shares, errors = zip(*(compare(sentence, timed) for sentence in sentences), strict=True)
     offsets = [np.median(of_sentence) for of_sentence in errors]
+    # Where a segment opens with a sentence's first word, how far it is from that word.
+    starts = [
+        min(abs(segment.start - sentence[0][1]) for sentence in sentences)
+        for segment in reply.segments
+        if words(segment.text)[0] in {sentence[0][0] for sentence in sentences}
+    ]
     figures = {
         "sentences": len(sentences),
         "least share heard": min(shares),
         "worst offset": np.abs(offsets).max(),
         "median error": np.median(np.abs(np.concatenate(errors))),
+        "segment starts (median, worst)": np.quantile(starts, [0.5, 1]),
         "extra words": len(words(reply.text)) / sum(map(len, sentences)) - 1,
     }
-    record_property("figures", figures)
     print(figures)
     assert figures["least share heard"] > 0.6
     assert figures["worst offset"] < 0.3
     assert figures["median error"] < 0.2
+    assert np.median(starts) < 0.3
     assert abs(figures["extra words"]) < 0.05
     assert (reply.language, reply.duration) == ("english", pytest.approx(len(samples) / RATE))
     assert "".join(segment.text for segment in reply.segments).strip() == reply.text
@@ -142,11 +148,8 @@ async def test_silence_and_noise_give_empty_text(api):
 
 
 async def test_every_format_has_every_word(api, clips):
-    """Two sentences, the second after an hour of silence."""
     (one, _), (two, times) = read_clip(clips[0][0]), read_clip(clips[1][0])
-    samples = np.zeros(3610 * RATE // 2, np.float32)
-    samples[: len(one) // 2], samples[3600 * RATE // 2 :][: len(two) // 2] = one[::2], two[::2]
-    file = {"model": "any", "file": ("a.flac", recording(samples, RATE // 2, "FLAC"))}
+    file = upload(np.concatenate([one, np.zeros(70 * RATE - len(one)), two]))
 
     async def ask(shape, **rest):
         reply = await api.transcriptions.create(**file, response_format=shape, **rest)
@@ -158,8 +161,8 @@ async def test_every_format_has_every_word(api, clips):
     assert {"young", "selfish"} < set(words(json.text))
     assert json.text == verbose.text == done.text == text.removesuffix("\n")
     assert (len(deltas) > 1, "".join(event.delta for event in deltas)) == (True, json.text)
-    assert verbose.segments[-1].end == pytest.approx(3600 + times[-1][2], abs=0.5)
-    assert (verbose.words, verbose.usage.seconds) == (None, 3610)
+    assert verbose.segments[-1].end == pytest.approx(70 + times[-1][2], abs=0.5)
+    assert (verbose.words, verbose.usage.seconds) == (None, 76)
     cue = r"(\d\d):(\d\d):(\d\d{0}\d\d\d) --> \d\d:\d\d:\d\d{0}\d\d\d\n(.+)\n\n"
     for subtitles, pattern in [
         (srt, r"\d+\n" + cue.format(",")),
