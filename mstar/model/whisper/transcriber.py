@@ -44,7 +44,7 @@ _SKIPPED_SECONDS = 1.0
 # What is heard again must begin this far into the clip, which bounds the work.
 _LEAST_PROGRESS = 1.0
 # A segment takes in the pauses around it. Longer ones than the first are cut to the second.
-_LONG_PAUSE, _KEPT_PAUSE = 0.5, 0.1
+_LONG_PAUSE, _KEPT_PAUSE = 0.3, 0.1
 
 
 @dataclass
