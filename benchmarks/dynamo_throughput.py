@@ -39,7 +39,9 @@ async def main() -> int:
                 for name, (_, *runs) in speeds.items():
                     rate = statistics.median(runs)
                     figures = {"tokens_per_second": rate, "share": round(rate / standalone, 3)}
-                    result.add({"layout": name, "concurrency": concurrency, **figures, "runs": runs})
+                    result.add(
+                        {"layout": name, "concurrency": concurrency, **figures, "runs": runs}
+                    )
     return 0
 
 

@@ -143,7 +143,7 @@ class Engine:
     @property
     def metrics(self) -> "Metrics | None":
         """None unless `Telemetry.metrics` is on and the engine has started."""
-        return self._recorder and self._recorder.metrics
+        return self._recorder.metrics if self._recorder else None
 
     @property
     def worker_pids(self) -> dict[int, int]:
@@ -223,7 +223,7 @@ class Engine:
             for media in request.media:
                 intake.count(media)
         request_id = self._claim(request.request_id)
-        trace = recorder and recorder.submitted(request_id, request, modalities)
+        trace = recorder.submitted(request_id, request, modalities) if recorder else None
         try:
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request)

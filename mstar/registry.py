@@ -53,3 +53,8 @@ def family_of_type(model_type: str) -> str:
         known = ", ".join(sorted(families()))
         raise ConfigError(f"no family serves model type {model_type!r}; the families are: {known}")
     return name
+
+
+def family_with_default(weights: str) -> str | None:
+    """The built-in family whose default these weights are. Orpheus's config only says "llama"."""
+    return next((name for name in _BUILT_IN if find_family(name).default_weights == weights), None)

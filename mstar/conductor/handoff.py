@@ -6,6 +6,7 @@ the same program: it skips what it was handed, and samples the first token itsel
 not arrive or does not fit, it computes everything, so the reply never depends on one.
 """
 
+import asyncio
 import hashlib
 import logging
 from dataclasses import replace
@@ -24,6 +25,9 @@ from mstar.transport.messages import CONDUCTOR, OUTSIDE
 log = logging.getLogger(__name__)
 
 Kind = Literal["cache", "embeddings"]
+# Mooncake itself waits a minute for a frozen peer.
+_PATIENCE_SECONDS = 10
+_SLOWEST_BYTES_PER_SECOND = 100e6
 
 
 class Handoff(Struct):
@@ -70,11 +74,15 @@ class DividedRequest(Request):
         for parcel, value, fault in zip(handoff.parcels, values, faults, strict=True):
             self._send(rank, wire.Import(value.id, fault.id, parcel, handoff.source, handoff.node))
             self._route(fault, CONDUCTOR)
-        for fault in faults:
-            if reason := await fault:
-                log.warning("A handoff did not arrive, so it is computed again here: %s", reason)
-                return None
-        return handoff, values
+        size = sum(parcel.size for parcel in handoff.parcels)
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
+                reason = next(filter(None, [await fault for fault in faults]), "")
+        except TimeoutError:
+            reason = "reading it took too long"
+        if reason:
+            log.warning("A handoff did not arrive, so it is computed again here: %s", reason)
+        return None if reason else (handoff, values)
 
     async def _give(self) -> dict[str, Any]:
         if not self._leaving:
@@ -163,7 +171,9 @@ class DividedRequest(Request):
             return
         if isinstance(operation, wire.Call) and self._holds_calls:
             self._held[operation.result] = rank, operation
-        elif not (isinstance(operation, wire.DropValue) and self._held.pop(operation.value, None)):
+        elif isinstance(operation, wire.DropValue) and operation.value in self._held:
+            del self._held[operation.value]
+        else:
             super()._send(rank, operation)
 
     def _route(self, ref: Ref, rank: int) -> int:

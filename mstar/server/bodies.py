@@ -41,7 +41,8 @@ async def read_form(
 ) -> tuple[dict[str, str], list[tuple[str, bytes]]]:
     """The text fields, and the name and content of each upload in `file_field`."""
     form = await _parse_form(request)
-    fields, files = {}, []
+    fields: dict[str, str] = {}
+    files = []
     try:
         for name, value in form.multi_items():
             if isinstance(value, UploadFile) != (name == file_field):

@@ -23,7 +23,7 @@ class _Form(Struct):
     text: str = ""
     files: None = None
     input_modalities: str = ""
-    output_modalities: str = "text"
+    output_modalities: str = ""
     streaming: bool = True
     model_kwargs: str = "{}"
     request_id: str = ""

@@ -1,6 +1,7 @@
 """Runs the engine behind uvicorn."""
 
 import asyncio
+import atexit
 import contextlib
 import gc
 import logging
@@ -71,6 +72,8 @@ async def serve(
             # Later collections then skip the long-lived objects, and so cannot stall streams.
             gc.collect()
             gc.freeze()
+            # Native libraries report what is still frozen at exit as leaked.
+            atexit.register(gc.unfreeze)
             on_ready()
             await shutdown.wait(engine.wait_for_failure())
             failed = engine.health() is not None

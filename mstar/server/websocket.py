@@ -30,7 +30,7 @@ class _Asked(Struct):
     text: str = ""
     files: list[_File] = field(default_factory=list)
     input_modalities: str | list[str] = ""
-    output_modalities: str | list[str] = "text"
+    output_modalities: str | list[str] = ""
     streaming: bool = True
     model_kwargs: str | dict[str, Any] = "{}"
     request_id: str = ""

@@ -32,7 +32,7 @@ class Meter:
         self.passages[id(tensor)] = Passage(tensor, transport, seconds)
 
     def settle(self, messages: Iterable[wire.Message], peer: int, by_reader: bool) -> None:
-        ends = (peer, self._rank) if by_reader else (self._rank, peer)
+        sender, reader = (peer, self._rank) if by_reader else (self._rank, peer)
         for message in messages:
             for request, edge, name, data in _payloads(message):
                 by_transport: defaultdict[str, list[Passage]] = defaultdict(list)
@@ -40,10 +40,9 @@ class Meter:
                     by_transport[passage.transport].append(passage)
                 for transport, found in by_transport.items():
                     size = sum(passage.tensor.nbytes for passage in found)
-                    amounts = len(found), size, sum(passage.seconds for passage in found)
-                    self._report(
-                        wire.Transfer(request, edge, name, *ends, by_reader, transport, *amounts)
-                    )
+                    seconds = sum(passage.seconds for passage in found)
+                    moved = by_reader, transport, len(found), size, seconds
+                    self._report(wire.Transfer(request, edge, name, sender, reader, *moved))
         self.passages.clear()
 
     def _passages_in(self, data: Any) -> Iterator[Passage]:

@@ -38,7 +38,12 @@ class Mooncake:
     Only such whole mappings are registered, so ranges never overlap and no peer can reach the rest.
     """
 
-    def __init__(self, transport: Transport, worker_index: int) -> None:
+    def __init__(
+        self, transport: Transport, worker_index: int, peers_restart: bool = False
+    ) -> None:
+        if peers_restart:
+            # Else a peer that is back on its old port is sought at its old data port for good.
+            os.environ["MC_DISABLE_METACACHE"] = "1"
         self.protocol = transport.protocol
         host = address_of(transport.tcp_device) if transport.tcp_device else "127.0.0.1"
         self._engine = _start_engine(transport, host, transport.ports(worker_index))

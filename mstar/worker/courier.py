@@ -1,7 +1,7 @@
 """Leaves values for other engines, and fetches theirs without holding up a step."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 
@@ -19,7 +19,7 @@ from mstar.worker.state import RequestState
 
 log = logging.getLogger(__name__)
 
-_READERS = 4
+_READERS_PER_PEER = 2
 # A parcel's bytes, and the seconds that reading them took.
 _Fetched = tuple[np.ndarray, float]
 
@@ -32,7 +32,9 @@ class Courier:
         self._mailbox = mailbox
         self._bridge = bridge
         self._ring = Ring(link, ring_bytes, bridge.to_host) if ring_bytes else None
-        self._readers = ThreadPoolExecutor(_READERS, "mstar-courier")
+        # Per peer, and only while it has reads, so that a frozen one holds up no other's.
+        self._readers: dict[str, ThreadPoolExecutor] = {}
+        self._reads: Counter[str] = Counter()
         self._wake = mailbox.waker()
         self._arrived: deque[tuple[RequestState, wire.Import, Future[_Fetched]]] = deque()
 
@@ -57,11 +59,17 @@ class Courier:
             self._arrived.append((request, asked, future))
             self._wake()
 
-        self._readers.submit(read).add_done_callback(announce)
+        if (peer := asked.parcel.peer) not in self._readers:
+            self._readers[peer] = ThreadPoolExecutor(_READERS_PER_PEER, "mstar-courier")
+        self._reads[peer] += 1
+        self._readers[peer].submit(read).add_done_callback(announce)
 
     def finish_imports(self, dataflow: Dataflow) -> None:
         while self._arrived:
             request, asked, future = self._arrived.popleft()
+            self._reads -= Counter([peer := asked.parcel.peer])
+            if peer not in self._reads:
+                self._readers.pop(peer).shutdown(wait=False)
             if request.cancelled:
                 continue
             try:
@@ -70,8 +78,8 @@ class Courier:
             except (TransferError, MemoryError) as error:
                 value, fault = None, str(error) or "the host has no room for it"
             else:
-                moved = self._link.protocol, 1, data.nbytes, seconds
-                ends = OUTSIDE, self._mailbox.rank, True
-                self.post(CONDUCTOR, wire.Transfer(request.id, asked.value, "", *ends, *moved))
+                rank, protocol = self._mailbox.rank, self._link.protocol
+                moved = OUTSIDE, rank, True, protocol, 1, data.nbytes, seconds
+                self.post(CONDUCTOR, wire.Transfer(request.id, asked.value, "", *moved))
             dataflow.resolve(request, asked.value, value)
             dataflow.resolve(request, asked.fault, fault)

@@ -45,7 +45,8 @@ def run(spec_path: Path) -> None:
         courier = None
         on_network = spec.transport if spec.transport and spec.transport.protocol != "SHM" else None
         if network := spec.handoff_transport or on_network:
-            mooncake = Mooncake(network, deployment.placement.ranks.index(spec.rank))
+            index = deployment.placement.ranks.index(spec.rank)
+            mooncake = Mooncake(network, index, peers_restart=spec.role is not None)
             if on_network:
                 codec.use_mooncake(mooncake)
             if spec.role:

@@ -31,6 +31,7 @@ def test_a_model_can_be_named_in_several_ways(tiny_llama):
     folder, split = tiny_llama[0], ROOT / "configs" / "llama_pd_disaggregated.yaml"
     assert launch_of("qwen3", "--weights", "tiny") == ("qwen3", "qwen3", "tiny")
     assert launch_of("whisper_tiny") == ("whisper_tiny", "whisper", "openai/whisper-tiny")
+    assert launch_of("canopylabs/orpheus-3b-0.1-ft")[1] == "orpheus"
     assert launch_of(folder, "--config", split) == (folder.name, "llama", str(folder))
     assert launch_of(folder, "--weights", "random")[2] == f"random:{folder}"
     for arguments, message in [

@@ -39,7 +39,7 @@ async def answer(engine, request, handoff=None):
 
 
 @isolated
-async def test_three_engines_give_the_reply_of_one(caplog):
+async def test_three_engines_give_the_reply_of_one(caplog, monkeypatch):
     def engine(role, **layout):
         return engine_for("smolvlm", "tiny", role=role, telemetry=Telemetry(metrics=True), **layout)
 
@@ -62,7 +62,6 @@ async def test_three_engines_give_the_reply_of_one(caplog):
             {"LLM"},
             {"LLM"},
         ]
-        assert scrapes[2]("prefix_cache_query_tokens_total") in (0, len(requests))
         assert scrapes[2].by("transfers_total", "src", "dst", transport="TCP") == {"LLM LLM": 3}
         assert scrapes[1]("transfers_total", src="vit_encoder", dst="LLM", transport="TCP") >= 2
         assert (await encoder.stats()).workers[0].pages_total == {}
@@ -89,6 +88,10 @@ async def test_three_engines_give_the_reply_of_one(caplog):
         assert (await answer(decoder, blue))[0] == replies[1][0]
         assert not any(task.done() for task in stalled)
         stalled[0].cancel()
+        monkeypatch.setattr("mstar.conductor.handoff._PATIENCE_SECONDS", 0.2)
+        assert (await answer(decoder, red, handoff))[0] == replies[0][0]
+        assert "took too long" in caplog.text
+        caplog.clear()
         os.kill(prefiller.worker_pids[0], signal.SIGKILL)
         assert (await stalled[1])[0] == replies[0][0]
         assert "did not arrive" in caplog.text

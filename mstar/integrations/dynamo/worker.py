@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 from dynamo.llm import WorkerType, register_model
 from dynamo.runtime import DistributedRuntime, Endpoint
@@ -93,9 +94,10 @@ async def _start(
     engine: Engine, name: str, endpoint: Endpoint, surface: Surface
 ) -> Awaitable[None]:
     """Registers a surface. What it returns ends when the endpoint has drained."""
+    card: dict[str, Any] = {"worker_type": WorkerType.Aggregated, **surface.card}
     await register_model(
         surface.model_input, surface.model_type, endpoint, str(surface.folder or name), name,
-        **{"worker_type": WorkerType.Aggregated} | surface.card,
+        **card,
     )  # fmt: skip
     handler = as_handler(engine, surface.translate)
     if surface.bidirectional:
