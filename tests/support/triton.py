@@ -22,7 +22,7 @@ from tests.support.metrics import Scrape
 from tests.support.servers import Running, free_port, is_gone, running, wait_for
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Triton(Running):
     """A server that loads and unloads models when told to."""
 
@@ -76,7 +76,7 @@ def triton_server(repository, **variables):
 
     command += ["--model-control-mode=explicit", "--log-info=false"]
     with running(command, port, environment | variables) as started:
-        server = Triton(started.process, started.log_path, port, repository)
+        server = Triton(**vars(started), repository=repository)
         server.wait_for(is_live)
         yield server
         family = server.family()
