@@ -12,11 +12,15 @@ import httpx
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from mstar.engine import parse_config
 from mstar.errors import StartupError
 from mstar.integrations.kserve.service import Service
+from mstar.integrations.triton.local import server_command
 from mstar.integrations.triton.relay import Relay, serve_relay
-from tests.support.servers import is_gone, serving, wait_for
-from tests.support.triton import grpc_stream, triton_server
+from mstar.integrations.triton.repository import model_files, write_files
+from tests.support.servers import free_port, is_gone, running, serving, wait_for
+from tests.support.triton import Triton, grpc_stream, triton_server
+from tests.toys.studio import FRAME
 
 pytestmark = pytest.mark.slow
 
@@ -63,8 +67,9 @@ def test_five_rounds_of_loading_leave_nothing_behind(server, scratch):
         assert "mstar_requests_total{" not in server.scrape().text
 
 
-def start_endless_call(server, pool):
-    call = pool.submit(server.infer, "toy_unary", ENDLESS)
+def start_call(server, pool, max_tokens=10**6):
+    asked = ENDLESS | {"sampling_parameters": {"max_tokens": max_tokens}}
+    call = pool.submit(server.infer, "toy_unary", asked)
     server.wait_for(lambda: server.scrape()("requests_in_flight") >= 1, 30)
     return call
 
@@ -81,7 +86,7 @@ def test_a_dead_worker_fails_requests_at_once(server, scratch):
     server.load("toy")
     processes = server.family()[1:]
     with ThreadPoolExecutor() as pool:
-        unary = start_endless_call(server, pool)
+        unary = start_call(server, pool)
         with grpc_stream(server, "toy", **ENDLESS, stream=True) as responses:
             next(responses)
             server.workers()[0].kill()
@@ -96,7 +101,7 @@ def test_a_killed_stub_takes_its_worker_along_and_a_reload_recovers(server, scra
     server.load("toy")
     [worker], [stub] = server.workers(), stubs(server, "toy")
     with ThreadPoolExecutor() as pool:
-        unary = start_endless_call(server, pool)
+        unary = start_call(server, pool)
         stub.kill()
         assert_unavailable(unary.result, "has stopped")
     wait_for(lambda: is_gone(worker), 10)
@@ -155,6 +160,27 @@ async def test_the_unary_model_is_ready_only_while_the_engine_is(tmp_path_factor
         with pytest.raises(StartupError, match="open to other users"):
             await serve_relay("m", service).__aenter__()
     assert "not loaded" in await relay.health()
+
+
+def test_a_plain_server_finishes_open_requests_when_told_to_stop(tmp_path):
+    """Started as the docs say, so Triton also completes the configs and loads in any order."""
+    config = parse_config({"model": TOY, "weights": "tiny"})
+    write_files(tmp_path, model_files("toy", config, {"enable_metrics": "true"}))
+    command, environment = server_command(tmp_path, "127.0.0.1", port := free_port())
+    command.remove("--disable-auto-complete-config")
+    with running(command, port, environment) as started, ThreadPoolExecutor() as pool:
+        server = Triton(**vars(started), repository=tmp_path)
+        server.wait_for(lambda: "Started Metrics Service" in server.log())
+        # The unary call outlasts the stream, which alone would keep the engine loaded.
+        unary = start_call(server, pool, max_tokens=500)
+        short = ENDLESS | {"sampling_parameters": {"max_tokens": 100}}
+        with grpc_stream(server, "toy", **short, stream=True) as responses:
+            first = next(responses)
+            server.process.terminate()
+            frames = [r.as_numpy("audio_output") for r in (first, *responses)]
+        assert sum(len(frame) for frame in frames if frame is not None) == 100 * FRAME
+        assert len(unary.result()["audio_output"]) == 500 * FRAME
+        assert server.process.wait(60) == 0
 
 
 def test_a_launched_server_passes_flags_on_and_fails_with_its_worker(tmp_path):

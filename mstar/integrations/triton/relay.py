@@ -21,6 +21,7 @@ from msgspec import Struct
 from mstar.errors import BadRequest, RequestError, StartupError
 from mstar.integrations.kserve.service import Inference, Responses, Service
 from mstar.integrations.kserve.signature import Tensors
+from mstar.launch import DRAIN_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,12 @@ class _Reply(Struct, array_like=True):
 
 @contextlib.asynccontextmanager
 async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
-    """Each instance of the model has a socket of its own, as has a version that replaces it."""
+    """Each instance of the model has a socket of its own, as has a version that replaces it.
+
+    Leaving the block lets open requests finish: Triton counts them against the unary model only,
+    and so would unload this one from under them.
+    """
+    working: set[asyncio.Task[None]] = set()
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
@@ -64,8 +70,12 @@ async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
                 work.cancel()
                 hang_up.cancel()
 
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        working.add(task := asyncio.create_task(converse(reader, writer)))
+        task.add_done_callback(working.discard)
+
     path = _claim_socket(_folder(model))
-    server = await asyncio.start_unix_server(converse, path, backlog=_BACKLOG)
+    server = await asyncio.start_unix_server(accept, path, backlog=_BACKLOG)
     try:
         yield
     finally:
@@ -73,6 +83,8 @@ async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
         path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()
+        if working:
+            await asyncio.wait(working, timeout=DRAIN_SECONDS)
 
 
 class Relay:
