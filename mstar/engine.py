@@ -52,6 +52,8 @@ log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _MAX_FILES = 64
+# Characters. Turning more than these into phonemes would keep other requests waiting.
+_LONG_SCRIPT = 4096
 
 
 @dataclass
@@ -278,7 +280,8 @@ class Engine:
         if self._recorder and trace:
             for media in request.media:
                 self._recorder.received(trace, media)
-        slow = any(media.modality == "video" for media in request.media)
+        speaks_at_length = "speech" in self.model.tasks and len(request.text) > _LONG_SCRIPT
+        slow = speaks_at_length or any(media.modality == "video" for media in request.media)
         return await self._preparer.run(prepare, slow=slow)
 
     def _check_modalities(self, request: GenerateRequest) -> list[str]:

@@ -27,6 +27,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Over 5% of the requests to {{ $labels.instance }} fail or time out."
+      - alert: MstarPreprocessingFailing
+        expr: |
+          sum by (instance, model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))
+          / sum by (instance, model_name) (rate(mstar_requests_total[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most input to {{ $labels.instance }} fails to decode. Its log says if the fault is ours."
       - alert: MstarTurningClientsAway
         expr: sum by (instance, model_name) (rate(mstar_http_refusals_total{status="503"}[5m])) > 0
         for: 5m

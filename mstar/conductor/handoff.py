@@ -169,7 +169,7 @@ class DividedRequest(Request):
     def _send(self, rank: int, operation: wire.Operation) -> None:
         if rank == OUTSIDE:
             return
-        if isinstance(operation, wire.Call) and self._holds_calls:
+        if isinstance(operation, wire.Call) and self._holds_calls and not operation.refs:
             self._held[operation.result] = rank, operation
         elif isinstance(operation, wire.DropValue) and operation.value in self._held:
             del self._held[operation.value]

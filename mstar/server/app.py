@@ -39,7 +39,7 @@ def create_app(
     # The stock documentation pages load their scripts from other hosts.
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
     app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
-    app.state.upload_dir = upload_dir
+    app.state.upload_dir, app.state.socket_work = upload_dir, websocket.SocketWork()
     for router in _ROUTERS:
         app.include_router(router)
     for failure in (RequestError, HTTPException, ClientDisconnect):

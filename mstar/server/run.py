@@ -6,7 +6,9 @@ import contextlib
 import gc
 import logging
 import os
+import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -32,10 +34,12 @@ class Server(uvicorn.Server):
         max_body_mb: float = 128,
         upload_dir: Path | None = None,
     ) -> None:
+        app = create_app(
+            engine, name, api_key=api_key, max_body_mb=max_body_mb, upload_dir=upload_dir
+        )
+        self._socket_work = app.state.socket_work
         config = uvicorn.Config(
-            create_app(
-                engine, name, api_key=api_key, max_body_mb=max_body_mb, upload_dir=upload_dir
-            ),
+            app,
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -45,6 +49,14 @@ class Server(uvicorn.Server):
             ws_per_message_deflate=engine.config.ws_per_message_deflate,
         )
         super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = time.monotonic() + DRAIN_SECONDS
+        for server in self.servers:
+            server.close()
+        await self._socket_work.finish(DRAIN_SECONDS)
+        self.config.timeout_graceful_shutdown = max(1, round(deadline - time.monotonic()))
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

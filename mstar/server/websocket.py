@@ -40,11 +40,25 @@ class _Asked(Struct):
 @router.websocket("/generate/ws")
 async def generate_over_socket(socket: WebSocket) -> None:
     await socket.accept()
-    await _Connection(socket, socket.app.state.engine).serve()
+    await _Connection(socket, socket.app.state.engine, socket.app.state.socket_work).serve()
+
+
+class SocketWork:
+    """The open requests of all sockets. uvicorn closes a socket without waiting for them."""
+
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.is_closing = False
+
+    async def finish(self, seconds: float) -> None:
+        self.is_closing = True
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=seconds)
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, engine: Engine) -> None:
+    def __init__(self, socket: WebSocket, engine: Engine, work: SocketWork) -> None:
+        self._work = work
         self._socket = socket
         self._engine = engine
         self._answering: set[asyncio.Task[None]] = set()
@@ -55,17 +69,22 @@ class _Connection:
         try:
             while (event := await self._socket.receive())["type"] == "websocket.receive":
                 frame = event["bytes"] if event.get("text") is None else event["text"]
-                if len(self._answering) >= MAX_OPEN_REQUESTS:
-                    await self._answer(frame, over_limit=True)
-                    continue
-                task = asyncio.create_task(self._answer(frame))
-                self._answering.add(task)
-                task.add_done_callback(self._answering.discard)
+                if self._work.is_closing:
+                    await self._answer(frame, "the server is shutting down")
+                elif len(self._answering) >= MAX_OPEN_REQUESTS:
+                    await self._answer(
+                        frame, f"a socket may have {MAX_OPEN_REQUESTS} requests open"
+                    )
+                else:
+                    task = asyncio.create_task(self._answer(frame))
+                    for tasks in (self._answering, self._work.tasks):
+                        tasks.add(task)
+                        task.add_done_callback(tasks.discard)
         finally:
             for task in self._answering:
                 task.cancel()
 
-    async def _answer(self, frame: str | bytes, over_limit: bool = False) -> None:
+    async def _answer(self, frame: str | bytes, refusal: str = "") -> None:
         request_id: Any = None
 
         async def send(reply: dict[str, Any]) -> None:
@@ -79,11 +98,10 @@ class _Connection:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             try:
                 fields = _decode(frame)
-                request_id = fields["request_id"] = fields.get("request_id") or secrets.token_hex(
-                    16
-                )
-                if over_limit:
-                    raise RequestError(f"a socket may have {MAX_OPEN_REQUESTS} requests open", 503)
+                request_id = fields.get("request_id") or secrets.token_hex(16)
+                fields["request_id"] = request_id
+                if refusal:
+                    raise RequestError(refusal, 503)
                 asked = convert(fields, _Asked, BadRequest)
                 async with self._turn:
                     call = await self._engine.submit(self._request(asked))

@@ -88,6 +88,9 @@ class Paging:
             )
         return True
 
+    def is_waiting(self, task: Task) -> bool:
+        return task in self._waiting
+
     def forget(self, task: Task) -> None:
         self._waiting.pop(task, None)
 
@@ -115,7 +118,7 @@ class Paging:
         while moving := [
             pool
             for pool, held in holders.items()
-            if any(r not in stuck and r not in halted for r in held)
+            if any((r not in stuck and r not in halted) or _awaits_a_peer(r, pool) for r in held)
         ]:
             holders = {pool: held for pool, held in holders.items() if pool not in moving}
             stuck = {request: pool for request, pool in stuck.items() if pool in holders}
@@ -143,3 +146,14 @@ class Paging:
                 chore.host_pages += target
         pool.evicted.clear()
         self.chores.append(chore)
+
+
+def _awaits_a_peer(request: RequestState, pool: PagePool) -> bool:
+    """Whether one of its sequences here will go on once another worker has sent a value."""
+    made_here = {task.call.result for task in request.tasks if isinstance(task, CallTask)}
+    return any(
+        not cell.resolved and value not in made_here
+        for table in request.sequences.values()
+        if table.pool is pool and table.pages and table.queue
+        for value, cell in table.queue[0].cells.items()
+    )

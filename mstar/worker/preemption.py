@@ -9,7 +9,7 @@ from mstar.transport import messages as wire
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.paging import Paging
 from mstar.worker.plan import SwapPages
-from mstar.worker.state import CallTask, Reload, RequestState, SequenceState, SequenceTask
+from mstar.worker.state import CallTask, Cell, Reload, RequestState, SequenceState, SequenceTask
 
 # Programs number their values from 1.
 _UNUSED_VALUE = 0
@@ -26,45 +26,74 @@ def preempt(
 
     If that cannot be done for all, it changes nothing and gives False. No step may be in flight.
     """
-
-    def can_recompute(sequence: SequenceState) -> bool:
-        return not sequence.length or bool(
-            sequence.history and sequence.history.node in token_nodes
-        )
-
     held = [(n, s) for n, s in request.sequences.items() if s.pool is pool and s.pages]
-    must_offload = sum(len(s.filled_pages) for _, s in held if not can_recompute(s))
-    if must_offload > (pool.host.available if pool.host else 0):
+    if not _can_evict([sequence for _, sequence in held], token_nodes):
         return False
     for task in request.tasks:
         paging.forget(task)
-    for number, sequence in sorted(held, key=lambda entry: can_recompute(entry[1])):
-        sequence.reserved = 0
-        sequence.trim()
-        if not sequence.pages:
-            continue
-        sequence.offer_pages()
-        if pool.host and (host_pages := pool.host.take(len(sequence.pages))):
-            paging.chores.append(
-                SwapPages(pool.name, list(sequence.pages), host_pages, to_host=True)
-            )
-            paging.counters["offloads"] += 1
-            sequence.park(host_pages)
-            dataflow.put_first(
-                SequenceTask(
-                    id=dataflow.new_task_id(),
-                    request=request,
-                    sequences=[sequence],
-                    operation=Reload(),
-                )
-            )
-        elif history := sequence.history:
-            paging.counters["recomputes"] += 1
-            sequence.clear()
-            dataflow.put_first(
-                _recomputation(dataflow.new_task_id(), request, number, sequence, history)
-            )
+    for number, _ in sorted(held, key=lambda entry: _can_recompute(entry[1], token_nodes)):
+        _evict(dataflow, paging, request, number)
     return True
+
+
+def preempt_sibling(
+    dataflow: Dataflow,
+    paging: Paging,
+    request: RequestState,
+    pool: PagePool,
+    token_nodes: Container[str | None],
+) -> bool:
+    """For a request whose own sequences fill the pool: the newest waits for the oldest's call."""
+    waiting = [
+        (number, sequence)
+        for number, sequence in request.sequences.items()
+        if sequence.pool is pool and sequence.queue and paging.is_waiting(sequence.queue[0])
+    ]
+    calls = [t for _, s in waiting[:1] for t in s.queue if isinstance(t, CallTask)]
+    favoured = next((task for task in calls if not task.recomputes), None)
+    # One that may need what a sibling has yet to make would then wait for ever.
+    if not favoured or favoured.reader or not all(c.resolved for c in favoured.cells.values()):
+        return False
+    for number, sequence in reversed(waiting[1:]):
+        is_apart = sequence.length and sequence.pages and sequence not in favoured.sequences
+        if is_apart and _can_evict([sequence], token_nodes):
+            paging.forget(sequence.queue[0])
+            _evict(dataflow, paging, request, number)
+            sequence.queue[0].blockers += 1
+            request.cells.setdefault(favoured.call.result, Cell()).waiters.append(sequence.queue[0])
+            return True
+    return False
+
+
+def _can_recompute(sequence: SequenceState, token_nodes: Container[str | None]) -> bool:
+    return not sequence.length or bool(sequence.history and sequence.history.node in token_nodes)
+
+
+def _can_evict(sequences: list[SequenceState], token_nodes: Container[str | None]) -> bool:
+    must_offload = [s for s in sequences if not _can_recompute(s, token_nodes)]
+    host = sequences[0].pool.host
+    return sum(len(s.filled_pages) for s in must_offload) <= (host.available if host else 0)
+
+
+def _evict(dataflow: Dataflow, paging: Paging, request: RequestState, number: int) -> None:
+    sequence = request.sequences[number]
+    pool, sequence.reserved = sequence.pool, 0
+    sequence.trim()
+    if not sequence.pages:
+        return
+    sequence.offer_pages()
+    task_id = dataflow.new_task_id()
+    if pool.host and (host_pages := pool.host.take(len(sequence.pages))):
+        paging.chores.append(SwapPages(pool.name, list(sequence.pages), host_pages, to_host=True))
+        paging.counters["offloads"] += 1
+        sequence.park(host_pages)
+        dataflow.put_first(
+            SequenceTask(id=task_id, request=request, sequences=[sequence], operation=Reload())
+        )
+    elif history := sequence.history:
+        paging.counters["recomputes"] += 1
+        sequence.clear()
+        dataflow.put_first(_recomputation(task_id, request, number, sequence, history))
 
 
 def _recomputation(

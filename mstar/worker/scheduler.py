@@ -12,7 +12,7 @@ from mstar.worker.chores import Chores
 from mstar.worker.dataflow import Dataflow
 from mstar.worker.paging import Paging
 from mstar.worker.plan import Plan, Row, StepResult
-from mstar.worker.preemption import preempt
+from mstar.worker.preemption import preempt, preempt_sibling
 from mstar.worker.state import CallTask, SequenceTask
 
 # A listener with less audio than this in hand is about to starve.
@@ -227,7 +227,9 @@ class Scheduler:
         }
         if deadlock := self._paging.find_deadlock(requests, without_slots):
             request, pool = deadlock
-            self._dataflow.fail(request.id, 503, f"{pool.name!r} ran out of memory; retry later")
+            if not preempt_sibling(self._dataflow, self._paging, request, pool, token_nodes):
+                reason = f"{pool.name!r} ran out of memory; retry later"
+                self._dataflow.fail(request.id, 503, reason)
         return deadlock is not None
 
     def _fail(self, task: CallTask, error: Exception) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from websockets.sync.client import connect
 
 from mstar.cli.main import build_parser
 from mstar.errors import ConfigError
@@ -64,13 +65,21 @@ def test_the_printed_request_works_and_sigterm_lets_streams_finish(tmp_path):
         assert json.loads(reply.stdout)["choices"][0]["message"]["content"]
 
         body, key = ENDLESS | {"max_tokens": 1000}, {"Authorization": "Bearer secret"}
-        with httpx.stream(
-            "POST", f"{server.url}/v1/completions", json=body, headers=key
-        ) as response:
+        asked = {"text": "Hi", "model_kwargs": {"max_output_tokens": 1000, "ignore_eos": True}}
+        with (
+            connect(f"ws://127.0.0.1:{server.port}/generate/ws", additional_headers=key) as socket,
+            httpx.stream(
+                "POST", f"{server.url}/v1/completions", json=body, headers=key
+            ) as response,
+        ):
+            socket.send(json.dumps(asked))
+            socket.recv()
             family = server.family()
             server.process.terminate()
+            assert any("finish" in json.loads(reply) for reply in socket)
             assert b'"finish_reason":"length"' in response.read()
         assert server.process.wait(10) == 0
+        assert "leaked" not in server.log()
     assert all(map(is_gone, family))
 
 

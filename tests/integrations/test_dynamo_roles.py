@@ -118,3 +118,9 @@ async def test_three_hosts_give_the_aggregated_reply_and_survive_a_kill(tmp_path
 def test_flags_that_would_do_nothing_are_refused(duty):
     with pytest.raises(StartupError, match="--"):
         Duty(**duty)
+
+
+def test_metrics_with_no_port_to_show_them_on_are_refused():
+    command = [sys.executable, "-m", "mstar.integrations.dynamo", "llama", "--enable-metrics"]
+    with running(command) as worker:
+        assert (worker.process.wait(60), "set DYN_SYSTEM_PORT" in worker.log()) == (2, True)

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 from mstar.cache.pages import PagePool
 from mstar.transport import messages as wire
@@ -21,17 +22,19 @@ class Rig:
         self.scheduler = Scheduler(self.dataflow, limits, budget)
         self.running = None
 
-    def ask(self, request, prompt, limit, stop=None, then=()):
+    def ask(self, request, prompt, limit, stop=None, then=(), piece=0):
+        first = 10 * piece
+
         def call(result, tokens, **rest):
-            use = wire.SegmentUse(1, "kv", len(tokens), True, True, len(tokens), None)
+            use = wire.SegmentUse(first + 1, "kv", len(tokens), True, True, len(tokens), None)
             sampling = wire.Sampling(stop_tokens=frozenset([stop]))
             return wire.Call(
-                result=result, node="LLM", forward=None, seed=0, segments=[use], inputs={}, refs={},
-                tokens=tokens, sampling=sampling, emit=2, **rest,
+                result=first + result, node="LLM", forward=None, seed=0, segments=[use], inputs={},
+                refs={}, tokens=tokens, sampling=sampling, emit=first + 2, **rest,
             )  # fmt: skip
 
-        loop = call(4, [-3], loop=wire.Loop(limit, None), first_index=1)
-        operations = [call(3, [0] * prompt), loop, *then, wire.RouteStream(2, [-1], None)]
+        loop = call(4, [-first - 3], loop=wire.Loop(limit, None), first_index=1)
+        operations = [call(3, [0] * prompt), loop, *then, wire.RouteStream(first + 2, [-1], None)]
         self.dataflow.handle(wire.Submit(request, operations))
 
     def play(self, request, seconds_per_item, items):
@@ -183,3 +186,33 @@ def test_requests_that_wait_for_a_step_are_pending():
     assert len(rig.scheduler.pending_requests()["codec"]) == 2
     rig.run()
     assert not rig.scheduler.pending_requests()
+
+
+@pytest.mark.parametrize("host_pages", [0, 100])
+@pytest.mark.parametrize("pages", [8, 9, 13, 20])
+def test_a_request_whose_pieces_fill_the_pool_runs_them_in_turn(pages, host_pages):
+    rig = Rig(pages=pages)
+    rig.pool.host = PagePool("kv", host_pages, PAGE, 1000) if host_pages else None
+    for request, piece in itertools.product(range(2), range(1, 6)):
+        rig.ask(request, 2 + piece, 20, then=[wire.FreeSequence(1 + 10 * piece, "kv")], piece=piece)
+    rig.run()
+    assert not [message for message in rig.sent if isinstance(message, wire.Failed)]
+    expected = sorted(n for piece in range(1, 6) for n in range(2 + piece, 23 + piece))
+    assert sorted(rig.tokens(0)) == sorted(rig.tokens(1)) == expected
+    assert rig.pool.used == 0
+
+
+def test_a_sequence_that_awaits_another_worker_is_not_stuck():
+    def call(result, sequence, **refs):
+        use = wire.SegmentUse(sequence, "kv", PAGE // 2, True, True, PAGE // 2, None)
+        return wire.Call(
+            result=result, node="codec", forward="chunk", seed=0, segments=[use], inputs={},
+            refs=refs,
+        )  # fmt: skip
+
+    rig = Rig(pages=1)
+    rig.dataflow.handle(wire.Submit(0, [call(10, 1), call(11, 1, sent=99), *FREE, call(12, 2)]))
+    rig.run()
+    rig.dataflow.handle(wire.Deliver(0, 99, 0))
+    rig.run()
+    assert (rig.sent, len(rig.plans)) == ([], 3)

@@ -53,12 +53,17 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         os.environ.setdefault("DYN_SELF_HOST_METADATA", "0")
         # Without this a streamed request gets its 200 before we can refuse it.
         os.environ.setdefault("DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "200")
+        frontend_environment = dict(os.environ)
+        if launch.telemetry.metrics and "DYN_SYSTEM_PORT" not in os.environ:
+            bind(host, port + 1).close()
+            os.environ.update(DYN_SYSTEM_HOST=host, DYN_SYSTEM_PORT=str(port + 1))
+            log.info("The mstar_* metrics are on port %d", port + 1)
         # Dynamo reads those variables as it is imported.
         from mstar.integrations.dynamo import worker
 
         address = ["--http-host", host, "--http-port", str(port)]
         command = [sys.executable, "-m", "dynamo.frontend", *address]
-        with child_process(command, os.environ, grace=5) as frontend:
+        with child_process(command, frontend_environment, grace=5) as frontend:
 
             async def watch_frontend() -> None:
                 try:

@@ -105,8 +105,8 @@ async def _spoken_chat(
         set_token_limit(options, body.max_completion_tokens)
     if body.audio.voice:
         options["voice"] = body.audio.voice
-    if "logprobs" in options:
-        raise BadRequest("logprobs cannot go with audio output")
+    if "logprobs" in options or body.n > 1 or body.min_tokens:
+        raise BadRequest("logprobs, min_tokens and an n above 1 cannot go with audio output")
     request = GenerateRequest(
         messages=to_messages(body.messages),
         output_modalities=list(body.modalities),

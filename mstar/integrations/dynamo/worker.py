@@ -31,6 +31,10 @@ async def serve(
     launch: Launch, duty: Duty, companion: Callable[[], Awaitable[None]] | None = None
 ) -> int:
     """`companion` starts once the model is registered. If it returns, that is a failure."""
+    if launch.telemetry.metrics and os.environ.get("DYN_SYSTEM_PORT", "-1") == "-1":
+        raise StartupError(
+            "a Dynamo worker exports metrics on its system port; set DYN_SYSTEM_PORT"
+        )
     shutdown = Shutdown()
     async with launch.engine(duty.engine_role) as engine:
         runtime = _connect()
