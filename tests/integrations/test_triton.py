@@ -25,6 +25,7 @@ from tests.support.triton import (
 
 pytestmark = pytest.mark.slow
 
+TOOL = {"type": "function", "function": {"name": "look"}}
 ONCE = {"text_input": "Once", "exclude_input_in_output": True}
 ENDLESS = {"text_input": "Hi", "sampling_parameters": {"ignore_eos": True, "prefix_cache": False}}
 
@@ -152,7 +153,10 @@ def test_each_sequence_has_an_element_in_every_output(server):
         ({"text_input": b"\xff"}, "text_input is not UTF-8"),
         ({"image": "not base64!"}, "image input is not valid base64"),
         ({"image": b64(b"junk")}, "the image is not one of"),
-        ({"image_pixels": np.zeros((1, 0, 4, 3), np.uint8)}, "the image is"),
+        ({"image_pixels": np.zeros((8_000_000, 0, 0, 3), np.uint8)}, "'image_pixels' is empty"),
+        ({"image_pixels": np.zeros((65, 1, 1, 3), np.uint8)}, "'image_pixels' may have 64"),
+        ({"image": [""] * 65}, "'image' may have 64"),
+        ({"text_input": "Hi", "sampling_parameters": {"tools": [TOOL]}}, "set apply_chat_template"),
         ({"text_input": "Hi", "output_modalities": "audio"}, "gives no 'audio'"),
         ({"text_input": "Hi", "sampling_parameters": "{"}, "sampling_parameters is not valid JSON"),
         ({"text_input": "Hi", "sampling_parameters": {"max_tokens": 0}}, "max_tokens"),

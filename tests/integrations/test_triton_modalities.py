@@ -94,6 +94,8 @@ def test_sound_and_steps_stream_as_they_are_made(server):
     [
         ({"audio_samples": STATE[0]}, "INVALID_ARGUMENT", "audio_sample_rate"),
         ({"audio_samples": STATE[0] * np.nan} | RATE, "INVALID_ARGUMENT", "not finite"),
+        ({"robot_state": np.zeros((10**9, 0), np.float32)}, "INVALID_ARGUMENT", "is empty"),
+        ({"robot_state": np.zeros((2, 2**20), np.float32)}, "INVALID_ARGUMENT", "may hold"),
         ({"robot_state": STATE * np.inf}, "INVALID_ARGUMENT", "robot_state"),
         (
             {"robot_state": STATE, "sampling_parameters": {"robot_state": [[1]]}},

@@ -24,6 +24,9 @@ from mstar.protocol import GenerateRequest, Media, Message
 from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES
 from mstar.tasks.messages import decode_base64
 
+# The engine's limit on files. It and the next are checked before anything is done per element.
+_MAX_ELEMENTS = 64
+_MAX_NUMBERS = 2**20
 # Triton's routes copy these into a request's parameters.
 _NOT_OPTIONS = ("id", "stream")
 # Sampling parameters of vLLM that mstar lacks, each with the value that asks for nothing.
@@ -66,6 +69,8 @@ class Question:
         marked = any(mark in self.text for mark in model.placeholders.values())
         continues = "completions" in model.tasks and (marked or not self.media)
         self._templated = self.flag("apply_chat_template", not continues)
+        if self.options.get("tools") and not self._templated:
+            raise BadRequest("'tools' need the chat template; set apply_chat_template")
         # A prompt that we put in the chat template is not what the reply continues.
         self.echoes = not self.flag("exclude_input_in_output", self.stream or self._templated)
         if self.echoes and self.stream:
@@ -184,3 +189,10 @@ def _check_forms(model: Model, inputs: Tensors) -> None:
         if array.dtype != dtype or not fits:
             kind = "bytes" if dtype == "object" else dtype
             raise BadRequest(f"input {name!r} must be {kind} with the shape {list(dims)}")
+        # With a length of 0 in one dimension, the others can be of any size at no cost.
+        if array.ndim > 1 and not array.size:
+            raise BadRequest(f"input {name!r} is empty")
+        if (dtype == "object" or name == "image_pixels") and len(array) > _MAX_ELEMENTS:
+            raise BadRequest(f"input {name!r} may have {_MAX_ELEMENTS} elements, not {len(array)}")
+        if name in _numeric_options(type(model)) and array.size > _MAX_NUMBERS:
+            raise BadRequest(f"input {name!r} may hold {_MAX_NUMBERS:,} numbers")
