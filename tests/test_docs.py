@@ -47,6 +47,6 @@ def test_every_flag_key_and_option_is_documented():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+    for page in (ROOT / "README.md", *DOCS.rglob("*.md")):
         targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
         assert [target for target in targets if not (page.parent / target).exists()] == []
