@@ -48,7 +48,6 @@ class TextModel(Model):
     def warm_up(self) -> None:
         super().warm_up()
         if self.grammars and self.checkpoint.has("tokenizer.json"):
-            self.grammars.warm_up()
             _ = self.call_format
 
     @cached_property

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from mstar.errors import RequestError
-from mstar.graph.matchers import Compiled, Grammars, explain
+from mstar.graph.matchers import Grammars, explain
 from mstar.layers.staging import to_host
 
 if TYPE_CHECKING:
@@ -44,13 +44,13 @@ class _Drawn:
 @dataclass
 class _Call:
     # It compiles on a thread of its own, beside the prompt's forward pass.
-    compiled: Future[Compiled]
+    compiled: Future[LLMatcher]
     # The token that the matcher has yet to see: known, or at a place in a step.
     unseen: int | tuple[_Drawn, int] | None
 
     @cached_property
     def matcher(self) -> LLMatcher:
-        return self.compiled.result().matcher.deep_copy()
+        return self.compiled.result().deep_copy()
 
     def take_unseen(self) -> int | None:
         token, self.unseen = self.unseen, None
@@ -89,7 +89,7 @@ class Constraints(dict[int, _Call]):
         # A model's table of tokens is often padded beyond its tokenizer's.
         padding = max(0, -(-self._vocab_size // 32) - words.shape[1])
         errors: dict[int, Exception] = {
-            task: explain(matcher)
+            task: explain(matcher.get_error())
             for task, matcher in zip(tasks, matchers, strict=True)
             if matcher.is_error()
         }

@@ -1,15 +1,23 @@
 """Which replies the grammars let through, and how calls are read out of them."""
 
+import contextlib
 import itertools
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from mstar.config.strict import convert
-from mstar.errors import BadRequest
-from mstar.graph import ChatOptions, Tokenizer, matchers
+from mstar.errors import BadRequest, RequestError
+from mstar.graph import ChatOptions, Tokenizer, grammar_trial
 from mstar.graph.grammar import reply_grammar
-from mstar.graph.matchers import Grammars
+from mstar.graph.matchers import Grammars, explain
 from mstar.graph.tools import CallFormat, find_call_format
 from mstar.tasks.tool_calls import CallReader
 from tests.support.checkpoints import END_TOKEN
@@ -36,7 +44,7 @@ class Judge:
         options = convert(options, ChatOptions, BadRequest)
         grammar = reply_grammar(options, self.calls, self.tokenizer)
         self.grammars.check(grammar)
-        return self.grammars.compile(grammar).result().matcher.deep_copy()
+        return self.grammars.compile(grammar).result().deep_copy()
 
     def allows(self, text, options):
         matcher = self.matcher(options)
@@ -144,14 +152,72 @@ def test_a_schema_that_is_not_strict_may_have_keywords_that_are_not_enforced(bar
     assert bare.allows("[1, 1]", schema({"type": "array", "uniqueItems": True}, strict=False))
 
 
-def test_the_longest_chain_of_references_does_not_end_the_process(bare, monkeypatch):
-    monkeypatch.setattr(matchers, "_MAX_CPU_SECONDS", 0)
+def test_the_longest_chain_of_references_does_not_end_the_process(bare):
     links = {"$ref": "#/$defs/0", "$defs": {"125": {}}}
     for number in range(125):
         link = '{"items":' * 100 + f'{{"$ref": "#/$defs/{number + 1}"}}' + "}" * 100
         links["$defs"][str(number)] = json.loads(link)
-    with pytest.raises(BadRequest, match=r"s to compile|too large"):
-        bare.matcher(schema(links))
+    grammar = reply_grammar(convert(schema(links), ChatOptions, BadRequest), None, bare.tokenizer)
+    # As a worker compiles it, should a fast host let it through the trial.
+    error = bare.grammars.compile(grammar).result().get_error()
+    assert not error or "too large" in error
+
+
+def test_schemas_that_would_compile_for_minutes_are_refused_and_harm_no_other(bare):
+    primes = [{"multipleOf": prime} for prime in (65521, 65519, 65497)]
+    endless = [
+        {"type": "integer", "allOf": primes},
+        closed(n={"type": "integer", "multipleOf": 1000003}),
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        refusals = [pool.submit(bare.matcher, schema(value)) for value in endless]
+        assert bare.allows("14", schema({"type": "integer", "multipleOf": 7}))
+    for refusal in refusals:
+        with pytest.raises(BadRequest, match="s to compile"):
+            refusal.result()
+
+
+def test_a_fault_that_quotes_many_line_breaks_is_explained_at_once():
+    start = time.thread_time()
+    assert str(explain("a" + "\n" * 60_000 + "b\n  12 | start")).endswith(": a b")
+    assert time.thread_time() - start < 1
+
+
+def test_a_lost_or_stuck_checker_costs_at_most_one_request(tmp_path, monkeypatch):
+    grammars = Judge(tmp_path, BARE).grammars
+    grammars.check('start: "a"')
+    (killed := grammars._trials._running[0]).kill()
+    killed.wait()
+    grammars.check('start: "b"')
+    grammars._trials._running[0].send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trial, "_SECONDS_PER_TRIAL", 0.1)
+        with pytest.raises(RequestError, match="could not be checked") as failure:
+            grammars.check('start: "c"')
+    assert failure.value.status == 503
+    grammars.check('start: "c"')
+
+
+def test_the_checker_gets_no_key_and_ends_with_its_parent():
+    script = (
+        "import sys; sys.executable = 'tritonserver'\n"
+        "from mstar.graph.grammar_trial import Trials\n"
+        "print((trials := Trials('missing.json', [0])).find_fault(''), flush=True); input()"
+    )
+    environment = os.environ | {"MSTAR_API_KEY": "secret", "MSTAR_PYTHON": sys.executable}
+    with subprocess.Popen(
+        [sys.executable, "-c", script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+    ) as parent:
+        assert b"cannot be constrained" in parent.stdout.readline()
+        (checker,) = psutil.Process(parent.pid).children()
+        assert "MSTAR_API_KEY" not in checker.environ()
+        parent.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while checker.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
 
 
 AWKWARD = r'{"a": "}\\", "b": {"c": "\"{ </tool_call>"}}'

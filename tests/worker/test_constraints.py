@@ -71,7 +71,7 @@ async def test_each_token_is_the_best_that_the_grammar_allows(engine, tiny_llama
     prompt, options = [5, 6, 7], shaped(SCHEMAS[0]) | {"frequency_penalty": 0.7, "logprobs": 0}
     reply = await reply_to(engine, raw=prompt, **options)
     grammar = engine.model.sampling(msgspec.convert(options, ChatOptions)).grammar
-    matcher = engine.model.grammars.compile(grammar).result().matcher.deep_copy()
+    matcher = engine.model.grammars.compile(grammar).result().deep_copy()
     steps = tiny_llama[1](torch.tensor([prompt + reply.token_ids])).logits[0, len(prompt) - 1 :]
     counts = torch.zeros(VOCAB)
     for logits, token in zip(steps, [*reply.token_ids, reply.stop_token], strict=True):

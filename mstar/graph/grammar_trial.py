@@ -1,0 +1,159 @@
+"""Tries grammars out in another process, since the compiler cannot be interrupted.
+
+A few bytes of schema can take it minutes and gigabytes. Run as a script, this file indexes the
+tokens once. Then, for each socket that it is sent, it forks a process with limits, which reads a
+grammar there and writes back its fault.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# A worker's step may have to wait for a new grammar. Usual ones take milliseconds.
+MAX_CPU_SECONDS = 0.5
+MAX_BYTES = 512 * 2**20
+# The compiler recurses along `$ref`s, and a long chain would overflow a usual stack and end the
+# process. This is several times what a grammar of the largest size can use.
+STACK_BYTES = 256 * 2**20
+# Ample for the process to start on a busy host.
+_SECONDS_PER_TRIAL = 30
+_BEGUN = b"+"
+
+
+def index_tokens(path: Path, end_tokens: list[int]) -> LLTokenizer:
+    # Imported late, so that all else works on a host without it.
+    from llguidance import LLTokenizer
+
+    return LLTokenizer(str(path), eos_token=end_tokens)
+
+
+def start_matcher(tokens: LLTokenizer, grammar: str) -> LLMatcher:
+    """Call it on a stack of `STACK_BYTES`."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    matcher = LLMatcher(tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    # Some faults show only in the first mask.
+    matcher.compute_bitmask()
+    return matcher
+
+
+class Trials:
+    """Safe to share between threads. The process starts when needed, and ends with this object."""
+
+    def __init__(self, path: Path, end_tokens: list[int]) -> None:
+        self._arguments = [str(path), json.dumps(end_tokens)]
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._stop: Callable[[], object] = lambda: None
+
+    def find_fault(self, grammar: str) -> str | None:
+        """None for a sound grammar. Raises `OSError` if the trial could not be held."""
+        ours, theirs = socket.socketpair()
+        with ours, ours.makefile("rb") as answers:
+            with theirs, self._lock:
+                if self._running is None or self._running[0].poll() is not None:
+                    self._running = self._start()
+                process, control = self._running
+                socket.send_fds(control, [b"."], [theirs.fileno()])
+            ours.settimeout(_SECONDS_PER_TRIAL)
+            try:
+                ours.sendall(json.dumps(grammar).encode() + b"\n")
+                answer = answers.read()
+            except TimeoutError:
+                process.kill()
+                process.wait()
+                raise
+        if not answer:
+            raise ChildProcessError("the process that checks them ended")
+        if answer == _BEGUN:
+            return f"it takes over {MAX_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s to compile"
+        return json.loads(answer.removeprefix(_BEGUN))
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        self._stop()
+        control, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                # Under Triton this process is no ordinary interpreter, so the launcher names one.
+                [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", __file__, *self._arguments],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env={name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"},
+                start_new_session=True,
+            )
+        self._stop = weakref.finalize(self, _end, process, control)
+        return process, control
+
+
+def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
+    with control, process:
+        process.kill()
+
+
+def _serve(path: Path, end_tokens: list[int]) -> None:
+    """Until the parent closes its end of standard input, or dies."""
+    tokens: LLTokenizer | str
+    try:
+        tokens = index_tokens(path, end_tokens)
+    except (ImportError, ValueError) as error:
+        tokens = f"this checkpoint's output cannot be constrained: {error}"
+    # The kernel then reaps the forks.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    threading.stack_size(STACK_BYTES)
+    control = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as asker:
+            if not os.fork():
+                try:
+                    control.close()
+                    _limit_this_process()
+                    thread = threading.Thread(target=_answer, args=(asker, tokens))
+                    thread.start()
+                    thread.join()
+                finally:
+                    os._exit(0)
+
+
+def _limit_this_process() -> None:
+    """Each limit ends the process, whatever it is doing and whether or not its parent lives."""
+    held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    # The host's own limit may be lower already.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_AS, (held + STACK_BYTES + MAX_BYTES,) * 2)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+    signal.alarm(2 * _SECONDS_PER_TRIAL)
+
+
+def _answer(asker: socket.socket, tokens: LLTokenizer | str) -> None:
+    with contextlib.suppress(OSError, ValueError), asker.makefile("rb") as lines:
+        grammar = json.loads(lines.readline())
+        asker.sendall(_BEGUN)
+        try:
+            fault = (
+                tokens if isinstance(tokens, str) else start_matcher(tokens, grammar).get_error()
+            )
+        except BaseException as error:
+            # A panic in Rust is no `Exception`.
+            fault = repr(error)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        asker.sendall(json.dumps(fault or None).encode())
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), json.loads(sys.argv[2]))
