@@ -24,7 +24,8 @@ OPENAI_VOICES = (
     "verse",
 )
 
-_SENTENCE_END = re.compile(r"""[.!?…]+["'”’)\]]*\s+|[。！？]+[”’」』）]*\s*|\n\s*\n""")
+# Only a run's first mark may begin a match, or a long run would be scanned from each of them.
+_SENTENCE_END = re.compile(r"""(?<![.!?…])[.!?…]+["'”’)\]]*\s+|[。！？]+[”’」』）]*\s*|\n\s*\n""")
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|vs|e\.g|i\.e|[A-HJ-Z])\.\s+$")
 # Where to cut a sentence that is too long, from best to worst.
 _PAUSES = (re.compile(r"[,;:—]\s|[，、；：]"), re.compile(r"\s"))

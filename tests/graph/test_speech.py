@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from mstar.graph import BadRequest, Voices, split_sentences
@@ -35,3 +37,10 @@ def test_openai_voice_names_map_to_the_models():
     assert [voices.resolve(name) for name in asked] == ["tara", "leo", "leo", "tara", "tara"]
     with pytest.raises(BadRequest, match="tara"):
         voices.resolve("tarra")
+
+
+@pytest.mark.parametrize("unit", [".", "?!", "…", '."', "。", "\n ", "Dr. ", ", "])
+def test_a_long_run_of_marks_is_split_in_linear_time(unit):
+    text, start = unit * (50_000 // len(unit)) + "x", time.thread_time()
+    assert "".join(split_sentences(text, 300)).replace(" ", "") == "".join(text.split())
+    assert time.thread_time() - start < 1

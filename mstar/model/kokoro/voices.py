@@ -39,7 +39,7 @@ _OPENAI = {
     "shimmer": "af_bella",
     "verse": "am_puck",
 }
-_TERM = re.compile(r"([^()]+?) *(?:\( *([0-9]{1,9}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *\))?")
+_TERM = re.compile(r"([^()]*[^() ]) *(?:\( *([0-9]{1,9}(?:\.[0-9]{0,20})?|\.[0-9]{1,20}) *\))?")
 
 
 def find_voices(checkpoint: Checkpoint) -> Voices:
