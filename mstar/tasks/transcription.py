@@ -1,13 +1,14 @@
 """Speech to text, in the shapes of OpenAI's transcription and translation routes."""
 
 import contextlib
+import functools
 import math
 import zlib
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, inspect
 
 from mstar.config.strict import convert, describe_unknown
 from mstar.engine import Engine
@@ -131,7 +132,7 @@ class Transcription:
 
 def _split_form(engine: Engine, form: Mapping[str, str]) -> tuple[_Fields, Json]:
     own, options = {}, {}
-    option_names = engine.model.options_type.__struct_fields__
+    option_types = _option_types(engine.model.options_type)
     for given, value in form.items():
         name = given.removesuffix("[]")
         if name in own or name in options:
@@ -142,10 +143,10 @@ def _split_form(engine: Engine, form: Mapping[str, str]) -> tuple[_Fields, Json]
             raise BadRequest(f"use {_SET_BY_FIELD[name]} in place of {name!r}")
         if name in _Fields.__struct_fields__:
             own[name] = value
-        elif given in option_names:
-            options[name] = _typed(name, value)
+        elif given in option_types:
+            options[name] = _typed(value, option_types[name])
         else:
-            known = {*_Fields.__struct_fields__, *option_names} - {*_SET_BY_FIELD, name}
+            known = {*_Fields.__struct_fields__, *option_types} - {*_SET_BY_FIELD, name}
             raise BadRequest(describe_unknown("field", given, known))
     return convert(own, _Fields, BadRequest, from_text=True), options
 
@@ -188,10 +189,19 @@ def _segment(number: int, found: Json) -> Json:
     }
 
 
-def _typed(name: str, value: str) -> Any:
+@functools.cache
+def _option_types(options: type[Struct]) -> dict[str, tuple[inspect.Type, ...]]:
+    """The types that each option may have."""
+    types = {field.name: inspect.type_info(field.type) for field in msgspec.structs.fields(options)}
+    return {n: t.types if isinstance(t, inspect.UnionType) else (t,) for n, t in types.items()}
+
+
+def _typed(value: str, types: tuple[inspect.Type, ...]) -> Any:
     """A form has only text: numbers, booleans and lists are written in it as JSON."""
     try:
         parsed = msgspec.json.decode(value)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return value
-    return value if name == "stop" and not isinstance(parsed, list) else parsed
+    if isinstance(parsed, list) and any(isinstance(t, inspect.ListType) for t in types):
+        return parsed
+    return value if any(isinstance(t, inspect.StrType) for t in types) else parsed

@@ -182,6 +182,12 @@ async def test_the_routes_give_subtitles_and_refuse_what_the_model_lacks(engine)
         )
         assert (words.status_code, "no word timestamps" in words.text) == (400, True)
         assert (await post("translations")).status_code == 404
+        for text in ("2024", "null", '["a"]', '"a"'):
+            replies = [
+                await post("transcriptions", max_output_tokens=1, **{name: text})
+                for name in ("context", "prompt")
+            ]
+            assert replies[0].json()["usage"] == replies[1].json()["usage"]
 
 
 async def test_limits_and_stop_strings_cover_the_whole_recording(engine):
