@@ -1,10 +1,12 @@
 """Recordings of any common format, rate and channel count."""
 
+from __future__ import annotations
+
 import io
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-import av
 import numpy as np
 import soundfile
 import soxr
@@ -12,6 +14,9 @@ import soxr
 from mstar.errors import BadRequest
 from mstar.media.allowance import spend
 from mstar.protocol import Media
+
+if TYPE_CHECKING:
+    import av
 
 _RATES = range(1_000, 768_001)
 _BLOCK_SAMPLES = 1 << 18
@@ -82,8 +87,18 @@ def _blocks(media: Media) -> Iterator[Block]:
 
 def _container_blocks(media: Media) -> Iterator[Block]:
     try:
+        # Imported late, so that what libsndfile reads works on a host without it.
+        import av
+    except ImportError:
+        raise BadRequest(
+            f"{media.label} is no readable wav, flac or ogg, and other formats need the package "
+            "'av', which this server lacks"
+        ) from None
+    try:
         options = {"format_whitelist": _CONTAINERS}
-        with av.open(io.BytesIO(media.data), "r", container_options=options) as container:
+        with av.open(
+            io.BytesIO(media.data), "r", container_options=options, metadata_errors="ignore"
+        ) as container:
             if not container.streams.audio:
                 raise BadRequest(f"{media.label} has no sound track")
             resampler = av.AudioResampler(format="fltp", frame_size=_CONTAINER_FRAMES)
@@ -96,6 +111,8 @@ def _container_blocks(media: Media) -> Iterator[Block]:
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
     """As players do, it passes over a packet that does not decode, such as a tag between files."""
+    import av
+
     good = bad = 0
     for packet in container.demux(container.streams.audio[0]):
         try:

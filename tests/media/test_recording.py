@@ -109,3 +109,9 @@ def test_text_cannot_break_a_subtitle_file():
     segments = [{"start": 59.9996, "end": 36_061.5, "text": " a --> <b>\n\nc & d"}]
     assert srt(segments) == "1\n00:01:00,000 --> 10:01:01,500\na → <b> c & d\n\n"
     assert vtt(segments).endswith("10:01:01.500\na --&gt; &lt;b&gt; c &amp; d\n\n")
+
+
+def test_a_title_that_is_not_utf8_does_not_spoil_an_mp3():
+    tag = (b"TAG" + "Café".encode("latin-1")).ljust(128, b"\0")
+    samples = decode_audio(Media("audio", FILES["mp3"]() + tag), 16_000, 100)
+    assert len(samples) / 16_000 == pytest.approx(SECONDS, abs=0.15)
