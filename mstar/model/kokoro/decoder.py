@@ -170,4 +170,6 @@ def _passes(sentences: list[Sentence]) -> Iterator[list[Sentence]]:
 
 
 def load_decoder(config: KokoroConfig, weights: Weights) -> Decoder:
+    # For the whole worker: by default cuDNN gives float32 layers only 10 bits of mantissa.
+    torch.backends.cudnn.allow_tf32 = False
     return weights.load(Decoder(config), _RENAME, _NOT_OURS, WEIGHTS_FILE)

@@ -178,6 +178,8 @@ def load_text_encoder(
     config: KokoroConfig, voices: list[str], weights: Weights, is_random: bool
 ) -> TextEncoder:
     """In float32 on any device: a duration that rounds the other way changes the whole sentence."""
+    # For the whole worker: by default cuDNN gives float32 layers only 10 bits of mantissa.
+    torch.backends.cudnn.allow_tf32 = False
     shape = (config.max_phonemes, 1, 2 * config.style_dim)
     table = torch.cat([weights.tensor(f"voices/{name}.pt", shape) for name in voices], 1)
     if not table.is_meta and not table.isfinite().all():

@@ -13,7 +13,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _SECONDS_PER_CALL = 30
@@ -30,13 +31,14 @@ class Espeak:
     """Safe to share between threads. The process starts when needed, and ends with this object."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._waiting: deque[object] = deque()
+        self._turn_ended = threading.Condition()
         self._process: subprocess.Popen[bytes] | None = None
         self._stop: Callable[[], object] = lambda: None
 
     def transcribe(self, voice: str, phrases: list[str]) -> list[str]:
         """IPA, with "^" between the letters of one phoneme."""
-        with self._lock:
+        with self._turn():
             if self._process is None or self._process.poll() is not None:
                 self._process = self._start()
             process = self._process
@@ -50,6 +52,19 @@ class Espeak:
                     return json.loads(process.stdout.readline())
             self._stop()
             raise EspeakError
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """In order of arrival. A plain lock may go back to the thread that has just had it."""
+        with self._turn_ended:
+            self._waiting.append(ticket := object())
+            self._turn_ended.wait_for(lambda: self._waiting[0] is ticket)
+        try:
+            yield
+        finally:
+            with self._turn_ended:
+                self._waiting.popleft()
+                self._turn_ended.notify_all()
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._stop()

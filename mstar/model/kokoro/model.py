@@ -1,6 +1,7 @@
 """Text in, speech out, a sentence at a time."""
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -23,7 +24,7 @@ from mstar.model.kokoro.voices import find_voices, parse_blend
 
 # About an hour of speech.
 MAX_CHARACTERS = 50_000
-# A longer sentence is cut before it is read, so that no call holds eSpeak for long.
+# A longer sentence is cut before it is read, which bounds the work between checks for an abort.
 _MAX_SENTENCE = 2_000
 
 
@@ -77,11 +78,12 @@ class Kokoro(Model):
         if len(text) > MAX_CHARACTERS:
             raise BadRequest(f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}")
         blend = parse_blend(self.voices, options.voice)
+        spoken: Iterable[str]
         if options.phonemes:
             spoken = [self._checked_phonemes(text, options)]
         else:
             language = options.language or language_of(next(iter(blend)))
-            spoken = [self._phonemize(s, language) for s in split_sentences(text, _MAX_SENTENCE)]
+            spoken = (self._phonemize(s, language) for s in split_sentences(text, _MAX_SENTENCE))
         if not (sentences := [ids for phonemes in spoken for ids in self._pieces(phonemes)]):
             raise BadRequest("the text has nothing that can be spoken")
         return Script(

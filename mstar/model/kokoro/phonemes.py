@@ -3,9 +3,11 @@
 import importlib.util
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Literal
 
 from mstar.graph import BadRequest, StartupError
+from mstar.media.allowance import spend
 from mstar.model.kokoro.english import spell_out
 from mstar.model.kokoro.espeak import Espeak, EspeakError
 
@@ -83,10 +85,14 @@ class Phonemizer:
         parts = _PRONUNCIATION.split(sentence)
         texts = [_phrases_and_pauses(_cleaned(text, language)) for text in parts[::2]]
         phrases = [phrase for text in texts for phrase in text[::2]]
-        try:
-            read = iter(self._espeak.transcribe(_ESPEAK_VOICES.get(language, language), phrases))
-        except EspeakError:
-            raise BadRequest(f"eSpeak NG failed to read {sentence[:80]!r}") from None
+        readings = []
+        for turn in _turns(phrases):
+            spend()
+            try:
+                readings += self._espeak.transcribe(_ESPEAK_VOICES.get(language, language), turn)
+            except EspeakError:
+                raise BadRequest(f"eSpeak NG failed to read {sentence[:80]!r}") from None
+        read = iter(readings)
         for text in texts:
             text[::2] = [_in_kokoro_symbols(next(read), language) for _ in text[::2]]
         parts[::2] = ["".join(text) for text in texts]
@@ -117,6 +123,19 @@ def _phrases_and_pauses(text: str) -> list[str]:
         else:
             pieces += pause, word
     return pieces
+
+
+def _turns(phrases: list[str]) -> Iterator[list[str]]:
+    """Requests share eSpeak, so each has it for no more than the longest phrase at a time."""
+    turn: list[str] = []
+    length = 0
+    for phrase in phrases:
+        length += len(phrase)
+        if turn and length > _MAX_PHRASE:
+            yield turn
+            turn, length = [], len(phrase)
+        turn.append(phrase)
+    yield turn
 
 
 def _in_kokoro_symbols(ipa: str, language: Language) -> str:

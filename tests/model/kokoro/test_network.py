@@ -125,3 +125,10 @@ def test_a_broken_checkpoint_is_refused(tiny):
         spoil()
         with pytest.raises(StartupError, match=message):
             build(tiny, "text_encoder")
+
+
+@pytest.mark.parametrize("node", ["text_encoder", "decoder"])
+def test_float32_is_not_left_to_tf32(tiny, monkeypatch, node):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    build(tiny, node)
+    assert not torch.backends.cudnn.allow_tf32

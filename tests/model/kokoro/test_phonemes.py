@@ -1,9 +1,12 @@
+import contextvars
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mstar.errors import BadRequest
+from mstar.errors import Aborted, BadRequest
+from mstar.media.allowance import ALLOWANCE, Allowance
 from mstar.model.kokoro import espeak
 from mstar.model.kokoro.english import spell_out
 from mstar.model.kokoro.phonemes import Phonemizer
@@ -79,3 +82,30 @@ def test_a_fault_in_espeak_costs_at_most_one_request(monkeypatch):
     last = phonemize._espeak._process
     del phonemize
     assert [stuck.poll(), last.poll()] == [-signal.SIGKILL] * 2
+
+
+def test_a_long_text_lets_a_short_one_in_and_stops_when_abandoned():
+    phonemize, context, allowance = Phonemizer(), contextvars.Context(), Allowance()
+    context.run(ALLOWANCE.set, allowance)
+    phonemize.warm_up()
+    reader = phonemize._espeak
+    reader._process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(2) as pool:
+        long = pool.submit(context.run, phonemize, "😀" * 2000, "en-us")
+        while not reader._waiting:
+            time.sleep(0.01)
+        short = pool.submit(phonemize, "yes", "en-us")
+        while len(reader._waiting) < 2:
+            time.sleep(0.01)
+        allowance.abandoned = True
+        reader._process.send_signal(signal.SIGCONT)
+    assert short.result() == "jˈɛs"
+    assert isinstance(long.exception(), Aborted)
+
+
+@pytest.mark.parametrize("unit", [".", "#", "-", " -", "[", "[a](/", "$1,", "1", "1:", "_"])
+def test_no_run_of_marks_is_slow_to_tidy(phonemize, monkeypatch, unit):
+    monkeypatch.setattr(phonemize._espeak, "transcribe", lambda _, phrases: phrases)
+    start = time.thread_time()
+    phonemize(unit * (50_000 // len(unit)) + "x", "en-us")
+    assert time.thread_time() - start < 2
