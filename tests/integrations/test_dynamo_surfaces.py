@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import re
@@ -45,6 +46,16 @@ def deployment(tmp_path_factory):
     ):
         dynamo.wait_until_listed("studio", studio)
         dynamo.wait_until_listed("mirror", mirror)
+        # A model is listed with its first surface, and the others follow.
+        for route, body in {
+            "chat/completions": {"messages": HELLO, "max_tokens": 1},
+            "audio/speech": {"input": "Hi", "max_new_tokens": 1},
+            "images/generations": {"prompt": "Hi"},
+        }.items():
+            ask = functools.partial(
+                dynamo.http.post, f"/v1/{route}", json={"model": "studio"} | body
+            )
+            studio.wait_for(lambda ask=ask: ask().status_code not in (404, 503), 30)
         yield dynamo, studio, mirror
     assert (studio.process.returncode, mirror.process.returncode) == (0, 0)
 

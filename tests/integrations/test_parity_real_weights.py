@@ -51,12 +51,15 @@ def ask_triton(server, inputs, **options):
 
 def answers(weights, messages, triton_inputs, option_sets):
     found = {}
-    for frontend in ("standalone", "dynamo", "triton"):
-        with serving(weights, "--frontend", frontend, "--served-model-name", "m") as server:
+    for metrics_offset, frontend in enumerate(("standalone", "dynamo", "triton")):
+        flags = ("--frontend", frontend, "--served-model-name", "m", "--enable-metrics")
+        with serving(weights, *flags) as server:
             ask, asked = (
                 (ask_triton, triton_inputs) if frontend == "triton" else (ask_openai, messages)
             )
             found[frontend] = [ask(server, asked, **options) for options in option_sets]
+            metrics = f"http://127.0.0.1:{server.port + metrics_offset}/metrics"
+            server.wait_for(lambda url=metrics: "mstar_requests_total" in httpx.get(url).text, 10)
     assert found["standalone"] == found["dynamo"] == found["triton"]
     return found["standalone"]
 
