@@ -17,6 +17,9 @@ MISSING = $(strip \
 	$(call lacking,command -v unshare,util-linux) \
 	$(call lacking,command -v ip,iproute2))
 APT = $(if $(filter 0,$(shell id -u)),,sudo )apt-get -qq
+# Tests start hundreds of processes, each of which would compile mstar again where bytecode is off.
+TWO_AT_A_TIME = $(BIN)/python -m compileall -q mstar && \
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: serve setup setup-standalone setup-dynamo setup-triton setup-mooncake test quick lint format
 
@@ -31,10 +34,11 @@ setup-mooncake: .venv/mooncake.done
 	$(if $(MISSING),$(APT) update && $(APT) install --yes --no-install-recommends $(MISSING))
 
 test: setup lint
-	$(BIN)/pytest
+	$(TWO_AT_A_TIME) -m "not alone and not gpu"
+	$(BIN)/pytest -m "alone or gpu"
 
 quick: .venv/dev.done lint
-	$(BIN)/pytest -m "not slow"
+	$(TWO_AT_A_TIME) -m "not (slow or alone or gpu)"
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .

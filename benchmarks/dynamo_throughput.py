@@ -1,20 +1,17 @@
-"""Throughput through Dynamo beside the standalone server's, from two servers measured in turn.
+"""Throughput through Dynamo beside the standalone server's, from two servers measured in turn."""
 
-With `--weights tiny` the model costs next to nothing, which shows the most that a worker can pass.
-"""
-
+import functools
 import statistics
 
-from benchmarks.harness import Result, counts, parser_for, serving
+from benchmarks.harness import ROOT, Result, counts, parser_for, serving
 from mstar.bench.completions import Completions
 from mstar.bench.measure import connected, describe
 from mstar.launch import run_main
 
-CONFIG = "configs/llama.yaml"
-
 
 async def main() -> int:
     parser = parser_for(__doc__)
+    parser.add_argument("--config", default="configs/llama.yaml")
     parser.add_argument("--concurrency", type=counts, default=[16])
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--runs", type=int, default=3, help="for each server")
@@ -22,9 +19,11 @@ async def main() -> int:
     work = Completions(
         prompt_tokens=16, output_tokens=arguments.output_tokens, rounds=2, runs=arguments.runs
     )
-    server = (CONFIG, arguments.weights)
-    result = Result("dynamo", arguments, config=CONFIG, weights=server[1], workload=describe(work))
-    with serving(*server) as plain_url, serving(*server, "--frontend", "dynamo") as dynamo_url:
+    config, weights = arguments.config, arguments.weights
+    result = Result("dynamo", arguments, config=config, weights=weights, workload=describe(work))
+    # Workers must find a model that lies in this folder.
+    serve = functools.partial(serving, config, weights, variables={"PYTHONPATH": str(ROOT)})
+    with serve() as plain_url, serve("--frontend", "dynamo") as dynamo_url:
         async with connected(plain_url) as plain, connected(dynamo_url) as dynamo:
             loads = {"Standalone": plain, "Dynamo": dynamo}
             for concurrency in arguments.concurrency:

@@ -53,6 +53,7 @@ def test_a_result_file_has_a_row_per_concurrency(tiny_llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_batching_on_a_cpu_triples_the_speed_of_transformers(tmp_path):
     lengths = ("--prompt-tokens", "32", "--output-tokens", "48")
     flags = ("--concurrency", "8", *lengths, "--baseline", "sequential")

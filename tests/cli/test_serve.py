@@ -108,6 +108,7 @@ def test_workers_and_their_files_go_when_the_server_is_killed(moment):
         assert not folder.exists()
 
 
+@pytest.mark.alone
 def test_the_readmes_first_request_answers_within_ten_seconds():
     request = re.search(r"```bash\n(curl .*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     with serving("smolvlm") as server:

@@ -7,7 +7,6 @@ from mstar.conductor import transports
 from mstar.config.placement import NodeTraits, Placement
 from mstar.engine import Engine, Transport, parse_config
 from mstar.errors import ConfigError, StartupError
-from mstar.integrations.triton.repository import transport_from, transport_parameters
 from mstar.launch import add_engine_flags, resolve_launch
 from tests.conftest import ROOT
 
@@ -44,19 +43,17 @@ def test_the_defaults_differ_by_command():
     assert parsed(takes_model=False).transport == Transport("RDMA")
 
 
-def test_flags_reach_triton_unchanged():
+def test_the_flags_make_the_transport():
     flags = "--tensor-comm-protocol tcp --mooncake-port 9000 --tcp-transfer-device lo"
     transport = parsed(*flags.split()).transport
     assert transport == Transport("TCP", 9000, "lo")
-    assert transport_from(transport_parameters(transport)) == transport
-    assert transport_from({"timeout": "5"}) == Transport()
 
 
 def test_bad_values_say_what_to_change():
     with pytest.raises(ConfigError, match="from 1024 to 32000"):
         parsed("--mooncake-port", "80")
     with pytest.raises(ConfigError, match="UDP"):
-        transport_from({"tensor_comm_protocol": "UDP"})
+        Transport("UDP")
     with pytest.raises(StartupError, match=r"'absent0' is no interface.* lo"):
         chosen(SPLIT, "TCP", None, "absent0")
 

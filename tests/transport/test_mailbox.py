@@ -96,6 +96,7 @@ def test_a_buffer_is_reused_only_when_no_view_of_it_is_left():
     assert buffers.take(1 << 20).ctypes.data == address
 
 
+@pytest.mark.alone
 def test_64_mib_cross_in_at_most_three_times_a_memory_copy(pair):
     sender, receiver = pair
     array = np.arange(16 << 20, dtype=np.int32)

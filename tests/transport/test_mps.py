@@ -29,11 +29,11 @@ read -r command
 echo "$command" >> "$(dirname "$0")/commands"
 [ "$command" != quit ] || kill "$daemon"
 """
+pytestmark = pytest.mark.slow
+
 CONDUCTOR = """
 import asyncio
 from mstar.conductor.mps import Mps
-
-pytestmark = pytest.mark.slow
 
 async def main():
     print((await Mps(print).start())["CUDA_MPS_PIPE_DIRECTORY"], flush=True)

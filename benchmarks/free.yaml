@@ -1,0 +1,2 @@
+model: benchmarks.free_model:Free
+weights: tiny
