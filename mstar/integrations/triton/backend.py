@@ -20,6 +20,7 @@ import uvloop
 from mstar.engine import Engine
 from mstar.errors import ConfigError, StartupError
 from mstar.integrations.kserve.service import Inference, Service
+from mstar.integrations.triton.courier import Courier
 from mstar.integrations.triton.metrics import MetricsMirror
 from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
 from mstar.integrations.triton.relay import Relay, serve_relay
@@ -43,7 +44,7 @@ class TritonPythonModel:
         parameters = {k: v["string_value"] for k, v in declared.get("parameters", {}).items()}
         self._decoupled = pb_utils.using_decoupled_model_transaction_policy(declared)
         self._open: set[concurrent.futures.Future[None]] = set()
-        self._courier = concurrent.futures.ThreadPoolExecutor(1, "mstar-courier")
+        self._courier = Courier()
         self._cleanup = contextlib.AsyncExitStack()
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

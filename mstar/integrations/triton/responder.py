@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from concurrent.futures import Executor
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -11,11 +10,12 @@ import triton_python_backend_utils as pb_utils
 from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
 from mstar.integrations.kserve.signature import Tensors
+from mstar.integrations.triton.courier import Courier
 
 log = logging.getLogger(__name__)
 
 # Triton reports a cancellation only when asked.
-_CANCEL_POLL_SECONDS = 0.2
+_CANCEL_POLL_SECONDS = 0.4
 # By name, since Triton adds its classes to pb_utils only after importing this module.
 _ERROR_CODES = {
     400: "INVALID_ARG",
@@ -30,33 +30,28 @@ _ERROR_CODES = {
 
 
 class Responder:
-    """Each call into Triton waits for the server, so `courier` makes it, not the engine's loop.
+    """Only the courier's one thread calls Triton, so no call can follow the final response."""
 
-    The courier has one thread, which also keeps any call from following the final response.
-    """
-
-    def __init__(self, sender: Any, courier: Executor, decoupled: bool) -> None:
+    def __init__(self, sender: Any, courier: Courier, decoupled: bool) -> None:
         self._sender = sender
         self._courier = courier
         self._decoupled = decoupled
 
     async def run(self, responses: Responses) -> None:
-        later = asyncio.get_running_loop().run_in_executor
         work = asyncio.create_task(self._send_all(responses))
         while not (await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS))[0]:
-            if await later(self._courier, self._is_cancelled):
+            if await self._courier.call(self._is_cancelled):
                 work.cancel()
         if work.cancelled() and self._decoupled:
-            await later(self._courier, self._send, None, True)
+            await self._courier.call(self._send, None, True)
         elif error := Aborted() if work.cancelled() else work.exception():
-            await later(self._courier, self._send, _failure(error), True)
+            await self._courier.call(self._send, _failure(error), True)
 
     async def _send_all(self, responses: Responses) -> None:
-        later = asyncio.get_running_loop().run_in_executor
         async with contextlib.aclosing(responses):
             async for outputs, last in responses:
                 # Tokens that come in the meantime go out together next time.
-                await later(self._courier, self._send, _response(outputs), last)
+                await self._courier.call(self._send, _response(outputs), last)
 
     def _is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()
