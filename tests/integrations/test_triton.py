@@ -31,9 +31,15 @@ ENDLESS = {"text_input": "Hi", "sampling_parameters": {"ignore_eos": True, "pref
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def profiles(tmp_path_factory):
+    return tmp_path_factory.mktemp("profiles") / "stats.txt"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, profiles):
+    parameters = {"enable_metrics": "true", "log_stats_file": str(profiles)}
     with triton_server(tmp_path_factory.mktemp("repository")) as server:
-        server.write("m", "smolvlm", {"enable_metrics": "true"}, max_seq_len=4096)
+        server.write("m", "smolvlm", parameters, max_seq_len=4096)
         server.load("m")
         yield server
 
@@ -225,7 +231,11 @@ def test_sixteen_requests_share_batches(server, model):
 
 
 @pytest.mark.parametrize("way", ["grpc stream", "grpc unary", "generate_stream"])
-def test_a_cancel_frees_the_pages(server, way):
+def test_a_cancel_frees_the_pages(server, profiles, way):
+    def released():
+        # Metrics lag, but a profile is written as soon as every worker has freed the pages.
+        return profiles.read_text().count("(abort)")
+
     def held():
         scrape = server.scrape()
         return scrape("kv_pages_used") - scrape("kv_pages_cached")
@@ -233,7 +243,7 @@ def test_a_cancel_frees_the_pages(server, way):
     def wait_until_running():
         server.wait_for(lambda: server.scrape()("requests_in_flight") and held(), 30)
 
-    before = server.scrape()("requests_total", outcome="abort")
+    before, released_before = server.scrape()("requests_total", outcome="abort"), released()
     if way == "grpc stream":
         with open_stream(server, cancel=True) as stream:
             stream.send("m", ENDLESS | {"stream": True})
@@ -247,7 +257,8 @@ def test_a_cancel_frees_the_pages(server, way):
         body = {"text_input": "Hi", "stream": True, "ignore_eos": True, "prefix_cache": False}
         with httpx.stream("POST", f"{server.url}/v2/models/m/generate_stream", json=body):
             wait_until_running()
-    assert_work_stops(server)
+    server.wait_for(lambda: released() > released_before, 1)
+    assert_work_stops(server, seconds=0)
     server.wait_for(lambda: held() == 0, 10)
     assert server.scrape()("requests_total", outcome="abort") == before + 1
 
