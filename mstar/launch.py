@@ -21,7 +21,7 @@ from mstar.checkpoints import RANDOM_PREFIX, fetch
 from mstar.config.strict import describe_unknown
 from mstar.engine import Engine, EngineConfig, Telemetry, load_config
 from mstar.errors import ConfigError, StartupError
-from mstar.registry import families, family_of_type, family_with_default
+from mstar.registry import families, family_of_config, family_with_default
 from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Role, Transport
 
 DRAIN_SECONDS = 30
@@ -157,15 +157,10 @@ def _from_checkpoint(
         raise ConfigError(
             f"{source} already names the weights; --weights can only be 'random' here"
         )
-    family = family_with_default(source) or _family_by_config(source, cache_dir)
+    family = family_with_default(source) or family_of_config(
+        fetch(source, cache_dir, with_weights=False).read("config.json", dict)
+    )
     return EngineConfig(model=family), RANDOM_PREFIX + source if weights else source
-
-
-def _family_by_config(source: str, cache_dir: Path | None) -> str:
-    described = fetch(source, cache_dir, with_weights=False).read("config.json", dict)
-    # Kokoro's config has no model type, and is known by its vocoder.
-    model_type = described.get("model_type", "kokoro" if "istftnet" in described else None)
-    return family_of_type(str(model_type))
 
 
 def configure_logging(level: str) -> None:

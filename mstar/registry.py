@@ -1,7 +1,9 @@
 """Finds a model family by name, or from a checkpoint's config."""
 
 import pkgutil
+from collections.abc import Mapping
 from importlib.metadata import entry_points
+from typing import Any
 
 from mstar.config.strict import describe_unknown
 from mstar.errors import ConfigError
@@ -25,6 +27,8 @@ _BUILT_IN = {
 }
 # Checkpoint model types that differ from their family's name.
 _FAMILY_OF_TYPE = {"idefics3": "smolvlm"}
+# For configs with no model type: a key that only that family's has.
+_FAMILY_OF_KEY = {"istftnet": "kokoro"}
 
 
 def families() -> dict[str, str]:
@@ -46,8 +50,10 @@ def find_family(name: str) -> type[Model]:
     return family
 
 
-def family_of_type(model_type: str) -> str:
-    """The family that serves checkpoints whose config.json has this `model_type`."""
+def family_of_config(config: Mapping[str, Any]) -> str:
+    """The family that serves the checkpoint with this config.json."""
+    by_key = next((name for key, name in _FAMILY_OF_KEY.items() if key in config), None)
+    model_type = str(config.get("model_type", by_key))
     name = _FAMILY_OF_TYPE.get(model_type, model_type)
     if name not in families():
         known = ", ".join(sorted(families()))

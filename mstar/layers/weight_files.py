@@ -1,9 +1,9 @@
 """Reads the tensors of a checkpoint, whichever way they were saved."""
 
 import contextlib
-import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ def read_pickled(path: Path) -> Any:
             # Files from before PyTorch 1.6 are not archives, and cannot be mapped.
             is_archive = file.read(2) == b"PK"
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
-    except pickle.UnpicklingError:
+    except UnpicklingError:
         raise StartupError(f"cannot read {path}: it is not a file of plain tensors") from None
     except (OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
         raise StartupError(f"cannot read {path}: {str(error) or 'it is cut short'}") from None

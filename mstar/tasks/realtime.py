@@ -99,7 +99,7 @@ class RealtimeSession:
                 self._answering.abort()
                 await self._last_reply()
             case kind:
-                raise BadRequest(f"this session does not take {kind!r} events")
+                raise BadRequest(f"events of type {kind!r} are not supported")
 
     async def _append(self, pcm: bytes) -> None:
         if len(pcm) % 2:

@@ -28,7 +28,9 @@ def launch_of(*arguments):
     return launch.name, launch.config.model, launch.config.weights
 
 
-def test_a_model_can_be_named_in_several_ways(tiny_llama):
+def test_a_model_can_be_named_in_several_ways(tiny_llama, tmp_path):
+    (tmp_path / "config.json").write_text('{"istftnet": {}}')
+    assert launch_of(tmp_path)[1] == "kokoro"
     folder, split = tiny_llama[0], ROOT / "configs" / "llama_pd_disaggregated.yaml"
     assert launch_of("qwen3", "--weights", "tiny") == ("qwen3", "qwen3", "tiny")
     assert launch_of("whisper_tiny") == ("whisper_tiny", "whisper", "openai/whisper-tiny")
