@@ -80,9 +80,15 @@ async def test_three_stages_match_transformers(engine, tiny_llama):
 
 
 async def test_audio_starts_before_the_text_ends(engine):
-    chunks = await chunks_of(engine, raw=[4], outputs=BOTH, max_output_tokens=300, ignore_eos=True)
-    order = [chunk.modality for chunk in chunks if chunk.token_ids or chunk.modality == "audio"]
-    assert "text" in order[order.index("audio") :]
+    asked, heard = {"raw": [4], "outputs": BOTH, "max_output_tokens": 300}, False
+    async with streaming(engine, **asked, ignore_eos=True) as chunks:
+        async for chunk in chunks:
+            heard |= chunk.modality == "audio"
+            if heard and chunk.token_ids:
+                break
+        else:
+            pytest.fail("no text came after the first audio")
+    await wait_until_idle(engine)
 
 
 async def test_an_empty_first_stage_ends_the_others(engine, tiny_llama):
