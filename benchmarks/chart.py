@@ -15,11 +15,13 @@ MODELS = {
     "qwen3-tts": "Qwen3-TTS",
     "whisper-turbo": "Whisper turbo",
     "qwen3-asr": "Qwen3-ASR",
+    "vjepa2": "V-JEPA 2",
 }
 UNITS = {
     "tokens_per_second": "tokens/s",
     "audio_seconds_per_second": "audio s/s",
     "times_real_time": "times real time",
+    "requests_per_second": "requests/s",
 }
 WIDTH, LABELS, LONGEST_BAR, LINE = 780, 270, 310, 26
 

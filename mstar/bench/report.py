@@ -35,6 +35,7 @@ _COLUMNS = {
     "slow_gap_ms": ("At p99, ms", "{:.1f}"),
     "idle": ("GPU idle", "{:.1%}"),
     "long_prompts": ("Long prompts read", "{}"),
+    "requests_per_second": ("Requests/s", "{:,.1f}"),
     "chunks_per_second": ("Chunks/s", "{:,.1f}"),
     "chunk_ms": ("Median, ms", "{:,.1f}"),
     "slow_chunk_ms": ("95th percentile, ms", "{:,.1f}"),
@@ -56,7 +57,9 @@ _COLUMNS = {
     "baseline.tokens_per_second": ("Baseline, tokens/s", "{:,.1f}"),
     "baseline.times_real_time": ("Baseline, times real time", "{:,.0f}"),
     "baseline.audio_seconds_per_second": ("Baseline, audio s/s", "{:,.1f}"),
+    "baseline.requests_per_second": ("Baseline, requests/s", "{:,.1f}"),
     "baseline.setting": ("Its setting", "{}"),
+    "speedup": ("Times the baseline", "{:.2f}"),
 }
 
 
