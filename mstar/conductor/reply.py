@@ -7,12 +7,9 @@ from mstar.conductor.detokenizer import Detokenizer
 from mstar.conductor.run import Output, Run
 from mstar.graph import Model
 from mstar.graph.transcription import Transcript
-from mstar.media.encode import encode_item
+from mstar.media.encode import encode_item, is_slow_to_encode
 from mstar.protocol import Chunk, Usage
 from mstar.transport import messages as wire
-
-# Converting a larger array on the loop would hold up other streams.
-_INLINE_BYTES = 1 << 20
 
 
 class Reply:
@@ -131,7 +128,7 @@ class Reply:
         chunks = []
         for item in output.unread.popleft().items:
             arguments = (output.modality, item, output.sample_rate, self._run.tensor_dtype)
-            if output.modality == "image" or getattr(item, "nbytes", 0) > _INLINE_BYTES:
+            if is_slow_to_encode(output.modality, item, self._run.tensor_dtype):
                 chunks.append(await asyncio.to_thread(encode_item, *arguments))
             else:
                 chunks.append(encode_item(*arguments))

@@ -8,6 +8,18 @@ from PIL import Image
 
 from mstar.protocol import Chunk
 
+_QUICK_BYTES = 1 << 20
+
+
+def is_slow_to_encode(modality: str, item: Any, dtype: str) -> bool:
+    """Whether it needs a thread, so as not to hold up other streams.
+
+    A plain copy keeps the interpreter's lock anyway, and a thread would make it into fresh pages.
+    """
+    if getattr(item, "nbytes", 0) <= _QUICK_BYTES:
+        return modality == "image"
+    return modality in ("image", "audio") or item.dtype != dtype
+
 
 def encode_item(modality: str, item: Any, sample_rate: int | None, dtype: str = "float32") -> Chunk:
     array = np.asarray(item)

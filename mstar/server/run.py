@@ -18,6 +18,7 @@ from mstar.engine import Engine
 from mstar.errors import StartupError
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind, listen
 from mstar.server.app import create_app
+from mstar.server.large_frames import LargeFrameProtocol
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Server(uvicorn.Server):
             access_log=False,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=DRAIN_SECONDS,
+            ws=LargeFrameProtocol,
             ws_max_size=int(max_body_mb * 2**20),
             ws_per_message_deflate=engine.config.ws_per_message_deflate,
         )

@@ -13,6 +13,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from mstar.config.strict import convert
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError
+from mstar.server.large_frames import send_msgpack
 from mstar.server.websocket_messages import Append, Fields, Opening, decode, is_append, opens_call
 from mstar.tasks.prompt import describe_chunk
 
@@ -64,7 +65,7 @@ class _Sender:
     async def send(self, reply: Fields) -> None:
         reply = {"request_id": self.request_id, **reply}
         if self.is_binary:
-            await self.socket.send_bytes(msgspec.msgpack.encode(reply))
+            await send_msgpack(self.socket, reply)
         else:
             await self.socket.send_text(msgspec.json.encode(reply).decode())
 
