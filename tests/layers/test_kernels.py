@@ -91,8 +91,10 @@ def test_swiglu():
     ("head_dim", "normed", "share"),
     [(64, False, 1), (128, True, 1), (80, True, 1), (256, True, 0.25), (80, False, 0.5)],
 )
-def test_rotate_and_store(head_dim, normed, share):
-    qkv, cache, scales = random(3, 10, head_dim), random(2, 9, 2, head_dim), random(2, head_dim)
+@pytest.mark.parametrize("heads", [(8, 2, 2), (9, 3, 3)])
+def test_rotate_and_store(head_dim, normed, share, heads):
+    qkv, cache = random(3, sum(heads), head_dim), random(2, 9, heads[1], head_dim)
+    scales = random(2, head_dim)
     rotary = Rotary(head_dim, {"rope_theta": 1e4, "partial_rotary_factor": share})
     rotation = rotary(torch.tensor([[0, 17, 5000]]))
 
@@ -100,7 +102,7 @@ def test_rotate_and_store(head_dim, normed, share):
         norms = ops.HeadNorms(*scales, 1e-6) if normed else None
         angles = Rotation(*(part.to(qkv.device) for part in rotation))
         slots = torch.tensor([7, 0, 3], dtype=torch.int32, device=qkv.device)
-        return function(*qkv.split([6, 2, 2], 1), angles, norms, *cache, slots), cache
+        return function(*qkv.split(heads, 1), angles, norms, *cache, slots), cache
 
     results = run(fused.rotate_and_store, *there(qkv, cache, scales))
     for actual, expected in zip(

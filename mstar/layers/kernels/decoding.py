@@ -126,12 +126,14 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, tables: PageTables) -> Tenso
     most_parts = min(max(_RESIDENT // programs, 1), _MAX_PARTS.value)
     # The fuller the GPU is with whole rows, the longer a row must be for parts to pay.
     least_tokens = _TOKENS.value * (max(programs // 64, 1) if programs < 384 else 16)
+    # Few rows make short parts, for which a third stage is not worth its registers.
+    stages = 2 if programs <= _RESIDENT // 8 else 3
     out = q.new_empty(q.shape)
     parts = q.new_empty(rows * heads, most_parts, dim + _TAIL.value, dtype=torch.float32)
     group_block, overlap = triton.next_power_of_2(group), can_overlap(q.device)
     _attend[(kv_heads, rows, most_parts)](
         q, keys, values, *tables, parts, out, least_tokens, dim**-0.5 * _LOG2_E, q.stride(0),
         kv_heads, group, max(group_block, 16), min(group_block, 512 // dim), dim, page_size,
-        overlap, num_stages=3, launch_pdl=overlap,
+        overlap, num_stages=stages, launch_pdl=overlap,
     )  # fmt: skip
     return out

@@ -1,5 +1,7 @@
 """One kernel each for add + norm, SwiGLU, and rotation + cache write. See `mstar.layers.ops`."""
 
+from itertools import chain
+
 import torch
 import triton
 import triton.language as tl
@@ -167,9 +169,10 @@ def _rotate_and_store(
     Q_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
+    KV_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
@@ -177,29 +180,30 @@ def _rotate_and_store(
     NORM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Per token and KV head, one program each for the group of queries, the key and the value."""
-    token, head, part = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    """Per token, one program each for the queries, the keys and the values.
+
+    A GPU starts about one program a nanosecond, which would set a prompt's pace at one per head.
+    """
+    token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channels = tl.arange(0, HALF_BLOCK)[None, :]
     take_turn(OVERLAP)
     cos = tl.load(cosines + token * HALF + channels, channels < HALF)
     sin = tl.load(sines + token * HALF + channels, channels < HALF)
-    cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + head) * DIM
+    cached = tl.load(slots + token).to(tl.int64) * KV_HEADS * DIM
     if part == 0:
         _rotate_heads(
-            q + token * Q_STRIDE + head * GROUP * DIM,
-            rotated_q + (token * KV_HEADS + head) * GROUP * DIM,
-            cos, sin, q_norm, eps, GROUP, GROUP_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
+            q + token * Q_STRIDE, rotated_q + token * HEADS * DIM, cos, sin, q_norm, eps,
+            HEADS, HEAD_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
         )  # fmt: skip
     elif part == 1:
         _rotate_heads(
-            k + token * K_STRIDE + head * DIM,
-            keys + cached,
-            cos, sin, k_norm, eps, 1, 1, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
+            k + token * K_STRIDE, keys + cached, cos, sin, k_norm, eps,
+            KV_HEADS, KV_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
         )  # fmt: skip
     else:
-        whole = tl.arange(0, DIM_BLOCK)
-        value = tl.load(v + token * V_STRIDE + head * DIM + whole, whole < DIM)
-        tl.store(values + cached + whole, value, whole < DIM)
+        whole = tl.arange(0, KV_BLOCK * DIM_BLOCK)
+        inside = whole < KV_HEADS * DIM
+        tl.store(values + cached + whole, tl.load(v + token * V_STRIDE + whole, inside), inside)
 
 
 def rotate_and_store(
@@ -214,16 +218,15 @@ def rotate_and_store(
 ) -> Tensor:
     q, k, v = _dense_heads(q), _dense_heads(k), _dense_heads(v)
     tokens, kv_heads, head_dim = k.shape
-    group, half = q.shape[1] // kv_heads, rotation.cos.shape[1]
+    sizes = q.shape[1], kv_heads, rotation.cos.shape[1], head_dim
+    padded = [triton.next_power_of_2(size) for size in sizes]
     rotated_q = q.new_empty(q.shape)
     q_norm, k_norm, eps = norms or (q, k, 0.0)
-    overlap = can_overlap(q.device)
-    _rotate_and_store[(tokens, kv_heads, 3)](
+    warps, overlap = min(max(padded[0] * padded[3] // 512, 1), 8), can_overlap(q.device)
+    _rotate_and_store[(tokens, 3)](
         q, k, v, rotated_q, *rotation, q_norm, k_norm, keys, values, slots, eps,
-        q.stride(0), k.stride(0), v.stride(0), kv_heads,
-        group, triton.next_power_of_2(group), half, triton.next_power_of_2(half),
-        head_dim, triton.next_power_of_2(head_dim), norms is not None, overlap,
-        num_warps=1, launch_pdl=overlap,
+        q.stride(0), k.stride(0), v.stride(0), *chain(*zip(sizes, padded, strict=True)),
+        norms is not None, overlap, num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return rotated_q
 
