@@ -1,14 +1,11 @@
 """Matrices rounded to eight bits. Inputs and sums keep their precision."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 # Each half of a row is read 16 bytes at a time.
 _ALIGNMENT = 32
-# The kernel divides a product's inputs only while that makes no more tiles than this.
-SPLIT_TILES = 264
 
 
 def can_round(matrix: Tensor) -> bool:
@@ -48,17 +45,6 @@ class Packed(nn.Module):
         pairs = torch.stack(values.view(torch.uint8).chunk(2, dim=-1), dim=-1)
         self.words, self.scales = pairs.view(torch.int16)[..., 0], scales[..., 0]
         self.shape = matrix.shape
-        # Per tile, how many of its parts have finished. Zero between products.
-        self.finished = matrix.new_zeros(SPLIT_TILES, dtype=torch.int32)
-
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        from mstar.layers.kernels import fp8
-
-        rows = x.reshape(-1, x.shape[-1])
-        if not 0 < len(rows) <= fp8.MAX_TOKENS:
-            # Arithmetic sets the pace here, and cuBLAS is the best at that.
-            return F.linear(x, fp8.unpack(self, x.dtype), bias)
-        return fp8.multiply(rows, self, bias).view(*x.shape[:-1], -1)
 
 
 def round_matrices(module: object) -> bool:

@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.errors import StartupError
-from mstar.layers import fp8
+from mstar.layers import fp8, products
 from mstar.layers.parallel import Group, current_parallel
 from mstar.layers.shard import Shard
 
@@ -30,14 +29,6 @@ def _packed(matrix: Tensor) -> Tensor:
 def _in_fp8(matrix: Tensor) -> Tensor | fp8.Packed:
     """A CPU has no use for eight bits, so it gets the same values at their former size."""
     return _packed(fp8.rounded(matrix.to_dense())) if matrix.is_cpu else fp8.Packed(matrix)
-
-
-def _product(x: Tensor, matrix: Tensor | fp8.Packed, bias: Tensor | None) -> Tensor:
-    if isinstance(matrix, fp8.Packed):
-        return matrix(x, bias)
-    if matrix.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
-    return F.linear(x, matrix, bias)
 
 
 def _padded_size(size: int) -> int:
@@ -72,6 +63,7 @@ class Linear(nn.Module):
         self.bias = _parameter(torch.zeros(own_shape[0])) if bias else None
         # Takes the place of `weight` under `quantization: fp8`.
         self.rounded: Tensor | fp8.Packed | None = None
+        self._decodes = False
 
     def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
         yield f"{path}.weight", Shard(self.weight, self._shape, self._dim, self._own.start)
@@ -91,11 +83,24 @@ class Linear(nn.Module):
         return self.rounded is not None
 
     def forward(self, x: Tensor) -> Tensor:
-        matrix = self.weight if self.rounded is None else self.rounded
         if self._summed_over is None:
-            return _product(x, matrix, self.bias)
-        total = self._summed_over.sum(_product(x, matrix, None))
+            return products.multiply(x, self._matrix, self.bias, self._decodes)
+        total = self._summed_over.sum(products.multiply(x, self._matrix, None, self._decodes))
         return total if self.bias is None else total + self.bias
+
+    @property
+    def _matrix(self) -> products.Matrix:
+        return self.weight if self.rounded is None else self.rounded
+
+
+def mark_as_decoder(layers: nn.Module) -> None:
+    """Says that their usual step is a few tokens, and lets such steps use our own kernel.
+
+    Elsewhere such a step is rare, and would wait for the kernel to compile.
+    """
+    for layer in layers.modules():
+        if isinstance(layer, Linear):
+            layer._decodes = True
 
 
 class FusedLinear(Linear):
@@ -133,6 +138,10 @@ class FusedLinear(Linear):
             )
             if self.bias is not None and part in self._biased_parts:
                 yield f"{parent}{part}.bias", Shard(self.bias[rows], (width,), 0, start)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """SiLU of the first of two parts' outputs, times the second's."""
+        return products.multiply(x, self._matrix, self.bias, self._decodes, gated=True)
 
     def heads(self, x: Tensor, head_dim: int) -> tuple[Tensor, ...]:
         """Each part's output, as a view shaped [tokens, heads, head_dim]."""
@@ -178,4 +187,5 @@ class OutputHead(nn.Module):
         self._matrix = _packed(self._matrix)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self._group.gather(_product(hidden, self._matrix, None), dim=1)[:, : self._size]
+        logits = products.multiply(hidden, self._matrix)
+        return self._group.gather(logits, dim=1)[:, : self._size]

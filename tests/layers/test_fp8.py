@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from mstar.layers import expert_ops, fp8
 from mstar.layers.expert_ops import HeldExperts, Routes
@@ -38,30 +37,6 @@ def test_every_value_of_a_byte_survives_packing():
     packed = fp8.Packed(*there(matrix))
     assert packed.words.nbytes == matrix.numel()
     assert torch.equal(kernels.unpack(packed, DTYPE).float().cpu(), matrix)
-
-
-# Each tiling, with the inputs whole and in parts, and then a step that is too large for the kernel.
-@pytest.mark.parametrize(
-    ("tokens", "inputs", "outputs", "biased"),
-    [(1, 1120, 80, 0), (16, 96, 70, 1), (20, 576, 64, 1), (70, 320, 144, 0), (300, 64, 48, 1)],
-)
-def test_products(tokens, inputs, outputs, biased):
-    x, matrix = random(tokens, inputs), uneven(outputs, inputs)
-    bias = random(outputs) / 8 if biased else None
-    packed, expected = fp8.Packed(*there(matrix)), F.linear(x, fp8.rounded(matrix), bias)
-    # The second finds the counters as the first left them.
-    for _ in range(2):
-        assert_rows_close(packed(*there(x, bias)), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 32, 200])
-def test_products_of_a_real_size_repeat_exactly(tokens):
-    x, matrix = there(random(tokens, 8192), uneven(3072, 8192))
-    packed = fp8.Packed(matrix)
-    first, *others = (packed(x) for _ in range(50))
-    assert_rows_close(first, F.linear(x.float(), fp8.rounded(matrix).float()).cpu())
-    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("tokens", [3, 20, pytest.param(150, marks=pytest.mark.gpu)])

@@ -15,8 +15,8 @@ from mstar.layers import (
     Rotary,
     Rotation,
     Weights,
-    swiglu,
 )
+from mstar.layers.linear import mark_as_decoder
 from mstar.model.llama.config import DecoderConfig
 
 
@@ -53,7 +53,7 @@ class GatedMLP(nn.Module):
         self.down_proj = Linear(inner, width, config.mlp_bias, split="inputs")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_up(x)))
+        return self.down_proj(self.gate_up.swiglu(x))
 
 
 class DecoderLayer(nn.Module):
@@ -82,6 +82,7 @@ class Decoder(nn.Module):
             DecoderLayer(config, n, self.build_mlp(config, n))
             for n in range(config.num_hidden_layers)
         )
+        mark_as_decoder(self.layers)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = self.build_head(config)
         self.rotary = Rotary(config.head_size, config.rope)

@@ -14,6 +14,7 @@ from mstar.layers import (
     Rotation,
     Weights,
 )
+from mstar.layers.linear import mark_as_decoder
 from mstar.model.llama.network import GatedMLP
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.delta import GatedDeltaNet
@@ -81,6 +82,7 @@ class HybridDecoder(nn.Module):
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(HybridLayer(config, n) for n in range(config.num_hidden_layers))
+        mark_as_decoder(self.layers)
         self.norm = CentredNorm(config.hidden_size, config.rms_norm_eps)
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = OutputHead(config.vocab_size, config.hidden_size, tied_to)

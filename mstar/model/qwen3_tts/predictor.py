@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Embedding, Linear, RMSNorm, Rotary, Rotation, ops
+from mstar.layers.linear import mark_as_decoder
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.llama.network import DecoderLayer, GatedMLP
 from mstar.model.qwen3_tts.config import TalkerConfig
@@ -21,6 +22,7 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(
             DecoderLayer(config, n, mlp(config)) for n in range(config.num_hidden_layers)
         )
+        mark_as_decoder(self.layers)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.rotary = Rotary(config.head_size, config.rope)
 

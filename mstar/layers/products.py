@@ -1,0 +1,35 @@
+"""Chooses what multiplies a step's tokens by a matrix: our kernel, cuBLAS or oneDNN."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mstar.layers import ops
+from mstar.layers.fp8 import Packed
+
+Matrix = Tensor | Packed
+
+
+def multiply(
+    x: Tensor,
+    matrix: Matrix,
+    bias: Tensor | None = None,
+    decodes: bool = False,
+    gated: bool = False,
+) -> Tensor:
+    """`decodes` allows our kernel for plain weights too. With `gated`, a SwiGLU follows."""
+    if x.is_cuda:
+        from mstar.layers.kernels import fp8, products
+
+        if (decodes or isinstance(matrix, Packed)) and products.suits(x, matrix):
+            out = products.multiply(x.reshape(-1, x.shape[-1]), matrix, bias, gated)
+            return out.view(*x.shape[:-1], -1)
+        if isinstance(matrix, Packed):
+            # Arithmetic sets the pace here, and cuBLAS is the best at that.
+            matrix = fp8.unpack(matrix, x.dtype)
+    assert isinstance(matrix, Tensor)
+    if matrix.is_mkldnn:
+        out = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+    else:
+        out = F.linear(x, matrix, bias)
+    return ops.swiglu(out) if gated else out

@@ -1,0 +1,54 @@
+"""The kernel for a few tokens, with plain and packed weights, against PyTorch's product."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mstar.layers import fp8, ops, products
+from mstar.layers.kernels import products as kernels
+from tests.layers.test_experts import assert_rows_close
+from tests.layers.test_fp8 import uneven
+from tests.layers.test_kernels import random, there
+
+PACKING = pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+
+
+def weights(packed, *shape):
+    """Values that both forms hold exactly, and the form that the kernel gets."""
+    matrix = fp8.rounded(uneven(*shape))
+    return matrix, fp8.Packed(*there(matrix)) if packed else there(matrix)[0]
+
+
+# Each tiling, with the inputs whole and in parts.
+@PACKING
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "biased"),
+    [(1, 1120, 80, 0), (16, 96, 70, 1), (20, 576, 64, 1), (70, 320, 144, 0)],
+)
+def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, packed):
+    x, bias = random(tokens, inputs), random(outputs) / 8 if biased else None
+    matrix, held = weights(packed, outputs, inputs)
+    expected = ops.swiglu(F.linear(x, matrix, bias)) if gated else F.linear(x, matrix, bias)
+    x, bias = there(x, bias)
+    # The second finds the counters as the first left them.
+    for _ in range(2):
+        assert_rows_close(kernels.multiply(x, held, bias, gated), expected)
+
+
+@pytest.mark.gpu
+@PACKING
+@pytest.mark.parametrize("tokens", [1, 16, 32, 200, 300])
+def test_a_chain_of_real_size_repeats_exactly(tokens, packed):
+    """Each product starts while the one before it runs."""
+    (gate_up, first), (down, second) = weights(packed, 8192, 3072), weights(packed, 3072, 4096)
+    [x] = there(random(tokens, 3072))
+
+    def chain():
+        inner = products.multiply(x, first, decodes=True, gated=True)
+        return inner, products.multiply(inner, second, decodes=True)
+
+    (inner, out), *others = (chain() for _ in range(50))
+    assert_rows_close(inner, ops.swiglu(F.linear(x.float().cpu(), gate_up)))
+    assert_rows_close(out, F.linear(inner.float().cpu(), down))
+    assert all(torch.equal(out, other) for _, other in others)
