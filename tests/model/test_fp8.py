@@ -17,9 +17,9 @@ from mstar.layers import fp8
 from mstar.registry import families, find_family
 from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
-from tests.integrations.test_parity import DRAWING, OPTION_SETS, Ask, from_generate
 from tests.model.test_llama import PROMPTS
 from tests.model.test_qwen3_moe import SIZES, errors_of
+from tests.support.asking import DRAWING, OPTION_SETS, Ask, from_generate
 from tests.support.checkpoints import SMOLLM, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
