@@ -1,9 +1,10 @@
 """The Thinker's tokens stream to the Talker, and the Talker's frames to Code2Wav."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta
 
 from mstar import graph
 from mstar.model.llama.config import DecoderConfig
@@ -28,6 +29,11 @@ _SPARE_FRAMES, _FRAMES_PER_TOKEN = 50, 16
 _READ_ALOUD = "<|im_start|>user\nRead this aloud: {}<|im_end|>\n<|im_start|>assistant\n"
 _ALIASES = dict.fromkeys(("alloy", "coral", "marin", "nova", "sage", "shimmer"), "chelsie")
 _ALIASES |= dict.fromkeys(("ash", "echo", "verse"), "aiden")
+
+
+class OmniSettings(ChunkSettings, kw_only=True):
+    # One frame gives 57 ms of sound, and under load the next chunk takes longer than that.
+    first_chunk_frames: Annotated[int, Meta(ge=1, le=64)] = 2
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Qwen3Omni(graph.TextModel):
     output_modalities = ("text", "audio")
     tasks = ("chat", "completions", "speech")
     options_type = OmniOptions
-    settings_type = ChunkSettings
+    settings_type = OmniSettings
 
     @classmethod
     def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:

@@ -186,7 +186,7 @@ async def test_speech_starts_before_the_text_ends_and_an_abort_frees_all(engine)
     async with streaming(engine, SOUND, outputs=BOTH, **endless) as chunks:
         while (chunk := await anext(chunks)).modality == "text":
             tokens += len(chunk.token_ids)
-    assert (len(chunk.data) // 2, tokens < 100) == (FRAME - DROPPED, True)
+    assert (len(chunk.data) // 2, tokens < 100) == (2 * FRAME - DROPPED, True)
     await wait_until_idle(engine)
 
 
