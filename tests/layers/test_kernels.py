@@ -120,9 +120,11 @@ def test_store_kv():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_sampling_picks_the_tokens_that_sorting_does():
+@pytest.mark.parametrize(
+    ("vocab", "steps"), [(300, 8), (3072, 8), (156_940, 8)] if ON_GPU else [(300, 1), (9001, 2)]
+)
+def test_sampling_picks_the_tokens_that_sorting_does(vocab, steps):
     torch.manual_seed(0)
-    vocab, steps = (156_940, 8) if ON_GPU else (9001, 2)
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
     settings = [
         Sampling(

@@ -14,6 +14,8 @@ from torch import Tensor
 from mstar.layers import draws
 
 _TILE, _SWEEP = 2048, 8192
+# One processor sweeps a row, so it must have several reads under way.
+_UNROLL = tl.constexpr(4)
 
 _SLOT, _POSITION = tl.constexpr(draws.SLOT), tl.constexpr(draws.POSITION)
 _KEY_LOW, _KEY_HIGH = tl.constexpr(draws.KEY_LOW), tl.constexpr(draws.KEY_HIGH)
@@ -64,7 +66,6 @@ def _score(
     banned: tl.tensor,
     seen: tl.tensor,
     scores: tl.tensor,
-    noisy: tl.tensor,
     tile_tops: tl.tensor,
     tile_bests: tl.tensor,
     tile_winners: tl.tensor,
@@ -97,7 +98,6 @@ def _score(
     if temperature > 0:
         tl.store(scores + row * PADDED + ids, x)
         x += _gumbel(draw, ids)
-        tl.store(noisy + row * PADDED + ids, x)
     best, winner = tl.max(x, axis=0, return_indices=True)
     tl.store(tile_bests + summary, best)
     tl.store(tile_winners + summary, tile * TILE + winner)
@@ -141,7 +141,7 @@ def _share_above(
 ) -> tl.tensor:
     """The probability of all scores over `score`, among those from `kth` up."""
     total, above = tl.zeros([SWEEP], tl.float32), tl.zeros([SWEEP], tl.float32)
-    for start in range(0, PADDED, SWEEP):
+    for start in tl.range(0, PADDED, SWEEP, loop_unroll_factor=_UNROLL):
         x = tl.load(scores + start + tl.arange(0, SWEEP))
         weight = tl.where(x >= kth, tl.exp(x - top), 0.0)
         total += weight
@@ -152,7 +152,7 @@ def _share_above(
 @triton.jit
 def _best_in_tile(
     scores: tl.tensor,
-    noisy: tl.tensor,
+    draw: tl.tensor,
     tile: tl.tensor,
     rejected: tl.tensor,
     floor: tl.tensor,
@@ -160,7 +160,7 @@ def _best_in_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     ids = tile * TILE + tl.arange(0, TILE)
     x = tl.load(scores + ids)
-    eligible = tl.where((x > rejected) & (x >= floor), tl.load(noisy + ids), _NEVER)
+    eligible = tl.where((x > rejected) & (x >= floor), x + _gumbel(draw, ids), _NEVER)
     best, winner = tl.max(eligible, axis=0, return_indices=True)
     return best, tile * TILE + winner
 
@@ -169,7 +169,6 @@ def _best_in_tile(
 def _pick(
     rows: tl.tensor,
     scores: tl.tensor,
-    noisy: tl.tensor,
     tile_tops: tl.tensor,
     tile_bests: tl.tensor,
     tile_winners: tl.tensor,
@@ -186,7 +185,6 @@ def _pick(
     row = tl.program_id(0).to(tl.int64)
     draw = rows + row * _WIDTH
     scores += row * PADDED
-    noisy += row * PADDED
     tiles = tl.arange(0, TILES_BLOCK)
     bests = tl.load(tile_bests + row * TILES + tiles, tiles < TILES, other=_NEVER)
     winners = tl.load(tile_winners + row * TILES + tiles, tiles < TILES, other=0)
@@ -209,7 +207,7 @@ def _pick(
                 kept = _share_above(scores, score, kth, top, PADDED, SWEEP) < top_p
             if not kept:
                 rejected = tl.maximum(rejected, score)
-                best, winner = _best_in_tile(scores, noisy, token // TILE, rejected, floor, TILE)
+                best, winner = _best_in_tile(scores, draw, token // TILE, rejected, floor, TILE)
                 bests = tl.where(tiles == token // TILE, best, bests)
                 winners = tl.where(tiles == token // TILE, winner, winners)
                 token = tl.sum(tl.where(tiles == tl.argmax(bests, axis=0), winners, 0))
@@ -225,17 +223,17 @@ def _pick(
 
 def sample(logits: Tensor, rows: Tensor, banned: Tensor, seen: Tensor, latest: Tensor) -> Tensor:
     size, vocab = logits.shape
-    padded = triton.cdiv(vocab, _SWEEP) * _SWEEP
-    tiles = padded // _TILE
-    scores, noisy = (rows.new_empty(size, padded, dtype=torch.float32) for _ in range(2))
+    sweep = min(max(triton.next_power_of_2(vocab), _TILE), _SWEEP)
+    padded = triton.cdiv(vocab, sweep) * sweep
+    tiles, scores = padded // _TILE, rows.new_empty(size, padded, dtype=torch.float32)
     tops, bests = (rows.new_empty(size, tiles, dtype=torch.float32) for _ in range(2))
     winners, tokens = rows.new_empty(size, tiles), rows.new_empty(size)
     _score[(size, tiles)](
-        logits, rows, banned, seen, scores, noisy, tops, bests, winners,
+        logits, rows, banned, seen, scores, tops, bests, winners,
         logits.stride(0), vocab, padded, _TILE, num_warps=8,
     )  # fmt: skip
     _pick[(size,)](
-        rows, scores, noisy, tops, bests, winners, seen, latest, tokens,
-        vocab, padded, tiles, triton.next_power_of_2(tiles), _TILE, _SWEEP, num_warps=32,
+        rows, scores, tops, bests, winners, seen, latest, tokens,
+        vocab, padded, tiles, triton.next_power_of_2(tiles), _TILE, sweep, num_warps=sweep // 256,
     )  # fmt: skip
     return tokens
