@@ -1,5 +1,8 @@
 """Chooses what multiplies a step's tokens by a matrix: our kernel, cuBLAS or oneDNN."""
 
+import functools
+from types import ModuleType
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +13,13 @@ from mstar.layers.fp8 import Packed
 Matrix = Tensor | Packed
 
 
+@functools.cache
+def _kernels() -> ModuleType:
+    from mstar.layers.kernels import products
+
+    return products
+
+
 def multiply(
     x: Tensor,
     matrix: Matrix,
@@ -18,16 +28,14 @@ def multiply(
     gated: bool = False,
 ) -> Tensor:
     """`decodes` allows our kernel for plain weights too. With `gated`, a SwiGLU follows."""
-    if x.is_cuda:
-        from mstar.layers.kernels import fp8, products
+    if x.is_cuda and (decodes or isinstance(matrix, Packed)) and _kernels().suits(x, matrix):
+        out: Tensor = _kernels().multiply(x.reshape(-1, x.shape[-1]), matrix, bias, gated)
+        return out.view(*x.shape[:-1], -1)
+    if isinstance(matrix, Packed):
+        from mstar.layers.kernels.fp8 import unpack
 
-        if (decodes or isinstance(matrix, Packed)) and products.suits(x, matrix):
-            out = products.multiply(x.reshape(-1, x.shape[-1]), matrix, bias, gated)
-            return out.view(*x.shape[:-1], -1)
-        if isinstance(matrix, Packed):
-            # Arithmetic sets the pace here, and cuBLAS is the best at that.
-            matrix = fp8.unpack(matrix, x.dtype)
-    assert isinstance(matrix, Tensor)
+        # Arithmetic sets the pace here, and cuBLAS is the best at that.
+        matrix = unpack(matrix, x.dtype)
     if matrix.is_mkldnn:
         out = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
     else:

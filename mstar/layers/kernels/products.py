@@ -119,7 +119,10 @@ def _multiply(
 
 @functools.cache
 def _finished(device: torch.device) -> Tensor:
-    """Per tile, how many of its parts have finished. Zero between products."""
+    """Per tile, how many of its parts have finished. Zero between products.
+
+    All matrices share it, so a process must keep its products on one stream at a time.
+    """
     return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
 
 

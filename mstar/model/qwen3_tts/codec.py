@@ -87,7 +87,7 @@ class TransformerLayer(nn.Module):
         out = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=q.shape[1] > k.shape[1])
         out = self.o_proj(out.transpose(1, 2).reshape(len(x), -1))
         normed, x = self.post_attention_layernorm(out * self.self_attn_layer_scale, x)
-        out = self.down_proj(ops.swiglu(self.gate_up(normed)))
+        out = self.down_proj(self.gate_up.swiglu(normed))
         return torch.addcmul(x, out, self.mlp_layer_scale)
 
 
