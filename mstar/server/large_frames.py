@@ -1,17 +1,20 @@
-"""Sends megabytes of data on a WebSocket without copying or compressing them.
+"""Moves megabytes of data over a WebSocket with few copies.
 
 Encoding a reply and then framing it would copy the data twice, and compressing 16 MiB of latents
 would hold up the event loop for most of a second.
 """
 
 import struct
+from collections.abc import Generator
 from typing import Any
 
 import msgspec
+import numpy as np
 from fastapi import WebSocket
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.http11 import Request
 from websockets.protocol import State
+from websockets.streams import StreamReader
 
 # An ASGI extension: a `websocket.send` event may have a list of bytes under this key.
 _PIECES = "mstar.pieces"
@@ -21,7 +24,33 @@ _FRAME_START = b"\x82\x7f"
 _MSGPACK_BIN32 = b"\xc6"
 
 
+class _LargeFrameReader(StreamReader):
+    """Copies a large payload once. The library grows a buffer to hold it, then cuts it out."""
+
+    def read_exact(self, n: int) -> Generator[None, None, Any]:
+        if n < _LARGE_BYTES:
+            return (yield from super().read_exact(n))
+        # Not cleared, so a length that is only claimed takes no memory.
+        payload, filled = np.empty(n, np.uint8).data, 0
+        while filled < n:
+            if (yield from self.at_eof()):
+                raise EOFError(f"the stream ends after {filled} bytes of {n}")
+            count = min(len(self.buffer), n - filled)
+            payload[filled : filled + count] = memoryview(self.buffer)[:count]
+            del self.buffer[:count]
+            filled += count
+        # A client's frames are masked, and unmasking turns this into bytes.
+        return payload
+
+
 class LargeFrameProtocol(WebSocketsSansIOProtocol):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.conn.reader = _LargeFrameReader()
+        # The library's parser is already waiting on the first reader.
+        self.conn.parser = self.conn.parse()
+        next(self.conn.parser)
+
     def handle_connect(self, event: Request) -> None:
         super().handle_connect(event)
         # A refused handshake has no scope.

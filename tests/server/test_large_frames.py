@@ -1,11 +1,16 @@
-"""Replies of megabytes on /generate/ws, which take a way of their own to the socket."""
+"""Messages of megabytes on /generate/ws, which take a way of their own through the socket."""
+
+import asyncio
+import os
 
 import msgspec
 import numpy as np
 import pytest
 from websockets.asyncio.client import connect
 from websockets.extensions.permessage_deflate import PerMessageDeflate
+from websockets.frames import Frame, Opcode
 
+from mstar.server.large_frames import _LargeFrameReader
 from tests.server.test_websocket import replies
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
@@ -42,6 +47,40 @@ async def test_large_and_small_replies_share_a_socket(url, compression):
                     arrays[reply["request_id"]] = np.frombuffer(reply["data"], np.float32)
     for name, size in sizes.items():
         assert np.array_equal(arrays[name], np.arange(size) + 2)
+
+
+@pytest.mark.parametrize("compression", [None, "deflate"])
+async def test_large_and_small_requests_share_a_socket(url, compression):
+    # The id comes back in each reply.
+    names = [os.urandom(size // 2).hex() for size in (LARGE, 10, LARGE + 2, LARGE + 4)]
+    async with connect(url, compression=compression, max_size=None, proxy=None) as socket:
+        for name in names:
+            await ask(socket, name, SMALL)
+        ends = [(await replies(socket, msgspec.msgpack.decode))[-1] for _ in names]
+    assert {end["request_id"] for end in ends} == set(names)
+
+
+def test_a_payload_ends_where_the_next_frame_begins():
+    reader, data = _LargeFrameReader(), os.urandom(LARGE + 5)
+    reading = reader.read_exact(LARGE)
+    for piece in (data[:1], data[1:70_000]):
+        reader.feed_data(piece)
+        next(reading)
+    reader.feed_data(data[70_000:])
+    with pytest.raises(StopIteration) as done:
+        next(reading)
+    assert (done.value.value, reader.buffer) == (data[:LARGE], data[LARGE:])
+
+
+async def test_a_client_that_leaves_in_the_middle_of_a_frame_harms_no_other(url, caplog):
+    async with connect(url, proxy=None) as socket:
+        socket.transport.write(Frame(Opcode.BINARY, bytes(LARGE)).serialize(mask=True)[:SMALL])
+        socket.transport.write_eof()
+        await asyncio.wait_for(socket.wait_closed(), 10)
+    async with connect(url, proxy=None) as socket:
+        await ask(socket, "a", SMALL)
+        assert (await replies(socket, msgspec.msgpack.decode))[-1]["finish"]
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 async def test_only_small_replies_are_compressed(url, monkeypatch):
