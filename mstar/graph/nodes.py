@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
@@ -102,6 +102,11 @@ class Walk:
     name: str
     forward: str
     gathers: bool = False
+    shares_steps: bool = True
+
+    def alone(self) -> Walk:
+        """The same walk with a step for each call, for inputs that fill a GPU by themselves."""
+        return replace(self, shares_steps=False)
 
     def __call__(
         self, *state: Sequence | Segment, emit: Stream | None = None, **inputs: Any
@@ -134,7 +139,7 @@ class Walk:
         self, state: tuple[Sequence | Segment, ...], inputs: dict[str, Any], **rest: Any
     ) -> Ref:
         invocation = Invocation(self.node, self.name, self.forward, state, inputs, **rest)
-        invocation.gathers = self.gathers
+        invocation.gathers, invocation.shares_steps = self.gathers, self.shares_steps
         return current_request()._enqueue(invocation)
 
 

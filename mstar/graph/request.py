@@ -54,6 +54,7 @@ class Invocation:
     feed: Stream | Windows | None = None
     emit: Stream | None = None
     gathers: bool = False
+    shares_steps: bool = True
 
 
 class Link(Protocol):
@@ -179,6 +180,7 @@ class Request:
             sampling=call.sampling,
             reuses_prefixes=self._reuses_prefixes,
             gathers=call.gathers,
+            shares_steps=call.shares_steps,
         )
         if call.tokens:
             prompt = segments[0].sequence.prompt_tokens

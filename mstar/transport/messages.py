@@ -93,6 +93,7 @@ class Call(Tagged, kw_only=True):
     emit: int | None = None
     first_index: int = 0
     gathers: bool = False
+    shares_steps: bool = True
 
     def token_values(self) -> list[int]:
         """The ids of the values that stand among `tokens`."""

@@ -192,6 +192,8 @@ class Scheduler:
         free_slots, budget = self._free_slots[lane.node], self._max_batch_tokens
         batch: list[tuple[CallTask, Row]] = []
         for task in tasks:
+            if batch and not task.call.shares_steps:
+                continue
             prefills = is_token_lane and not task.call.loop
             needs_slot = task.slot < 0 and task.call.sampling is not None
             if (prefills and budget <= 0) or (needs_slot and not free_slots):
@@ -207,7 +209,7 @@ class Scheduler:
             else:
                 row = calls.next_row(task, budget)
             batch.append((task, row))
-            if len(batch) == max_rows:
+            if len(batch) == max_rows or not task.call.shares_steps:
                 break
         return batch
 

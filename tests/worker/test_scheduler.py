@@ -71,6 +71,15 @@ class Rig:
 FREE = [wire.FreeSequence(1, "kv")]
 
 
+def test_a_call_that_shares_no_step_keeps_its_place_in_the_queue():
+    rig, shared = Rig(), {"seed": 0, "segments": [], "inputs": {}, "refs": {}}
+    for request, shares in enumerate([False, True, False, True, False]):
+        call = wire.Call(result=1, node="LLM", forward="encode", shares_steps=shares, **shared)
+        rig.dataflow.handle(wire.Submit(request, [call]))
+    rig.run()
+    assert [len(plan.rows) for plan in rig.plans] == [1, 2, 1, 1]
+
+
 def test_prefill_is_chunked_beside_running_streams():
     rig = Rig(budget=8)
     rig.ask(0, prompt=2, limit=20)

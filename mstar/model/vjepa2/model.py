@@ -12,6 +12,8 @@ from mstar.model.vjepa2.config import PREPROCESSOR, Normalisation, VJepa2Config,
 from mstar.model.vjepa2.outputs import LATENTS, ClipOptions, output_latents, roll_out
 
 MAX_HORIZON = 16
+# A clip of so many tokens fills a GPU. In a batch it would only wait, and leave in a burst.
+_LONG_CLIP = 4096
 
 _Mask = Annotated[list[Annotated[int, Meta(ge=0, le=2**31 - 1)]], Meta(min_length=1)]
 _MASKS = ("context_mask", "target_mask")
@@ -47,7 +49,6 @@ class VJepa2(Model):
     def declare(self) -> None:
         config = self.config = self.checkpoint.read("config.json", VJepa2Config)
         self.normalisation = self.checkpoint.read(PREPROCESSOR, Normalisation)
-        # A clip of 64 frames fills a GPU by itself, so batches help only the short ones.
         limits: dict[str, Any] = {"max_batch": 4, "max_cpu_batch": 2}
         vit_attn = config.encoder.attention("vit_attn")
         attn = config.predictor.attention("predictor_attn")
@@ -83,13 +84,17 @@ class VJepa2(Model):
 
     async def run(self, request: Request, prompt: MaskedPrompt) -> None:
         clip, options = prompt.clip, prompt.options
+        encode_only, encode_past, encode, fill = (
+            walk.alone() if prompt.prompt_tokens >= _LONG_CLIP else walk
+            for walk in (self.encode_only, self.encode_past, self.encode, self.fill)
+        )
         if options.skip_predictor:
-            output_latents(request, clip.encode(self.encode_only, options.form))
+            output_latents(request, clip.encode(encode_only, options.form))
         elif steps := options.rollout_horizon:
-            roll_out(request, self.extend, options, steps, latents=clip.encode(self.encode_past))
+            roll_out(request, self.extend, options, steps, latents=clip.encode(encode_past))
         else:
-            latents, context, target = clip.encode(self.encode), prompt.context, prompt.target
-            filled = self.fill(latents=latents, context=context, target=target, form=options.form)
+            latents, context, target = clip.encode(encode), prompt.context, prompt.target
+            filled = fill(latents=latents, context=context, target=target, form=options.form)
             output_latents(request, filled)
 
     def _build_encoder(self, weights: Any) -> Any:

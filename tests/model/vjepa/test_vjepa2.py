@@ -101,6 +101,16 @@ async def test_it_matches_transformers(engine, oracle, case):
     await check(engine, oracle, *CASES[case])
 
 
+async def test_long_clips_get_a_step_each(engine, oracle, monkeypatch):
+    async def steps():
+        return (await engine.stats()).workers[0].steps
+
+    monkeypatch.setattr("mstar.model.vjepa2.model._LONG_CLIP", 2 * PER_STEP)
+    before = await steps()
+    await asyncio.gather(*(check(engine, oracle, *CASES["masks"]) for _ in range(8)))
+    assert await steps() - before == 16
+
+
 async def test_a_mixed_batch_matches_transformers(engine, oracle):
     # Whether requests meet in a step depends on timing, so this goes on until they have.
     async with asyncio.timeout(120):
