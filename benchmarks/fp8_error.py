@@ -15,7 +15,9 @@ WINDOW = 512
 
 
 def round_like_the_engine(model: PreTrainedModel) -> None:
-    """Every product but the output head's."""
+    head = model.get_output_embeddings()
+    # A new parameter, since the embedding that it may be tied to stays as it is.
+    head.weight = nn.Parameter(fp8.rounded(head.weight.data, integers=True), requires_grad=False)
     for layer in model.get_decoder().modules():
         if isinstance(layer, nn.Linear) and fp8.can_round(layer.weight):
             layer.weight.data = fp8.rounded(layer.weight.data)

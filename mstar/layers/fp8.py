@@ -14,21 +14,24 @@ def can_round(matrix: Tensor) -> bool:
     return has_kernel and matrix.shape[-1] % _ALIGNMENT == 0
 
 
-def _encode(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """E4M3 values, and each row's scale.
+def _encode(matrix: Tensor, integers: bool) -> tuple[Tensor, Tensor]:
+    """E4M3 values or signed bytes, and each row's scale.
 
-    A power of two as the scale loses nothing. It also makes a rank's part of a row round as the
-    whole row would, down to weights of 1/16,000 of the largest.
+    For E4M3, a power of two as the scale loses nothing. It also makes a rank's part of a row
+    round as the whole row would, down to weights of 1/16,000 of the largest.
     """
     largest = matrix.abs().amax(-1, keepdim=True).float().clamp(min=1e-30)
+    if integers:
+        scales = largest / torch.iinfo(torch.int8).max
+        return (matrix / scales).round_().to(torch.int8), scales
     scales = (largest / _LARGEST).log2().ceil().exp2()
     wide = matrix.float() if matrix.dtype == torch.float16 else matrix
     return (wide / scales.to(wide.dtype)).to(torch.float8_e4m3fn), scales
 
 
-def rounded(matrix: Tensor) -> Tensor:
+def rounded(matrix: Tensor, integers: bool = False) -> Tensor:
     """The values that a `Packed` holds, in the matrix's own dtype."""
-    values, scales = _encode(matrix)
+    values, scales = _encode(matrix, integers)
     return (values.float() * scales).to(matrix.dtype)
 
 
@@ -39,12 +42,12 @@ class Packed(nn.Module):
     half in the high byte. Tensor cores are fed 16-bit words much faster than single bytes.
     """
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, matrix: Tensor, integers: bool = False) -> None:
         super().__init__()
-        values, scales = _encode(matrix)
+        values, scales = _encode(matrix, integers)
         pairs = torch.stack(values.view(torch.uint8).chunk(2, dim=-1), dim=-1)
         self.words, self.scales = pairs.view(torch.int16)[..., 0], scales[..., 0]
-        self.shape = matrix.shape
+        self.shape, self.integers = matrix.shape, integers
 
 
 def round_matrices(module: object) -> bool:

@@ -26,9 +26,11 @@ def _packed(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def _in_fp8(matrix: Tensor) -> Tensor | fp8.Packed:
+def _in_eight_bits(matrix: Tensor, integers: bool = False) -> Tensor | fp8.Packed:
     """A CPU has no use for eight bits, so it gets the same values at their former size."""
-    return _packed(fp8.rounded(matrix.to_dense())) if matrix.is_cpu else fp8.Packed(matrix)
+    if matrix.is_cpu:
+        return _packed(fp8.rounded(matrix.to_dense(), integers))
+    return fp8.Packed(matrix, integers)
 
 
 def _padded_size(size: int) -> int:
@@ -78,7 +80,7 @@ class Linear(nn.Module):
 
     def round_to_fp8(self) -> bool:
         if self.rounded is None and fp8.can_round(self.weight):
-            self.rounded = _in_fp8(self.weight.data)
+            self.rounded = _in_eight_bits(self.weight.data)
             del self.weight
         return self.rounded is not None
 
@@ -156,7 +158,8 @@ class Embedding(nn.Module):
         self.weight = _parameter(self.table[:size])
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.weight.index_select(0, ids)
+        # On a GPU, index_select takes up to 16 rows one after another.
+        return self.weight[ids] if ids.is_cuda else self.weight.index_select(0, ids)
 
 
 class OutputHead(nn.Module):
@@ -174,6 +177,7 @@ class OutputHead(nn.Module):
             self._matrix = torch.zeros(len(self._own), width)
         else:
             self._matrix = tied_to.table[self._own.start : self._own.stop]
+        self.rounded: Tensor | fp8.Packed | None = None
 
     def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
         if not self._tied:
@@ -186,6 +190,13 @@ class OutputHead(nn.Module):
     def after_load(self) -> None:
         self._matrix = _packed(self._matrix)
 
+    def round_to_fp8(self) -> bool:
+        """To integers, since E4M3 here would cost more accuracy than in all the layers together."""
+        if self.rounded is None and fp8.can_round(self._matrix):
+            self.rounded = _in_eight_bits(self._matrix, integers=True)
+            del self._matrix
+        return self.rounded is not None
+
     def forward(self, hidden: Tensor) -> Tensor:
-        logits = products.multiply(hidden, self._matrix)
+        logits = products.multiply(hidden, self._matrix if self.rounded is None else self.rounded)
         return self._group.gather(logits, dim=1)[:, : self._size]

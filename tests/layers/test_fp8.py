@@ -24,6 +24,14 @@ def test_a_weight_moves_by_at_most_a_sixteenth():
     assert fp8.rounded(matrix).ne(matrix).any()
 
 
+def test_as_an_integer_it_moves_by_at_most_half_a_step():
+    matrix = uneven(40, 64)
+    matrix[3] = 0
+    errors = (fp8.rounded(matrix, integers=True) - matrix).abs()
+    assert errors.any()
+    assert (errors <= matrix.abs().amax(1, keepdim=True) / 253).all()
+
+
 def test_a_ranks_part_of_a_row_rounds_as_the_whole():
     matrix = uneven(40, 64)
     matrix[matrix.abs() < matrix.abs().amax(1, keepdim=True) / 14_000] = 0
@@ -37,6 +45,13 @@ def test_every_value_of_a_byte_survives_packing():
     packed = fp8.Packed(*there(matrix))
     assert packed.words.nbytes == matrix.numel()
     assert torch.equal(kernels.unpack(packed, DTYPE).float().cpu(), matrix)
+
+
+def test_every_integer_survives_packing():
+    values = torch.arange(-128.0, 128).clamp(min=-127)
+    matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
+    packed = fp8.Packed(*there(matrix), integers=True)
+    assert torch.allclose(kernels.unpack(packed, DTYPE).float().cpu(), matrix, 1e-6, 0)
 
 
 @pytest.mark.parametrize("tokens", [3, 20, pytest.param(150, marks=pytest.mark.gpu)])

@@ -36,6 +36,14 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
         assert_rows_close(kernels.multiply(x, held, bias, gated), expected)
 
 
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_the_kernel_reads_integers(tokens):
+    x, [matrix] = random(tokens, 320), there(uneven(144, 320))
+    expected = F.linear(x, fp8.rounded(matrix.float().cpu(), integers=True))
+    actual = kernels.multiply(*there(x), fp8.Packed(matrix, integers=True), None, False)
+    assert_rows_close(actual, expected)
+
+
 @pytest.mark.gpu
 @PACKING
 @pytest.mark.parametrize("tokens", [1, 16, 32, 200, 300])

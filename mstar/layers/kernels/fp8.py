@@ -23,32 +23,56 @@ lop3.b32 high, high, $2, 0x80008000, 0xF8;
 fma.rn.bf16x2 $0, low, factor, zero;
 fma.rn.bf16x2 $1, high, factor, zero;
 }""")
+# A byte's low seven bits make a bfloat16 of 128 more, and its top bit one of -128 or -256.
+_WIDEN_INTEGER_PAIRS = tl.constexpr("""{
+.reg .b32 high, value, offset, one;
+mov.b32 one, 0x3F803F80;
+shr.b32 high, $2, 8;
+lop3.b32 value, $2, 0x007F007F, 0x43004300, 0xEA;
+lop3.b32 offset, $2, 0x00800080, 0xC300C300, 0xEA;
+fma.rn.bf16x2 $0, value, one, offset;
+lop3.b32 value, high, 0x007F007F, 0x43004300, 0xEA;
+lop3.b32 offset, high, 0x00800080, 0xC300C300, 0xEA;
+fma.rn.bf16x2 $1, value, one, offset;
+}""")
 
 
 @triton.jit
-def _widen_byte(byte: tl.tensor) -> tl.tensor:
+def _widen_byte(byte: tl.tensor, INTEGERS: tl.constexpr) -> tl.tensor:
+    if INTEGERS:
+        return ((byte & 0x7F) - (byte & 0x80)).to(tl.float32)
     return ((byte & 0x80) << 24 | (byte & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
-def widen(words: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def widen(
+    words: tl.tensor, DTYPE: tl.constexpr, INTEGERS: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor]:
     """The weights in the low and in the high bytes, not yet scaled."""
     if DTYPE.is_bf16():
+        code: tl.constexpr = _WIDEN_INTEGER_PAIRS if INTEGERS else _WIDEN_PAIRS
         low, high = tl.inline_asm_elementwise(
-            _WIDEN_PAIRS, "=r,=r,r", [words], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=2
+            code, "=r,=r,r", [words], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=2
         )
     else:
-        low, high = _widen_byte(words.to(tl.int32)), _widen_byte(words.to(tl.int32) >> 8)
+        both = words.to(tl.int32)
+        low, high = _widen_byte(both, INTEGERS), _widen_byte(both >> 8, INTEGERS)
     return low, high
 
 
 @triton.jit
 def _unpack(
-    words: tl.tensor, scales: tl.tensor, out: tl.tensor, half: int, BLOCK: tl.constexpr
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    half: int,
+    BLOCK: tl.constexpr,
+    INTEGERS: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, scale = columns < half, tl.load(scales + row)
-    low, high = widen(tl.load(words + row * half + columns, inside, 0), out.dtype.element_ty)
+    own = tl.load(words + row * half + columns, inside, 0)
+    low, high = widen(own, out.dtype.element_ty, INTEGERS)
     tl.store(out + row * 2 * half + columns, low * scale, inside)
     tl.store(out + (row * 2 + 1) * half + columns, high * scale, inside)
 
@@ -56,5 +80,7 @@ def _unpack(
 def unpack(matrix: Packed, dtype: torch.dtype) -> Tensor:
     (outputs, half), block = matrix.words.shape, 2048
     out = matrix.words.new_empty(outputs, 2 * half, dtype=dtype)
-    _unpack[(outputs, triton.cdiv(half, block))](matrix.words, matrix.scales, out, half, block)
+    _unpack[(outputs, triton.cdiv(half, block))](
+        matrix.words, matrix.scales, out, half, block, matrix.integers
+    )
     return out

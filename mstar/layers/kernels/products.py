@@ -58,6 +58,7 @@ def _multiply(
     DEPTH: tl.constexpr,
     MOST_PARTS: tl.constexpr,
     PACKED: tl.constexpr,
+    INTEGERS: tl.constexpr,
     BIASED: tl.constexpr,
     GATED: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -85,7 +86,7 @@ def _multiply(
         real = inside[:, None] & (own < tokens)[None, :]
         weights = tl.load(words_at + first, inside[None, :], 0)
         if PACKED:
-            low, high = widen(weights, x.dtype.element_ty)
+            low, high = widen(weights, x.dtype.element_ty, INTEGERS)
             total = tl.dot(low, tl.load(x_at + first, real, 0.0), total, "ieee")
             total = tl.dot(high, tl.load(x_at + width + first, real, 0.0), total, "ieee")
         else:
@@ -139,6 +140,7 @@ def multiply(x: Tensor, matrix: Tensor | Packed, bias: Tensor | None, gated: boo
     """`x` is [tokens, inputs]. Few outputs cannot fill the GPU, so the inputs are split as well."""
     words, scales = (matrix.words, matrix.scales) if isinstance(matrix, Packed) else (matrix, x)
     packed, overlap = isinstance(matrix, Packed), can_overlap(x.device)
+    integers = isinstance(matrix, Packed) and matrix.integers
     tokens, outputs, width = len(x), len(words) // (1 + gated), words.shape[1]
     tiling = _tiling(tokens, packed)
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)
@@ -148,7 +150,7 @@ def multiply(x: Tensor, matrix: Tensor | Packed, bias: Tensor | None, gated: boo
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)
     _multiply[(runs, count, blocks)](
         x.contiguous(), words, scales, x if bias is None else bias, parts, _finished(x.device), out,
-        tokens, outputs, width, span, *tiling[:4], int(packed), bias is not None, gated, overlap,
-        num_warps=tiling.rows // 16, num_stages=tiling.stages, launch_pdl=overlap,
+        tokens, outputs, width, span, *tiling[:4], int(packed), integers, bias is not None, gated,
+        overlap, num_warps=tiling.rows // 16, num_stages=tiling.stages, launch_pdl=overlap,
     )  # fmt: skip
     return out
