@@ -19,7 +19,6 @@ from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
 from tests.model.test_llama import PROMPTS
 from tests.model.test_qwen3_moe import SIZES, errors_of
-from tests.support.asking import DRAWING, OPTION_SETS, Ask, from_generate
 from tests.support.checkpoints import SMOLLM, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
@@ -79,6 +78,9 @@ async def test_it_matches_transformers_with_the_same_rounding(tmp_path, device, 
 # No matrix of the tiny Kokoro can be rounded on a GPU.
 @pytest.mark.parametrize("name", [name for name in families() if name != "kokoro"])
 async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name):
+    # It needs PyAV, which the GPU test above does not.
+    from tests.support.asking import DRAWING, OPTION_SETS, Ask, from_generate
+
     def can_round(node):
         groups = [group(node), *[group(n, quantization=None) for n in nodes if n != node]]
         config = parse_config({"model": name, "node_groups": groups})
