@@ -4,6 +4,10 @@ import bisect
 import mmap
 import os
 
+import numpy as np
+
+from mstar.transport.copies import copy_bytes
+
 ARENA_BYTES = 4 << 30
 _ALIGNMENT = 4096
 # An empty arena keeps this much mapped, so that usual traffic takes no page faults.
@@ -66,7 +70,8 @@ class Arena(Blocks):
         start = self.reserve(data.nbytes)
         if start is not None:
             self._high_water = max(self._high_water, start + data.nbytes)
-            self._memory[start : start + data.nbytes] = data
+            block = np.frombuffer(self._memory, np.uint8, data.nbytes, start)
+            copy_bytes(block, np.frombuffer(data, np.uint8))
         return start
 
     def release(self, offset: int) -> None:

@@ -12,6 +12,7 @@ from msgspec import Raw, ValidationError, msgpack
 
 from mstar.transport.arena import Arena, Blocks, TransferError
 from mstar.transport.buffers import Buffers
+from mstar.transport.copies import copy_bytes
 from mstar.transport.messages import CONDUCTOR, Failed, Follow, Frame, Message
 from mstar.transport.meter import Meter
 from mstar.transport.mooncake import Mooncake
@@ -225,7 +226,7 @@ class Codec:
             self._say_once(logging.INFO, f"reading from worker {owner} over {protocol}")
             self._mooncake.read(peer, base + offset, data)
         else:
-            data[:] = np.frombuffer(self._memories[owner], np.uint8, size, offset)
+            copy_bytes(data, np.frombuffer(self._memories[owner], np.uint8, size, offset))
         return self._from_host(typed_array(data, dtype, shape))
 
     def _say_once(self, level: int, text: str) -> None:
