@@ -43,6 +43,7 @@ class Work:
 WORKS = {
     "vjepa2": [
         Work("Encoder, float16", {"skip_predictor": True} | _HALF),
+        Work("Encoder, float16, long runs", {"skip_predictor": True} | _HALF, (8,), rounds=15),
         Work("Encoder, float32", {"skip_predictor": True}, rounds=3),
         Work("Encoder, pooled", {"skip_predictor": True, "pooling": "mean"}, rounds=3),
     ],
