@@ -1,5 +1,6 @@
 """Matrix products. Weights start uninitialised, for `Weights.load` to fill."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Literal
 
@@ -66,6 +67,8 @@ class Linear(nn.Module):
         # Takes the place of `weight` under `quantization: fp8`.
         self.rounded: Tensor | fp8.Packed | None = None
         self._decodes = False
+        # The layer that runs next, if known. In a list, so that it is not a part of this module.
+        self._next: list[Linear] = []
 
     def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
         yield f"{path}.weight", Shard(self.weight, self._shape, self._dim, self._own.start)
@@ -86,9 +89,13 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._summed_over is None:
-            return products.multiply(x, self._matrix, self.bias, self._decodes)
-        total = self._summed_over.sum(products.multiply(x, self._matrix, None, self._decodes))
+            return self._multiply(x, self.bias)
+        total = self._summed_over.sum(self._multiply(x, None))
         return total if self.bias is None else total + self.bias
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
+        upcoming = self._next[0]._matrix if self._next else None
+        return products.multiply(x, self._matrix, bias, self._decodes, gated, upcoming)
 
     @property
     def _matrix(self) -> products.Matrix:
@@ -98,11 +105,14 @@ class Linear(nn.Module):
 def mark_as_decoder(layers: nn.Module) -> None:
     """Says that their usual step is a few tokens, and lets such steps use our own kernel.
 
-    Elsewhere such a step is rare, and would wait for the kernel to compile.
+    Elsewhere such a step is rare, and would wait for the kernel to compile. Each product
+    also starts fetching the weights of the one that was declared after it.
     """
-    for layer in layers.modules():
-        if isinstance(layer, Linear):
-            layer._decodes = True
+    found = [layer for layer in layers.modules() if isinstance(layer, Linear)]
+    for layer in found:
+        layer._decodes = True
+    for layer, following in itertools.pairwise(found):
+        layer._next = [following]
 
 
 class FusedLinear(Linear):
@@ -143,11 +153,13 @@ class FusedLinear(Linear):
 
     def swiglu(self, x: Tensor) -> Tensor:
         """SiLU of the first of two parts' outputs, times the second's."""
-        return products.multiply(x, self._matrix, self.bias, self._decodes, gated=True)
+        return self._multiply(x, self.bias, gated=True)
 
     def heads(self, x: Tensor, head_dim: int) -> tuple[Tensor, ...]:
         """Each part's output, as a view shaped [tokens, heads, head_dim]."""
-        fused: Tensor = self.forward(x).view(x.shape[0], -1, head_dim)
+        # Attention follows, and keeps the memory busy by itself.
+        fused = products.multiply(x, self._matrix, self.bias, self._decodes)
+        fused = fused.view(x.shape[0], -1, head_dim)
         return tuple(fused.split_with_sizes([width // head_dim for width in self._widths], dim=1))
 
 
@@ -198,5 +210,6 @@ class OutputHead(nn.Module):
         return self.rounded is not None
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits = products.multiply(hidden, self._matrix if self.rounded is None else self.rounded)
+        matrix = self._matrix if self.rounded is None else self.rounded
+        logits = products.multiply(hidden, matrix, decodes=True)
         return self._group.gather(logits, dim=1)[:, : self._size]

@@ -26,10 +26,15 @@ def multiply(
     bias: Tensor | None = None,
     decodes: bool = False,
     gated: bool = False,
+    upcoming: Matrix | None = None,
 ) -> Tensor:
-    """`decodes` allows our kernel for plain weights too. With `gated`, a SwiGLU follows."""
+    """`decodes` allows our kernel for plain weights too. With `gated`, a SwiGLU follows.
+
+    `upcoming` is the matrix of a product that comes straight after this one.
+    """
     if x.is_cuda and (decodes or isinstance(matrix, Packed)) and _kernels().suits(x, matrix):
-        out: Tensor = _kernels().multiply(x.reshape(-1, x.shape[-1]), matrix, bias, gated)
+        flat = x.reshape(-1, x.shape[-1])
+        out: Tensor = _kernels().multiply(flat, matrix, bias, gated, upcoming)
         return out.view(*x.shape[:-1], -1)
     if isinstance(matrix, Packed):
         from mstar.layers.kernels.fp8 import unpack

@@ -32,8 +32,8 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
     expected = ops.swiglu(F.linear(x, matrix, bias)) if gated else F.linear(x, matrix, bias)
     x, bias = there(x, bias)
     # The second finds the counters as the first left them.
-    for _ in range(2):
-        assert_rows_close(kernels.multiply(x, held, bias, gated), expected)
+    for upcoming in (None, held):
+        assert_rows_close(kernels.multiply(x, held, bias, gated, upcoming), expected)
 
 
 @pytest.mark.parametrize("tokens", [3, 40])
@@ -53,7 +53,7 @@ def test_a_chain_of_real_size_repeats_exactly(tokens, packed):
     [x] = there(random(tokens, 3072))
 
     def chain():
-        inner = products.multiply(x, first, decodes=True, gated=True)
+        inner = products.multiply(x, first, decodes=True, gated=True, upcoming=second)
         return inner, products.multiply(inner, second, decodes=True)
 
     (inner, out), *others = (chain() for _ in range(50))

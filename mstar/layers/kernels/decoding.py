@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.overlap import can_overlap, take_turn
+from mstar.layers.kernels.overlap import can_overlap, prefetch, take_turn
 
-_TOKENS, _MAX_PARTS = tl.constexpr(64), tl.constexpr(16)
+_MAX_PARTS, _LEAST_TOKENS = tl.constexpr(16), 64
 # A part ends with its top score and its sum of weights, padded to keep the next one aligned.
 _TAIL = tl.constexpr(16)
 _NEVER = tl.constexpr(-1e30)
@@ -75,14 +75,27 @@ def _attend(
     AT_ONCE: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     head, row, part, most = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     length, own_pages = tl.load(lengths + row), pages + tl.load(starts + row)
-    span = tl.maximum(tl.cdiv(length, most * _TOKENS) * _TOKENS, least_tokens)
+    span = tl.maximum(tl.cdiv(length, most * TOKENS) * TOKENS, least_tokens)
     count = tl.maximum(tl.cdiv(length, span), 1)
     if part >= count:
         return
+    end = tl.minimum(length, (part + 1) * span)
+    if EARLY:
+        # The first keys and values, with a thread for each half of one.
+        threads = tl.arange(0, 4 * TOKENS)
+        early = tl.maximum(tl.minimum(part * span + threads // 4, end - 1), 0)
+        slots = (
+            tl.load(own_pages + early // PAGE, early < end, 0).to(tl.int64) * PAGE + early % PAGE
+        )
+        halves = (slots * KV_HEADS + head) * DIM + threads % 2 * (DIM // 2)
+        both = tl.where(threads % 4 < 2, keys + halves, values + halves)
+        prefetch(both, DIM // 2 * keys.dtype.element_ty.primitive_bitwidth // 8)
     take_turn(OVERLAP)
     group, channels = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM)[None, :]
     real, slot = group < GROUP, row * KV_HEADS + head
@@ -91,9 +104,8 @@ def _attend(
     top = tl.full((GROUP_BLOCK,), _NEVER, tl.float32)
     total = tl.full((GROUP_BLOCK,), 1e-30, tl.float32)
     mix = tl.zeros((GROUP_BLOCK, DIM), tl.float32)
-    end = tl.minimum(length, (part + 1) * span)
-    for first in range(part * span, end, _TOKENS):
-        tokens = first + tl.arange(0, _TOKENS)
+    for first in range(part * span, end, TOKENS):
+        tokens = first + tl.arange(0, TOKENS)
         inside = tokens < end
         places = tl.load(own_pages + tokens // PAGE, inside, 0).to(tl.int64) * PAGE + tokens % PAGE
         at = (places[:, None] * KV_HEADS + head) * DIM + channels
@@ -125,15 +137,14 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, tables: PageTables) -> Tenso
     programs, group = rows * kv_heads, heads // kv_heads
     most_parts = min(max(_RESIDENT // programs, 1), _MAX_PARTS.value)
     # The fuller the GPU is with whole rows, the longer a row must be for parts to pay.
-    least_tokens = _TOKENS.value * (max(programs // 64, 1) if programs < 384 else 16)
-    # Few rows make short parts, for which a third stage is not worth its registers.
-    stages = 2 if programs <= _RESIDENT // 8 else 3
+    is_few = programs <= _RESIDENT // 8
+    least_tokens = _LEAST_TOKENS * (1 if is_few else programs // 64 if programs < 384 else 16)
     out = q.new_empty(q.shape)
     parts = q.new_empty(rows * heads, most_parts, dim + _TAIL.value, dtype=torch.float32)
     group_block, overlap = triton.next_power_of_2(group), can_overlap(q.device)
     _attend[(kv_heads, rows, most_parts)](
         q, keys, values, *tables, parts, out, least_tokens, dim**-0.5 * _LOG2_E, q.stride(0),
         kv_heads, group, max(group_block, 16), min(group_block, 512 // dim), dim, page_size,
-        overlap, num_stages=stages, launch_pdl=overlap,
+        32 if is_few else 64, is_few and overlap, overlap, num_stages=3, launch_pdl=overlap,
     )  # fmt: skip
     return out

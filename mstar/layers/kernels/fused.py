@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.overlap import can_overlap, take_turn
+from mstar.layers.kernels.overlap import can_overlap, let_next_start, take_turn, wait_for_turn
 from mstar.layers.ops import HeadNorms
 from mstar.layers.rotary import Rotation
 
@@ -186,7 +186,9 @@ def _rotate_and_store(
     """
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channels = tl.arange(0, HALF_BLOCK)[None, :]
-    take_turn(OVERLAP)
+    # This kernel is over too soon for attention to start up behind it.
+    let_next_start(OVERLAP)
+    wait_for_turn(OVERLAP)
     cos = tl.load(cosines + token * HALF + channels, channels < HALF)
     sin = tl.load(sines + token * HALF + channels, channels < HALF)
     cached = tl.load(slots + token).to(tl.int64) * KV_HEADS * DIM

@@ -14,20 +14,33 @@ def can_overlap(device: torch.device) -> bool:
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr) -> None:
+def wait_for_turn(OVERLAP: tl.constexpr) -> None:
     """Must come before the first read of another kernel's output, and before any write."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def let_next_start(OVERLAP: tl.constexpr) -> None:
+    """The next kernel may then run up to its own wait, which lasts until this one has ended."""
+    if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    wait_for_turn(OVERLAP)
+    let_next_start(OVERLAP)
 
 
 @triton.jit
 def prefetch(starts: tl.tensor, size: tl.tensor) -> None:
     """Draws `size` bytes from each address into the L2 cache. Both are multiples of 16."""
     tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
+        "{ .reg .pred any; setp.gt.s32 any, $2, 0; "
+        "@any cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
         "=r,l,r",
-        [starts.to(tl.int64), tl.full(starts.shape, size, tl.int32)],
+        [starts.to(tl.int64), tl.zeros(starts.shape, tl.int32) + size],
         dtype=tl.int32,
         is_pure=False,
         pack=1,

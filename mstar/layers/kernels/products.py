@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mstar.layers.fp8 import Packed
 from mstar.layers.kernels.fp8 import widen
-from mstar.layers.kernels.overlap import can_overlap, prefetch, take_turn
+from mstar.layers.kernels.overlap import can_overlap, let_next_start, prefetch, wait_for_turn
 
 _MAX_TOKENS, _MAX_PACKED_TOKENS = 16, 256
 # A product's inputs are divided only while that makes no more programs than this.
@@ -22,6 +22,9 @@ _PROGRAMS = 264
 # The words of each row that are drawn into the L2 cache while the kernel before is still at work.
 # More than these slow that kernel by more than they save.
 _EARLY_WORDS = tl.constexpr(128)
+# Memory would stand idle from the end of a product's reads to the start of the next one's. So the
+# first few megabytes of the next matrix are drawn in meanwhile, in pieces.
+_PIECE_BYTES, _MOST_PIECES = tl.constexpr(4096), 1024
 
 
 class _Tiling(NamedTuple):
@@ -40,7 +43,16 @@ def _tiling(tokens: int, packed: bool) -> _Tiling:
     return _Tiling(64, 128, 64, 4, 3)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _fetch_pieces(upcoming: tl.tensor, pieces: tl.tensor, THREADS: tl.constexpr) -> None:
+    programs = tl.num_programs(1) * tl.num_programs(2)
+    own = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    numbers = own + tl.arange(0, THREADS) * programs
+    starts = upcoming.to(tl.int64) + numbers.to(tl.int64) * _PIECE_BYTES
+    prefetch(starts, tl.where(numbers < pieces, _PIECE_BYTES, 0))
+
+
+@triton.jit(do_not_specialize=["tokens", "pieces"])
 def _multiply(
     x: tl.tensor,
     words: tl.tensor,
@@ -49,6 +61,8 @@ def _multiply(
     parts: tl.tensor,
     finished: tl.tensor,
     out: tl.tensor,
+    upcoming: tl.tensor,
+    pieces: int,
     tokens: int,
     outputs: int,
     width: int,
@@ -76,7 +90,9 @@ def _multiply(
         half = tl.minimum(length, _EARLY_WORDS) // 2
         prefetch(rows_at[:, None] + tl.arange(0, 2)[None, :] * half, 2 * half)
     scale = tl.load(scales + rows)[:, None] if PACKED else 1.0
-    take_turn(OVERLAP)
+    wait_for_turn(OVERLAP)
+    # A gated product's successor is a product too, and beside this one it would be spread unevenly.
+    let_next_start(OVERLAP and not GATED)
     # The weights are the left side, which is the one that tensor cores take from registers.
     words_at = rows_at[:, None] + depths[None, :]
     x_at = x + own[None, :] * (1 + PACKED) * width + start + depths[:, None]
@@ -91,6 +107,9 @@ def _multiply(
             total = tl.dot(high, tl.load(x_at + width + first, real, 0.0), total, "ieee")
         else:
             total = tl.dot(weights, tl.load(x_at + first, real, 0.0), total, "ieee")
+    let_next_start(OVERLAP and GATED)
+    if OVERLAP:
+        _fetch_pieces(upcoming, pieces, 2 * ROWS)
     total *= scale
     if BIASED:
         total += tl.where(part == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
@@ -136,9 +155,19 @@ def suits(x: Tensor, matrix: Tensor | Packed) -> bool:
     return 0 < tokens <= _MAX_TOKENS and fits and can_overlap(x.device)
 
 
-def multiply(x: Tensor, matrix: Tensor | Packed, bias: Tensor | None, gated: bool) -> Tensor:
+def _words(matrix: Tensor | Packed) -> Tensor:
+    return matrix.words if isinstance(matrix, Packed) else matrix
+
+
+def multiply(
+    x: Tensor,
+    matrix: Tensor | Packed,
+    bias: Tensor | None,
+    gated: bool,
+    upcoming: Tensor | Packed | None = None,
+) -> Tensor:
     """`x` is [tokens, inputs]. Few outputs cannot fill the GPU, so the inputs are split as well."""
-    words, scales = (matrix.words, matrix.scales) if isinstance(matrix, Packed) else (matrix, x)
+    words, scales = _words(matrix), matrix.scales if isinstance(matrix, Packed) else x
     packed, overlap = isinstance(matrix, Packed), can_overlap(x.device)
     integers = isinstance(matrix, Packed) and matrix.integers
     tokens, outputs, width = len(x), len(words) // (1 + gated), words.shape[1]
@@ -148,9 +177,13 @@ def multiply(x: Tensor, matrix: Tensor | Packed, bias: Tensor | None, gated: boo
     span = triton.cdiv(width, wanted * tiling.depth) * tiling.depth
     count, out = triton.cdiv(width, span), x.new_empty(tokens, outputs)
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)
+    ahead = words if upcoming is None else _words(upcoming)
+    fetches = upcoming is not None and runs == 1 and ahead.data_ptr() % 16 == 0
+    pieces = min(ahead.nbytes // _PIECE_BYTES.value, _MOST_PIECES) if fetches else 0
     _multiply[(runs, count, blocks)](
         x.contiguous(), words, scales, x if bias is None else bias, parts, _finished(x.device), out,
-        tokens, outputs, width, span, *tiling[:4], int(packed), integers, bias is not None, gated,
-        overlap, num_warps=tiling.rows // 16, num_stages=tiling.stages, launch_pdl=overlap,
+        ahead, pieces, tokens, outputs, width, span,
+        *tiling[:4], int(packed), integers, bias is not None, gated, overlap,
+        num_warps=tiling.rows // 16, num_stages=tiling.stages, launch_pdl=overlap,
     )  # fmt: skip
     return out
