@@ -59,6 +59,9 @@ def load_rank(
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.set_device(device)
+    if dtype == torch.float32:
+        # cuDNN would round a convolution's inputs to 11 bits, for some batch sizes and not others.
+        torch.backends.cudnn.allow_tf32 = False
     hosted, instance = deployment.placement.hosted[rank], deployment.placement.lockstep_of(rank)
     worker = deployment.placement.ranks.index(rank)
     core = choose_core(config.knobs, worker, os.sched_getaffinity(0))
