@@ -17,8 +17,9 @@ _MAX_PARTS, _LEAST_TOKENS = tl.constexpr(16), 64
 # A part ends with its top score and its sum of weights, padded to keep the next one aligned.
 _TAIL = tl.constexpr(16)
 _NEVER = tl.constexpr(-1e30)
-# About as many programs as a large GPU runs at once.
-_RESIDENT = 1024
+# Rows are divided into no more programs than these. The short parts of a few rows must all fit on
+# a large GPU at once, since a second wave would double their time.
+_PROGRAMS, _SHORT_PROGRAMS = 1024, 768
 _LOG2_E = 1.4426950408889634
 
 
@@ -87,15 +88,13 @@ def _attend(
         return
     end = tl.minimum(length, (part + 1) * span)
     if EARLY:
-        # The first keys and values, with a thread for each half of one.
+        # The first keys and values, one for each thread.
         threads = tl.arange(0, 4 * TOKENS)
-        early = tl.maximum(tl.minimum(part * span + threads // 4, end - 1), 0)
-        slots = (
-            tl.load(own_pages + early // PAGE, early < end, 0).to(tl.int64) * PAGE + early % PAGE
-        )
-        halves = (slots * KV_HEADS + head) * DIM + threads % 2 * (DIM // 2)
-        both = tl.where(threads % 4 < 2, keys + halves, values + halves)
-        prefetch(both, DIM // 2 * keys.dtype.element_ty.primitive_bitwidth // 8)
+        early = tl.maximum(tl.minimum(part * span + threads // 2, end - 1), 0)
+        page = tl.load(own_pages + early // PAGE, early < end, 0).to(tl.int64)
+        offsets = ((page * PAGE + early % PAGE) * KV_HEADS + head) * DIM
+        both = tl.where(threads % 2 == 0, keys + offsets, values + offsets)
+        prefetch(both, DIM * keys.dtype.element_ty.primitive_bitwidth // 8)
     take_turn(OVERLAP)
     group, channels = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM)[None, :]
     real, slot = group < GROUP, row * KV_HEADS + head
@@ -135,9 +134,10 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, tables: PageTables) -> Tenso
     (rows, heads, dim), (_, page_size, kv_heads, _) = q.shape, keys.shape
     q = q if q.stride()[1:] == (dim, 1) else q.contiguous()
     programs, group = rows * kv_heads, heads // kv_heads
-    most_parts = min(max(_RESIDENT // programs, 1), _MAX_PARTS.value)
+    is_few = programs <= _PROGRAMS // 8
+    room = _SHORT_PROGRAMS if is_few else _PROGRAMS
+    most_parts = min(max(room // programs, 1), _MAX_PARTS.value)
     # The fuller the GPU is with whole rows, the longer a row must be for parts to pay.
-    is_few = programs <= _RESIDENT // 8
     least_tokens = _LEAST_TOKENS * (1 if is_few else programs // 64 if programs < 384 else 16)
     out = q.new_empty(q.shape)
     parts = q.new_empty(rows * heads, most_parts, dim + _TAIL.value, dtype=torch.float32)

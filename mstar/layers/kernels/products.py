@@ -24,7 +24,7 @@ _PROGRAMS = 264
 _EARLY_WORDS = tl.constexpr(128)
 # Memory would stand idle from the end of a product's reads to the start of the next one's. So the
 # first few megabytes of the next matrix are drawn in meanwhile, in pieces.
-_PIECE_BYTES, _MOST_PIECES = tl.constexpr(4096), 1024
+_PIECE_BYTES, _MOST_PIECES, _MOST_PACKED_PIECES = tl.constexpr(4096), 1024, 2048
 
 
 class _Tiling(NamedTuple):
@@ -91,8 +91,9 @@ def _multiply(
         prefetch(rows_at[:, None] + tl.arange(0, 2)[None, :] * half, 2 * half)
     scale = tl.load(scales + rows)[:, None] if PACKED else 1.0
     wait_for_turn(OVERLAP)
-    # A gated product's successor is a product too, and beside this one it would be spread unevenly.
-    let_next_start(OVERLAP and not GATED)
+    # Measured: after a long gated product, the next one is faster if it starts as this one ends.
+    late: tl.constexpr = GATED and not PACKED
+    let_next_start(OVERLAP and not late)
     # The weights are the left side, which is the one that tensor cores take from registers.
     words_at = rows_at[:, None] + depths[None, :]
     x_at = x + own[None, :] * (1 + PACKED) * width + start + depths[:, None]
@@ -107,7 +108,7 @@ def _multiply(
             total = tl.dot(high, tl.load(x_at + width + first, real, 0.0), total, "ieee")
         else:
             total = tl.dot(weights, tl.load(x_at + first, real, 0.0), total, "ieee")
-    let_next_start(OVERLAP and GATED)
+    let_next_start(OVERLAP and late)
     if OVERLAP:
         _fetch_pieces(upcoming, pieces, 2 * ROWS)
     total *= scale
@@ -179,7 +180,8 @@ def multiply(
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)
     ahead = words if upcoming is None else _words(upcoming)
     fetches = upcoming is not None and runs == 1 and ahead.data_ptr() % 16 == 0
-    pieces = min(ahead.nbytes // _PIECE_BYTES.value, _MOST_PIECES) if fetches else 0
+    most_pieces = _MOST_PACKED_PIECES if packed else _MOST_PIECES
+    pieces = min(ahead.nbytes // _PIECE_BYTES.value, most_pieces) if fetches else 0
     _multiply[(runs, count, blocks)](
         x.contiguous(), words, scales, x if bias is None else bias, parts, _finished(x.device), out,
         ahead, pieces, tokens, outputs, width, span,
