@@ -40,6 +40,7 @@ class _Lane:
     forward: str | None
     causal: bool
     gathers: bool
+    max_rows: int
     loops: dict[CallTask, None] = field(default_factory=dict)
     single_calls: dict[CallTask, None] = field(default_factory=dict)
     turns_waited: int = 0
@@ -152,9 +153,13 @@ class Scheduler:
     def _lane_of(self, task: CallTask) -> _Lane:
         call = task.call
         causal = all(use.causal for use in call.segments)
-        key = (call.node, call.forward, causal, frozenset(use.resource for use in call.segments))
+        resources = frozenset(use.resource for use in call.segments)
+        key = (call.node, call.forward, causal, resources, call.shares_steps)
         if key not in self._lanes:
-            self._lanes[key] = _Lane(call.node, call.forward, causal, call.gathers)
+            limits = self._limits[call.node]
+            most = limits.slots if call.forward is None else limits.max_batch
+            max_rows = most if call.shares_steps else 1
+            self._lanes[key] = _Lane(call.node, call.forward, causal, call.gathers, max_rows)
         return self._lanes[key]
 
     def _choose_batch(self, plan: Plan) -> list[tuple[CallTask, Row]]:
@@ -175,7 +180,7 @@ class Scheduler:
 
     def _is_gathering(self, lane: _Lane) -> bool:
         patient = lane.gathers and lane.turns_waited < _GATHERING_TURNS
-        return patient and len(lane.tasks()) < self._limits[lane.node].max_batch
+        return patient and len(lane.tasks()) < lane.max_rows
 
     def _urgency(self, lane: _Lane) -> int:
         soon = time.monotonic() + _STARVING_SECONDS
@@ -183,17 +188,13 @@ class Scheduler:
         return lane.turns_waited + _STARVING_TURNS * starving
 
     def _fill(self, lane: _Lane) -> list[tuple[CallTask, Row]]:
-        limits, tasks = self._limits[lane.node], lane.tasks()
-        is_token_lane = lane.forward is None
-        max_rows = limits.slots if is_token_lane else limits.max_batch
+        tasks, max_rows, is_token_lane = lane.tasks(), lane.max_rows, lane.forward is None
         if len(tasks) > max_rows:
             soon = time.monotonic() + _STARVING_SECONDS
             tasks.sort(key=lambda task: task.request.plays_until or soon)
         free_slots, budget = self._free_slots[lane.node], self._max_batch_tokens
         batch: list[tuple[CallTask, Row]] = []
         for task in tasks:
-            if batch and not task.call.shares_steps:
-                continue
             prefills = is_token_lane and not task.call.loop
             needs_slot = task.slot < 0 and task.call.sampling is not None
             if (prefills and budget <= 0) or (needs_slot and not free_slots):
@@ -209,7 +210,7 @@ class Scheduler:
             else:
                 row = calls.next_row(task, budget)
             batch.append((task, row))
-            if len(batch) == max_rows or not task.call.shares_steps:
+            if len(batch) == max_rows:
                 break
         return batch
 
