@@ -8,13 +8,13 @@ import numpy as np
 
 # Waking a thread for less would cost more than it saves.
 _LEAST_BYTES = 2 << 20
-_THREADS = min(max((os.cpu_count() or 1) // 4, 1), 4)
+_MOST_THREADS, _CORES_PER_THREAD = 4, 4
 
 
 @functools.cache
 def _helpers(pid: int) -> ThreadPoolExecutor:
     """Per process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(_THREADS - 1, "mstar-copy")
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "mstar-copy")
 
 
 def _copy_last(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
@@ -24,7 +24,8 @@ def _copy_last(pairs: list[tuple[np.ndarray, np.ndarray]]) -> None:
 
 def copy_bytes(target: np.ndarray, source: np.ndarray) -> None:
     """Both are flat uint8 arrays of one size."""
-    count = min(_THREADS, len(source) // _LEAST_BYTES)
+    cores = len(os.sched_getaffinity(0))
+    count = min(_MOST_THREADS, cores // _CORES_PER_THREAD, len(source) // _LEAST_BYTES)
     if count < 2:
         target[:] = source
         return
