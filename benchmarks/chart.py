@@ -34,12 +34,13 @@ class Bar:
 
 
 def bars(results: Path) -> Iterator[Bar]:
-    """A model's fastest layout at its highest concurrency."""
+    """A model's fastest layout at its highest concurrency, on the first of its workloads."""
     for name, model in MODELS.items():
         if not (path := results / f"{name}.json").exists():
             continue
         result = json.loads(path.read_text())
         if rows := [row for row in result["rows"] if "baseline" in row]:
+            rows = [row for row in rows if row.get("work") == rows[0].get("work")]
             [figure] = UNITS.keys() & rows[0].keys()
             *_, best = sorted(rows, key=lambda row: (row["concurrency"], row[figure]))
             card = result["card"].removeprefix("NVIDIA ").split()[0]
