@@ -5,7 +5,7 @@ from mstar.layers.batch import Batch, Capture, Step
 from mstar.layers.encoder import EncoderLayer, FeedForward, encode
 from mstar.layers.expert_layers import ExpertLayers
 from mstar.layers.experts import MixtureOfExperts
-from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead
+from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead, mark_as_decoder
 from mstar.layers.norm import CentredNorm, RMSNorm
 from mstar.layers.ops import swiglu
 from mstar.layers.recurrence import Recurrence
@@ -35,5 +35,6 @@ __all__ = [
     "TokenRules",
     "Weights",
     "encode",
+    "mark_as_decoder",
     "swiglu",
 ]

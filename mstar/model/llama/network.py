@@ -15,8 +15,8 @@ from mstar.layers import (
     Rotary,
     Rotation,
     Weights,
+    mark_as_decoder,
 )
-from mstar.layers.linear import mark_as_decoder
 from mstar.model.llama.config import DecoderConfig
 
 

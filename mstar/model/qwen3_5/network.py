@@ -13,8 +13,8 @@ from mstar.layers import (
     Rotary,
     Rotation,
     Weights,
+    mark_as_decoder,
 )
-from mstar.layers.linear import mark_as_decoder
 from mstar.model.llama.network import GatedMLP
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.delta import GatedDeltaNet

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Embedding, Linear, RMSNorm, Rotary, Rotation, ops
-from mstar.layers.linear import mark_as_decoder
+from mstar.layers import Embedding, Linear, RMSNorm, Rotary, Rotation, mark_as_decoder, ops
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.llama.network import DecoderLayer, GatedMLP
 from mstar.model.qwen3_tts.config import TalkerConfig
