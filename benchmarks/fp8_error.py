@@ -23,20 +23,22 @@ def round_like_the_engine(model: PreTrainedModel) -> None:
             layer.weight.data = fp8.rounded(layer.weight.data)
 
 
+def round_mlp_inputs(model: PreTrainedModel) -> None:
+    """As the engine does in its long steps."""
+    for name, layer in model.get_decoder().named_modules():
+        if ".mlp." in name and isinstance(layer, nn.Linear) and fp8.can_round(layer.weight):
+            layer.register_forward_pre_hook(lambda _, inputs: fp8.rounded_tokens(*inputs))
+
+
 @torch.no_grad()
 def perplexity(model: nn.Module, windows: Tensor) -> float:
     return math.exp(sum(model(ids[None], labels=ids[None]).loss for ids in windows) / len(windows))
 
 
-def measure(weights: str, text: str, count: int) -> tuple[float, float]:
-    """Before and after, on `count` windows spread evenly over the text."""
+def spread_windows(weights: str, text: str, count: int) -> Tensor:
     ids = torch.tensor(AutoTokenizer.from_pretrained(weights)(text, verbose=False).input_ids)
     windows = ids.unfold(0, WINDOW, WINDOW)
-    windows = windows[:: max(len(windows) // count, 1)][:count]
-    model = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
-    before = perplexity(model, windows)
-    round_like_the_engine(model)
-    return before, perplexity(model, windows)
+    return windows[:: max(len(windows) // count, 1)][:count]
 
 
 def main() -> None:
@@ -46,8 +48,14 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens")
     arguments = parser.parse_args()
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
-    before, after = measure(arguments.weights, text, arguments.windows)
-    print(f"Perplexity {before:.2f}, and {after:.2f} in FP8: {after / before - 1:+.2%}")
+    model = AutoModelForCausalLM.from_pretrained(arguments.weights, dtype=torch.float32)
+    windows = spread_windows(arguments.weights, text, arguments.windows)
+    before = perplexity(model, windows)
+    print(f"Perplexity: {before:.2f}")
+    for steps, round_more in (("short", round_like_the_engine), ("long", round_mlp_inputs)):
+        round_more(model)
+        after = perplexity(model, windows)
+        print(f"In FP8, in {steps} steps: {after:.2f} ({after / before - 1:+.2%})")
 
 
 if __name__ == "__main__":

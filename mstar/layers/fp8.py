@@ -1,4 +1,4 @@
-"""Matrices rounded to eight bits. Inputs and sums keep their precision."""
+"""Matrices and their inputs, rounded to eight bits."""
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,12 @@ def rounded(matrix: Tensor, integers: bool = False) -> Tensor:
     """The values that a `Packed` holds, in the matrix's own dtype."""
     values, scales = _encode(matrix, integers)
     return (values.float() * scales).to(matrix.dtype)
+
+
+def rounded_tokens(x: Tensor) -> Tensor:
+    """Inputs in E4M3. One channel often dwarfs the rest, so each token's scale keeps that exact."""
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / _LARGEST
+    return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 
 
 class Packed(nn.Module):

@@ -66,6 +66,8 @@ class Linear(nn.Module):
         self.bias = _parameter(torch.zeros(own_shape[0])) if bias else None
         # Takes the place of `weight` under `quantization: fp8`.
         self.rounded: Tensor | fp8.Packed | None = None
+        # Whether long steps may then round their inputs too, for the sake of FP8 arithmetic.
+        self.rounds_inputs = False
         self._decodes = False
         # The layer that runs next, if known. In a list, so that it is not a part of this module.
         self._next: list[Linear] = []
@@ -94,6 +96,8 @@ class Linear(nn.Module):
         return total if self.bias is None else total + self.bias
 
     def _multiply(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
+        if self.rounds_inputs and self.rounded is not None and products.suits_fp8(x, self.rounded):
+            return products.multiply_in_fp8(x, self.rounded, bias, gated)
         upcoming = self._next[0]._matrix if self._next else None
         return products.multiply(x, self._matrix, bias, self._decodes, gated, upcoming)
 

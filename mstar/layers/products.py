@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mstar.layers import ops
+from mstar.layers import fp8, ops
 from mstar.layers.fp8 import Packed
 
 Matrix = Tensor | Packed
+# The size of the largest decode step that is captured, so that those keep their inputs exact.
+_MOST_EXACT_TOKENS = 512
+_FP8_OUTPUT_ALIGNMENT = 16
 
 
 @functools.cache
@@ -18,6 +21,13 @@ def _kernels() -> ModuleType:
     from mstar.layers.kernels import products
 
     return products
+
+
+@functools.cache
+def _fp8_kernels() -> ModuleType:
+    from mstar.layers.kernels import fp8_products
+
+    return fp8_products
 
 
 def multiply(
@@ -46,3 +56,17 @@ def multiply(
     else:
         out = F.linear(x, matrix, bias)
     return ops.swiglu(out) if gated else out
+
+
+def multiply_in_fp8(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+    """Rounds `x`, which is [tokens, inputs], as well. For steps that `suits_fp8` accepts."""
+    if not isinstance(matrix, Packed):
+        return multiply(fp8.rounded_tokens(x), matrix, bias, gated=gated)
+    out: Tensor = _fp8_kernels().multiply(x, matrix, bias)
+    return ops.swiglu(out) if gated else out
+
+
+def suits_fp8(x: Tensor, matrix: Matrix) -> bool:
+    if len(x) <= _MOST_EXACT_TOKENS or matrix.shape[0] % _FP8_OUTPUT_ALIGNMENT:
+        return False
+    return x.is_cpu or _fp8_kernels().has_units(x.device)

@@ -32,6 +32,15 @@ def test_as_an_integer_it_moves_by_at_most_half_a_step():
     assert (errors <= matrix.abs().amax(1, keepdim=True) / 253).all()
 
 
+def test_a_tokens_largest_input_keeps_its_value():
+    x = uneven(40, 64)
+    x[3] = 0
+    largest, rounded = x.abs().amax(1, keepdim=True), fp8.rounded_tokens(x)
+    assert torch.allclose(rounded.abs().amax(1, keepdim=True), largest, atol=0)
+    assert ((rounded - x).abs() <= x.abs() / 16 + largest / 2**17).all()
+    assert rounded.ne(x).any()
+
+
 def test_a_ranks_part_of_a_row_rounds_as_the_whole():
     matrix = uneven(40, 64)
     matrix[matrix.abs() < matrix.abs().amax(1, keepdim=True) / 14_000] = 0

@@ -1,14 +1,15 @@
-"""The kernel for a few tokens, with plain and packed weights, against PyTorch's product."""
+"""The kernel for a few tokens, and FP8 arithmetic for many, against PyTorch's product."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mstar.layers import fp8, ops, products
+from mstar.layers.kernels import fp8_products
 from mstar.layers.kernels import products as kernels
 from tests.layers.test_experts import assert_rows_close
 from tests.layers.test_fp8 import uneven
-from tests.layers.test_kernels import random, there
+from tests.layers.test_kernels import ON_GPU, random, there
 
 PACKING = pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
 
@@ -42,6 +43,33 @@ def test_the_kernel_reads_integers(tokens):
     expected = F.linear(x, fp8.rounded(matrix.float().cpu(), integers=True))
     actual = kernels.multiply(*there(x), fp8.Packed(matrix, integers=True), None, False)
     assert_rows_close(actual, expected)
+
+
+@pytest.mark.parametrize("inputs", [96, 1120])
+def test_tokens_are_packed_in_the_order_of_weights(inputs):
+    x = uneven(40, inputs)
+    x[0] = 0
+    words, scales = fp8_products.pack_tokens(*there(x))
+    pairs = words.cpu().view(torch.float8_e4m3fn).float().unflatten(1, (-1, 2))
+    actual = pairs.mT.flatten(1) * scales.cpu()[:, None]
+    same = torch.isclose(actual, fp8.rounded_tokens(x), atol=0).float().mean()
+    # A tie may fall either way, and Triton's interpreter loses the carry when it rounds up.
+    assert same > (0.995 if ON_GPU else 0.9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "biased"), [(513, 96, 32, 1), (2048, 8192, 3072, 0)]
+)
+def test_fp8_arithmetic_matches_pytorch(tokens, inputs, outputs, biased, gated):
+    x, bias = uneven(tokens, inputs) * 64, random(outputs) / 8 if biased else None
+    matrix, held = weights(True, outputs, inputs)
+    expected = products.multiply_in_fp8(x, matrix, bias, gated)
+    x, bias = there(x, bias)
+    if not products.suits_fp8(x, held):
+        pytest.skip("needs a Hopper card")
+    assert_rows_close(products.multiply_in_fp8(x, held, bias, gated), expected)
 
 
 @pytest.mark.gpu

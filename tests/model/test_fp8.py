@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import random
 from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks import fp8_error
 from mstar.checkpoints import resolve_weights
@@ -19,7 +21,7 @@ from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
 from tests.model.test_llama import PROMPTS
 from tests.model.test_qwen3_moe import SIZES, errors_of
-from tests.support.checkpoints import SMOLLM, write_tiny_decoder
+from tests.support.checkpoints import SMOLLM, VOCAB, real_reference, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
 
@@ -75,6 +77,38 @@ async def test_it_matches_transformers_with_the_same_rounding(tmp_path, device, 
     assert dtype == "bfloat16" or errors().max() < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", "float32"), pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu)],
+)
+async def test_a_long_step_rounds_the_inputs_of_its_mlps(tmp_path, device, dtype):
+    reference = write_tiny_decoder(tmp_path, "llama", intermediate_size=192, mlp_bias=True)
+    for weight in reference.parameters():
+        weight.copy_(weight.to(getattr(torch, dtype)))
+    prompts = [random.Random(n).choices(range(VOCAB - 1), k=n) for n in range(513, 577)]
+    layout = {
+        "dtype": dtype,
+        "node_groups": [group("LLM")],
+        "resources": {"kv_cache": {"max_num_pages": 64}},
+        "compile_level": 0,
+        "max_batch_tokens": 640,
+    }
+    async with engine_for("llama", tmp_path, device=device, **layout) as engine:
+        replies = [
+            await reply_to(engine, raw=ids, max_output_tokens=1, logprobs=0) for ids in prompts
+        ]
+
+    def error():
+        pairs = zip(prompts, replies, strict=True)
+        return torch.cat([errors_of(reference, *pair) for pair in pairs]).median()
+
+    fp8_error.round_like_the_engine(reference)
+    weights_only = error()
+    fp8_error.round_mlp_inputs(reference)
+    # bfloat16's own noise sends many inputs the other way.
+    assert error() < (weights_only if dtype == "bfloat16" else 1e-3)
+
+
 # No matrix of the tiny Kokoro can be rounded on a GPU.
 @pytest.mark.parametrize("name", [name for name in families() if name != "kokoro"])
 async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name):
@@ -99,8 +133,11 @@ async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name)
 
 
 def test_the_perplexity_of_real_weights_rises_by_under_three_percent():
-    before, after = fp8_error.measure(SMOLLM, "\n".join(topics.values()), 4)
-    assert before < after < 1.03 * before
+    windows = fp8_error.spread_windows(SMOLLM, "\n".join(topics.values()), 4)
+    model = real_reference(AutoModelForCausalLM, SMOLLM)
+    before = fp8_error.perplexity(model, windows)
+    fp8_error.round_like_the_engine(model)
+    assert before < fp8_error.perplexity(model, windows) < 1.03 * before
 
 
 def test_qwen3_omni_leaves_half_of_an_80_gb_card_free(tmp_path):

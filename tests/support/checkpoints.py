@@ -69,9 +69,9 @@ def real_reference(kind, name):
     model = kind.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     for module in model.modules():
         if type(module) is torch.nn.Linear and torch.backends.mkldnn.is_available():
-            module.forward = functools.partial(_product, module.weight, module.bias)
+            module.forward = functools.partial(_product, module)
     return model
 
 
-def _product(weight, bias, x):
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def _product(layer, x):
+    return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")

@@ -51,6 +51,8 @@ class GatedMLP(nn.Module):
             width, {"gate_proj": inner, "up_proj": inner}, config.mlp_bias, split_unit=1
         )
         self.down_proj = Linear(inner, width, config.mlp_bias, split="inputs")
+        # Most of a prompt's arithmetic is here, so attention's projections are spared the error.
+        self.gate_up.rounds_inputs = self.down_proj.rounds_inputs = True
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up.swiglu(x))
