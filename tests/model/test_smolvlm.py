@@ -55,7 +55,8 @@ async def test_real_weights_match_transformers_alone_batched_whole_and_chunked()
         assert await asyncio.gather(*map(ask, CASES)) == answers
         assert min((await wait_until_idle(engine)).workers[0].largest_batch.values()) > 1
     async with engine_for("smolvlm", SMOLVLM, max_batch_tokens=50) as engine:
-        assert [await ask(case) for case in CASES] == answers
+        # A tile takes seconds, so the cases with several are chunked in the batch only.
+        assert [await ask(case) for case in CASES[2:]] == answers[2:]
         assert await asyncio.gather(*map(ask, CASES)) == answers
         assert min((await wait_until_idle(engine)).workers[0].largest_batch.values()) > 1
     assert answers == list(transformers_gives(answers))
