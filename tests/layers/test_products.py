@@ -49,8 +49,8 @@ def test_the_kernel_reads_integers(tokens):
 def test_tokens_are_packed_in_the_order_of_weights(inputs):
     x = uneven(40, inputs)
     x[0] = 0
-    words, scales = fp8_products.pack_tokens(*there(x))
-    pairs = words.cpu().view(torch.float8_e4m3fn).float().unflatten(1, (-1, 2))
+    values, scales = fp8_products.pack_tokens(*there(x))
+    pairs = values.cpu().float().unflatten(1, (-1, 2))
     actual = pairs.mT.flatten(1) * scales.cpu()[:, None]
     same = torch.isclose(actual, fp8.rounded_tokens(x), atol=0).float().mean()
     # A tie may fall either way, and Triton's interpreter loses the carry when it rounds up.

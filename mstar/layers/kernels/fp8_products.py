@@ -22,7 +22,7 @@ def has_units(device: torch.device) -> bool:
 @triton.jit
 def _pack_tokens(
     x: tl.tensor,
-    words: tl.tensor,
+    values: tl.tensor,
     scales: tl.tensor,
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -35,29 +35,29 @@ def _pack_tokens(
     largest = tl.max(tl.maximum(tl.abs(low), tl.abs(high)).to(tl.float32))
     scale = tl.maximum(largest, 1e-30) / _LARGEST
     tl.store(scales + token, scale)
-    low = (low * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    high = (high * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    tl.store(words + token * HALF + columns, low.to(tl.int16) | high.to(tl.int16) << 8, inside)
+    # Paired before they are rounded: Triton 3.6's ptxas miscompiles shifts of the rounded bytes.
+    pairs, places = tl.interleave(low, high) * (1 / scale), tl.arange(0, 2 * BLOCK)
+    tl.store(values + token * 2 * HALF + places, pairs.to(tl.float8e4nv), places < 2 * HALF)
 
 
 def pack_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The values of `fp8.rounded_tokens`, as words and scales like those of a `Packed`."""
+    """`fp8.rounded_tokens` as E4M3 values, in the order of a `Packed` row, and their scales."""
     tokens, half = len(x), x.shape[1] // 2
-    words = x.new_empty(tokens, half, dtype=torch.int16)
+    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(tokens, dtype=torch.float32)
     block, overlap = triton.next_power_of_2(half), can_overlap(x.device)
     _pack_tokens[(tokens,)](
-        x.contiguous(), words, scales, half, block, overlap,
+        x.contiguous(), values, scales, half, block, overlap,
         num_warps=min(max(block // 512, 1), 16), launch_pdl=overlap,
     )  # fmt: skip
-    return words, scales
+    return values, scales
 
 
 def multiply(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
     """Both sides hold their inputs in the same shuffled order, which leaves the sums unchanged."""
-    words, scales = pack_tokens(x)
+    values, scales = pack_tokens(x)
     return torch._scaled_mm(
-        words.view(torch.float8_e4m3fn),
+        values,
         matrix.words.view(torch.float8_e4m3fn).T,
         scales[:, None],
         matrix.scales[None],
