@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mstar.errors import StartupError
+from mstar.graph.transformers_loader import cache_folder
+
+__all__ = ["cache_folder", "compile_caches", "socket_folder"]
 
 # A Unix socket's path may have 107 bytes, and ours add a rank to the folder's.
 _MAX_PATH_BYTES = 100
@@ -34,10 +37,6 @@ def socket_folder(prefix: Path | None) -> Iterator[Path]:
         if len(os.fsencode(folder)) > _MAX_PATH_BYTES:
             raise StartupError(f"{folder} is too long for sockets; shorten --socket-path-prefix")
         yield folder
-
-
-def cache_folder(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mstar")  # noqa: PTH111
 
 
 def compile_caches(environment: Mapping[str, str]) -> dict[str, str]:
