@@ -10,11 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from mstar.errors import RequestError
+from mstar.fair_queue import FairQueue, Job
 from mstar.media.allowance import ALLOWANCE, Allowance
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+# A job keeps its thread while it waits for a lower level. The queue limits how many of them work.
+_MAX_THREADS = 2**16
+# A video that waits also keeps its decoder's frames, so few are begun at a time.
+_MIN_SLOW_THREADS = 8
 
 
 class Preparer:
@@ -25,28 +31,46 @@ class Preparer:
         self.timeout_reason = f"the request timed out after {timeout:g} s"
         self._health = health
         cores = len(os.sched_getaffinity(0))
-        self._pool = ThreadPoolExecutor(min(16, cores + 2), "mstar-prepare")
-        self._slow_pool = ThreadPoolExecutor(min(16, max(1, cores // 2)), "mstar-prepare-slow")
+        self._queue = FairQueue(cores)
+        self._pool = ThreadPoolExecutor(_MAX_THREADS, "mstar-prepare")
+        self._slow_threads = asyncio.Semaphore(min(32, max(_MIN_SLOW_THREADS, cores)))
 
     def close(self) -> None:
-        for pool in (self._pool, self._slow_pool):
-            pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.shutdown(wait=False)
 
     async def run(self, function: Callable[..., T], *arguments: Any, slow: bool = False) -> T:
-        """Raises `RequestError`, whatever went wrong. `slow` work queues apart from the rest."""
-        pool = self._slow_pool if slow else self._pool
-        context, allowance = contextvars.Context(), Allowance()
-        context.run(ALLOWANCE.set, allowance)
-        try:
-            with self.failing_cleanly():
-                async with asyncio.timeout(self.timeout):
-                    future = pool.submit(context.run, function, *arguments)
-                    result = await asyncio.wrap_future(future)
-        finally:
-            allowance.abandoned = True
+        """Raises `RequestError`, whatever went wrong. `slow` work skips the queue's first level."""
+        with self.failing_cleanly():
+            async with (
+                asyncio.timeout(self.timeout),
+                self._slow_threads if slow else contextlib.nullcontext(),
+            ):
+                result = await self._run(Job(self._queue, int(slow)), function, arguments)
         if reason := self._health():
             raise RequestError(reason, 503)
         return result
+
+    async def _run(self, job: Job, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        allowance, future = Allowance(), None
+
+        def work() -> T:
+            ALLOWANCE.set(allowance)
+            job.begin()
+            return function(*arguments)
+
+        try:
+            if not job.slot.done():
+                await asyncio.wrap_future(job.slot)
+            if reason := self._health():
+                raise RequestError(reason, 503)
+            future = self._pool.submit(contextvars.Context().run, work)
+            future.add_done_callback(lambda _: job.release())
+            return await asyncio.wrap_future(future)
+        finally:
+            allowance.abandoned = True
+            job.abandon()
+            if future is None:
+                job.release()
 
     @contextlib.contextmanager
     def failing_cleanly(self) -> Iterator[None]:

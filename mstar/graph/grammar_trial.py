@@ -21,11 +21,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mstar.fair_queue import LEVEL_SECONDS, charge
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 # A worker's step may have to wait for a new grammar. Usual ones take milliseconds.
 MAX_CPU_SECONDS = 0.5
+# A grammar that outlasts this first trial gets its full one among the costly jobs.
+_FIRST_CPU_SECONDS = LEVEL_SECONDS[0]
 MAX_BYTES = 512 * 2**20
 # The compiler recurses along `$ref`s, and a long chain would overflow a usual stack and end the
 # process. This is several times what a grammar of the largest size can use.
@@ -63,6 +67,13 @@ class Trials:
 
     def find_fault(self, grammar: str) -> str | None:
         """None for a sound grammar. Raises `OSError` if the trial could not be held."""
+        for seconds in (_FIRST_CPU_SECONDS, MAX_CPU_SECONDS):
+            charge(seconds)
+            if (answer := self._try(grammar, seconds)) != _BEGUN:
+                return json.loads(answer.removeprefix(_BEGUN))
+        return f"it takes over {MAX_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s to compile"
+
+    def _try(self, grammar: str, seconds: float) -> bytes:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as answers:
             with theirs, self._lock:
@@ -72,7 +83,7 @@ class Trials:
                 socket.send_fds(control, [b"."], [theirs.fileno()])
             ours.settimeout(_SECONDS_PER_TRIAL)
             try:
-                ours.sendall(json.dumps(grammar).encode() + b"\n")
+                ours.sendall(json.dumps([grammar, seconds]).encode() + b"\n")
                 answer = answers.read()
             except TimeoutError:
                 process.kill()
@@ -80,9 +91,7 @@ class Trials:
                 raise
         if not answer:
             raise ChildProcessError("the process that checks them ended")
-        if answer == _BEGUN:
-            return f"it takes over {MAX_BYTES >> 20} MiB or {MAX_CPU_SECONDS} s to compile"
-        return json.loads(answer.removeprefix(_BEGUN))
+        return answer
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         self._stop()
@@ -136,14 +145,14 @@ def _limit_this_process() -> None:
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_AS, (held + STACK_BYTES + MAX_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     signal.alarm(2 * _SECONDS_PER_TRIAL)
 
 
 def _answer(asker: socket.socket, tokens: LLTokenizer | str) -> None:
     with contextlib.suppress(OSError, ValueError), asker.makefile("rb") as lines:
-        grammar = json.loads(lines.readline())
+        grammar, seconds = json.loads(lines.readline())
         asker.sendall(_BEGUN)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             fault = (
                 tokens if isinstance(tokens, str) else start_matcher(tokens, grammar).get_error()
