@@ -18,6 +18,11 @@ class Options(Struct, kw_only=True):
     # False neither reads nor fills the prefix cache.
     prefix_cache: bool = True
 
+    @classmethod
+    def output_of(cls, name: str) -> str | None:
+        """The output modality that an option is for, if it is for only one of the model's."""
+        return None
+
     def refuse(self, names: Iterable[str], reason: str) -> None:
         """For options that this request would ignore: raises if one is not at its default."""
         unset = type(self)()

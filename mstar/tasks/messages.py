@@ -2,6 +2,7 @@
 
 import base64
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -144,7 +145,8 @@ def media_from_url(modality: str, url: str, detail: Detail | None = None) -> Med
     header, _, payload = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise BadRequest(f"send the {modality} as an http or https URL, or a base64 data: URL")
-    return Media(modality, decode_base64(payload, modality), detail=detail or "auto")
+    name = unquote(header.partition(";name=")[2].partition(";")[0][:200])
+    return Media(modality, decode_base64(payload, modality), name, detail or "auto")
 
 
 def _to_part(part: Part) -> str | Media:

@@ -48,6 +48,10 @@ class BagelOptions(ChatOptions, kw_only=True):
         if self.cfg_text_scale <= 1 < (self.cfg_img_scale or 1):
             raise ValueError("cfg_img_scale needs a cfg_text_scale above 1")
 
+    @classmethod
+    def output_of(cls, name: str) -> str | None:
+        return "text" if name in _OF_TEXT else "image" if name in _OF_PICTURES else None
+
 
 _OF_TEXT = set(ChatOptions.__struct_fields__) - set(Options.__struct_fields__)
 _OF_PICTURES = {*BagelOptions.__struct_fields__} - {*ChatOptions.__struct_fields__, "think_mode"}

@@ -36,6 +36,12 @@ class OmniOptions(ChatOptions, kw_only=True):
     code_predictor_top_k: _TopK | None = None
     code_predictor_top_p: _TopP | None = None
 
+    @classmethod
+    def output_of(cls, name: str) -> str | None:
+        if name in (*OF_SPEECH, "read_aloud"):
+            return "audio"
+        return None if name in _OF_READING else "text"
+
 
 _FIELDS = OmniOptions.__struct_fields__
 OF_SPEECH = ("voice", *(n for n in _FIELDS if n.startswith(("talker_", "code_predictor_"))))

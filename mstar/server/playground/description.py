@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request
 from msgspec import NODEFAULT, inspect
 
 from mstar.engine import Engine
-from mstar.graph import Model, Recogniser
+from mstar.graph import Model, Options, Policy, Recogniser
 
 router = APIRouter()
 
@@ -33,10 +33,11 @@ async def describe(http: Request) -> dict[str, Any]:
         "tasks": model.tasks,
         "inputs": model.input_modalities,
         "outputs": model.output_modalities,
+        "policy": isinstance(model, Policy),
         "live": bool(model.client_streams),
         "voices": list(voices.names) if voices else [],
         "default_voice": voices.default if voices else None,
-        "options": [_describe_option(field) for field in options.fields],
+        "options": [_describe_option(field, model.options_type) for field in options.fields],
         "ranks": _describe_ranks(engine),
     }
 
@@ -55,7 +56,7 @@ def panels_of(family: type[Model]) -> list[str]:
     return [panel for panel, applies in offered.items() if applies]
 
 
-def _describe_option(field: inspect.Field) -> dict[str, Any]:
+def _describe_option(field: inspect.Field, options: type[Options]) -> dict[str, Any]:
     union = field.type.types if isinstance(field.type, inspect.UnionType) else (field.type,)
     first, *others = (kind for kind in union if not isinstance(kind, inspect.NoneType))
     return {
@@ -63,6 +64,7 @@ def _describe_option(field: inspect.Field) -> dict[str, Any]:
         "kind": "json" if others else _PLAIN_KINDS.get(type(first), "json"),
         "choices": getattr(first, "values", (True, False)),
         "default": None if field.default is NODEFAULT else field.default,
+        "output": options.output_of(field.name),
     }
 
 
