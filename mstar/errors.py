@@ -23,6 +23,13 @@ class Aborted(RequestError):
         super().__init__("the request was aborted", 499)
 
 
+class SpeechTruncated(RequestError):
+    """For a reply that has no place for a finish reason."""
+
+    def __init__(self) -> None:
+        super().__init__("the speech reached the model's length limit, and was cut")
+
+
 class StartupError(Exception):
     """The engine or a frontend cannot start. The message says what to change."""
 

@@ -17,7 +17,7 @@ groups:
         # Bad input fails in preprocessing, and is not the server's fault.
         expr: |
           (
-            sum by (instance, model_name) (rate(mstar_requests_total{outcome=~"error|timeout"}[5m]))
+            sum by (instance, model_name) (rate(mstar_requests_total{outcome=~"error|timeout|truncated"}[5m]))
             - (
               sum by (instance, model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))
               or sum by (instance, model_name) (0 * mstar_requests_in_flight)
@@ -26,7 +26,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Over 5% of the requests to {{ $labels.instance }} fail or time out."
+          summary: "Over 5% of the requests to {{ $labels.instance }} fail, time out or are cut."
       - alert: MstarPreprocessingFailing
         expr: |
           sum by (instance, model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))

@@ -11,7 +11,7 @@ import numpy as np
 from mstar.client import forms, live, replies
 from mstar.client.forms import File, Files, Timestamps
 from mstar.client.replies import Line, Lines
-from mstar.client.results import AudioBuffer, Event, GenerateResult, Transcript, to_event
+from mstar.client.results import AudioBuffer, Event, GenerateResult, Transcript
 
 
 class MStarClient:
@@ -51,7 +51,8 @@ class MStarClient:
     def stream(self, **request: Any) -> Generator[Event]:
         """Closing the generator aborts the request."""
         with contextlib.closing(self._lines(request)) as lines:
-            yield from filter(None, map(to_event, lines))
+            for line in lines:
+                yield from replies.events(line)
 
     @overload
     def chat(
@@ -159,7 +160,7 @@ class AsyncMStarClient:
     async def stream(self, **request: Any) -> AsyncGenerator[Event]:
         async with contextlib.aclosing(self._lines(request)) as lines:
             async for line in lines:
-                if event := to_event(line):
+                for event in replies.events(line):
                     yield event
 
     @overload

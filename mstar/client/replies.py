@@ -4,12 +4,21 @@ import io
 import json
 import warnings
 import wave
+from collections.abc import Iterator
 from typing import Any, Self
 
 import httpx
 
-from mstar.client.results import AudioBuffer, GenerateResult, Segment, Transcript, Word
-from mstar.errors import RequestError
+from mstar.client.results import (
+    AudioBuffer,
+    Event,
+    GenerateResult,
+    Segment,
+    Transcript,
+    Word,
+    to_event,
+)
+from mstar.errors import RequestError, SpeechTruncated
 
 Line = dict[str, Any]
 
@@ -30,7 +39,7 @@ def _accepted(response: httpx.Response) -> httpx.Response:
 
 
 def _warn_if_cut(response: httpx.Response, options: dict[str, Any]) -> None:
-    """Audio and transcripts have no `finish_reason` for the caller to look at."""
+    """Files and transcripts have no `finish_reason` for the caller to look at."""
     cut = response.headers.get("x-finish-reason") == "length"
     if cut and options.get("max_output_tokens") is None:
         warnings.warn("the reply reached the model's length limit, and was cut", stacklevel=4)
@@ -68,6 +77,14 @@ class Lines:
         return lines
 
 
+def events(line: Line) -> Iterator[Event]:
+    """Events have no finish reason, so speech that was cut raises after its last one."""
+    if event := to_event(line):
+        yield event
+    if line["metadata"].get("truncated"):
+        raise SpeechTruncated
+
+
 def image(result: GenerateResult) -> bytes:
     if not result.images:
         raise RequestError("the reply has no image")
@@ -81,7 +98,8 @@ def speech(
     if response_format:
         return response.content
     with wave.open(io.BytesIO(response.content)) as file:
-        return AudioBuffer(file.readframes(file.getnframes()), file.getframerate())
+        pcm, rate = file.readframes(file.getnframes()), file.getframerate()
+    return AudioBuffer(pcm, rate, response.headers.get("x-finish-reason", "stop"))
 
 
 def voices(response: httpx.Response) -> list[str]:

@@ -61,6 +61,8 @@ class AudioBuffer:
 
     pcm: bytes
     sample_rate: int
+    # "length" if the speech was cut.
+    finish_reason: str = "stop"
 
     def __len__(self) -> int:
         return len(self.pcm) // 2
@@ -121,10 +123,9 @@ class GenerateResult:
         self.text = "".join(event.text for event in events if isinstance(event, TextChunk))
         self.images = [event.data for event in events if isinstance(event, ImageChunk)]
         self.tensors = [event.array for event in events if isinstance(event, TensorChunk)]
-        self.audio = (
-            AudioBuffer(b"".join(s.pcm for s in sounds), sounds[0].sample_rate) if sounds else None
-        )
         self.finish_reason: str = raw[-1]["metadata"]["finish_reason"]
+        pcm = b"".join(sound.pcm for sound in sounds)
+        self.audio = AudioBuffer(pcm, sounds[0].sample_rate, self.finish_reason) if sounds else None
         self.usage: dict[str, int] = raw[-1]["metadata"]["usage"]
 
     def save_image(self, path: str | Path) -> None:

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
+from msgspec.structs import asdict
+
 from mstar.conductor.detokenizer import Detokenizer
 from mstar.conductor.run import Output, Run
 from mstar.graph import Model
@@ -62,9 +64,17 @@ class Reply:
         stop_tokens = [end.stop_token for end in ends if end.stop_token is not None]
         chunk.stop_token = stop_tokens[0] if stop_tokens else None
         self._usage.completion_tokens += len(stop_tokens)
-        spoken = (output.end for output in self._run.outputs if output.modality == "audio")
-        self._usage.completion_tokens += sum(end.fed_items for end in spoken if end)
+        spoken = [out.end for out in self._run.outputs if out.modality == "audio" and out.end]
+        self._usage.completion_tokens += sum(end.fed_items for end in spoken)
         chunk.usage = self._usage
+        if any(end.reason == "length" for end in spoken) and not self._met_own_limit():
+            chunk.metadata["truncated"] = True
+
+    def _met_own_limit(self) -> bool:
+        """Whether the reply is as long as its request allowed. Not every model counts tokens."""
+        options, made = asdict(self._run.options), self._usage.completion_tokens
+        limits = [value for name, value in options.items() if name.endswith("max_output_tokens")]
+        return any(limit and not 0 < made < limit for limit in limits)
 
     def _read_text(self, output: Output) -> list[Chunk]:
         if (first := output.unread[0].items) and isinstance(first[0], Transcript):

@@ -52,6 +52,7 @@ class Run:
     ) -> None:
         model = deployment.model
         self.number = number
+        self.options = options
         self.prompt_tokens = prompt.prompt_tokens
         self.tensor_dtype = prompt.tensor_dtype
         self._prompt: Prompt | None = prompt

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Any, Literal
@@ -12,13 +11,11 @@ from msgspec import Meta, Struct
 
 from mstar.config.strict import convert
 from mstar.engine import Engine
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, SpeechTruncated
 from mstar.media.audio_writer import MEDIA_TYPES, AudioFormat, AudioWriter
 from mstar.protocol import GenerateRequest, Message, Usage
 from mstar.tasks.completion import Json, require_task
 from mstar.tasks.fields import given_fields, split_fields
-
-log = logging.getLogger(__name__)
 
 
 class VoiceId(Struct):
@@ -46,7 +43,7 @@ class Speech:
     """One request, checked and ready. Await `whole`, or iterate over `audio` or `events`.
 
     `data` is the body of OpenAI's speech route, with the model's options as further fields.
-    `finish_reason` and `usage` are set when the last of the audio has been read.
+    `finish_reason`, `truncated` and `usage` are set when the last of the audio has been read.
     """
 
     def __init__(self, engine: Engine, data: Any) -> None:
@@ -70,7 +67,7 @@ class Speech:
         self.response_format = body.response_format
         self.media_type = MEDIA_TYPES[body.response_format]
         self.request_id = f"speech-{secrets.token_hex(16)}"
-        self.finish_reason = ""
+        self.finish_reason, self.truncated = "", False
         self.usage = Usage()
         self._engine = engine
         self._request = GenerateRequest(
@@ -86,12 +83,15 @@ class Speech:
             return b"".join([part async for part in parts])
 
     async def audio(self) -> AsyncGenerator[bytes]:
-        """The parts of one open-ended file, as they are made. Closing it aborts the request."""
+        """The parts of one open-ended file, as they are made. Closing it aborts the request.
+
+        A file cannot say that its speech was cut, so that raises after the last part.
+        """
         async with contextlib.aclosing(self._parts(streamed=True)) as parts:
             async for part in parts:
                 yield part
-        if self.finish_reason == "length" and "max_output_tokens" not in self._request.options:
-            log.warning("%s was cut short, which a stream of audio cannot say", self.request_id)
+        if self.truncated:
+            raise SpeechTruncated
 
     async def events(self) -> AsyncGenerator[Json]:
         """`audio` in an event is bytes, for the JSON encoder to write as base64."""
@@ -111,6 +111,7 @@ class Speech:
                     yield part
                 if chunk.usage and chunk.finish_reason:
                     self.finish_reason, self.usage = chunk.finish_reason, chunk.usage
+                    self.truncated = "truncated" in chunk.metadata
         if part := await encoder.finish():
             yield part
 

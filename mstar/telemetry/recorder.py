@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # A frontend sets a list here to learn which requests were submitted on its client's behalf.
 SUBMISSIONS: ContextVar[list[str]] = ContextVar("submissions")
-_OUTCOMES = ("success", "error", "abort", "timeout")
+_OUTCOMES = ("success", "error", "abort", "timeout", "truncated")
 
 
 class Recorder:
@@ -94,6 +94,8 @@ class Recorder:
         self._ledger.observe("data_worker_preprocess_seconds", seconds, trace.input_modalities)
 
     def delivered(self, trace: Trace, chunk: Chunk) -> None:
+        if chunk.finish_reason and "truncated" in chunk.metadata:
+            trace.truncated = True
         if not (chunk.data or chunk.token_ids):
             return
         modality, size = chunk.modality, len(chunk.data)
@@ -129,10 +131,11 @@ class Recorder:
         """The first word on how a request ended is the one that counts."""
         if trace.outcome:
             return
-        trace.finished, trace.outcome = perf_counter(), _outcome(error)
+        trace.finished = perf_counter()
+        trace.outcome = "truncated" if trace.truncated else _outcome(error)
         self._open.remove(trace)
         self._ledger.add("requests_total", 1, trace.output_modalities, trace.outcome)
-        if error is None:
+        if trace.outcome == "success":
             self._observe_success(trace)
         self._publish_if_complete(trace)
 

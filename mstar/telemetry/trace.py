@@ -41,6 +41,8 @@ class Trace:
         self.last_chunk = self.done = self.finished = 0.0
         self.first_chunks: dict[str, float] = {}
         self.outcome = ""
+        # Whether the engine cut speech at a limit that the request did not set.
+        self.truncated = False
         # True while some worker has yet to send its timings.
         self.on_workers = False
         self.timings: dict[tuple[str, str], Timing] = {}

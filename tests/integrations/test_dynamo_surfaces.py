@@ -101,6 +101,13 @@ def test_speech_streams_and_a_disconnect_stops_it(deployment):
     assert_work_stops(studio)
 
 
+def test_speech_that_the_engine_cuts_never_looks_whole(post):
+    with pytest.raises(httpx.RemoteProtocolError):
+        post(SPEECH, input="Hi", response_format="wav", runaway=True)
+    assert post(SPEECH, input="Hi", response_format="flac", runaway=True).status_code == 500
+    assert post(SPEECH, input="Still here").status_code == 200
+
+
 def pictures(reply):
     return [
         np.array(Image.open(io.BytesIO(base64.b64decode(d["b64_json"])))) for d in reply["data"]

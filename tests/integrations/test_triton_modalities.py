@@ -272,6 +272,20 @@ def test_a_wav_has_one_header_and_is_accepted_as_input_and_a_cut_is_reported(ser
     assert reply["finish_reason"].tolist() == [b"length"]
 
 
+def test_speech_that_the_engine_cuts_is_an_error_unless_the_finish_reason_is_asked_for(server):
+    asked = {"text_input": "Hi", "output_modalities": "audio"}
+    asked["sampling_parameters"] = {"runaway": True}
+    reply = server.infer("studio_unary", asked | {"return_finish_reason": True})
+    assert (len(reply["audio_output"]), reply["finish_reason"][0]) == (2 * FRAME, b"length")
+    with pytest.raises(InferenceServerException, match="was cut"):
+        server.infer("studio_unary", asked)
+    body = {"text_input": "Hi", "output_modalities": "audio", "stream": True, "runaway": True}
+    lines = httpx.post(f"{server.url}/v2/models/studio/generate_stream", json=body).text.split("\n")
+    *events, last = [json.loads(line.removeprefix("data: ")) for line in lines if line]
+    assert sum(len(event.get("audio_output", [])) for event in events) == 2 * FRAME
+    assert "was cut" in last["error"]
+
+
 def test_oversized_input_and_local_paths_are_refused(server, tmp_path):
     def refusal(name, value):
         with pytest.raises(InferenceServerException) as raised:

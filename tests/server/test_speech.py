@@ -4,18 +4,23 @@ import io
 import json
 import threading
 import wave
+from collections import Counter
 
 import httpx
 import numpy as np
 import openai
 import pytest
 
+from mstar import AsyncMStarClient
+from mstar.engine import Telemetry
+from mstar.errors import RequestError
 from mstar.media import decode_audio
 from mstar.media.audio_writer import AudioWriter
 from mstar.protocol import Media
 from mstar.tasks.speech import Speech
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
+from tests.support.metrics import Scrape
 from tests.toys.speaker import LETTER, LOUDNESS, RATE, SpeakerOptions, pitch, tones
 
 SPEECH = "/v1/audio/speech"
@@ -26,7 +31,8 @@ SPOKEN = "Hello there.Bye."
 
 @pytest.fixture(scope="module")
 async def engine():
-    async with engine_for("tests.toys.speaker:Speaker", "tiny") as engine:
+    metrics = Telemetry(metrics=True)
+    async with engine_for("tests.toys.speaker:Speaker", "tiny", telemetry=metrics) as engine:
         yield engine
         await wait_until_idle(engine)
 
@@ -108,15 +114,50 @@ async def test_a_cut_is_reported(speech):
         assert reply.response.headers["x-finish-reason"] == reason
 
 
-async def test_a_cut_that_a_stream_cannot_report_is_logged(engine, speech, caplog, monkeypatch):
+@pytest.fixture
+def runaway(engine, monkeypatch):
+    """The model cuts each sentence after five letters, whatever the request says."""
     prepare = engine.model.prepare
     monkeypatch.setattr(
         engine.model, "prepare", lambda request, _: prepare(request, SpeakerOptions(**LIMITED))
     )
-    await speech.create(**ASKED, extra_body=LIMITED)
-    assert "cut short" not in caplog.text
-    await speech.create(**ASKED)
-    assert "cut short" in caplog.text
+
+
+async def outcomes(http):
+    return Counter(Scrape((await http.get("/metrics")).text).by("requests_total", "outcome"))
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_output_tokens": 100}])
+async def test_a_cut_by_the_engine_breaks_the_stream_and_is_no_success(http, runaway, limit):
+    before, parts = await outcomes(http), []
+    asked = ASKED | limit | {"response_format": "pcm"}
+    async with http.stream("POST", SPEECH, json=asked) as reply:
+        with pytest.raises(httpx.RemoteProtocolError):  # noqa: PT012
+            async for part in reply.aiter_bytes():
+                parts.append(part)
+    assert_says(b"".join(parts), "HelloBye.")
+    whole = await http.post(SPEECH, json=asked | {"stream": False})
+    assert whole.headers["x-finish-reason"] == "length"
+    assert await outcomes(http) - before == {"truncated": 2}
+
+
+async def test_a_stream_ends_cleanly_at_the_limit_that_its_request_set(http, speech):
+    before = await outcomes(http)
+    reply = await speech.create(**ASKED, response_format="pcm", extra_body=LIMITED)
+    assert_says(reply.content, "HelloBye.")
+    assert await outcomes(http) - before == {"success": 1}
+
+
+async def test_the_sdk_learns_of_a_cut(http, runaway):
+    async with AsyncMStarClient(str(http.base_url), api_key="secret") as client:
+        with pytest.warns(UserWarning, match="was cut"):
+            assert (await client.tts("Hello there.")).finish_reason == "length"
+        assert (await client.generate(text="Hello there.")).finish_reason == "length"
+        parts = []
+        with pytest.raises(RequestError, match="was cut"):  # noqa: PT012
+            async for event in client.stream(text="Hello there."):
+                parts.append(event.pcm)
+    assert_says(b"".join(parts), "Hello")
 
 
 async def test_voices(http, speech):

@@ -34,6 +34,9 @@ class Network(torch.nn.Module):
     def act(self, batch):
         return [2 * state for state in batch["carry"]]
 
+    def repeat(self, batch):
+        return [window.items[0] for window in batch["feed"]]
+
     def invert(self, batch):
         return [-window.items[0] for window in batch["feed"]]
 
@@ -48,6 +51,8 @@ class StudioOptions(Options, kw_only=True):
     fail_with: int | None = None
     # Painting then raises in the worker.
     poisoned: bool = False
+    # The model then cuts its speech after two frames.
+    runaway: bool = False
 
 
 @dataclass(kw_only=True)
@@ -75,6 +80,7 @@ class Studio(Toy):
     def declare(self):
         self.node = Node("node", lambda _: Network())
         self.hum, self.paint, self.act = map(self.node.walk, ("hum", "paint", "act"))
+        self.repeat = self.node.walk("repeat")
         self.voices, self.sample_rate = Voices(list(LEVELS), "low"), SAMPLE_RATE
 
     def prepare(self, request, options):
@@ -105,7 +111,11 @@ class Studio(Toy):
             request.output("text", prompt.heard)
         if "audio" in wanted:
             frames = request.stream("frames")
-            self.hum.loop(prompt.level, limit=steps, emit=frames)
+            if prompt.options.runaway:
+                source, frames = frames, self.repeat.map(frames)
+                self.hum.loop(prompt.level, limit=2, emit=source)
+            else:
+                self.hum.loop(prompt.level, limit=steps, emit=frames)
             request.output("audio", frames, sample_rate=SAMPLE_RATE)
         if "image" in wanted:
             poisoned = prompt.options.poisoned

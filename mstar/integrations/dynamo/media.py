@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 import numpy as np
 
 from mstar.engine import Engine
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, SpeechTruncated
 from mstar.integrations.dynamo.handlers import Translate, model_options
 from mstar.media.raw import sound_file
 from mstar.protocol import Chunk
@@ -43,7 +43,11 @@ def speech(engine: Engine, name: str) -> Translate:
                 async for part in parts:
                     yield reply(part)
         else:
-            yield reply(await task.whole())
+            audio = await task.whole()
+            # The frontend passes on no header of ours.
+            if task.truncated:
+                raise SpeechTruncated
+            yield reply(audio)
 
     return translate
 

@@ -36,11 +36,17 @@ class Answer:
         self._model = model
         self._question = question
         self._sequences = [_Sequence() for _ in range(question.count)]
+        self._truncated = False
         self._echo = question.text.encode() if question.echoes else b""
 
     @property
     def is_complete(self) -> bool:
         return all(sequence.finish_reason for sequence in self._sequences)
+
+    @property
+    def hides_truncation(self) -> bool:
+        """Whether speech was cut, and the request asks for no output that says so."""
+        return self._truncated and not self._question.flag("return_finish_reason")
 
     def add(self, index: int, chunk: Chunk) -> None:
         sequence = self._sequences[index]
@@ -51,6 +57,7 @@ class Answer:
         if chunk.usage:
             self.prompt_tokens = chunk.usage.prompt_tokens
             sequence.tokens = chunk.usage.completion_tokens
+            self._truncated = "truncated" in chunk.metadata
 
     async def take(self) -> Tensors:
         # Chunks go on arriving during an await, so all state is read before the first.

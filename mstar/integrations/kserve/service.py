@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mstar.engine import Engine, LiveCall
-from mstar.errors import BadRequest, RequestError
+from mstar.errors import BadRequest, RequestError, SpeechTruncated
 from mstar.integrations.kserve.answer import Answer
 from mstar.integrations.kserve.question import Question
 from mstar.integrations.kserve.signature import Tensors
@@ -74,6 +74,10 @@ class Service:
         async with contextlib.aclosing(chunks):
             async for index, chunk in chunks:
                 answer.add(index, chunk)
+                if answer.hides_truncation:
+                    if question.stream:
+                        yield await answer.take(), False
+                    raise SpeechTruncated
                 if question.stream or answer.is_complete:
                     yield await answer.take(), answer.is_complete
 
@@ -98,6 +102,9 @@ class Service:
                 async with contextlib.aclosing(call.chunks()) as chunks:
                     async for chunk in chunks:
                         live.answer.add(0, chunk)
+                        if live.answer.hides_truncation:
+                            yield await live.answer.take(), False
+                            raise SpeechTruncated
                         if live.answer.is_complete:
                             self._forget(key, live)
                         yield await live.answer.take(), live.answer.is_complete
@@ -154,6 +161,8 @@ async def _collect(answer: Answer, call: LiveCall) -> None:
     async with contextlib.aclosing(call.chunks()) as chunks:
         async for chunk in chunks:
             answer.add(0, chunk)
+    if answer.hides_truncation:
+        raise SpeechTruncated
 
 
 async def _numbered(call: LiveCall) -> AsyncGenerator[tuple[int, Chunk]]:
