@@ -1,7 +1,6 @@
 """Chooses a worker's device, and sizes and allocates its caches."""
 
 import math
-import os
 from collections.abc import Mapping
 
 import torch
@@ -13,13 +12,14 @@ from mstar.errors import StartupError
 from mstar.graph.resources import PagedCache, RecurrentState, Resource, StateSlots
 from mstar.layers.parallel import Group
 from mstar.layers.storage import KVStorage, SlotStorage, Storage
+from mstar.worker.cgroup import host_memory
 
 _GPU_SHARE = 0.9
 # For activations, graphs, sampler tables and attention scratch.
 _GPU_HEADROOM_BYTES = 3 << 30
 # Under gpu_memory_fraction, where the last tenth of the card is not there to spill into.
 _FRACTION_HEADROOM_BYTES = (1 << 30, 6 << 30)
-_CPU_SHARE = 0.25
+_CPU_SHARE, _CPU_FREE_SHARE = 0.25, 0.5
 # The most that a recurrent state of no set size takes of the memory for caches.
 _RECURRENT_SHARE = 0.5
 _CPU_MAX_BYTES = 8 << 30
@@ -116,8 +116,8 @@ def room_on_gpu(config: EngineConfig, device: torch.device) -> float:
 def _memory_budget(deployment: Deployment, rank: int, device: torch.device) -> float:
     ranks, config = deployment.placement.ranks, deployment.config
     if device.type == "cpu":
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return min(installed * _CPU_SHARE, _CPU_MAX_BYTES) / len(ranks)
+        limit, free = host_memory()
+        return min(limit * _CPU_SHARE, free * _CPU_FREE_SHARE, _CPU_MAX_BYTES) / len(ranks)
     if config.gpu_memory_fraction:
         room = room_on_gpu(config, device)
         # A small share still gets a cache, and then captures fewer graphs.
