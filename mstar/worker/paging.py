@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 
 from mstar.cache.pages import PagePool, PageTable
 from mstar.worker.plan import Chore, SwapPages
@@ -132,29 +132,47 @@ class Paging:
     def is_waiting(self, task: Task) -> bool:
         return task in self._waiting
 
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiting)
+
+    def awaited(self, excluded: Container[str]) -> set[PagePool]:
+        """The pools that tasks wait for, but for those named."""
+        return {pool for pool in set(self._waiting.values()) if pool.name not in excluded}
+
     def forget(self, task: Task) -> None:
         self._waiting.pop(task, None)
 
     def in_the_way(
-        self, requests: Collection[RequestState]
+        self, requests: Collection[RequestState], pools: Container[PagePool]
     ) -> Iterator[tuple[RequestState, PagePool]]:
-        """Requests that hold pages which an older one waits for, youngest first."""
+        """Requests that hold pages of `pools` which an older one waits for, youngest first."""
         oldest: dict[PagePool, int] = {}
         for task, pool in self._waiting.items():
             oldest[pool] = min(task.request.id, oldest.get(pool, task.request.id))
         for request in sorted(requests if oldest else (), key=lambda request: -request.id):
             for pool, waiter in oldest.items():
-                if waiter < request.id and request.holds(pool):
+                if pool in pools and waiter < request.id and request.holds(pool):
                     yield request, pool
 
     def find_deadlock(
-        self, requests: Collection[RequestState], halted: Collection[RequestState]
+        self,
+        requests: Collection[RequestState],
+        halted: Collection[RequestState],
+        pools: Container[PagePool],
+        busy: Container[RequestState],
     ) -> tuple[RequestState, PagePool] | None:
-        """When no holder of a pool can go on: the youngest request involved, and the pool.
+        """When no holder of one of `pools` can go on: the youngest request involved, and the pool.
 
-        Those in `halted` wait for something else that only the waiting requests can free.
+        Those in `halted` wait for something else that only the waiting requests can free. Those in
+        `busy` have other work on this worker, which may yet free pages.
         """
-        stuck = {task.request: pool for task, pool in self._waiting.items()}
+        halted = {request for request in halted if request not in busy}
+        stuck = {
+            task.request: pool
+            for task, pool in self._waiting.items()
+            if pool in pools and task.request not in busy
+        }
         holders = {pool: [r for r in requests if r.holds(pool)] for pool in set(stuck.values())}
         while moving := [
             pool

@@ -25,7 +25,8 @@ def preempt(
 ) -> bool:
     """Offload each of its sequences in `pool`, or else recompute it.
 
-    If that cannot be done for all, it changes nothing and gives False. No step may be in flight.
+    If that cannot be done for all, it changes nothing and gives False. No step in flight may
+    use the pool.
     """
     held = [(n, s) for n, s in request.sequences.items() if s.pool is pool and s.pages]
     if not _can_evict([sequence for _, sequence in held], token_nodes):

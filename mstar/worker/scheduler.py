@@ -39,6 +39,7 @@ class _Lane:
     node: str
     forward: str | None
     causal: bool
+    resources: frozenset[str]
     gathers: bool
     max_rows: int
     loops: dict[CallTask, None] = field(default_factory=dict)
@@ -98,11 +99,13 @@ class Scheduler:
         self._paging.chores = plan.chores
         while True:
             self._absorb_changes(plan)
-            batch = self._choose_batch(plan)
+            batch, untried = self._choose_batch(plan)
             if batch or plan.chores or plan.forget:
                 self._in_flight.append(batch)
+                if batch and self._paging.has_waiters:
+                    self._make_way(untried)
                 return plan
-            if self._in_flight or not self._make_way():
+            if self._in_flight or not self._make_way([]):
                 return None
 
     def complete(self, result: StepResult) -> None:
@@ -159,10 +162,13 @@ class Scheduler:
             limits = self._limits[call.node]
             most = limits.slots if call.forward is None else limits.max_batch
             max_rows = most if call.shares_steps else 1
-            self._lanes[key] = _Lane(call.node, call.forward, causal, call.gathers, max_rows)
+            self._lanes[key] = _Lane(
+                call.node, call.forward, causal, resources, call.gathers, max_rows
+            )
         return self._lanes[key]
 
-    def _choose_batch(self, plan: Plan) -> list[tuple[CallTask, Row]]:
+    def _choose_batch(self, plan: Plan) -> tuple[list[tuple[CallTask, Row]], list[_Lane]]:
+        """The batch, and the lanes with work that were not asked for one."""
         lanes = [lane for lane in self._lanes.values() if lane.loops or lane.single_calls]
         if len(lanes) > 1:
             lanes.sort(key=self._urgency, reverse=True)
@@ -171,12 +177,13 @@ class Scheduler:
         # With a step in flight, a lane that gathers waits for the calls that it may free.
         gathering = [] if any(self._in_flight) else list(filter(self._is_gathering, lanes))
         for lane in [*itertools.filterfalse(self._is_gathering, lanes), *gathering]:
+            lanes.remove(lane)
             if batch := self._fill(lane):
                 lane.turns_waited = 0
                 plan.node, plan.forward, plan.causal = lane.node, lane.forward, lane.causal
                 plan.rows = [row for _, row in batch]
-                return batch
-        return []
+                return batch, lanes
+        return [], lanes
 
     def _is_gathering(self, lane: _Lane) -> bool:
         patient = lane.gathers and lane.turns_waited < _GATHERING_TURNS
@@ -228,11 +235,18 @@ class Scheduler:
                 return False
         return True
 
-    def _make_way(self) -> bool:
-        """With nothing to run: preempt a request, or fail one if that is the only way on."""
+    def _make_way(self, untried: list[_Lane]) -> bool:
+        """Preempt a request from a stalled pool, or fail one if that is the only way on.
+
+        A pool is stalled when tasks wait for its pages and no step uses it, whatever else runs.
+        """
+        running = [task for batch in self._in_flight for task, _ in batch[:1]]
+        in_use = {table.pool.name for task in running for table in task.sequences}
+        if not (stalled := self._paging.awaited(in_use.union(*(u.resources for u in untried)))):
+            return False
         requests = self._dataflow.requests.values()
         token_nodes = {node for node, limits in self._limits.items() if limits.slots}
-        for request, pool in self._paging.in_the_way(requests):
+        for request, pool in self._paging.in_the_way(requests, stalled):
             if preempt(self._dataflow, self._paging, request, pool, token_nodes):
                 return True
         without_slots = {
@@ -242,7 +256,10 @@ class Scheduler:
             for task in lane.tasks()
             if task.call.sampling and task.slot < 0
         }
-        if deadlock := self._paging.find_deadlock(requests, without_slots):
+        busy = {task.request for batch in self._in_flight for task, _ in batch}
+        busy.update(t.request for lane in untried for t in lane.tasks() if calls.can_step(t))
+        busy.update(task.request for task in self._dataflow.stirred)
+        if deadlock := self._paging.find_deadlock(requests, without_slots, stalled, busy):
             request, pool = deadlock
             if not preempt_sibling(self._dataflow, self._paging, request, pool, token_nodes):
                 reason = f"{pool.name!r} ran out of memory; retry later"

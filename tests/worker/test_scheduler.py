@@ -121,6 +121,23 @@ def test_when_all_wait_for_pages_the_youngest_is_recomputed():
     assert (rig.scheduler.counters["recomputes"], rig.pool.used) == (1, 0)
 
 
+def test_a_busy_codec_does_not_hold_up_preemption():
+    rig = Rig(pages=6)
+    for request in range(2):
+        rig.ask(request, prompt=4, limit=18, then=FREE)
+    rig.play(2, seconds_per_item=1, items=500)
+    rig.run()
+    assert rig.tokens(0) == rig.tokens(1) == list(range(4, 23))
+    assert [message.request for message in rig.sent if message.end] == [0, 1, 2]
+
+
+def test_a_busy_codec_does_not_hide_a_deadlock():
+    rig = Rig(pages=6)
+    rig.play(2, seconds_per_item=1, items=500)
+    assert without_history(rig, limit=None) == [(1, 503)]
+    assert [m.request for m in rig.sent if isinstance(m, wire.Items) and m.end] == [0, 2]
+
+
 def without_history(rig, limit):
     for request in range(2):
         rig.ask(request, prompt=4, limit=limit, then=FREE)
