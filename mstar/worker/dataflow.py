@@ -116,6 +116,12 @@ class Dataflow:
             self._post(CONDUCTOR, wire.Failed(request_id, status, reason))
             self.cancel(request_id)
 
+    def cache_unfinished(self, request_id: int) -> None:
+        """Put what its loops have computed into the prefix cache, as at a stop string."""
+        for task in self._request(request_id).tasks:
+            if isinstance(task, CallTask) and task.history and task.call.loop:
+                task.sequences[0].offer_pages()
+
     def cancel(self, request_id: int) -> None:
         """Stop the request's work and ignore whatever else arrives for it.
 

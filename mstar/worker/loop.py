@@ -84,6 +84,7 @@ class Worker:
                 case wire.Failed(request, status, reason):
                     self._dataflow.fail(request, status, reason)
                 case wire.Cancel(request):
+                    self._dataflow.cache_unfinished(request)
                     self._dataflow.cancel(request)
                     timings = self._observer.take_timings(request) if self._observer else []
                     self._tell(wire.Quiesced(request, self._mailbox.last_frames(), timings))

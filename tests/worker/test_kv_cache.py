@@ -101,6 +101,21 @@ async def test_a_shared_prefix_is_reused_and_changes_nothing(tiny_llama, layout,
             assert await hit_tokens(engine) - before == hits * caches
 
 
+async def test_a_reply_that_ends_at_a_stop_string_is_reused(tiny_llama):
+    folder, reference = tiny_llama
+    start, options = prompt(0, 20), {"max_output_tokens": 900, "ignore_eos": True}
+    async with engine_for("llama", folder) as engine:
+        whole = await reply_to(engine, raw=start, prefix_cache=False, **options)
+        stop = whole.text[len(whole.text) // 12 :][:20]
+        reply = await reply_to(engine, raw=start, stop=[stop], **options)
+        await wait_until_idle(engine)
+        assert 40 < len(reply.token_ids) < 100
+        turn = [*start, *reply.token_ids, 1]
+        reply = await reply_to(engine, raw=turn, max_output_tokens=8)
+        assert reply.token_ids == greedy(reference, turn, 8)
+        assert await hit_tokens(engine) >= len(turn) - 18
+
+
 @pytest.mark.parametrize("device", DEVICES)
 async def test_a_prefix_evicted_from_the_device_comes_back_from_the_host(tiny_llama, device):
     folder, reference = tiny_llama
