@@ -47,11 +47,14 @@ class Supervisor:
             ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "128"
         )
         environment |= {**child_environment(), **compile_caches(os.environ), **variables}
+        # FlashInfer runs the ninja that pip put beside the interpreter, activated or not.
+        command = python_module("mstar.worker")
+        environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(command[0]).parent)])
         ours, theirs = socket.socketpair()
         self._lifelines.append(ours)
         with theirs:
             self.processes[spec.rank] = Popen(
-                [*python_module("mstar.worker"), spec_path, str(theirs.fileno())],
+                [*command, spec_path, str(theirs.fileno())],
                 stdin=DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno(), *spec.segments.values()],

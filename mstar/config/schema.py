@@ -124,7 +124,7 @@ class SlotSettings(Struct):
 
 
 class AttentionSettings(Struct):
-    backend: Literal["auto", "flashinfer", "dense"] = "auto"
+    backend: Literal["auto", "flashinfer", "triton", "dense"] = "auto"
     flashinfer_backend: Literal["fa2", "fa3"] = "fa2"
     # Only for attention over a cache.
     decode_tensor_cores: bool = True

@@ -197,11 +197,15 @@ def _explain_attention(
         if speaker != rank or not isinstance(attention, Attention):
             continue
         name, settings = attention.name, deployment.attention[attention.name]
-        obstacle, dense = find_obstacle(attention, device, dtype), settings.backend == "dense"
+        obstacle = find_obstacle(attention, device.type == "cuda", dtype)
+        dense = settings.backend == "dense"
         if obstacle and not dense and device.type == "cuda":
-            log.warning("%r runs on PyTorch's SDPA rather than FlashInfer, as %s", name, obstacle)
+            log.warning("%r runs on PyTorch's SDPA, as %s", name, obstacle)
         if settings.flashinfer_backend != "fa2" and (obstacle or dense):
             log.warning("flashinfer_backend changes nothing, as %r runs on SDPA", name)
+        tuned = settings.flashinfer_backend != "fa2" or not settings.decode_tensor_cores
+        if tuned and settings.backend == "triton":
+            log.warning("FlashInfer's settings change nothing, as %r runs on Triton", name)
         in_graphs = deployment.config.cuda_graphs and not (obstacle or dense)
         if not (settings.decode_tensor_cores or in_graphs):
             log.warning("decode_tensor_cores changes nothing, as %r runs in no CUDA graph", name)

@@ -83,7 +83,7 @@ def test_an_id_that_the_hub_does_not_know_is_a_fault(check, monkeypatch):
         (
             "model: llama\ndtype: float32\nresources: {attn: {backend: flashinfer}}",
             "tiny",
-            "does not take float32; set 'backend: auto'",
+            "do not take float32; set 'backend: auto'",
         ),
         (
             "model: qwen2\nresources: {attn: {decode_tensor_cores: false}}",

@@ -14,7 +14,7 @@ from mstar.layers.storage import KVStorage
 
 CACHE = PagedCache(name="kv", layers=1, kv_heads=2, head_dim=64, max_seq_len=400, position_axes=3)
 ATTENTION = Attention(name="attn", heads=6, head_dim=64, cache=CACHE)
-BACKENDS = ["dense", pytest.param("flashinfer", marks=pytest.mark.gpu)]
+BACKENDS = ["dense", *(pytest.param(b, marks=pytest.mark.gpu) for b in ("flashinfer", "triton"))]
 
 
 def hardware(backend):

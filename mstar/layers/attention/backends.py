@@ -1,9 +1,14 @@
 """Picks and builds the back end of each attention resource."""
 
-import importlib.util
+import functools
+import logging
+from collections.abc import Callable
+from typing import TypeVar
 
+import numpy as np
 import torch
 
+from mstar.cache.pages import PADDING_PAGE, Span
 from mstar.config.schema import AttentionSettings
 from mstar.errors import StartupError
 from mstar.graph.resources import Attention
@@ -12,8 +17,12 @@ from mstar.layers.attention.dense import DensePagedAttention, DenseRaggedAttenti
 from mstar.layers.parallel import Group
 from mstar.layers.storage import KVStorage
 
-_FLASHINFER_HEAD_DIMS = (64, 128, 256)
-# The query heads per KV head that its decode kernel without tensor cores is built for.
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_KERNEL_HEAD_DIMS = (64, 128, 256)
+# The query heads per KV head that FlashInfer's decode kernel without tensor cores is built for.
 _PLAIN_DECODE_RATIOS = (1, 2, 3, 4, 6, 8)
 
 
@@ -24,28 +33,39 @@ def build_paged(
     max_rows: int,
     max_length: int,
 ) -> PagedAttention:
-    if not _uses_flashinfer(attention, settings, storage.tensor.device, storage.tensor.dtype):
+    if not _has_kernels(attention, settings, storage.tensor.device, storage.tensor.dtype):
         return DensePagedAttention(storage, attention.heads)
-    from mstar.layers.attention.flash import FlashPagedAttention
+    from mstar.layers.attention.triton import TritonPagedAttention
 
-    backend, tensor_cores = settings.flashinfer_backend, settings.decode_tensor_cores
-    return FlashPagedAttention(
-        storage, attention.heads, backend, max_rows, max_length, tensor_cores
+    def on_flashinfer() -> PagedAttention:
+        from mstar.layers.attention.flash import FlashPagedAttention
+
+        backend, tensor_cores = settings.flashinfer_backend, settings.decode_tensor_cores
+        paged = FlashPagedAttention(
+            storage, attention.heads, backend, max_rows, max_length, tensor_cores
+        )
+        paged.plan([Span("", np.int32(PADDING_PAGE).tobytes(), 0, 1, 0)], [1], causal=True)
+        return paged
+
+    return _try_flashinfer(attention, settings, on_flashinfer) or TritonPagedAttention(
+        storage, attention.heads, max_rows, max_length
     )
 
 
 def build_ragged(
     attention: Attention, settings: AttentionSettings, device: torch.device, dtype: torch.dtype
 ) -> RaggedAttention:
-    if not _uses_flashinfer(attention, settings, device, dtype):
-        return DenseRaggedAttention()
-    from mstar.layers.attention.flash import FlashRaggedAttention
+    def on_flashinfer() -> RaggedAttention:
+        from mstar.layers.attention.flash import FlashRaggedAttention
 
-    backend = settings.flashinfer_backend
-    ragged = FlashRaggedAttention(attention.heads, attention.head_dim, backend, device, dtype)
-    # The first plan compiles the kernels, which no request should wait for.
-    ragged.plan([1])
-    return ragged
+        backend = settings.flashinfer_backend
+        ragged = FlashRaggedAttention(attention.heads, attention.head_dim, backend, device, dtype)
+        ragged.plan([1])
+        return ragged
+
+    if not _has_kernels(attention, settings, device, dtype):
+        return DenseRaggedAttention()
+    return _try_flashinfer(attention, settings, on_flashinfer) or DenseRaggedAttention()
 
 
 def check_backend(
@@ -58,9 +78,9 @@ def check_backend(
     """Refuse settings that no installation could serve. `group` divides the heads."""
     if settings.backend == "dense":
         return
-    if obstacle := _lack_of_kernel(attention, on_gpu, dtype):
+    if obstacle := find_obstacle(attention, on_gpu, dtype):
         _refuse_if_required(attention, settings, obstacle)
-    elif attention.cache and not settings.decode_tensor_cores:
+    elif attention.cache and not settings.decode_tensor_cores and settings.backend != "triton":
         kv_heads = len(group.share(attention.cache.kv_heads, "KV heads"))
         if (ratio := attention.heads // group.size // kv_heads) not in _PLAIN_DECODE_RATIOS:
             raise StartupError(
@@ -69,37 +89,58 @@ def check_backend(
             )
 
 
-def find_obstacle(attention: Attention, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why FlashInfer cannot run this attention here, if it cannot."""
-    obstacle = _lack_of_kernel(attention, device.type == "cuda", dtype)
-    if obstacle is None and importlib.util.find_spec("flashinfer") is None:
-        return "it is not installed (run 'mstar install cuda')"
-    return obstacle
-
-
-def _lack_of_kernel(attention: Attention, on_gpu: bool, dtype: torch.dtype) -> str | None:
+def find_obstacle(attention: Attention, on_gpu: bool, dtype: torch.dtype) -> str | None:
+    """Why this attention must run on SDPA, if it must."""
     if not on_gpu:
         return "there is no GPU"
     if dtype == torch.float32:
-        return "it does not take float32"
-    if attention.head_dim not in _FLASHINFER_HEAD_DIMS:
-        return f"it has no kernel for heads of size {attention.head_dim}"
+        return "the faster kernels do not take float32"
+    if attention.head_dim not in _KERNEL_HEAD_DIMS:
+        return f"there is no faster kernel for heads of size {attention.head_dim}"
     return None
 
 
 def _refuse_if_required(attention: Attention, settings: AttentionSettings, obstacle: str) -> None:
-    if settings.backend == "flashinfer":
+    if settings.backend != "auto":
+        name = "FlashInfer" if settings.backend == "flashinfer" else "the Triton kernels"
         raise StartupError(
-            f"resources.{attention.name}: cannot use FlashInfer, as {obstacle}; "
-            "set 'backend: auto' to fall back to SDPA"
+            f"resources.{attention.name}: cannot use {name}, as {obstacle}; "
+            "set 'backend: auto' to take what can run here"
         )
 
 
-def _uses_flashinfer(
+def _has_kernels(
     attention: Attention, settings: AttentionSettings, device: torch.device, dtype: torch.dtype
 ) -> bool:
     if settings.backend == "dense":
         return False
-    if obstacle := find_obstacle(attention, device, dtype):
+    if obstacle := find_obstacle(attention, device.type == "cuda", dtype):
         _refuse_if_required(attention, settings, obstacle)
     return obstacle is None
+
+
+def _try_flashinfer(
+    attention: Attention, settings: AttentionSettings, build: Callable[[], T]
+) -> T | None:
+    """`build` makes a first plan, which compiles FlashInfer's kernels or loads prebuilt ones."""
+    if settings.backend == "triton":
+        return None
+    try:
+        return build()
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, OSError, RuntimeError) as error:
+        log.debug("FlashInfer failed", exc_info=True)
+        if isinstance(error, ModuleNotFoundError) and error.name == "flashinfer":
+            obstacle = "it is not installed (run 'mstar install cuda')"
+        else:
+            cause = str(error).strip().partition("\n")[0]
+            obstacle = f"its kernels, which need nvcc and a C++ compiler, cannot be built: {cause}"
+        _refuse_if_required(attention, settings, obstacle)
+        _announce_fallback(obstacle)
+        return None
+
+
+@functools.cache
+def _announce_fallback(obstacle: str) -> None:
+    log.warning("Attention runs on Triton kernels and SDPA rather than FlashInfer, as %s", obstacle)

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
+from mstar.layers.attention.base import RaggedAttention, Replay
 from mstar.layers.attention.layout import Layout, boundaries
-from mstar.layers.kernels import decoding
-from mstar.layers.pieces import run_in_gap
+from mstar.layers.attention.triton import TritonPagedAttention
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
@@ -29,6 +28,10 @@ def _workspace(device: torch.device) -> Tensor:
 
 def _pinned(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.int32)).pin_memory()
+
+
+def _last_page_lengths(layout: Layout) -> np.ndarray:
+    return (layout.kv_lengths - 1) % layout.page_size + 1
 
 
 class _Planned:
@@ -52,9 +55,7 @@ class _Bucket:
     planned_for: bytes = b""
 
 
-class FlashPagedAttention(PagedAttention):
-    capturable = True
-
+class FlashPagedAttention(TritonPagedAttention):
     def __init__(
         self,
         storage: KVStorage,
@@ -64,7 +65,7 @@ class FlashPagedAttention(PagedAttention):
         max_length: int,
         decode_tensor_cores: bool = True,
     ) -> None:
-        super().__init__(storage, heads)
+        super().__init__(storage, heads, max_rows, max_length)
         cache, dtype = storage.cache, storage.tensor.dtype
         self._shape = (heads, storage.kv_heads, cache.head_dim, storage.page_size)
         self._dtypes = {"q_data_type": dtype, "kv_data_type": dtype}
@@ -73,54 +74,35 @@ class FlashPagedAttention(PagedAttention):
                 _workspace(self._device), backend=backend
             )
         )
-        self._current: _Planned | decoding.PageTables = self._general
+        self._bucket: _Planned | None = None
         # Larger batches fill the GPU unsplit, so FlashInfer's merging pass would only copy.
         processors = torch.cuda.get_device_properties(self._device).multi_processor_count
         self._most_split_rows = 2 * processors // storage.kv_heads
         self._decode_tensor_cores = decode_tensor_cores
         self._buckets: dict[int, _Bucket] = {}
-        words_per_row = -(-max_length // storage.page_size) + cache.position_axes + 4
-        self._graph_inputs = torch.zeros(
-            (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
-        )
-        self._finished = self._graph_inputs.new_zeros((max_rows + 8) * storage.kv_heads)
 
     def read(self, layer: int, q: Tensor) -> Tensor:
-        cache = self._storage.paged[layer]
-        if isinstance(self._current, decoding.PageTables):
-            out = decoding.attend(q, *cache, self._current)
-        elif self._current is self._general:
-            out = run_in_gap(lambda q, out: self._general.wrapper.run(q, cache, out=out), q)
-        else:
-            # A bucket's plan is at fixed addresses, so a graph needs no gap for it.
-            self._current.wrapper.run(q, cache, out=(out := q.new_empty(q.shape)))
+        if not self._bucket:
+            return super().read(layer, q)
+        # A bucket's plan is at fixed addresses, so a graph needs no gap for it.
+        self._bucket.wrapper.run(q, self._storage.paged[layer], out=(out := q.new_empty(q.shape)))
         return out.view(q.shape[0], -1)
 
     def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
-        if replay.whole and self._decode_tensor_cores:
-            tables = [layout.kv_lengths, layout.page_edges, layout.pages]
-            self.positions, self._write_slots, lengths, starts, pages = upload(
-                [layout.positions, layout.write_slots, *tables], self._device, self._graph_inputs
-            )
-            # A later step may have more pages than the one that is captured.
-            pages = self._graph_inputs[pages.storage_offset() :]
-            self._current = decoding.PageTables(lengths, starts, pages, self._finished)
-            return
-        last_lengths = (layout.kv_lengths - 1) % layout.page_size + 1
-        if replay.whole:
-            self._plan_bucket(layout, last_lengths)
-            return
-        self._upload_places(layout, replay.padded_tokens)
-        if layout.query_lengths.any():
-            self._current = self._general
-            tables = [
-                boundaries(layout.query_lengths),
-                layout.page_edges,
-                layout.pages,
-                last_lengths,
-            ]
-            with self._general.replanning() as wrapper:
-                wrapper.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
+        self._bucket = None
+        if replay.whole and not self._decode_tensor_cores:
+            self._plan_bucket(layout, _last_page_lengths(layout))
+        else:
+            super()._plan(layout, causal, replay)
+
+    def _plan_prefill(self, layout: Layout, causal: bool) -> None:
+        tables = [boundaries(layout.query_lengths), layout.page_edges, layout.pages]
+        tables.append(_last_page_lengths(layout))
+        with self._general.replanning() as wrapper:
+            wrapper.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
+
+    def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
+        self._general.wrapper.run(q, self._storage.paged[layer], out=out)
 
     def _plan_bucket(self, layout: Layout, last_lengths: np.ndarray) -> None:
         """For FlashInfer's kernel without tensor cores."""
@@ -147,7 +129,7 @@ class FlashPagedAttention(PagedAttention):
             )
             self._buckets[size] = _Bucket(_Planned(wrapper))
         bucket = self._buckets[size]
-        self._current = bucket.planned
+        self._bucket = bucket.planned
         # How the work is split depends on page counts alone. Kernels read the rest from buffers.
         if bucket.planned_for != layout.page_edges.tobytes():
             with bucket.planned.replanning() as wrapper:

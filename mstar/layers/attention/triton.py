@@ -1,0 +1,58 @@
+"""Paged attention on our own Triton kernels, which need no CUDA toolkit."""
+
+import torch
+from torch import Tensor
+
+from mstar.layers.attention.base import PagedAttention, Replay
+from mstar.layers.attention.layout import Layout, boundaries
+from mstar.layers.kernels import decoding, prefill
+from mstar.layers.pieces import run_in_gap
+from mstar.layers.staging import upload
+from mstar.layers.storage import KVStorage
+
+
+class TritonPagedAttention(PagedAttention):
+    """Decode graphs use the decode kernel. A subclass may replace the kernel of all other steps."""
+
+    capturable = True
+
+    def __init__(self, storage: KVStorage, heads: int, max_rows: int, max_length: int) -> None:
+        super().__init__(storage, heads)
+        words_per_row = -(-max_length // storage.page_size) + storage.cache.position_axes + 4
+        self._graph_inputs = torch.zeros(
+            (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
+        )
+        self._finished = self._graph_inputs.new_zeros((max_rows + 8) * storage.kv_heads)
+        self._decode_tables: decoding.PageTables | None = None
+
+    def read(self, layer: int, q: Tensor) -> Tensor:
+        if self._decode_tables:
+            out = decoding.attend(q, *self._storage.paged[layer], self._decode_tables)
+        else:
+            out = run_in_gap(lambda q, out: self._run_prefill(layer, q, out), q)
+        return out.view(q.shape[0], -1)
+
+    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
+        if replay.whole:
+            tables = [layout.kv_lengths, layout.page_edges, layout.pages]
+            self.positions, self._write_slots, lengths, starts, pages = upload(
+                [layout.positions, layout.write_slots, *tables], self._device, self._graph_inputs
+            )
+            # A later step may have more pages than the one that is captured.
+            pages = self._graph_inputs[pages.storage_offset() :]
+            self._decode_tables = decoding.PageTables(lengths, starts, pages, self._finished)
+            return
+        self._decode_tables = None
+        self._upload_places(layout, replay.padded_tokens)
+        if layout.query_lengths.any():
+            self._plan_prefill(layout, causal)
+
+    def _plan_prefill(self, layout: Layout, causal: bool) -> None:
+        blocks = prefill.list_blocks(layout.query_lengths, self._heads // self._storage.kv_heads)
+        tables = [layout.kv_lengths, layout.page_edges, layout.pages]
+        tables += [boundaries(layout.query_lengths), blocks]
+        self._prefill_tables = prefill.PrefillTables(*upload(tables, self._device))
+        self._causal = causal
+
+    def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
+        prefill.attend(q, *self._storage.paged[layer], self._prefill_tables, self._causal, out)
