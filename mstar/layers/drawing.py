@@ -28,6 +28,11 @@ def plan_draws(seeds: list[int], steps: list[int], ways: Iterable[Draw], count: 
     return torch.from_numpy(plan)
 
 
+def mark_non_finite(codes: Tensor, source: Tensor) -> Tensor:
+    """`Step.codes` that fail each row whose part of `source` holds NaN or an infinity."""
+    return codes.where(source.sum(1, keepdim=True, dtype=torch.float32) * 0 == 0, draws.NON_FINITE)
+
+
 def damp_repeats(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
     """The repetition penalty, for a walk that keeps its own flags in `seen`."""
     damped = torch.where(logits > 0, logits / penalty, logits * penalty)

@@ -7,7 +7,7 @@ import numpy as np
 from mstar.transport.messages import Sampling
 
 # Integer columns.
-SLOT, KEY_LOW, KEY_HIGH, POSITION, TOP_K, MASK, PENALISED = range(7)
+SLOT, KEY_LOW, KEY_HIGH, POSITION, TOP_K, MASK, PENALISED, CHECKED = range(8)
 # Float columns.
 TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, PRESENCE, FREQUENCY = range(8, 14)
 WIDTH = 16
@@ -19,6 +19,8 @@ MAX_SEEN = 32_000
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
 # Scores are clamped to this size, so that no arithmetic on them overflows.
 MAX_SCORE = 1e30
+# What a CHECKED row gives in place of a token when one of its logits is NaN or +inf.
+NON_FINITE = -(2**31)
 # Below this temperature the draw is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
 

@@ -46,6 +46,7 @@ class Sampler:
     ) -> None:
         mask = 0 if sampling.mask is None else self._mask_numbers[sampling.mask]
         self._draws[slot] = draws.describe(sampling, slot, seed, mask)
+        self._draws[slot, draws.CHECKED] = True
         if sampling.grammar:
             # To `sample` it is padding, which leaves its state alone for `sample_among`.
             self._restricted_draws[slot] = self._draws[slot]
@@ -70,7 +71,11 @@ class Sampler:
         return rows
 
     def sample(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """One int32 token per row, also recorded in the row's slot. On a GPU it never syncs."""
+        """One int32 token per row, also recorded in the row's slot. On a GPU it never syncs.
+
+        A started row whose logits are broken gives `draws.NON_FINITE`. Its slot still gets a valid
+        token, since its next step may be under way before the host learns of it.
+        """
         if logits.is_cuda:
             from mstar.layers.kernels import sampling
 
@@ -110,7 +115,8 @@ def sample_on_host(
     latest[slots] = tokens
     counted = slots[penalised], tokens[penalised]
     seen[counted] += 2 * (seen[counted] < draws.MAX_SEEN).short()
-    return tokens
+    is_sound = (logits.amax(1) < torch.inf) | (rows[:, draws.CHECKED] == 0)
+    return tokens.where(is_sound, draws.NON_FINITE)
 
 
 def _penalise(scores: Tensor, seen: Tensor, floats: Tensor) -> Tensor:
@@ -161,7 +167,7 @@ def start_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
     """Device tensors that `finish_logprobs` reads once they are on the host."""
     logprobs = logits.float().log_softmax(dim=1)
     top = logprobs.topk(min(count, logits.shape[1]), dim=1)
-    return [logprobs.gather(1, tokens.long()[:, None]), top.indices, top.values]
+    return [logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), top.indices, top.values]
 
 
 def finish_logprobs(tensors: list[Tensor], counts: list[int]) -> list[TokenLogprobs]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mstar.errors import RequestError
 from mstar.protocol import Chunk
 
 _QUICK_BYTES = 1 << 20
@@ -23,8 +24,11 @@ def is_slow_to_encode(modality: str, item: Any, dtype: str) -> bool:
 
 def encode_item(modality: str, item: Any, sample_rate: int | None, dtype: str = "float32") -> Chunk:
     array = np.asarray(item)
+    # A client could not tell such samples from silence, and a robot would act on such actions.
+    if modality in ("audio", "action") and not np.isfinite(array).all():
+        raise RequestError(f"the model failed: its {modality} output is NaN or infinite")
     if modality == "audio":
-        pcm = (np.nan_to_num(array).clip(-1, 1) * 32767).round().astype("<i2")
+        pcm = (array.clip(-1, 1) * 32767).round().astype("<i2")
         return Chunk(modality, pcm.tobytes(), {"sample_rate": sample_rate})
     if modality == "image":
         file = io.BytesIO()

@@ -54,7 +54,10 @@ class _Call:
 
     def take_unseen(self) -> int | None:
         token, self.unseen = self.unseen, None
-        return token[0].values[token[1]] if isinstance(token, tuple) else token
+        if not isinstance(token, tuple):
+            return token
+        # A row that drew no token is about to fail.
+        return drawn if (drawn := token[0].values[token[1]]) >= 0 else None
 
 
 class Constraints(dict[int, _Call]):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mstar.layers.attention.layout import Layout
 from mstar.layers.batch import Step
+from mstar.layers.draws import NON_FINITE
 from mstar.layers.staging import to_host, upload
 from mstar.layers.storage import KVStorage
 from mstar.worker.assembler import Assembler, spans_by_resource
@@ -16,6 +17,8 @@ from mstar.worker.tensor_graphs import TensorGraphs
 
 # Reads a launched step's results, once the device has finished it.
 Collect = Callable[[], list[RowResult]]
+
+NON_FINITE_LOGITS = "its logits are NaN or infinite; under float16, try 'dtype: bfloat16'"
 
 
 class TensorSteps:
@@ -57,8 +60,12 @@ class TensorSteps:
             ended = [False] * len(rows) if done is None else done.tolist()
             if codes is None:
                 return list(map(RowResult, values, items, ended))
-            lists = [None if end else row for row, end in zip(codes.tolist(), ended, strict=True)]
-            return list(map(RowResult, values, lists, ended))
+            return [
+                RowResult(error=FloatingPointError(NON_FINITE_LOGITS))
+                if NON_FINITE in row
+                else RowResult(value, None if end else row, end)
+                for value, row, end in zip(values, codes.tolist(), ended, strict=True)
+            ]
 
         return collect
 

@@ -20,7 +20,7 @@ from mstar.worker.assembler import Assembler
 from mstar.worker.constraints import Constraints
 from mstar.worker.graphs import DecodeGraphs, PrefillGraphs
 from mstar.worker.plan import Row, RowResult, Start
-from mstar.worker.tensor_steps import Collect
+from mstar.worker.tensor_steps import NON_FINITE_LOGITS, Collect
 
 
 @dataclass(slots=True)
@@ -152,7 +152,7 @@ class TokenSteps:
             return self._sampler.sample(logits, draw_rows)
         slots = draw_rows[:, draws.SLOT].long()
         tokens = self._sampler.sample(self._rules.restrict(logits, slots), draw_rows)
-        self._rules.advance(slots, tokens)
+        self._rules.advance(slots, tokens.clamp(min=0))
         return tokens
 
     def _describe(self, rows: list[Row]) -> list[np.ndarray]:
@@ -236,6 +236,8 @@ class TokenSteps:
             results = [RowResult() for _ in tasks]
             for index, token in zip(sampled, host_tokens.tolist(), strict=False):
                 results[index].value = results[index].item = token
+                if token < 0:
+                    results[index].error = FloatingPointError(NON_FINITE_LOGITS)
             if counts:
                 logprobs = finish_logprobs(host_logprobs, list(counts.values()))
                 for place, entry in zip(counts, logprobs, strict=True):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from mstar.graph import Sampling
 from mstar.layers import Rotary, Rotation, draws, ops
-from mstar.layers.kernels import convolution, decoding, fused, sampling
+from mstar.layers.kernels import convolution, decoding, fused, prefill, sampling
 from mstar.layers.sampler import sample_on_host
 
 ON_GPU = torch.cuda.is_available()
@@ -74,6 +74,32 @@ def test_attention_of_one_query_a_row(lengths, heads, kv_heads, dim):
     q, cache = there(q, cache)
     assert_close(decoding.attend(q[:, :heads], *cache, tables), expected)
     assert not tables.finished.any()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "heads", "kv_heads", "dim"),
+    [([(0, 70), (130, 1), (0, 0), (61, 5)], 6, 2, 64), ([(40, 33)], 1, 1, 256)],
+)
+def test_attention_of_many_queries_a_row(rows, heads, kv_heads, dim, causal):
+    pasts, news = torch.tensor(rows).T
+    counts = -(-(pasts + news) // 16)
+    pages, starts = torch.randperm(int(counts.sum())), counts.cumsum(0) - counts
+    q = random(int(news.sum()), heads + 2, dim)
+    cache, expected = torch.full((2, len(pages), 16, kv_heads, dim), torch.nan), []
+    for (past, new), start, queries in zip(rows, starts, q.split(news.tolist()), strict=True):
+        tokens = torch.arange(past + new)
+        k, v = random(2, past + new, kv_heads, dim)
+        cache[:, pages[start + tokens // 16], tokens % 16] = torch.stack([k, v])
+        mask = torch.ones(new, past + new).tril(past if causal else past + new).bool()
+        heads_first = (x.transpose(0, 1) for x in (queries[:, :heads], k, v))
+        expected.append(F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True))
+    blocks = torch.tensor(prefill.list_blocks(news.numpy(), heads // kv_heads).copy())
+    numbers = (pasts + news, starts, pages, F.pad(news.cumsum(0), (1, 0)), blocks)
+    tables = prefill.PrefillTables(*(x.to(DEVICE, torch.int32) for x in numbers))
+    q, cache = there(q, cache)
+    prefill.attend(q[:, :heads], *cache, tables, causal, out := q.new_empty(len(q), heads, dim))
+    assert_close(out, torch.cat(expected, 1).transpose(0, 1))
 
 
 def test_snake():
@@ -143,9 +169,13 @@ def test_sampling_picks_the_tokens_that_sorting_does(vocab, steps):
     device = [table.to(DEVICE, copy=True) for table in host]
     for step in range(steps):
         rows[:, draws.POSITION] = step
+        rows[:, draws.CHECKED] = step % 2 == 0
         # Rounding to bfloat16 makes many scores equal, as it does in service.
         logits = (torch.randn(size, vocab) * (1 + 3 * (step % 2))).bfloat16().float()
         logits[-1], logits[-2, 3:5] = torch.nan, torch.tensor([-torch.inf, torch.inf])
         actual = sampling.sample(*there(logits), rows.to(DEVICE), *device)
         assert actual.tolist() == sample_on_host(logits, rows, *host).tolist()
-    assert all(torch.equal(ours.cpu(), theirs) for ours, theirs in zip(device, host, strict=True))
+        assert (actual == draws.NON_FINITE).sum() == 2 * (step % 2 == 0)
+    # The first two slots are those of the broken rows, which may hold any token.
+    for ours, theirs in zip(device[1:], host[1:], strict=True):
+        assert torch.equal(ours[2:].cpu(), theirs[2:])

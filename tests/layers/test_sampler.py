@@ -10,6 +10,7 @@ from transformers import (
 )
 
 from mstar.graph import Sampling
+from mstar.layers.draws import NON_FINITE
 from mstar.layers.sampler import Sampler
 
 CPU = torch.device("cpu")
@@ -72,9 +73,16 @@ def test_presence_and_frequency_count_generated_tokens_only():
     assert steps.T.tolist() == [[0, 0, 1, 0, 1], [1, 0, 0, 0, 0]]
 
 
-def test_masks_ban_tokens_and_broken_logits_still_give_a_token():
-    sampler = Sampler(3, 2, {"last": [0, 1]}, CPU)
+def test_masks_ban_tokens():
+    sampler = Sampler(3, 1, {"last": [0, 1]}, CPU)
     sampler.start(0, Sampling(mask="last"), 0, [], [])
-    sampler.start(1, Sampling(temperature=0.01, top_p=0.5), 0, [], [])
-    logits = torch.tensor([[9, 9, torch.nan], [torch.nan, torch.inf, -torch.inf]])
-    assert draw(sampler, logits, [0, 1], [0, 0]).tolist() == [2, 1]
+    assert draw(sampler, torch.tensor([[9, 9, -torch.inf]]), [0], [0]).tolist() == [2]
+
+
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_a_row_with_a_non_finite_logit_gives_no_token(broken):
+    sampler = Sampler(3, 3, {}, CPU)
+    for slot, temperature in enumerate((0.0, 1.0, 0.0)):
+        sampler.start(slot, Sampling(temperature=temperature), 0, [], [])
+    logits = torch.tensor([[9, 1, broken], [broken, 1, 2], [-torch.inf, 1, 2]])
+    assert draw(sampler, logits, [0, 1, 2], [0] * 3).tolist() == [NON_FINITE, NON_FINITE, 2]

@@ -7,10 +7,11 @@ import numpy as np
 import openai
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from mstar.config.schema import load_config, parse_config
 from mstar.deployment import Deployment
-from mstar.errors import BadRequest, ConfigError, StartupError
+from mstar.errors import BadRequest, ConfigError, RequestError, StartupError
 from mstar.graph import Checkpoint
 from mstar.model.qwen3_tts.config import write_configs
 from mstar.model.qwen3_tts.model import Qwen3TTSOptions
@@ -307,6 +308,17 @@ async def test_a_designed_voice_from_a_small_pool(tmp_path):
         await wait_until_idle(engine)
     for said in replies:
         assert_same(said, frames, reference.decode(frames))
+
+
+async def test_a_talker_that_overflows_fails_rather_than_speaks(tmp_path):
+    Reference(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    overflowing = {"talker.model.norm.weight": tensors["talker.model.norm.weight"] * 0 + 3e38}
+    save_file(tensors | overflowing, tmp_path / "other")
+    (tmp_path / "other").replace(tmp_path / "model.safetensors")
+    async with engine_for(OPEN, tmp_path, **SMALL) as engine:
+        with pytest.raises(RequestError, match="logits are NaN or infinite"):
+            await say(engine, "Hello.")
 
 
 async def test_tiny_weights_make_sound():

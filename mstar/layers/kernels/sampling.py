@@ -26,7 +26,8 @@ _PRESENCE, _FREQUENCY = tl.constexpr(draws.PRESENCE), tl.constexpr(draws.FREQUEN
 _REPETITION, _WIDTH = tl.constexpr(draws.REPETITION), tl.constexpr(draws.WIDTH)
 _HASH_FIRST, _HASH_SECOND = tl.constexpr(draws.HASH_FIRST), tl.constexpr(draws.HASH_SECOND)
 _MAX_SEEN, _MAX_SCORE = tl.constexpr(draws.MAX_SEEN), tl.constexpr(draws.MAX_SCORE)
-_NEVER = tl.constexpr(float("-inf"))
+_CHECKED, _NON_FINITE = tl.constexpr(draws.CHECKED), tl.constexpr(draws.NON_FINITE)
+_NEVER, _INFINITY = tl.constexpr(float("-inf")), tl.constexpr(float("inf"))
 # The noise spans less than this, so a token further below the best score can never win.
 _REACH = tl.constexpr(30.0)
 
@@ -79,6 +80,7 @@ def _score(
     ids = tile * TILE + tl.arange(0, TILE)
     allowed = ids < VOCAB
     x = tl.load(logits + row * LOGITS_STRIDE + ids, allowed, other=0.0).to(tl.float32)
+    broken = ((x != x) | (x == _INFINITY)) & (tl.load(draw + _CHECKED) != 0)
     x = tl.where(x == x, x, -_MAX_SCORE)
     if tl.load(draw + _PENALISED) != 0:
         slot = tl.load(draw + _SLOT).to(tl.int64)
@@ -98,7 +100,8 @@ def _score(
     if temperature > 0:
         tl.store(scores + row * PADDED + ids, x)
         x += _gumbel(draw, ids)
-    best, winner = tl.max(x, axis=0, return_indices=True)
+    # Scores are clamped, so only a broken logit can make a tile's best infinite.
+    best, winner = tl.max(tl.where(broken, _INFINITY, x), axis=0, return_indices=True)
     tl.store(tile_bests + summary, best)
     tl.store(tile_winners + summary, tile * TILE + winner)
 
@@ -189,7 +192,8 @@ def _pick(
     bests = tl.load(tile_bests + row * TILES + tiles, tiles < TILES, other=_NEVER)
     winners = tl.load(tile_winners + row * TILES + tiles, tiles < TILES, other=0)
     token = tl.sum(tl.where(tiles == tl.argmax(bests, axis=0), winners, 0))
-    if _load_float(draw + _TEMPERATURE) > 0:
+    is_sound = tl.max(bests) < _INFINITY
+    if is_sound & (_load_float(draw + _TEMPERATURE) > 0):
         tops = tl.load(tile_tops + row * TILES + tiles, tiles < TILES, other=_NEVER)
         top = tl.max(tops)
         kth, top_k, top_p = top - _REACH, tl.load(draw + _TOP_K), _load_float(draw + _TOP_P)
@@ -214,7 +218,7 @@ def _pick(
                 score = tl.load(scores + token)
             undecided = (not kept) & (score < top)
     slot = tl.load(draw + _SLOT).to(tl.int64)
-    tl.store(tokens + row, token)
+    tl.store(tokens + row, tl.where(is_sound, token, _NON_FINITE))
     tl.store(latest + slot, token)
     if tl.load(draw + _PENALISED) != 0:
         times = tl.load(seen + slot * VOCAB + token)

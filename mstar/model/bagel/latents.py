@@ -75,4 +75,7 @@ class LatentDecoder(nn.Module):
         latents = from_patches(grid, self._config.latent_patch) / vae.scale_factor
         x = (latents + vae.shift_factor).to(self._dtype).permute(2, 0, 1).contiguous()
         signed = self.decoder(x[None])[0].float().permute(1, 2, 0)
+        # As bytes, such pixels would pass for a black picture.
+        if not signed.isfinite().all():
+            raise FloatingPointError("the picture's pixels are NaN or infinite")
         return ((signed + 1) * 127.5).clamp(0, 255).byte().contiguous()

@@ -16,7 +16,7 @@ from mstar.layers import (
     Weights,
 )
 from mstar.layers.attention.layout import boundaries
-from mstar.layers.drawing import GREEDY, damp_repeats, plan_draws
+from mstar.layers.drawing import GREEDY, damp_repeats, mark_non_finite, plan_draws
 from mstar.layers.sampler import Sampler
 from mstar.layers.staging import upload
 from mstar.model.nemotron_duplex.config import ListenerConfig, LLMConfig, keys_beside
@@ -130,7 +130,7 @@ class LLM(nn.Module):
         said.scatter_(1, text, self._is_word[text].float())
         state[:, :2] = tokens - self._pad
         batch.write_slots("text_state", state)
-        return text
+        return mark_non_finite(text, words)
 
     def transform(
         self, batch: Batch, heard: Tensor, text: Tensor, function: Tensor, edges: Tensor

@@ -20,7 +20,7 @@ from mstar.layers import (
     Step,
     Weights,
 )
-from mstar.layers.drawing import plan_draws
+from mstar.layers.drawing import mark_non_finite, plan_draws
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import Config, GemmaConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import MixtureHead, Quantiser, plan_rounds
@@ -166,7 +166,7 @@ class Talker(nn.Module):
         state[:, :-1] = torch.where(hushed[:, None], self._silence, latent)
         state[:, -1] = (text == self._start) | in_turn & (text != self._end)
         batch.write_slots("talker_state", state)
-        return torch.cat(codes, dim=1)
+        return mark_non_finite(torch.cat(codes, dim=1), rest)
 
     def transform(self, batch: Batch, x: Tensor) -> Tensor:
         attention = batch.attention("talker_attn")

@@ -86,10 +86,10 @@ class CodePredictor(nn.Module):
 
     def forward(
         self, state: Tensor, first: Tensor, sample: Callable[[int, Tensor], Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> tuple[list[Tensor], list[Tensor], Tensor]:
         """From the talker's state and its code's embedding to the other codes and theirs.
 
-        `sample` takes the number of a codebook and its logits.
+        `sample` takes the number of a codebook and its logits. The last logits are returned too.
         """
         attention = FrameAttention(self._config, len(self.lm_head) + 1, state)
         cos, sin = self.model.rotary(attention.positions)
@@ -97,6 +97,6 @@ class CodePredictor(nn.Module):
         for group, (head, embed) in enumerate(zip(self.lm_head, self._embeddings, strict=True), 1):
             new = attention.advance(len(x))
             x = self.model(self.small_to_mtp_projection(x), attention, Rotation(cos[new], sin[new]))
-            codes.append(sample(group, head(x[-len(state) :])))
+            codes.append(sample(group, logits := head(x[-len(state) :])))
             embeddings.append(x := embed(codes[-1]))
-        return codes, embeddings
+        return codes, embeddings, logits

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Batch, Capture, Embedding, Linear, Step, Weights, draws
-from mstar.layers.drawing import GREEDY, damp_repeats, plan_draws
+from mstar.layers.drawing import GREEDY, damp_repeats, mark_non_finite, plan_draws
 from mstar.layers.sampler import Sampler
 from mstar.model.qwen3_tts.config import Config, TalkerConfig
 from mstar.model.qwen3_tts.predictor import CodePredictor, Transformer
@@ -101,12 +101,14 @@ class FrameWriter(nn.Module):
         logits = self.codec_head(state).float()
         first = self._first_sampler.sample(damp_repeats(logits, seen, penalty), plan[0])
         embedding = self.codec_embedding(first)
-        others, embeddings = self.code_predictor(
+        others, embeddings, last_logits = self.code_predictor(
             state, embedding, lambda group, logits: self._other_sampler.sample(logits, plan[group])
         )
         total = torch.stack([embedding, *embeddings]).sum(0, dtype=torch.float32)
         carry = torch.cat([total, seen.scatter(1, first.long()[:, None], 1.0)], dim=1)
-        return carry, torch.stack([first, *others], dim=1), first == config.codec_eos_token_id
+        # The last codebook's logits follow from every earlier state of the frame.
+        codes = mark_non_finite(torch.stack([first, *others], dim=1), last_logits)
+        return carry, codes, first == config.codec_eos_token_id
 
     def _transform(self, batch: Batch, codes: Tensor, text: Tensor) -> Tensor:
         x = self.embed_text(text)
