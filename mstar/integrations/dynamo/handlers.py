@@ -57,7 +57,9 @@ def _for_dynamo(error: BaseException, engine: Engine) -> Exception:
     if engine.health():
         # This also makes routers avoid us, so one request's 503 must not raise it.
         return EngineShutdown(str(error))
-    return HttpError(error.status, str(error))
+    # The router takes a 408 or 504 for a dead worker. `ConnectionTimeout` would reach the client as
+    # a 504, but only after the request had been migrated and had timed out again.
+    return HttpError(500 if error.status in (408, 504) else error.status, str(error))
 
 
 def model_options(request: Json) -> Json:
