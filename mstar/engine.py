@@ -245,7 +245,8 @@ class Engine:
             if request_id in self._aborted:
                 raise Aborted
             if live and self._started.is_full:
-                raise RequestError("the server is at max_concurrent_requests; retry later", 503)
+                limits = "max_concurrent_requests or its caches"
+                raise RequestError(f"the server has no room in {limits}; retry later", 503)
         except BaseException as error:
             del self._open[request_id]
             if recorder and trace:

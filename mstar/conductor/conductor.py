@@ -67,6 +67,7 @@ class Conductor:
         self._numbers = itertools.count()
         self._flush_scheduled = False
         self._closed = False
+        self._max_live_calls = deployment.config.max_concurrent_requests
         self._ready: dict[int, wire.Ready] = {}
         self._settled = asyncio.Event()
         self._quiesced: dict[int, dict[int, wire.Quiesced]] = {}
@@ -85,7 +86,7 @@ class Conductor:
 
     @property
     def is_full(self) -> bool:
-        return self.running + len(self.waiting) >= self._deployment.config.max_concurrent_requests
+        return self.running + len(self.waiting) >= self._max_live_calls
 
     def count_states(self) -> dict[str, int]:
         draining = len(self._quiesced)
@@ -138,6 +139,8 @@ class Conductor:
         for ready in self._ready.values():
             for cache, tokens in ready.capacity.items():
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
+        if self._deployment.model.client_streams:
+            self._limit_live_calls()
         self._heartbeat = Heartbeat(
             self._deployment.config,
             {rank: process.pid for rank, process in self.supervisor.processes.items()},
@@ -191,6 +194,15 @@ class Conductor:
         self._mailbox.close()
         for descriptor in self._segments.values():
             os.close(descriptor)
+
+    def _limit_live_calls(self) -> None:
+        """A live call that found no room for its state would wait with no answer."""
+        replicas = self._deployment.placement.replicas.values()
+        for rank, ready in self._ready.items():
+            copies = min(len(copies) for copies in replicas if any(rank in i.ranks for i in copies))
+            if ready.max_sequences and ready.max_sequences * copies < self._max_live_calls:
+                self._max_live_calls = ready.max_sequences * copies
+                log.info("Worker %d limits the server to %d live calls", rank, self._max_live_calls)
 
     def _admit(self) -> None:
         while self.waiting and len(self.admitted) < self._deployment.config.max_concurrent_requests:

@@ -255,6 +255,8 @@ class Ready(Tagged):
     device: str
     # Per cache, the most tokens that one sequence can hold.
     capacity: dict[str, int]
+    # How many sequences of full length its smallest pool holds, if it has a pool.
+    max_sequences: int | None
 
 
 class CannotStart(Tagged):

@@ -83,8 +83,6 @@ def load_rank(
 
     groups = {resource.name: parallel.whole for resource, parallel in resources.items()}
     pools, storages = allocate_state(deployment, rank, list(resources), device, dtype, groups)
-    if model.client_streams:
-        _warn_of_waiting_calls(pools, config.max_concurrent_requests)
     if on_gpu:
         report("preparing kernels (the first start compiles them, which takes a minute or two)")
     paged, ragged = _build_attention(deployment, resources, pools, storages, device, dtype)
@@ -140,20 +138,6 @@ def load_rank(
         },
         config.run_ahead,
     )
-
-
-def _warn_of_waiting_calls(pools: dict[str, PagePool], admitted: int) -> None:
-    """A live call that has been admitted would wait for its state in silence."""
-    for name, pool in pools.items():
-        each = 1 if pool.fixed_size else -(-pool.max_length // pool.page_size)
-        if (held := pool.total // each) < admitted:
-            log.warning(
-                "%r has room for %d calls of full length, and more would wait with no answer; "
-                "lower max_concurrent_requests from %d, so that they get a 503",
-                name,
-                held,
-                admitted,
-            )
 
 
 def _build_attention(

@@ -78,5 +78,6 @@ def run(spec_path: Path) -> None:
     gc.collect()
     gc.freeze()
     capacity = {name: pool.max_length for name, pool in loaded.pools.items() if not pool.fixed_size}
-    tell(wire.Ready(loaded.description, capacity))
+    sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
+    tell(wire.Ready(loaded.description, capacity, min(sequences, default=None)))
     Worker(spec.rank, mailbox, loaded, courier).serve()

@@ -176,13 +176,20 @@ async def test_bfloat16_runs_every_node_as_a_graph(folder):
     assert worker.captured_steps == 4 * 3 + 1
 
 
-async def test_the_nodes_can_run_on_two_workers(folder, capfd):
+async def test_the_nodes_can_run_on_two_workers(folder):
     layout = ["conformer_encoder eartts_talker", "nano_llm audio_codec"]
     resources = {"text_state": {"max_num_slots": 2}}
     async with engine_for(MODEL, folder, layout, resources=resources) as engine:
         replies = await asyncio.gather(whole(engine, "long"), live(engine, "plain", 1280))
         await wait_until_idle(engine)
-    assert "'text_state' has room for 2 calls" in capfd.readouterr().err
+        # A third call would find no slot, and wait in silence.
+        calls = [await engine.open_call(request_for()) for _ in range(2)]
+        with pytest.raises(RequestError, match="no room") as refusal:
+            await engine.open_call(request_for())
+        assert refusal.value.status == 503
+        for call in calls:
+            call.abort()
+        await wait_until_idle(engine)
     for call, reply in zip(("long", "plain"), replies, strict=True):
         assert_as_recorded(folder, call, reply)
 
