@@ -1,42 +1,40 @@
 """Recordings of any common format, rate and channel count."""
 
-from __future__ import annotations
-
 import contextlib
+import importlib.util
 import io
 import itertools
 import os
+import re
 import struct
 import wave
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import soundfile
 import soxr
 
 from mstar.errors import BadRequest
-from mstar.media.allowance import MAX_FRAME_PIXELS, spend
+from mstar.fair_queue import charge
+from mstar.media.allowance import spend
+from mstar.media.buffer_file import BufferFile
+from mstar.media.joined_files import split_files, understates_length
 from mstar.protocol import Media
-
-if TYPE_CHECKING:
-    import av
 
 _RATES = range(1_000, 768_001)
 _BLOCK_SAMPLES = 1 << 19
-_HEADER_BYTES = 4096
-_CONTAINER_FRAMES = 1 << 15
+_HEADER_BYTES, _TAG_BYTES = 4096, 512
 _MOST_COPIED_BYTES = 8 << 20
 # Full scale is 1, but some float files hold integers' values. Much more would overflow a spectrum.
 _LOUDEST = 2.0**31
-_BAD_PACKET_SHARE = 0.05
-# Containers only: FFmpeg's playlist formats would open the files and URLs that they name.
-_CONTAINERS = "mov,mp4,m4a,matroska,webm,aac,mp3,ogg,wav,flac,amr,asf,mpegts,avi,caf,flv,mpeg"
-# FFmpeg only guesses the length of the others, from their first packets.
-_STATE_THEIR_LENGTH = {"mp4", "webm", "ogg", "flac", "caf"}
-# A packet's time in these counts from the recording's start. In a broadcast stream it may jump.
-_KEEP_TIME = {"mp3", "aac", "webm"}
+# A stream of speech may have a header on each piece.
+_MOST_FILES = 20_000
+# Channels that correlate below this would cancel each other.
+_INVERTED = -0.3
 _UNKNOWN_FRAMES = 1 << 48
+_MP3 = re.compile(rb"ID3|\xff[\xe0-\xff]")
+# Roughly what FFmpeg takes for a second of sound, by which long files queue apart from the start.
+_DECODING_SECONDS = 0.002
 # Lossy encoders pad a clip by a few frames, which should not push it over a limit.
 PADDING_SECONDS = 0.1
 
@@ -51,27 +49,26 @@ def decode_audio(media: Media, sample_rate: int, max_seconds: float) -> np.ndarr
 
 
 def sound_blocks(media: Media, max_seconds: float) -> Iterator[Block]:
-    """The file a few seconds at a time, at its own rate."""
-    frames = 0
+    """The file a few seconds at a time, at its own rate, which may change."""
+    seconds = 0.0
     for rate, block in _plain_blocks(media, max_seconds) or _blocks(media, max_seconds):
         spend()
-        frames += len(block)
-        _check_size(media, frames, rate, max_seconds)
+        _check_size(media, len(block), rate, max_seconds)
+        _check_length(media, seconds := seconds + len(block) / rate, max_seconds)
         if not -_LOUDEST <= block.min() <= block.max() <= _LOUDEST:
             raise BadRequest(f"{media.label} holds samples that are not finite, or far too large")
         yield rate, block
-    if not frames:
+    if not seconds:
         raise BadRequest(f"{media.label} holds no sound")
 
 
 def resampled(blocks: Iterable[Block], sample_rate: int) -> Iterator[np.ndarray]:
-    resampler = None
-    for rate, block in blocks:
-        if rate != sample_rate:
-            resampler = resampler or soxr.ResampleStream(rate, sample_rate, 1)
-        yield resampler.resample_chunk(block) if resampler else block
-    if resampler:
-        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    for rate, run in itertools.groupby(blocks, lambda block: block[0]):
+        resampler = None if rate == sample_rate else soxr.ResampleStream(rate, sample_rate, 1)
+        for _, block in run:
+            yield resampler.resample_chunk(block) if resampler else block
+        if resampler:
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
 def _check_size(media: Media, frames: float, rate: int, max_seconds: float) -> None:
@@ -93,7 +90,9 @@ def plain_samples(media: Media) -> Block | None:
             channels, width, rate, frames, *_ = file.getparams()
     except (wave.Error, EOFError, RuntimeError, struct.error):
         return None
-    if (channels, width) != (1, 2) or not 0 < 2 * frames <= len(data) - header.tell():
+    rest = len(data) - header.tell() - 2 * frames
+    # What follows the samples may be more sound.
+    if (channels, width) != (1, 2) or not frames or not 0 <= rest < _TAG_BYTES:
         return None
     return rate, np.frombuffer(data, "<i2", frames, header.tell())
 
@@ -116,34 +115,51 @@ def _plain_blocks(media: Media, max_seconds: float) -> Iterator[Block] | None:
 
 
 def _blocks(media: Media, max_seconds: float) -> Iterator[Block]:
-    """libsndfile trusts a file's stated length, so FFmpeg takes those that state none, and MP3s,
-    whose length is often wrong.
+    for number, data in enumerate(split_files(memoryview(media.data))):
+        if number == _MOST_FILES:
+            raise BadRequest(f"{media.label} is more than {_MOST_FILES:,} files joined end to end")
+        for rate, block in _file_blocks(media, data, max_seconds):
+            yield rate, _mono(block)
+
+
+def _file_blocks(media: Media, data: memoryview, max_seconds: float) -> Iterator[Block]:
+    """libsndfile trusts a file's stated length, so FFmpeg takes those that state none or too
+    little, and MP3s, whose length is often wrong. It also goes on where libsndfile gives up.
     """
-    blocks = 0
-    try:
-        with _as_file(media.data) as source, soundfile.SoundFile(source, closefd=False) as file:
-            if file.format != "MP3":
-                if file.frames < _UNKNOWN_FRAMES:
-                    _check_size(media, file.frames, file.samplerate, max_seconds)
-                frames = max(1, _BLOCK_SAMPLES // file.channels)
-                while len(block := file.read(frames, "float32", always_2d=True)):
-                    blocks += 1
-                    yield file.samplerate, _mono(block)
-    except soundfile.SoundFileError as error:
-        if blocks:
-            raise BadRequest(f"{media.label} is corrupt: {error}") from None
-    if not blocks:
-        yield from _container_blocks(media, max_seconds)
+    done, to_the_end = 0, understates_length(data)
+    if to_the_end or _MP3.match(data):
+        yield from _track_blocks(media, data, max_seconds, to_the_end)
+        return
+    with (
+        contextlib.suppress(soundfile.SoundFileError),
+        _as_file(data) as source,
+        soundfile.SoundFile(source, closefd=False) as file,
+    ):
+        # An Ogg file of a call has gaps in its clock, which libsndfile closes up.
+        has_clock = file.format == "OGG" and importlib.util.find_spec("av")
+        if not (file.format == "MP3" or has_clock):
+            if file.frames < _UNKNOWN_FRAMES:
+                _check_size(media, file.frames, file.samplerate, max_seconds)
+            frames = max(1, _BLOCK_SAMPLES // file.channels)
+            while len(block := file.read(frames, "float32", always_2d=True)):
+                done += len(block)
+                yield file.samplerate, block
+            if done:
+                return
+    for rate, block in _track_blocks(media, data, max_seconds, to_the_end):
+        if done < len(block):
+            yield rate, block[done:]
+        done = max(0, done - len(block))
 
 
 @contextlib.contextmanager
-def _as_file(data: bytes) -> Iterator[int | io.BytesIO]:
+def _as_file(data: memoryview) -> Iterator[int | BufferFile]:
     """From a buffer, libsndfile reads 8 KiB a callback, and each waits for the interpreter's lock.
 
     A descriptor spares it that, at the price of a copy, which a long recording is not given.
     """
     if len(data) > _MOST_COPIED_BYTES:
-        yield io.BytesIO(data)
+        yield BufferFile(data)
         return
     with os.fdopen(os.memfd_create("audio"), "w+b", buffering=0) as file:
         file.write(data)
@@ -151,7 +167,9 @@ def _as_file(data: bytes) -> Iterator[int | io.BytesIO]:
         yield file.fileno()
 
 
-def _container_blocks(media: Media, max_seconds: float) -> Iterator[Block]:
+def _track_blocks(
+    media: Media, data: memoryview, max_seconds: float, to_the_end: bool
+) -> Iterator[Block]:
     try:
         # Imported late, so that what libsndfile reads works on a host without it.
         import av
@@ -160,95 +178,33 @@ def _container_blocks(media: Media, max_seconds: float) -> Iterator[Block]:
             f"{media.label} is no readable wav, flac or ogg, and other formats need the package "
             "'av', which this server lacks"
         ) from None
+    from mstar.media.sound_track import SoundTrack
+
+    track = SoundTrack(data, media.label, to_the_end)
     try:
-        with _container(media) as container:
-            # An encoder's padding counts here, so the exact check is left to the decoding.
-            _check_length(media, _seconds(container, max_seconds + 2) - 1, max_seconds)
-        with _container(media) as container:
-            rate = None
-            # Files that were joined end to end may differ in rate and channels.
-            for _, run in itertools.groupby(_frames(container), _form):
-                resampler = av.AudioResampler("flt", rate=rate, frame_size=_CONTAINER_FRAMES)
-                for decoded in itertools.chain(run, [None]):
-                    for frame in resampler.resample(decoded):
-                        rate = frame.sample_rate
-                        yield rate, _mono(frame.to_ndarray().reshape(frame.samples, -1))
+        # An encoder's padding counts here, so the exact check is left to the decoding.
+        _check_length(media, (seconds := track.seconds(max_seconds + 2)) - 1, max_seconds)
+        charge(seconds * _DECODING_SECONDS)
+        yield from track.blocks()
     except (av.FFmpegError, ValueError):
         raise BadRequest(f"{media.label} is corrupt, or not a known audio format") from None
 
 
-def _container(media: Media) -> av.container.InputContainer:
-    import av
-
-    container = av.open(
-        io.BytesIO(media.data),
-        "r",
-        # Opening a video decodes a frame of it.
-        options={"max_pixels": str(MAX_FRAME_PIXELS)},
-        container_options={"format_whitelist": _CONTAINERS},
-        metadata_errors="ignore",
-    )
-    if not container.streams.audio:
-        container.close()
-        raise BadRequest(f"{media.label} has no sound track")
-    return container
-
-
-def _seconds(container: av.container.InputContainer, enough: float) -> float:
-    """As stated, or else from the packets, which are counted without being decoded."""
-    import av
-
-    stream = container.streams.audio[0]
-    unit = float(stream.time_base or 0)
-    names = set(container.format.name.split(","))
-    if _STATE_THEIR_LENGTH & names:
-        if stream.duration:
-            return stream.duration * unit
-        if container.duration and len(container.streams) == 1:
-            return container.duration / 1e6
-    if _KEEP_TIME & names and unit:
-        with contextlib.suppress(av.FFmpegError):
-            return _last_time(container, round(enough / unit)) * unit
-    seconds = 0.0
-    for number, packet in enumerate(container.demux(stream)):
-        if (seconds := seconds + (packet.duration or 0) * unit) > enough:
-            break
-        if not number % 4096:
-            spend()
-    return seconds
-
-
-def _last_time(container: av.container.InputContainer, latest: int) -> int:
-    """Of the packets up to `latest`. Seeking passes over them five times as fast as counting."""
-    stream = container.streams.audio[0]
-    start = stream.start_time or 0
-    container.seek(start + latest, stream=stream, any_frame=True)
-    found = next(container.demux(stream), None)
-    return 0 if found is None or found.pts is None else found.pts - start
-
-
-def _form(frame: av.AudioFrame) -> tuple[int, str, str]:
-    return frame.sample_rate, frame.layout.name, frame.format.name
-
-
 def _mono(samples: np.ndarray) -> np.ndarray:
-    """From [frames, channels]. Many times as fast as `mean`, whose rows would be this short."""
-    channels = samples.shape[1]
+    """The mean of [frames, channels], with any channel that is upside down turned over.
+
+    `einsum` is many times as fast as `mean` on such short rows, and wakes no BLAS threads.
+    """
+    frames, channels = samples.shape
     if channels == 1:
         return samples[:, 0]
+    with np.errstate(invalid="ignore"):
+        some = samples[:: frames // 4096 + 1].T.astype(float, order="C")
+        some -= some.mean(1, keepdims=True)
+        powers = np.einsum("ij,ij->i", some, some)
+        shared = np.einsum("ij,j->i", some, some[powers.argmax()])
+        inverted = shared < _INVERTED * np.sqrt(powers * powers.max())
+    if inverted.any():
+        # The first channel keeps its sign, so that blocks agree.
+        samples = samples * np.where(inverted == inverted[0], 1, -1).astype(np.float32)
     return np.einsum("ij->i", samples) / np.float32(channels)
-
-
-def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
-    """As players do, it passes over a packet that does not decode, such as a tag between files."""
-    import av
-
-    good = bad = 0
-    for packet in container.demux(container.streams.audio[0]):
-        try:
-            yield from packet.decode()
-            good += 1
-        except av.InvalidDataError:
-            bad += 1
-            if bad > _BAD_PACKET_SHARE * good + 1:
-                raise

@@ -114,10 +114,11 @@ class Recording:
         if self._whole:
             self.duration = self._whole.seconds
             return
-        kept, frames, fits = [], 0, True
+        kept, seconds, fits = [], 0.0, True
         for rate, block in sound_blocks(media, max_seconds):
-            frames += len(block)
-            self.duration = frames / rate
+            seconds += len(block) / rate
+            # Rounded, so that the sum over many blocks has no stray digits.
+            self.duration = round(seconds, 7)
             if fits := self.duration <= window_seconds + PADDING_SECONDS:
                 kept.append((rate, block))
         if fits:
