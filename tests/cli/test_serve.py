@@ -110,12 +110,31 @@ def test_workers_and_their_files_go_when_the_server_is_killed(moment):
         assert not folder.exists()
 
 
+def ask_as_the_readme_does(server):
+    request = re.search(r"```bash\n(curl .*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    command = request.replace("localhost:8000", f"127.0.0.1:{server.port}")
+    reply = subprocess.run(command, shell=True, capture_output=True, check=True, cwd=ROOT)
+    assert "red circle" in json.loads(reply.stdout)["choices"][0]["message"]["content"].lower()
+
+
 @pytest.mark.alone
 def test_the_readmes_first_request_answers_within_ten_seconds():
-    request = re.search(r"```bash\n(curl .*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     with serving("smolvlm") as server:
         started = time.monotonic()
-        command = request.replace("localhost:8000", f"127.0.0.1:{server.port}")
-        reply = subprocess.run(command, shell=True, capture_output=True, check=True, cwd=ROOT)
+        ask_as_the_readme_does(server)
         assert time.monotonic() - started < 10
-    assert "red circle" in json.loads(reply.stdout)["choices"][0]["message"]["content"].lower()
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_the_cuda_toolkit_serves_with_graphs(tmp_path):
+    (programs := tmp_path / "bin").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if program.name not in ("nvcc", "ninja"):
+            (programs / program.name).symlink_to(program)
+    # FlashInfer would also look in /usr/local/cuda, and load what it has built before.
+    folders = dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "FLASHINFER_WORKSPACE_BASE"), str(tmp_path))
+    with serving("smolvlm", env=os.environ | folders | {"PATH": str(programs)}) as server:
+        ask_as_the_readme_does(server)
+        print(log := server.log())
+    assert "Attention runs on Triton kernels" in log
+    assert re.search(r"capturing (\d+) of the \1 CUDA graph buckets of LLM", log)

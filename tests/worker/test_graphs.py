@@ -55,13 +55,14 @@ def relative_error(logprobs, expected):
     return (actual - expected).norm(dim=1) / expected.norm(dim=1)
 
 
+@pytest.mark.parametrize("backend", ["flashinfer", "triton"])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_captured_logits_match_the_eager_path(tmp_path, family):
+def test_captured_logits_match_the_eager_path(tmp_path, family, backend):
     reference = write_tiny_decoder(tmp_path, family, head_dim=128)
     ids = random.Random(0)
     texts = [[ids.choices(range(VOCAB), k=count) for count in shape] for shape in SHAPES]
     exact = torch.cat([reference(torch.tensor([p + f])).logits[0, len(p) - 1 :] for p, f in texts])
-    captured, replays = forced_logprobs(tmp_path, texts, resources={"attn": FLASHINFER})
+    captured, replays = forced_logprobs(tmp_path, texts, resources={"attn": {"backend": backend}})
     eager, no_replays = forced_logprobs(tmp_path, texts, resources={"attn": {"backend": "dense"}})
     assert (replays >= 30, no_replays) == (True, 0)
     # The yardstick is what bfloat16 costs transformers itself.
