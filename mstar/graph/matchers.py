@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 import threading
+import weakref
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,8 @@ class Grammars:
         self._find_fault = functools.lru_cache(_REMEMBERED)(self._trials.find_fault)
         # For checked grammars. The matcher is at the start, and shared: follow a `deep_copy`.
         self.compile = functools.lru_cache(_REMEMBERED)(self._start_compiling)
+        # However many others push it out of that cache, one that a call holds is compiled once.
+        self._held = weakref.WeakValueDictionary[str, "Future[LLMatcher]"]()
 
     def warm_up(self) -> None:
         """Indexing the tokens holds the GIL for a long moment, so it is best done at the start."""
@@ -56,6 +59,8 @@ class Grammars:
             raise explain(fault)
 
     def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
+        if held := self._held.get(grammar):
+            return held
         future: Future[LLMatcher] = Future()
         thread = threading.Thread(
             target=self._compile, args=(self.tokens, grammar, future), daemon=True
@@ -66,6 +71,7 @@ class Grammars:
                 thread.start()
             finally:
                 threading.stack_size(usual)
+        self._held[grammar] = future
         return future
 
     @staticmethod

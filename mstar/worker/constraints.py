@@ -43,7 +43,7 @@ class _Drawn:
 
 @dataclass
 class _Call:
-    # It compiles on a thread of its own, beside the prompt's forward pass.
+    # Done, except on a follower, where it compiles beside the prompt's forward pass.
     compiled: Future[LLMatcher]
     # The token that the matcher has yet to see: known, or at a place in a step.
     unseen: int | tuple[_Drawn, int] | None

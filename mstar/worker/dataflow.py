@@ -41,6 +41,8 @@ class Dataflow:
         self.stirred: deque[Task] = deque()
         self.retired: deque[Task] = deque()
         self.start_import: Callable[[RequestState, wire.Import], None] | None = None
+        # Whether the call must wait for its grammar. It then needs one more `unblock`.
+        self.awaits_grammar: Callable[[CallTask], bool] = lambda _: False
 
     def handle(self, message: wire.Submit | wire.Deliver | wire.Items) -> None:
         request = self._request(message.request)
@@ -63,7 +65,7 @@ class Dataflow:
         for rank in cell.ranks:
             self._post(rank, wire.Deliver(request.id, value, data))
         for task in cell.waiters:
-            self._unblock(task)
+            self.unblock(task)
         cell.waiters.clear()
         if cell.dropped:
             del request.cells[value]
@@ -109,7 +111,7 @@ class Dataflow:
         for sequence in task.sequences:
             sequence.queue.popleft()
             if sequence.queue:
-                self._unblock(sequence.queue[0])
+                self.unblock(sequence.queue[0])
 
     def fail(self, request_id: int, status: int, reason: str) -> None:
         if not self._request(request_id).cancelled:
@@ -188,6 +190,7 @@ class Dataflow:
         values = call.token_values()
         for ids in call.refs.values():
             values += ids if isinstance(ids, list) else [ids]
+        task.blockers += self.awaits_grammar(task)
         self._add(task, values)
 
     def _add_sequence_task(self, request: RequestState, operation: SequenceOperation) -> None:
@@ -204,7 +207,7 @@ class Dataflow:
     def _add(self, task: Task, values: Iterable[int]) -> None:
         task.request.tasks.add(task)
         task.cells = {value: task.request.cells.setdefault(value, Cell()) for value in values}
-        task.blockers = 1
+        task.blockers += 1
         for cell in task.cells.values():
             if not cell.resolved:
                 cell.waiters.append(task)
@@ -212,9 +215,9 @@ class Dataflow:
         for sequence in task.sequences:
             task.blockers += bool(sequence.queue)
             sequence.queue.append(task)
-        self._unblock(task)
+        self.unblock(task)
 
-    def _unblock(self, task: Task) -> None:
+    def unblock(self, task: Task) -> None:
         task.blockers -= 1
         if not task.blockers:
             self.stirred.append(task)

@@ -11,9 +11,11 @@ import torch
 from mstar.cache.pages import PagePool
 from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
+from mstar.graph.matchers import Grammars
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenNode
 from mstar.graph.resources import Attention, PagedCache, Resource
+from mstar.graph.text import TextModel
 from mstar.layers.attention.backends import build_paged, build_ragged, check_backend, find_obstacle
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.parallel import ALONE, Parallel
@@ -48,6 +50,7 @@ class Loaded:
     team: Team
     # The paged caches of each node that this rank schedules.
     caches: dict[str, list[PagePool]]
+    grammars: Grammars | None
     runs_ahead: bool = True
 
 
@@ -136,6 +139,7 @@ def load_rank(
             for node in nodes
             if hosted[node.name].leader == rank
         },
+        model.grammars if isinstance(model, TextModel) else None,
         config.run_ahead,
     )
 

@@ -9,6 +9,7 @@ from mstar.transport.messages import CONDUCTOR
 from mstar.worker.announcer import Announcer
 from mstar.worker.courier import Courier
 from mstar.worker.dataflow import Dataflow
+from mstar.worker.grammar_wait import GrammarWait
 from mstar.worker.loading import Loaded
 from mstar.worker.observer import Observer
 from mstar.worker.plan import Plan
@@ -27,6 +28,8 @@ class Worker:
         self._team = loaded.team
         self._dataflow = Dataflow(rank, loaded.pools, (courier or mailbox).post)
         self._dataflow.start_import = courier.start_import if courier else None
+        self._grammar_wait = GrammarWait(loaded.grammars, mailbox.waker())
+        self._dataflow.awaits_grammar = self._grammar_wait.begin
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
         )
@@ -118,6 +121,7 @@ class Worker:
                     self._announcer = Announcer(message, pool, self._scheduler, self._tell)
         if self._courier:
             self._courier.finish_imports(self._dataflow)
+        self._grammar_wait.finish(self._dataflow)
         self._release_drained()
 
     def _tell(self, message: wire.Message) -> None:

@@ -157,6 +157,8 @@ class CallTask(Task):
     reader: Reader | None = None
     emits: StreamState | None = None
     next_index: int = 0
+    # Keeps its compiled grammar in the cache.
+    grammar: object = None
     # The rest is the scheduler's.
     admitted: bool = False
     inputs: dict[str, Any] = field(default_factory=dict)

@@ -14,7 +14,7 @@ from mstar.errors import BadRequest, RequestError
 from mstar.graph import ChatOptions, Sampling
 from mstar.layers.sampler import Sampler
 from tests.support.checkpoints import SMOLLM, VOCAB
-from tests.support.engines import DEVICES, engine_for, reply_to, wait_until_idle
+from tests.support.engines import DEVICES, engine_for, reply_to, request_for, wait_until_idle
 from tests.support.tools import closed
 
 SCHEMAS = [
@@ -81,6 +81,28 @@ async def test_each_token_is_the_best_that_the_grammar_allows(engine, tiny_llama
         counts[token] += 1
     unmasked = steps.log_softmax(1)[range(len(reply.token_ids)), reply.token_ids]
     assert [entry.chosen for entry in reply.logprobs] == pytest.approx(unmasked.tolist(), abs=1e-3)
+
+
+async def test_no_step_waits_for_a_grammar_that_is_slow_to_compile(engine, monkeypatch):
+    # Past the trial's limit, so that it outlasts the free reply on any host.
+    monkeypatch.setattr(engine.model.grammars, "check", lambda _: None)
+    costly = shaped(
+        closed(**{str(n): {"type": "integer", "multipleOf": n} for n in (65521, 65519)})
+    )
+    call = await engine.submit(request_for("Hi", max_output_tokens=1, **costly))
+    first = asyncio.ensure_future(anext(chunks := call.chunks()))
+    await reply_to(engine, "Hi", max_output_tokens=3, ignore_eos=True)
+    assert not first.done()
+    assert (await first).text.startswith("{")
+    await chunks.aclose()
+
+
+def test_a_grammar_in_use_outlasts_any_number_of_others(engine):
+    compile_grammar = engine.model.grammars.compile
+    held = compile_grammar('start: "held"')
+    for number in range(40):
+        compile_grammar(f'start: "{number}"').result()
+    assert compile_grammar('start: "held"') is held
 
 
 async def test_a_cut_reply_says_so_and_an_endless_one_is_refused(engine):
