@@ -8,6 +8,7 @@ from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
 from mstar.graph.options import ChatOptions, Options, TextOptions
 from mstar.graph.policy import Policy
+from mstar.graph.preprocessing import PixelSettings, check_log_mel
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, ContextCache, PagedCache, RecurrentState, StateSlots
 from mstar.graph.speech import Voices, split_passages, split_sentences
@@ -40,6 +41,7 @@ __all__ = [
     "Node",
     "Options",
     "PagedCache",
+    "PixelSettings",
     "Policy",
     "Prompt",
     "Recogniser",
@@ -68,6 +70,7 @@ __all__ = [
     "Walk",
     "Window",
     "Windows",
+    "check_log_mel",
     "find_loop",
     "split_passages",
     "split_sentences",

@@ -1,6 +1,7 @@
 """A folder of model files."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,11 +72,9 @@ class Checkpoint:
         file's, for a config that had to be rearranged first.
         """
         content = self.read(name, dict) if content is None else content
-        if content.get("quantization_config") and not self.random:
-            raise StartupError(
-                f"{self.folder / name} has a quantization_config, and quantized checkpoints are "
-                "not supported; serve the original, with 'quantization: fp8' if it must be smaller"
-            )
+        for part in _nested(content):
+            if fault := self._find_fault(part):
+                raise StartupError(f"cannot use {self.folder / name}: {fault}")
         return self.convert(name, self._resolve(name, "AutoConfig", content), shape)
 
     def generation(self, shape: type[T]) -> T:
@@ -129,8 +128,30 @@ class Checkpoint:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_bytes(msgspec.json.encode(content))
 
+    def _find_fault(self, config: dict[str, Any]) -> str | None:
+        if config.get("quantization_config") and not self.random:
+            return (
+                "it has a quantization_config, and quantized checkpoints are not supported; "
+                "serve the original, with 'quantization: fp8' if it must be smaller"
+            )
+        match config:
+            case {"rope_scaling": dict(scaling), "rope_parameters": {"rope_theta": theta}}:
+                if scaling and scaling.get("rope_theta", config.get("rope_theta", 1e4)) != theta:
+                    return (
+                        "transformers reads rope_scaling in place of rope_parameters, which loses "
+                        f"the rope_theta of {theta}; merge the first into the second"
+                    )
+        return None
+
     def _resolve(self, name: str, class_name: str, content: Any) -> dict[str, Any]:
         try:
             return transformers_loader.resolve(class_name, content)
         except ValueError as error:
             raise StartupError(f"cannot use {self.folder / name}: {error}") from None
+
+
+def _nested(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield config
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from _nested(value)

@@ -13,8 +13,6 @@ from torch import Tensor
 from mstar.errors import StartupError
 from mstar.graph.checkpoint import Checkpoint
 
-_INDEX = "model.safetensors.index.json"
-_PICKLED = "pytorch_model.bin"
 # How PyTorch's two weight norms name a weight's length and its direction.
 _WEIGHT_NORMS = (
     ("weight_g", "weight_v"),
@@ -29,15 +27,14 @@ def find_weight_files(checkpoint: Checkpoint, pattern: str | None = None) -> lis
             found = ", ".join(sorted(file.name for file in files)) or "none"
             raise StartupError(f"{folder} must have one file {pattern}, and has {found}")
         return files
-    if checkpoint.has(_INDEX):
-        shards = checkpoint.read(_INDEX, dict)["weight_map"].values()
-        return [folder / name for name in sorted(set(shards))]
+    choices = checkpoint.weight_choices()
+    if name := next(filter(checkpoint.has, choices), None):
+        return [folder / shard for shard in checkpoint.shards(name)]
+    # With no index, files under other names serve as long as no two of them hold one tensor.
     if files := sorted(folder.glob("*.safetensors")):
         return files
-    if checkpoint.has(_PICKLED):
-        return [folder / _PICKLED]
     raise StartupError(
-        f"{folder} has no .safetensors file and no {_PICKLED}; --weights random needs none"
+        f"{folder} has no weights ({', '.join(choices)}); --weights random needs none"
     )
 
 

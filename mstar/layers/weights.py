@@ -31,6 +31,8 @@ class Weights:
         self.device = device
         self.dtype = dtype
         self._shared: dict[tuple[str, int, bool], Any] = {}
+        # Per tied head's key, the embedding that it must fill, or "" if that is stored too.
+        self._tied: dict[str, str] = {}
 
     def part(self, name: str) -> "Weights":
         """The weights in a subfolder of the checkpoint, or in one of the model's `companions`."""
@@ -42,6 +44,22 @@ class Weights:
         if key not in self._shared:
             self._shared[key] = build()
         return self._shared[key]
+
+    def tie(self, embedding: str, head: str) -> bool:
+        """For a config that ties these two keys: False if both are stored and they differ.
+
+        transformers then keeps the stored head too. After True, `load` fills the embedding from
+        whichever of the two is stored.
+        """
+        if self.device.type != "meta" and not self._checkpoint.random:
+            with contextlib.ExitStack() as files:
+                stored: dict[str, Any] = {}
+                for path in find_weight_files(self._checkpoint):
+                    stored |= files.enter_context(open_tensors(path))
+                if {embedding, head} <= stored.keys() and _differ(stored[embedding], stored[head]):
+                    return False
+                self._tied[head] = "" if embedding in stored else embedding
+        return True
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator[None]:
@@ -107,17 +125,24 @@ class Weights:
         section: str | None,
     ) -> None:
         missing, unexpected = set(targets), []
+        sources: dict[str, Path] = {}
         for path in paths:
             with open_tensors(path, section) as tensors:
                 for name in missing - tensors.keys():
                     fold_weight_norm(tensors, name)
-                for name, tensor in tensors.items():
-                    if name in targets:
+                for key, tensor in tensors.items():
+                    if (name := key if key in targets else self._tied.get(key, key)) in targets:
+                        if (earlier := sources.setdefault(name, path)) != path:
+                            raise StartupError(
+                                f"both {earlier} and {path} hold {name}; remove the stray file"
+                            )
                         if shard := targets[name]:
-                            _copy(name, tensor, shard)
+                            _copy(key, tensor, shard)
                         missing.discard(name)
-                    elif not name.startswith(ignore) and not name.endswith(".inv_freq"):
-                        unexpected.append(name)
+                    elif not (
+                        key in self._tied or key.startswith(ignore) or key.endswith(".inv_freq")
+                    ):
+                        unexpected.append(key)
         for kind, names in (("lacks", sorted(missing)), ("has unexpected", unexpected)):
             if names:
                 listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
@@ -139,13 +164,31 @@ def _renamed(name: str, rename: Mapping[str, str]) -> str:
     return name
 
 
+def _shape(source: Any) -> list[int]:
+    return list(source.shape) if isinstance(source, Tensor) else source.get_shape()
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Reads a block of rows at a time, and stops at the first that differs."""
+    if (shape := _shape(first)) != _shape(second):
+        return True
+    blocks = (slice(row, min(row + 4096, shape[0])) for row in range(0, shape[0], 4096))
+    return not all(torch.equal(first[rows], second[rows]) for rows in blocks)
+
+
 def _copy(name: str, source: Any, shard: Shard) -> None:
     """Reads only this rank's part."""
-    shape = list(source.shape) if isinstance(source, Tensor) else source.get_shape()
-    if tuple(shape) != shard.shape:
+    if tuple(shape := _shape(source)) != shard.shape:
         raise StartupError(f"{name} has shape {shape}, but the config implies {list(shard.shape)}")
     if shard.target.numel():
-        shard.target.copy_(source[shard.index or ...])
+        shard.target.copy_(stored := source[shard.index or ...])
+        if shard.target.is_floating_point():
+            if not stored.is_floating_point() and stored.ndim > 1:
+                raise StartupError(f"{name} is {stored.dtype}; quantized weights are not supported")
+            # One pass with no temporary. It follows the copy, to catch overflow in a narrower type.
+            if not torch.stack(shard.target.aminmax()).isfinite().all():
+                dtype = str(shard.target.dtype).removeprefix("torch.")
+                raise StartupError(f"the weight {name} holds NaN or infinity in {dtype}")
 
 
 def _randomise(name: str, shard: Shard) -> None:

@@ -80,7 +80,7 @@ def test_a_pickle_of_anything_but_tensors_is_refused(tmp_path):
         (lambda: torch.save({"epoch": 3}, path), "not a dictionary of tensors"),
         (lambda: path.write_bytes(path.read_bytes()[:99]), "cannot read"),
         (lambda: path.write_bytes(b""), "cannot read"),
-        (path.unlink, "no .safetensors file"),
+        (path.unlink, "has no weights"),
     ]:
         write()
         with pytest.raises(StartupError, match=message):

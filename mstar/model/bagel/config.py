@@ -72,7 +72,7 @@ def read_config(checkpoint: Checkpoint) -> BagelConfig:
     return BagelConfig(
         # The head is untied, whatever the config of the Qwen that it came from says.
         structs.replace(
-            checkpoint.read("llm_config.json", LanguageConfig), tie_word_embeddings=False
+            checkpoint.config(LanguageConfig, "llm_config.json"), tie_word_embeddings=False
         ),
         # The config is that of the SigLIP it came from, whose last layer was dropped.
         structs.replace(vit, num_hidden_layers=vit.num_hidden_layers - 1),

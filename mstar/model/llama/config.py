@@ -9,6 +9,7 @@ from mstar.graph import Attention, PagedCache, StartupError
 
 class DecoderConfig(Struct, kw_only=True):
     model_types: ClassVar[tuple[str, ...]] = ("llama", "qwen2", "qwen3")
+    partial_rotary: ClassVar[bool] = False
 
     model_type: str = "llama"
     vocab_size: int
@@ -24,8 +25,10 @@ class DecoderConfig(Struct, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
-    use_sliding_window: bool = False
-    # Checkpoints have either the first of these or the other two.
+    use_sliding_window: bool | None = None
+    sliding_window: int | None = None
+    layer_types: list[str] | None = None
+    # transformers folds the last two into the first, in the configs that it has a class for.
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10_000.0
@@ -34,8 +37,21 @@ class DecoderConfig(Struct, kw_only=True):
         if self.model_type not in self.model_types:
             served = " or ".join(self.model_types)
             raise StartupError(f"model type {self.model_type!r} is not {served}")
-        if self.hidden_act != "silu" or self.use_sliding_window:
-            raise StartupError("only SiLU decoders without a sliding window are supported")
+        if self.hidden_act not in ("silu", "swish"):
+            raise StartupError(f"hidden_act is {self.hidden_act!r}, and only SiLU is supported")
+        if self._has_window:
+            raise StartupError("decoders with a sliding window (sliding_window) are not supported")
+
+    @property
+    def _has_window(self) -> bool:
+        """Llama ignores these keys, and Qwen3-MoE ignores `layer_types`."""
+        if self.model_type == "llama" or (self.sliding_window or 0) >= self.max_position_embeddings:
+            return False
+        if self.layer_types and self.model_type != "qwen3_moe":
+            return "sliding_attention" in self.layer_types
+        if self.use_sliding_window is None:
+            return self.sliding_window is not None
+        return self.use_sliding_window
 
     @property
     def kv_heads(self) -> int:
@@ -47,7 +63,9 @@ class DecoderConfig(Struct, kw_only=True):
 
     @property
     def rope(self) -> dict[str, Any]:
-        return {"rope_theta": self.rope_theta} | (self.rope_parameters or self.rope_scaling or {})
+        rope = {"rope_theta": self.rope_theta} | (self.rope_scaling or self.rope_parameters or {})
+        # In transformers these decoders turn whole heads, whatever the config says.
+        return rope if self.partial_rotary else rope | {"partial_rotary_factor": 1}
 
     def attention(self) -> Attention:
         """The resource `attn`, over the cache `kv_cache`."""

@@ -46,7 +46,7 @@ class Llama(TextModel):
         write_toy_tokenizer(checkpoint, sizes["vocab_size"], ["<|end|>"])
 
     def declare(self) -> None:
-        self.config = self.checkpoint.read("config.json", self.config_type)
+        self.config = self.checkpoint.config(self.config_type)
         self.LLM = TokenNode(
             "LLM",
             self._build,

@@ -1,7 +1,8 @@
 """The decoder. Qwen2 adds biases to q, k and v; Qwen3 adds norms on q and k."""
 
-from typing import Any
+from typing import Any, TypeVar
 
+from msgspec import structs
 from torch import Tensor, nn
 
 from mstar.layers import (
@@ -18,6 +19,8 @@ from mstar.layers import (
     mark_as_decoder,
 )
 from mstar.model.llama.config import DecoderConfig
+
+C = TypeVar("C", bound=DecoderConfig)
 
 
 class SelfAttention(nn.Module):
@@ -112,6 +115,12 @@ class Decoder(nn.Module):
         return self.lm_head(hidden)
 
 
+def tied_as_stored(config: C, weights: Weights, body: str, head: str = "lm_head.") -> C:
+    """The config, but untied if the checkpoint stores a head that differs from the embedding."""
+    tied = config.tie_word_embeddings and weights.tie(f"{body}embed_tokens.weight", f"{head}weight")
+    return structs.replace(config, tie_word_embeddings=tied)
+
+
 def load_decoder(
     config: DecoderConfig,
     weights: Weights,
@@ -119,7 +128,6 @@ def load_decoder(
     ignore: tuple[str, ...] = (),
     kind: type[Decoder] = Decoder,
 ) -> Decoder:
-    """In a checkpoint the head lies beside `prefix`, and some store it even when it is tied."""
-    if config.tie_word_embeddings:
-        ignore = (*ignore, "lm_head.")
-    return weights.load(kind(config), {"^": prefix, f"^{prefix}lm_head": "lm_head"}, ignore)
+    """In a checkpoint the head lies beside `prefix`."""
+    decoder = kind(tied_as_stored(config, weights, prefix))
+    return weights.load(decoder, {"^": prefix, f"^{prefix}lm_head": "lm_head"}, ignore)

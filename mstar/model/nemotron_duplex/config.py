@@ -34,6 +34,8 @@ class LLMConfig(Struct, kw_only=True):
     layer_norm_epsilon: float = 1e-5
     conv_kernel: Literal[4] = 4
     mlp_hidden_act: Literal["relu2"] = "relu2"
+    mamba_hidden_act: Literal["silu"] = "silu"
+    sliding_window: None = None
 
     @property
     def mamba_width(self) -> int:

@@ -58,7 +58,7 @@ class Orpheus(graph.Model):
         config.write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
-        self.config = self.checkpoint.read("config.json", DecoderConfig)
+        self.config = self.checkpoint.config(DecoderConfig)
         if self.config.vocab_size < config.CODE_TOKENS.stop:
             raise graph.StartupError(f"{self.checkpoint.folder} has no audio tokens")
         self.snac = self.checkpoint.read("snac/config.json", config.SnacConfig)

@@ -1,8 +1,8 @@
 """The parts of a Qwen3.5 checkpoint's config files that we use."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
-from msgspec import Struct, field, to_builtins
+from msgspec import Meta, Struct, field, to_builtins
 
 from mstar.graph import (
     Attention,
@@ -26,6 +26,7 @@ _DELTA_HEAD_SIZES, _DELTA_TAPS = (16, 32, 64, 128), (2, 4, 8)
 
 class TextConfig(DecoderConfig, kw_only=True):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text",)
+    partial_rotary: ClassVar[bool] = True
 
     model_type: str = "qwen3_5_text"
     linear_num_key_heads: int
@@ -33,16 +34,11 @@ class TextConfig(DecoderConfig, kw_only=True):
     linear_key_head_dim: int = 128
     linear_value_head_dim: int = 128
     linear_conv_kernel_dim: int = 4
-    layer_types: list[Literal["linear_attention", "full_attention"]] = field(default_factory=list)
-    full_attention_interval: int = 4
+    layer_types: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.layer_types = self.layer_types or [
-            "linear_attention" if (layer + 1) % self.full_attention_interval else "full_attention"
-            for layer in range(self.num_hidden_layers)
-        ]
-        if len(self.layer_types) != self.num_hidden_layers or len(set(self.layer_types)) < 2:
+        if set(self.layer_types) != {"linear_attention", "full_attention"}:
             raise StartupError("layer_types must name every layer, with some of each kind")
         if not {self.linear_key_head_dim, self.linear_value_head_dim} <= {*_DELTA_HEAD_SIZES}:
             raise StartupError(f"linear attention needs heads of a size in {_DELTA_HEAD_SIZES}")
@@ -85,18 +81,30 @@ class Qwen35Config(Struct, kw_only=True):
     video_token_id: int
     vision_start_token_id: int
     vision_end_token_id: int
-    tie_word_embeddings: bool | None = None
+    tie_word_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        if self.tie_word_embeddings is not None:
-            self.text_config.tie_word_embeddings = self.tie_word_embeddings
+        self.text_config.tie_word_embeddings |= self.tie_word_embeddings
         if self.vision_config.deepstack_visual_indexes:
             raise StartupError("Qwen3.5 has no use for the taps in deepstack_visual_indexes")
 
 
-class VideoPreprocessing(Struct):
+class VideoPreprocessing(Preprocessing, kw_only=True):
     # Of all frames together.
     size: Areas = field(default_factory=lambda: Areas(4096, 25_165_824))
+    fps: Annotated[float, Meta(gt=0, le=60)] | None = None
+
+
+def read_video_preprocessing(checkpoint: Checkpoint, pictures: Preprocessing) -> VideoPreprocessing:
+    if not (name := checkpoint.processor_file("video_processor")):
+        return VideoPreprocessing()
+    video = checkpoint.processor("video_processor", VideoPreprocessing)
+    if (video.mean, video.std, video.resample) != (pictures.mean, pictures.std, pictures.resample):
+        raise StartupError(
+            f"cannot use {checkpoint.folder / name}: videos must have the image_mean, image_std, "
+            "rescale_factor and resample of pictures"
+        )
+    return video
 
 
 _PUBLISHED_TEXT = {
@@ -158,12 +166,9 @@ def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
             "tie_word_embeddings": True,
         },
     )
-    areas, grey = Areas(4096, 65_536) if tiny else Areas(65_536, 16_777_216), (0.5, 0.5, 0.5)
-    checkpoint.write(
-        "preprocessor_config.json", Preprocessing(size=areas, image_mean=grey, image_std=grey)
-    )
-    if tiny:
-        checkpoint.write(VIDEO_FILE, VideoPreprocessing(areas))
+    areas = Areas(4096, 65_536) if tiny else Areas(65_536, 16_777_216)
+    checkpoint.write("preprocessor_config.json", Preprocessing(size=areas))
+    checkpoint.write(VIDEO_FILE, VideoPreprocessing(size=areas) if tiny else VideoPreprocessing())
     write_toy_tokenizer(checkpoint, text["vocab_size"], special)
     template = {"chat_template": _TOY_TEMPLATE, "eos_token": END_TOKENS[-1]}
     checkpoint.write("tokenizer_config.json", template)

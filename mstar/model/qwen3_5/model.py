@@ -21,8 +21,8 @@ from mstar.graph import (
     TokenNode,
 )
 from mstar.model.qwen3_5 import config as files
-from mstar.model.qwen3_5.config import Qwen35Config, VideoPreprocessing
-from mstar.model.qwen_vision.config import Preprocessing
+from mstar.model.qwen3_5.config import Qwen35Config
+from mstar.model.qwen_vision.config import read_preprocessing
 from mstar.model.qwen_vision.positions import Positions, grid, line
 from mstar.model.qwen_vision.views import MAX_FRAME_TOKENS, View, Viewer
 
@@ -36,7 +36,8 @@ class Qwen35Options(ChatOptions, kw_only=True):
     enable_thinking: bool | None = None
     # Where the makers' examples put that option.
     chat_template_kwargs: TemplateOptions = field(default_factory=TemplateOptions)
-    video_fps: Annotated[float, Meta(gt=0, le=60)] = 2.0
+    # None takes the checkpoint's rate.
+    video_fps: Annotated[float, Meta(gt=0, le=60)] | None = None
     max_video_frames: Annotated[int, Meta(ge=1, le=256)] = 32
 
 
@@ -66,12 +67,9 @@ class Qwen35(TextModel):
         files.write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
-        read = self.checkpoint.read
-        self.config = read("config.json", Qwen35Config)
-        self.preprocessing = read("preprocessor_config.json", Preprocessing)
-        self._video = VideoPreprocessing()
-        if self.checkpoint.has(files.VIDEO_FILE):
-            self._video = read(files.VIDEO_FILE, VideoPreprocessing)
+        self.config = self.checkpoint.config(Qwen35Config)
+        self.preprocessing = read_preprocessing(self.checkpoint)
+        self._video = files.read_video_preprocessing(self.checkpoint, self.preprocessing)
         text, vision = self.config.text_config, self.config.vision_config
         self._viewer = Viewer(vision, self.preprocessing)
         for modality, mark in (("image", files.IMAGE), ("video", files.VIDEO)):
@@ -168,7 +166,7 @@ class Qwen35(TextModel):
             wrapped = marked[place - 1 : place] + marked[place + 1 : place + 2] == opening + closing
             yield marked[done : place - wrapped]
             done = place + 1 + wrapped
-            rate, most = options.video_fps, options.max_video_frames
+            rate, most = options.video_fps or self._video.fps or 2.0, options.max_video_frames
             for view in self._viewer.video(file, rate, most, self._frame_areas):
                 yield self.tokenizer.encode(f"<{view.second:.1f} seconds>") + opening
                 yield view

@@ -15,7 +15,7 @@ from mstar.layers import (
     Weights,
     mark_as_decoder,
 )
-from mstar.model.llama.network import GatedMLP
+from mstar.model.llama.network import GatedMLP, tied_as_stored
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.delta import GatedDeltaNet
 
@@ -101,6 +101,6 @@ class HybridDecoder(nn.Module):
 
 def load_hybrid(config: TextConfig, weights: Weights) -> HybridDecoder:
     # `mtp` is a draft head for speculative decoding.
-    ignore = ("model.visual.", "mtp.", *["lm_head."] * config.tie_word_embeddings)
+    ignore = ("model.visual.", "mtp.")
     names = {"^": PREFIX, f"^{PREFIX}lm_head": "lm_head"}
-    return weights.load(HybridDecoder(config), names, ignore)
+    return weights.load(HybridDecoder(tied_as_stored(config, weights, PREFIX)), names, ignore)

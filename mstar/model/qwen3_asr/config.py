@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
+from mstar.graph import Checkpoint, StartupError, check_log_mel, write_toy_tokenizer
 from mstar.model.llama.config import TINY, DecoderConfig
 
 SAMPLE_RATE = 16_000
@@ -51,6 +51,10 @@ class Qwen3ASRConfig(Struct, kw_only=True):
     audio_token_id: int = 151676
     # The makers nest their config, and name their weights, under "thinker".
     makers_layout: bool = False
+    tie_word_embeddings: bool = True
+
+    def __post_init__(self) -> None:
+        self.text_config.tie_word_embeddings = self.tie_word_embeddings
 
 
 def read_config(checkpoint: Checkpoint) -> Qwen3ASRConfig:
@@ -58,12 +62,19 @@ def read_config(checkpoint: Checkpoint) -> Qwen3ASRConfig:
     given = outer.get("thinker_config", outer)
     if "classify_num" in given or "TokenClassification" in str(outer.get("architectures")):
         raise StartupError(f"{checkpoint.folder} is a forced aligner, which cannot transcribe")
-    # Their M-RoPE has the same position on every axis here, which makes it plain RoPE.
-    text = given.get("text_config", {}) | {"model_type": "qwen3"}
-    if given is outer and "tie_word_embeddings" in outer:
-        text["tie_word_embeddings"] = outer["tie_word_embeddings"]
-    given = given | {"text_config": text, "makers_layout": given is not outer}
-    return checkpoint.convert("config.json", given, Qwen3ASRConfig)
+    check_log_mel(checkpoint)
+    if given is not outer:
+        # Their M-RoPE has the same position on every axis here, which makes it plain RoPE.
+        text = (given.get("text_config") or {}) | {"model_type": "qwen3"}
+        given = given | {
+            "model_type": "qwen3_asr",
+            "makers_layout": True,
+            "text_config": text,
+            "audio_config": (given.get("audio_config") or {}) | {"model_type": "qwen3_asr_encoder"},
+            "tie_word_embeddings": text.get("tie_word_embeddings", False),
+            "quantization_config": outer.get("quantization_config"),
+        }
+    return checkpoint.config(Qwen3ASRConfig, content=given)
 
 
 _ENCODER_1_7B = EncoderConfig(

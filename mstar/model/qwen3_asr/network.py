@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mstar.layers import Batch, EncoderLayer, Linear, Weights, encode
 from mstar.layers.mel import LogMel
 from mstar.layers.staging import upload
-from mstar.model.llama.network import Decoder
+from mstar.model.llama.network import Decoder, tied_as_stored
 from mstar.model.qwen3_asr.config import HOP, EncoderConfig, Qwen3ASRConfig, reduced
 
 # The first convolution's output is 3 MB a slice, so a large batch goes through in parts.
@@ -113,7 +113,6 @@ def load_decoder(config: Qwen3ASRConfig, weights: Weights) -> Decoder:
     else:
         body, head = "model.language_model.", "lm_head."
         others = ["model.audio_tower.", "model.multi_modal_projector."]
-    if config.text_config.tie_word_embeddings:
-        others.append(head)
     names = {"^": body, f"^{body}lm_head.": head}
-    return weights.load(Decoder(config.text_config), names, tuple(others))
+    text = tied_as_stored(config.text_config, weights, body, head)
+    return weights.load(Decoder(text), names, tuple(others))

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from mstar.graph import Checkpoint, StartupError
+from mstar.graph import Checkpoint, StartupError, check_log_mel
 from mstar.model.qwen3_asr.config import EncoderConfig
 from mstar.model.qwen3_moe.config import SparseConfig
 from mstar.model.qwen3_tts import config as tts
@@ -12,7 +12,7 @@ from mstar.model.qwen_vision.config import VisionConfig
 
 SAMPLE_RATE = 24_000
 # What transformers assumes where a config is silent.
-_ROPE = {"rope_theta": 1_000_000, "mrope_section": [24, 20, 20]}
+_ROPE = {"mrope_section": [24, 20, 20]}
 _NOT_OURS = "Qwen3-Omni-30B-A3B-Instruct has one; the Thinking and Captioner checkpoints do not"
 
 
@@ -85,9 +85,11 @@ class TalkerDefaults(Struct, kw_only=True):
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
-    given, path = checkpoint.read("config.json", dict), checkpoint.folder / "config.json"
-    if not (given.get("enable_audio_output", True) and given.get("talker_config")):
+    stated, path = checkpoint.read("config.json", dict), checkpoint.folder / "config.json"
+    if not (stated.get("enable_audio_output", True) and stated.get("talker_config")):
         raise StartupError(f"{checkpoint.folder} has no Talker. {_NOT_OURS}")
+    check_log_mel(checkpoint)
+    given = checkpoint.config(dict, content=stated)
     try:
         return checkpoint.convert("config.json", given | _reshaped(given), Config)
     except KeyError as error:
@@ -98,7 +100,8 @@ def read_config(checkpoint: Checkpoint) -> Config:
 
 def _reshaped(given: dict[str, Any]) -> dict[str, Any]:
     thinker, talker, codec = (given[f"{part}_config"] for part in ("thinker", "talker", "code2wav"))
-    text = {"norm_topk_prob": True} | _decoder(thinker["text_config"], "qwen3_moe")
+    text = _decoder(thinker["text_config"], "qwen3_moe")
+    text["tie_word_embeddings"] = thinker["tie_word_embeddings"]
     voice = _decoder(talker["text_config"], tts.TalkerConfig.model_types[0])
     predictor = talker["code_predictor_config"] | {"model_type": tts.PredictorConfig.model_types[0]}
     borrowed = {
@@ -121,6 +124,4 @@ def _reshaped(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _decoder(given: dict[str, Any], model_type: str) -> dict[str, Any]:
-    theta = {"rope_theta": given["rope_theta"]} if "rope_theta" in given else {}
-    stated = given.get("rope_parameters") or given.get("rope_scaling") or {}
-    return given | {"model_type": model_type, "rope_parameters": _ROPE | theta | stated}
+    return given | {"model_type": model_type, "rope_parameters": _ROPE | given["rope_parameters"]}

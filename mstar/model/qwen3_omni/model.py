@@ -17,7 +17,7 @@ from mstar.model.qwen3_omni.script import NO_TEXT, Script, write_script
 from mstar.model.qwen3_omni.sizes import write_configs
 from mstar.model.qwen3_omni.timeline import AXES, Placed, Timeline
 from mstar.model.qwen3_tts.model import MAX_CHARACTERS, ChunkSettings
-from mstar.model.qwen_vision.config import Preprocessing
+from mstar.model.qwen_vision.config import read_preprocessing
 
 # The makers' default length of a reply. Its speech about fills the Talker's.
 _SPOKEN_TOKENS = 1024
@@ -72,8 +72,8 @@ class Qwen3Omni(graph.TextModel):
 
     def declare(self) -> None:
         self.config = read_config(self.checkpoint)
-        self.preprocessing = self.checkpoint.read("preprocessor_config.json", Preprocessing)
-        self.defaults = self.checkpoint.read("generation_config.json", TalkerDefaults)
+        self.preprocessing = read_preprocessing(self.checkpoint)
+        self.defaults = self.checkpoint.generation(TalkerDefaults)
         thinker, talker = self.config.thinker_config, self.config.talker_config
         self._files = FileReader(thinker, self.preprocessing)
         names = sorted(talker.speaker_id)

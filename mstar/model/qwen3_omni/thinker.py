@@ -8,6 +8,7 @@ from torch import Tensor
 from mstar.layers import Batch, PagedAttention, Rotary, Rotation, Weights
 from mstar.layers.parallel import current_parallel
 from mstar.layers.staging import upload
+from mstar.model.llama.network import tied_as_stored
 from mstar.model.qwen3_asr import network as asr
 from mstar.model.qwen3_moe.network import SparseDecoder
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
@@ -113,6 +114,8 @@ class VisionEncoder(torch.nn.Module):
 def load_thinker(config: Config, weights: Weights) -> Thinker:
     body, head = "thinker.model.", "thinker.lm_head."
     names = {"^": body, f"^{body}lm_head.": head}
+    thinker = config.thinker_config
+    thinker.text_config = tied_as_stored(thinker.text_config, weights, body, head)
     return weights.load(Thinker(config), names, all_but(body, head))
 
 

@@ -1,7 +1,7 @@
 """The configs of a Qwen3-TTS checkpoint, and those that stand in for them."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
@@ -92,6 +92,8 @@ class CodecConfig(Struct, kw_only=True):
     upsampling_ratios: list[int]
     upsample_rates: list[int]
     rope_theta: float = 10_000.0
+    rope_type: Literal["default"] = "default"
+    rope_scaling: None = None
     rms_norm_eps: float = 1e-5
     attention_bias: bool = False
     hidden_act: str = "silu"

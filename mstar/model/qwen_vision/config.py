@@ -1,8 +1,10 @@
 """The parts of a checkpoint's config files that shape the vision tower."""
 
+from typing import Any, Literal
+
 from msgspec import Struct, field
 
-from mstar.graph import Attention
+from mstar.graph import Attention, Checkpoint, PixelSettings
 
 
 class VisionConfig(Struct, kw_only=True):
@@ -18,6 +20,7 @@ class VisionConfig(Struct, kw_only=True):
     num_position_embeddings: int = 2304
     # The blocks whose outputs also go to the language model.
     deepstack_visual_indexes: list[int] = field(default_factory=list)
+    rope_parameters: dict[str, Any] | None = None
 
     @property
     def token_side(self) -> int:
@@ -36,14 +39,12 @@ class Areas(Struct):
     longest_edge: int = 28 * 28 * 1280
 
 
-class Preprocessing(Struct, kw_only=True, omit_defaults=True):
+class Preprocessing(PixelSettings, kw_only=True):
     size: Areas = field(default_factory=Areas)
-    # Older names for the same bounds, which win where a file has both.
-    min_pixels: int | None = None
-    max_pixels: int | None = None
-    image_mean: tuple[float, float, float]
-    image_std: tuple[float, float, float]
+    do_resize: Literal[True] = True
+    # Pillow's number for bicubic.
+    resample: Literal[0, 1, 2, 3, 4, 5] = 3
 
-    @property
-    def areas(self) -> tuple[int, int]:
-        return self.min_pixels or self.size.shortest_edge, self.max_pixels or self.size.longest_edge
+
+def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
+    return checkpoint.processor("image_processor", Preprocessing, "Qwen2VLImageProcessorPil")

@@ -21,7 +21,6 @@ from mstar.layers.ops import rotate
 from mstar.model.qwen_vision.config import Preprocessing, VisionConfig
 
 _EPS = 1e-6
-_ROPE = {"rope_theta": 10_000.0}
 # Views vary ten thousandfold in size, so a count of rows does not bound a step's memory.
 _PATCHES_AT_ONCE = 32_768
 
@@ -67,12 +66,13 @@ class VisionTower(nn.Module):
         super().__init__()
         self._config, self._attention = config, attention
         width, side = config.hidden_size, config.patch_size
-        self._mean = 255 * torch.tensor(preprocessing.image_mean, dtype=torch.float32)
-        self._std = 255 * torch.tensor(preprocessing.image_std, dtype=torch.float32)
+        self._mean = 255 * torch.tensor(preprocessing.mean, dtype=torch.float32)
+        self._std = 255 * torch.tensor(preprocessing.std, dtype=torch.float32)
         # It holds the weights only: as patches do not overlap, a plain product does the work.
         self.patch_embed = nn.Conv3d(3, width, (config.temporal_patch_size, side, side))
         self.pos_embed = Embedding(config.num_position_embeddings, width)
-        self._rotary = Rotary(width // config.num_heads // 2, _ROPE)
+        theta = (config.rope_parameters or {}).get("rope_theta", 10_000.0)
+        self._rotary = Rotary(width // config.num_heads // 2, {"rope_theta": theta})
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.merger = Merger(config, is_tap=False)
         self.merger_list = nn.ModuleList(

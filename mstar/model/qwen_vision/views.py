@@ -42,7 +42,8 @@ class View:
 class Viewer:
     def __init__(self, config: VisionConfig, preprocessing: Preprocessing) -> None:
         self._side, self._frames = config.token_side, config.temporal_patch_size
-        self._areas = preprocessing.areas
+        self._areas = preprocessing.size.shortest_edge, preprocessing.size.longest_edge
+        self._resample = Image.Resampling(preprocessing.resample)
 
     def picture(self, media: Media) -> View:
         image, (least, most) = decode_image(media), self._areas
@@ -86,7 +87,7 @@ class Viewer:
     def _view(self, frames: list[Image.Image], grid: tuple[int, int], second: float) -> View:
         columns, rows = grid
         size = columns * self._side, rows * self._side
-        pixels = np.stack([np.asarray(f.resize(size, Image.Resampling.BICUBIC)) for f in frames])
+        pixels = np.stack([np.asarray(f.resize(size, self._resample)) for f in frames])
         digest = hashlib.sha256(f"{pixels.shape}".encode())
         digest.update(pixels.data)
         return View(pixels, rows, columns, second, digest.digest())

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mstar.graph import Checkpoint, write_toy_tokenizer
+from mstar.graph import Checkpoint, PixelSettings, write_toy_tokenizer
 from mstar.model.llama.config import SMOLLM2_135M, TINY, DecoderConfig
 
 
@@ -42,15 +42,13 @@ class Edge(Struct):
     longest_edge: int
 
 
-class Preprocessing(Struct, kw_only=True):
+class Preprocessing(PixelSettings, kw_only=True):
     size: Edge
     max_image_size: Edge
     do_resize: bool = True
     do_image_splitting: bool = True
     # Pillow's number for Lanczos.
     resample: Literal[0, 1, 2, 3, 4, 5] = 1
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
 
 
 def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:

@@ -48,8 +48,10 @@ class SmolVLM(TextModel):
         write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
-        self.config = self.checkpoint.read("config.json", SmolVLMConfig)
-        self.preprocessing = self.checkpoint.read("preprocessor_config.json", Preprocessing)
+        self.config = self.checkpoint.config(SmolVLMConfig)
+        self.preprocessing = self.checkpoint.processor(
+            "image_processor", Preprocessing, "Idefics3ImageProcessorPil"
+        )
         self._tiler = Tiler(self.preprocessing)
         self.placeholders |= {"image": IMAGE, "video": IMAGE}
         text, vision = self.config.text_config, self.config.vision_config

@@ -13,8 +13,8 @@ class VisionEncoder(nn.Module):
         super().__init__()
         vision, width = config.vision_config, config.vision_config.hidden_size
         self.side, self.merge = config.patches_per_side, config.scale_factor
-        self.mean = torch.tensor(preprocessing.image_mean, dtype=torch.float32)[:, None, None]
-        self.std = torch.tensor(preprocessing.image_std, dtype=torch.float32)[:, None, None]
+        self.mean = torch.tensor(preprocessing.mean, dtype=torch.float32)[:, None, None]
+        self.std = torch.tensor(preprocessing.std, dtype=torch.float32)[:, None, None]
         self.patch_embedding = nn.Conv2d(3, width, vision.patch_size, stride=vision.patch_size)
         self.position_embedding = Embedding(self.side**2, width)
         self.vision_model = Siglip(vision)

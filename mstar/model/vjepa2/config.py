@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, to_builtins
 
-from mstar.graph import Attention, Checkpoint
+from mstar.graph import Attention, Checkpoint, PixelSettings, StartupError
 
 PREPROCESSOR = "video_preprocessor_config.json"
 
@@ -70,9 +70,24 @@ class VJepa2Config(Struct, kw_only=True):
         return StackSizes(self.pred_num_hidden_layers, width, heads, inner_width)
 
 
-class Normalisation(Struct):
-    image_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    image_std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+class Normalisation(PixelSettings, kw_only=True):
+    image_mean: float | tuple[float, float, float] = (0.485, 0.456, 0.406)
+    image_std: float | tuple[float, float, float] = (0.229, 0.224, 0.225)
+    crop_size: int | dict[str, int] | None = None
+    do_resize: Literal[True] = True
+    do_center_crop: Literal[True] = True
+    # Pillow's number for bilinear.
+    resample: Literal[2] = 2
+
+
+def read_normalisation(checkpoint: Checkpoint, config: VJepa2Config) -> Normalisation:
+    found, side = checkpoint.processor("video_processor", Normalisation), config.crop_size
+    if found.crop_size not in (None, side, {"height": side, "width": side}):
+        raise StartupError(
+            f"the video processor in {checkpoint.folder} has the crop_size {found.crop_size}, "
+            f"and config.json has {side}"
+        )
+    return found
 
 
 TINY = {

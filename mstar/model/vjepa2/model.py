@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from mstar.graph import BadRequest, Checkpoint, GenerateRequest, Model, Node, Request
 from mstar.model.vjepa2.clips import ClipPrompt, files_of, read_clip
-from mstar.model.vjepa2.config import PREPROCESSOR, Normalisation, VJepa2Config, write_configs
+from mstar.model.vjepa2.config import VJepa2Config, read_normalisation, write_configs
 from mstar.model.vjepa2.outputs import LATENTS, ClipOptions, output_latents, roll_out
 
 MAX_HORIZON = 16
@@ -47,8 +47,8 @@ class VJepa2(Model):
         write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
-        config = self.config = self.checkpoint.read("config.json", VJepa2Config)
-        self.normalisation = self.checkpoint.read(PREPROCESSOR, Normalisation)
+        config = self.config = self.checkpoint.config(VJepa2Config)
+        self.normalisation = read_normalisation(self.checkpoint, config)
         limits: dict[str, Any] = {"max_batch": 4, "max_cpu_batch": 2}
         vit_attn = config.encoder.attention("vit_attn")
         attn = config.predictor.attention("predictor_attn")

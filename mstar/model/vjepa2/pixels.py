@@ -23,7 +23,7 @@ class Cropper:
         self._crop, self._edge = config.crop_size, config.shortest_edge
         mean, deviation = (
             torch.tensor(values, dtype=torch.float32).view(3, 1, 1)
-            for values in (normalisation.image_mean, normalisation.image_std)
+            for values in (normalisation.mean, normalisation.std)
         )
         self._gain, self._offset = 1 / (255 * deviation), -mean / deviation
         self._taps = functools.lru_cache(16)(self._work_out_taps)

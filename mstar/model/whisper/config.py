@@ -26,6 +26,7 @@ class WhisperConfig(Struct, kw_only=True):
     activation_function: str = "gelu"
     median_filter_width: int = 7
     model_type: str = "whisper"
+    tie_word_embeddings: bool = True
 
     @property
     def window_seconds(self) -> float:

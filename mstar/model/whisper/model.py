@@ -23,6 +23,7 @@ from mstar.graph import (
     Tokenizer,
     TokenNode,
     TranscriptionOptions,
+    check_log_mel,
 )
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
@@ -62,8 +63,9 @@ class Whisper(Recogniser):
         write_configs(checkpoint, sizes.TINY if tiny else cls.published_size)
 
     def declare(self) -> None:
-        config = self.config = self.checkpoint.read("config.json", WhisperConfig)
-        self.tokens = self.checkpoint.read("generation_config.json", GenerationConfig)
+        config = self.config = self.checkpoint.config(WhisperConfig)
+        check_log_mel(self.checkpoint)
+        self.tokens = self.checkpoint.generation(GenerationConfig)
         heads = config.encoder_attention_heads
         encoder_attn = Attention(name="encoder_attn", heads=heads, head_dim=config.d_model // heads)
         self.audio_encoder = Node(

@@ -117,7 +117,7 @@ class DecoderLayer(nn.Module):
 
 
 class TextDecoder(nn.Module):
-    def __init__(self, config: WhisperConfig, tokens: GenerationConfig) -> None:
+    def __init__(self, config: WhisperConfig, tokens: GenerationConfig, tied: bool = True) -> None:
         super().__init__()
         self._config, self._tokens = config, tokens
         self._group = current_parallel().tensor
@@ -133,7 +133,9 @@ class TextDecoder(nn.Module):
         self.embed_positions = Embedding(config.max_target_positions, config.d_model)
         self.layers = nn.ModuleList(DecoderLayer(config, n) for n in range(config.decoder_layers))
         self.layer_norm = nn.LayerNorm(config.d_model)
-        self.head = OutputHead(config.vocab_size, config.d_model, tied_to=self.embed_tokens)
+        self.head = OutputHead(
+            config.vocab_size, config.d_model, self.embed_tokens if tied else None
+        )
 
     def write_context(self, batch: Batch) -> None:
         audio, cross = torch.cat(batch["audio"]), batch.attention("cross_attn")
@@ -194,5 +196,7 @@ def load_encoder(config: WhisperConfig, weights: Weights) -> AudioEncoder:
 
 
 def load_decoder(config: WhisperConfig, tokens: GenerationConfig, weights: Weights) -> TextDecoder:
-    names = {"^": "model.decoder.", ".mlp.": "."}
-    return weights.load(TextDecoder(config, tokens), names, ignore=("model.encoder.", "proj_out."))
+    names = {"^": "model.decoder.", "^model.decoder.head.": "proj_out.", ".mlp.": "."}
+    keys = "model.decoder.embed_tokens.weight", "proj_out.weight"
+    tied = config.tie_word_embeddings and weights.tie(*keys)
+    return weights.load(TextDecoder(config, tokens, tied), names, ignore=("model.encoder.",))
