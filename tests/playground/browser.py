@@ -1,6 +1,7 @@
 """Headless Chromium on the playground of a server in the test's own loop."""
 
 import contextlib
+import io
 import os
 import shutil
 import sys
@@ -9,8 +10,10 @@ from pathlib import Path
 from playwright.async_api import async_playwright, expect
 
 from tests.support.http import client_of
+from tests.support.samples import circle, encoded
 
 expect.set_options(timeout=60_000)
+PICTURE = {"name": "circle.png", "mimeType": "image/png", "buffer": encoded(circle())}
 
 
 @contextlib.asynccontextmanager
@@ -51,9 +54,41 @@ async def playground(browser, url, **settings):
 
 
 @contextlib.asynccontextmanager
-async def playground_of(browser, engine, api_key="", **settings):
+async def playground_of(browser, engine, api_key="", max_body_mb=128, **settings):
     async with (
-        client_of(engine, api_key=api_key) as client,
+        client_of(engine, api_key=api_key, max_body_mb=max_body_mb) as client,
         playground(browser, str(client.base_url), **settings) as page,
     ):
         yield page
+
+
+async def open_panel(page, title, **options):
+    await page.get_by_role("tab", name=title).click()
+    panel = page.get_by_role("tabpanel")
+    if options:
+        await panel.get_by_text("Options", exact=True).click()
+    for name, value in options.items():
+        await panel.get_by_label(name, exact=True).fill(str(value))
+    return panel
+
+
+async def attach(panel, file):
+    async with panel.page.expect_file_chooser() as chooser:
+        await panel.get_by_role("button", name="Attach").click()
+    await (await chooser.value).set_files(file)
+
+
+async def send(panel, text):
+    await panel.locator("textarea").fill(text)
+    await panel.locator("textarea").press("Enter")
+
+
+async def last_reply(panel, count=1):
+    await expect(panel.get_by_role("button", name="Timeline")).to_have_count(count)
+    return panel.get_by_role("article", name="Model").last
+
+
+async def saved(reply):
+    async with reply.page.expect_download() as download:
+        await reply.get_by_role("link", name="Save").click()
+    return io.BytesIO((await (await download.value).path()).read_bytes())

@@ -6,8 +6,7 @@ import io
 from PIL import Image, ImageDraw
 
 from tests.conftest import ROOT
-from tests.playground.browser import chromium, playground
-from tests.playground.test_page import attach, last_reply, open_panel, send
+from tests.playground.browser import attach, chromium, last_reply, open_panel, playground, send
 from tests.support.samples import encoded
 from tests.support.servers import serving
 

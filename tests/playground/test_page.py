@@ -1,5 +1,4 @@
 import asyncio
-import io
 import re
 
 import numpy as np
@@ -8,59 +7,23 @@ import soundfile
 from PIL import Image
 from playwright.async_api import expect
 
-from tests.playground.browser import chromium, playground_of
+from tests.playground.browser import (
+    PICTURE,
+    attach,
+    chromium,
+    last_reply,
+    open_panel,
+    playground_of,
+    saved,
+    send,
+)
 from tests.support.checkpoints import WHISPER
 from tests.support.engines import engine_for, reply_to, wait_until_idle
-from tests.support.samples import circle, encoded, recording, tone
+from tests.support.samples import circle, recording, tone
 from tests.toys import studio as toy
 
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>bold</b> &amp; <script>alert(1)</script>"
-PICTURE = {"name": "circle.png", "mimeType": "image/png", "buffer": encoded(circle())}
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    async with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-async def studio():
-    async with engine_for("tests.toys.studio:Studio", "tiny") as engine:
-        yield engine
-
-
-async def open_panel(page, title, **options):
-    await page.get_by_role("tab", name=title).click()
-    panel = page.get_by_role("tabpanel")
-    if options:
-        await panel.get_by_text("Options", exact=True).click()
-    for name, value in options.items():
-        await panel.get_by_label(name, exact=True).fill(str(value))
-    return panel
-
-
-async def attach(panel, file):
-    async with panel.page.expect_file_chooser() as chooser:
-        await panel.get_by_role("button", name="Attach").click()
-    await (await chooser.value).set_files(file)
-
-
-async def send(panel, text):
-    await panel.locator("textarea").fill(text)
-    await panel.locator("textarea").press("Enter")
-
-
-async def last_reply(panel, count=1):
-    await expect(panel.get_by_role("button", name="Timeline")).to_have_count(count)
-    return panel.get_by_role("article", name="Model").last
-
-
-async def saved(reply):
-    async with reply.page.expect_download() as download:
-        await reply.get_by_role("link", name="Save").click()
-    return io.BytesIO((await (await download.value).path()).read_bytes())
 
 
 async def test_chat_streams_stops_and_shows_where_each_node_ran(browser):
@@ -108,7 +71,7 @@ async def test_chat_streams_stops_and_shows_where_each_node_ran(browser):
         panel = await open_panel(page, "Complete", max_output_tokens=8)
         await send(panel, "Once")
         shown = await (await last_reply(panel)).locator(".text").text_content()
-        assert shown == (await reply_to(engine, raw="Once", max_output_tokens=8)).text.lstrip()
+        assert shown == (await reply_to(engine, raw="Once", max_output_tokens=8)).text
 
 
 async def test_the_microphone_and_a_file_are_transcribed(clips):
@@ -181,10 +144,11 @@ async def test_markup_stays_text_and_errors_are_plain(browser, studio):
         await attach(panel, {"name": "<i>a.png", "mimeType": "image/png", "buffer": b"<i>"})
         await send(panel, MARKUP)
         reply = await last_reply(panel)
-        await expect(reply.get_by_role("alert")).to_have_text(re.compile(r"image.* \(400\)$"))
+        await expect(reply.get_by_role("alert")).to_have_text(
+            re.compile(r"image “<i>a.png”.* \(400\)")
+        )
         await expect(panel.get_by_label("Message")).to_have_value(MARKUP)
 
-        await panel.get_by_role("button", name="Remove <i>a.png").click()
         sound = recording(tone(0.5), 16_000)
         await attach(panel, {"name": "tone.wav", "mimeType": "audio/wav", "buffer": sound})
         await panel.get_by_role("button", name="Send").click()

@@ -33,17 +33,7 @@ async function checked(response) {
   throw new Refusal(body.error?.message ?? body.detail ?? response.statusText, response.status);
 }
 
-export const get = async (path) => (await checked(await send(path))).json();
-
-/** A form with `fields`, of which all but strings are written as JSON, and `files`. */
-export function form(fields, fileField, files) {
-  const data = new FormData();
-  for (const [name, value] of Object.entries(fields)) {
-    data.append(name, typeof value === "string" ? value : JSON.stringify(value));
-  }
-  for (const file of files) data.append(fileField, file);
-  return data;
-}
+export const get = async (path, signal) => (await checked(await send(path, { signal }))).json();
 
 export const fromBase64 = (text) => Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
 
@@ -62,13 +52,17 @@ export class Call {
 
   async post(path, body) {
     const headers = { "X-Mstar-Timeline": "true" };
-    if (!(body instanceof FormData)) {
+    if (!(body instanceof Blob)) {
       headers["Content-Type"] = "application/json";
       body = JSON.stringify(body);
     }
     const response = await send(path, { method: "POST", headers, body, signal: this.signal });
     this.#timeline = response.headers.get("X-Mstar-Timeline");
     return checked(response);
+  }
+
+  async json(path, body) {
+    return (await this.post(path, body)).json().catch(unreachable);
   }
 
   async *lines(path, body) {

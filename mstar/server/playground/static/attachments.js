@@ -3,6 +3,8 @@
 import { button, el } from "./dom.js";
 import { record } from "./sound.js";
 
+export const KINDS = { image: "a picture", audio: "a recording", video: "a video" };
+
 export class Attachments {
   files = [];
   list = el("ul", { class: "attachments", "aria-label": "Attached files" });
@@ -12,12 +14,14 @@ export class Attachments {
 
   constructor(modalities, single, report) {
     Object.assign(this, { modalities, single, report });
+    // A model that only listens gets a video's sound.
+    this.accepted = [...new Set(modalities.includes("audio") ? [...modalities, "video"] : modalities)];
     if (!modalities.length) return;
     const picker = el("input", {
       type: "file",
       hidden: true,
       multiple: !single,
-      accept: modalities.map((modality) => `${modality}/*`).join(","),
+      accept: this.accepted.map((modality) => `${modality}/*`).join(","),
       change: () => {
         this.add(picker.files);
         picker.value = "";
@@ -33,12 +37,23 @@ export class Attachments {
   /** The server reads the content, so a file of an unclear type goes as the likeliest. */
   modalityOf(file) {
     const named = file.type.split("/")[0];
-    return this.modalities.includes(named) ? named : this.modalities[0];
+    if (this.modalities.includes(named)) return named;
+    return named === "video" ? "audio" : this.modalities[0];
   }
 
   add(files) {
-    if (!this.modalities.length) this.report("This takes no files.");
-    else this.set([...this.files, ...files].slice(this.single ? -1 : 0));
+    const [taken, refusals] = [[], []];
+    for (const file of files) {
+      const named = file.type.split("/")[0];
+      let reason;
+      if (!this.modalities.length) reason = "this takes no files";
+      else if (KINDS[named] && !this.accepted.includes(named)) reason = `this does not take ${KINDS[named]}`;
+      else if (this.single && taken.length) reason = "this takes one file at a time";
+      if (reason) refusals.push(`“${file.name}” is not attached: ${reason}.`);
+      else taken.push(file);
+    }
+    this.set([...this.files, ...taken].slice(this.single ? -1 : 0));
+    if (refusals.length) this.report(refusals.join(" "));
   }
 
   set(files) {

@@ -1,69 +1,136 @@
-// Asks the server what it serves, and builds the page for that.
+// Asks the server what it serves, and keeps the page in step with that across restarts.
 
 import { get, hasKey, setKey } from "./api.js";
 import { button, byId } from "./dom.js";
 import { MODES } from "./modes.js";
 import { Panel } from "./panel.js";
 import { showPlacement } from "./placement.js";
+import { Player } from "./sound.js";
+
+const POLL_MS = 3000;
+
+// Those that the present model lacks stay too, hidden, so that no draft or result is lost.
+const panels = new Map();
+let shown = null;
+let described = null;
+
+const isLocked = () => !byId("unlock").hidden;
+
+function choose(chosen) {
+  shown = chosen;
+  for (const panel of panels.values()) {
+    panel.element.hidden = panel !== chosen;
+    if (panel !== chosen) panel.composer.attachments.endRecording();
+  }
+  for (const tab of byId("tabs").children) {
+    const selected = tab.getAttribute("aria-controls") === chosen.element.id;
+    tab.setAttribute("aria-selected", selected);
+    tab.tabIndex = selected ? 0 : -1;
+  }
+}
 
 function showPanels(model) {
-  const panels = model.panels.map((name) => new Panel(MODES[name](model), model));
-  const tabs = panels.map(({ mode, element }, index) => {
-    element.id = `panel-${index}`;
-    element.setAttribute("aria-label", mode.title);
+  const offered = model.panels.map((name) => {
+    if (!panels.has(name)) {
+      panels.set(name, new Panel(`panel-${name}`, refresh));
+      byId("panels").append(panels.get(name).element);
+    }
+    panels.get(name).setMode(MODES[name](model), model);
+    return panels.get(name);
+  });
+  const tabs = offered.map((panel, index) => {
     const keydown = ({ key }) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
-      if (step) choose((index + step + panels.length) % panels.length).focus();
+      if (!step) return;
+      const next = (index + step + tabs.length) % tabs.length;
+      choose(offered[next]);
+      tabs[next].focus();
     };
-    return button(mode.title, () => choose(index), { role: "tab", "aria-controls": element.id, keydown });
+    return button(panel.mode.title, () => choose(panel), { role: "tab", "aria-controls": panel.element.id, keydown });
   });
-
-  function choose(chosen) {
-    panels.forEach(({ element, attachments }, index) => {
-      element.hidden = index !== chosen;
-      if (element.hidden) attachments.endRecording();
-      tabs[index].setAttribute("aria-selected", index === chosen);
-      tabs[index].tabIndex = index === chosen ? 0 : -1;
-    });
-    return tabs[chosen];
-  }
-
-  byId("tabs").append(...tabs);
-  byId("panels").append(...panels.map(({ element }) => element));
-  choose(0);
-  if (panels[0].box) panels[0].box.focus();
+  byId("tabs").replaceChildren(...tabs);
+  choose(offered.includes(shown) ? shown : offered[0]);
 }
 
-function showProblem(text) {
-  byId("problem").textContent = text;
-  byId("problem").hidden = !text;
-}
-
-async function connect() {
-  let model;
-  try {
-    model = await get("playground/model");
-  } catch (error) {
-    if (error.status !== 401) return showProblem(error.message);
-    showProblem(hasKey() ? "The server refused that key." : "");
-    byId("unlock").hidden = false;
-    return byId("key").select();
-  }
-  // A form that was sent twice gets two answers.
-  if (!byId("playground").hidden) return;
-  showProblem("");
-  byId("unlock").hidden = true;
-  byId("playground").hidden = false;
+function showModel({ ranks, ...model }) {
+  const [before, now] = [described, { model: JSON.stringify(model), ranks: JSON.stringify(ranks) }];
+  described = now;
+  if (now.ranks !== before?.ranks) showPlacement(ranks);
+  if (now.model === before?.model) return;
   byId("random").hidden = !model.random_weights;
   byId("model-name").textContent = model.name;
   document.title = `${model.name} · mstar playground`;
-  showPlacement(model.ranks);
   showPanels(model);
+  shown.composer.focus();
+  if (before) shown.composer.inform(`The server now serves ${model.name}. Nothing here has been sent to it yet.`);
 }
 
+function showProblem(text) {
+  if (byId("problem").textContent !== text) byId("problem").textContent = text;
+  byId("problem").hidden = !text;
+}
+
+function setLocked(locked) {
+  const changes = byId("playground").hidden !== locked;
+  byId("unlock").hidden = !locked;
+  byId("playground").hidden = locked;
+  if (locked) byId("key").select();
+  else if (changes) shown?.composer.focus();
+}
+
+/** False if the server wants a key that the page lacks. */
+async function refresh(signal) {
+  try {
+    const model = await get("playground/model", signal);
+    showProblem("");
+    setLocked(false);
+    showModel(model);
+  } catch (error) {
+    if (error.status === 401) {
+      showProblem(hasKey() ? "The server refused that key." : "");
+      setLocked(true);
+    } else if (!signal?.aborted) showProblem(error.message);
+  }
+  return !isLocked();
+}
+
+// A locked page does not poll, since the server counts each 401 as a refused request.
+async function poll() {
+  if (!document.hidden && !isLocked()) await refresh();
+  setTimeout(poll, POLL_MS);
+}
+
+function takeFiles(event) {
+  const { files, types } = event.dataTransfer ?? event.clipboardData;
+  // Office programs copy a picture of the text along with the text.
+  const isText = event.type === "paste" && types.includes("text/plain") && types.includes("text/html");
+  if (!files.length || isText) return;
+  event.preventDefault();
+  if (!isLocked()) shown?.composer.attachments.add(files);
+}
+
+document.addEventListener("paste", takeFiles);
+document.addEventListener("drop", takeFiles);
+document.addEventListener("dragover", (event) => event.preventDefault());
+document.addEventListener("keydown", ({ key, isComposing }) => {
+  if (key !== "Escape" || isComposing) return;
+  Player.silence();
+  for (const panel of shown?.busy ? [shown] : panels.values()) panel.stop();
+});
+// A double click acts once. Its second half would end a recording, or remove the next file too.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  },
+  { capture: true },
+);
+window.addEventListener("focus", () => refresh());
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
   setKey(byId("key").value.trim());
-  connect();
+  refresh();
 });
-connect();
+refresh().then(() => setTimeout(poll, POLL_MS));

@@ -1,11 +1,14 @@
 // What each panel asks for, and the route that answers it.
 //
 // A mode has a `title`, an `action` for its button, a `hint`, the label of its `text` box if it has
-// one, the modalities of its `files`, whether it `needsText`, its own `controls`, and `send`. Its
-// route's `ownFields` hide the model's options of the same names.
+// one, the modalities of its `files` and `outputs`, whether it `needsText`, what it `needsFiles` to
+// be, whether it `converses`, its own `controls`, and `send`. Its `leading` options are listed
+// first, and its route's `ownFields` hide the model's options of the same names.
 
-import { Refusal, form, fromBase64 } from "./api.js";
+import { Refusal, fromBase64 } from "./api.js";
+import { KINDS } from "./attachments.js";
 import { el, labelled, select } from "./dom.js";
+import { dataUrl, form } from "./uploads.js";
 
 // The rate of OpenAI's "pcm" format.
 const PCM_RATE = 24000;
@@ -21,15 +24,6 @@ function voicePicker(model) {
   };
 }
 
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.addEventListener("load", () => resolve(reader.result));
-    reader.addEventListener("error", () => reject(new Error(`${file.name} cannot be read.`)));
-    reader.readAsDataURL(file);
-  });
-}
-
 async function readChoices(events, reply, take) {
   let finishReason, tokens;
   for await (const { choices, usage } of events) {
@@ -40,40 +34,58 @@ async function readChoices(events, reply, take) {
   reply.summarise(finishReason, tokens);
 }
 
+/** Skips the blank lines or one space that follow a chat template, but keeps the indentation of code. */
+function chatWriter(reply) {
+  let opening = "";
+  return (text) => {
+    if (reply.text) return reply.write(text);
+    opening += text ?? "";
+    if (opening.trim()) reply.write(opening.replace(/^\s*\n|^ (?! )/, ""));
+  };
+}
+
 function chat(model) {
   const [voice, speaks] = [voicePicker(model), model.outputs.includes("audio")];
   const aloud = el("input", { type: "checkbox", checked: speaks });
-  let history = [];
+  // Each file is read once, since it may have left the disk by a later message.
+  const urls = new WeakMap();
+
+  async function userMessage({ text, files, modalityOf }) {
+    const content = [];
+    for (const file of files) {
+      if (!urls.has(file)) urls.set(file, await dataUrl(file));
+      const type = `${modalityOf(file)}_url`;
+      content.push({ type, [type]: { url: urls.get(file) } });
+    }
+    if (text) content.push({ type: "text", text });
+    return { role: "user", content };
+  }
+
   return {
     title: "Chat",
     action: "Send",
     hint: model.live ? "Record what you would say. Each recording is a call of its own." : "Ask something.",
     text: "Message",
     files: filesOf(model),
+    outputs: ["text", "audio"],
+    converses: !model.live,
     controls: speaks ? [labelled("Speak the reply", aloud), ...voice.controls] : [],
-    forget: () => (history = []),
-    async send({ text, files, modalityOf, options }, call, reply) {
-      const content = [];
-      for (const file of files) {
-        const type = `${modalityOf(file)}_url`;
-        content.push({ type, [type]: { url: await dataUrl(file) } });
+    async send(input, call, reply) {
+      const messages = [];
+      for (const earlier of input.history) {
+        messages.push(await userMessage(earlier.input), { role: "assistant", content: earlier.reply.text });
       }
-      if (text) content.push({ type: "text", text });
-      const [turns, asked] = [model.live ? [] : history, { role: "user", content }];
-      const body = { model: model.name, messages: [...turns, asked], ...STREAMED, ...options };
+      messages.push(await userMessage(input));
+      const body = { model: model.name, messages, ...STREAMED, ...input.options };
       if (aloud.checked) {
         body.modalities = ["text", "audio"];
         body.audio = { format: "pcm16", ...voice.chosen() };
       }
-      try {
-        await readChoices(call.events("v1/chat/completions", body), reply, ({ delta }) => {
-          reply.write(delta.content);
-          reply.play(fromBase64(delta.audio?.data ?? ""), PCM_RATE);
-        });
-      } finally {
-        // A refused message would spoil every later one.
-        if (reply.text) turns.push(asked, { role: "assistant", content: reply.text });
-      }
+      const write = chatWriter(reply);
+      await readChoices(call.events("v1/chat/completions", body), reply, ({ delta }) => {
+        write(delta.content);
+        reply.play(fromBase64(delta.audio?.data ?? ""), PCM_RATE);
+      });
     },
   };
 }
@@ -83,6 +95,7 @@ const complete = (model) => ({
   action: "Continue",
   hint: "The model continues your text, with no chat template.",
   text: "Text to continue",
+  outputs: ["text"],
   needsText: true,
   send({ text, options }, call, reply) {
     const body = { model: model.name, prompt: text, ...STREAMED, ...options };
@@ -97,7 +110,10 @@ function transcribe(model) {
     action: "Transcribe",
     hint: "Record yourself, or attach a recording.",
     files: ["audio"],
+    outputs: ["text"],
     single: true,
+    needsFiles: "or record something",
+    leading: ["language", "task", "context"],
     controls: model.tasks.includes("translation") ? [labelled("Translate to English", translate)] : [],
     async send({ files, options }, call, reply) {
       const path = `v1/audio/${translate.checked ? "translations" : "transcriptions"}`;
@@ -116,6 +132,8 @@ function speak(model) {
     action: "Speak",
     hint: "Write something to hear. It plays as it is made.",
     text: "Text to speak",
+    outputs: ["audio"],
+    leading: ["speed", "language", "instructions"],
     needsText: true,
     controls: voice.controls,
     ownFields: ["response_format"],
@@ -137,16 +155,30 @@ function draw(model) {
     hint: edits ? "Describe a picture, or attach one and say what to change." : "Describe a picture.",
     text: "Description",
     files: edits ? ["image"] : [],
+    outputs: ["image"],
+    leading: ["width", "height"],
     ownFields: ["response_format"],
     needsText: true,
     async send({ text, files, options }, call, reply) {
       const fields = { prompt: text, ...options };
-      const response = await (files.length
-        ? call.post("v1/images/edits", form(fields, "image", files))
-        : call.post("v1/images/generations", fields));
-      for (const picture of (await response.json()).data) reply.picture(fromBase64(picture.b64_json));
+      const { data } = await (files.length
+        ? call.json("v1/images/edits", form(fields, "image", files))
+        : call.json("v1/images/generations", fields));
+      for (const picture of data) reply.picture(fromBase64(picture.b64_json));
     },
   };
+}
+
+function runInputs({ policy, inputs, options }) {
+  const state = options.some(({ name }) => name === "robot_state");
+  const further = state ? "The robot's state goes in robot_state, under Options." : "Further inputs are under Options.";
+  if (policy) {
+    const hint = `Write the task and attach a picture from each camera: it needs both. ${further}`;
+    return { hint, text: "Task", needsText: true, needsFiles: "a camera's picture" };
+  }
+  const files = filesOf({ inputs }).map((modality) => KINDS[modality] ?? modality).join(" or ");
+  if (!inputs.includes("text")) return { hint: `Attach ${files}. ${further}`, needsFiles: files };
+  return { hint: `Write a prompt${files && `, attach ${files}, or do both`}. ${further}`, text: "Prompt" };
 }
 
 function run(model) {
@@ -155,9 +187,10 @@ function run(model) {
   return {
     title: "Run",
     action: "Run",
-    hint: `It takes ${model.inputs.join(" or ")}. Further inputs, such as a robot's state, are under Options.`,
-    text: model.inputs.includes("text") && "Prompt",
+    ...runInputs(model),
     files: filesOf(model),
+    outputs: model.outputs,
+    leading: ["robot_state"],
     controls: model.outputs.length > 1 ? [labelled("Output", output)] : [],
     async send({ text, files, options }, call, reply) {
       const body = form({ text, output_modalities: output.value, model_kwargs: options }, "files", files);

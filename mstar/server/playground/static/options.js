@@ -4,6 +4,7 @@ import { el, labelled } from "./dom.js";
 
 // These have controls of their own, or give results that the page does not show.
 const LEFT_OUT = ["voice", "logprobs", "timestamps", "tools", "tool_choice", "parallel_tool_calls"];
+const GENERAL = ["seed", "prefix_cache"];
 
 function control({ name, kind, choices, default: usual }) {
   if (kind === "choice") {
@@ -31,8 +32,13 @@ function parse({ name, kind }, text) {
   return value;
 }
 
-export function optionFields(options, ownFields) {
-  const shown = options.filter(({ name }) => ![...LEFT_OUT, ...ownFields].includes(name));
+/** A mode's `leading` options come first, and those that every model has come last. */
+export function optionFields(options, { outputs, leading = [], ownFields = [] }) {
+  const rank = ({ name }) => (leading.includes(name) ? leading.indexOf(name) - leading.length : +GENERAL.includes(name));
+  const shown = options
+    .filter(({ name }) => ![...LEFT_OUT, ...ownFields].includes(name))
+    .filter(({ output }) => !output || outputs.includes(output))
+    .sort((a, b) => rank(a) - rank(b));
   const fields = shown.map((option) => [option, control(option)]);
   const grid = el("div", {}, fields.map(([{ name }, field]) => labelled(name, field)));
   return {

@@ -19,9 +19,13 @@ export class Player {
   #end = 0;
   #last = null;
 
+  static silence() {
+    Player.#current?.silence();
+  }
+
   constructor(rate) {
     this.#rate = rate;
-    Player.#current?.silence();
+    Player.silence();
     Player.#current = this;
   }
 

@@ -19,8 +19,11 @@ export class Turn {
     return this.#paragraph?.textContent ?? "";
   }
 
+  get isEmpty() {
+    return !this.body.hasChildNodes() && !this.#player;
+  }
+
   write(text) {
-    if (!this.#paragraph) text = text?.trimStart();
     if (!text) return;
     this.#paragraph ??= this.body.appendChild(el("p", { class: "text", dir: "auto" }));
     this.#paragraph.append(text);
@@ -46,7 +49,8 @@ export class Turn {
 
   picture(bytes) {
     const file = new File([bytes], "picture.png", { type: "image/png" });
-    this.show("image", file);
+    const picture = this.show("image", file);
+    this.body.append(el("a", { href: picture.src, target: "_blank", title: "Open at full size" }, picture));
     this.#offer(file);
   }
 
@@ -64,8 +68,13 @@ export class Turn {
     if (finishReason === "length") this.note("Cut at the length limit");
   }
 
-  fail(message) {
-    this.body.append(el("p", { class: "error", role: "alert" }, message));
+  fail(message, advice) {
+    this.body.append(el("div", { class: "error", role: "alert" }, el("p", {}, message), advice && el("p", {}, advice)));
+  }
+
+  exclude() {
+    this.element.classList.add("excluded");
+    this.note("Not in the conversation");
   }
 
   finish(stopped) {
@@ -78,7 +87,7 @@ export class Turn {
       this.show("audio", file).addEventListener("play", () => player.silence());
       this.#offer(file);
     }
-    if (!stopped && !this.body.hasChildNodes()) this.note("The reply is empty");
+    if (!stopped && this.isEmpty) this.note("The reply is empty");
   }
 
   remove() {
