@@ -4,6 +4,7 @@ from mstar.errors import BadRequest, ConfigError, StartupError
 from mstar.graph.checkpoint import Checkpoint
 from mstar.graph.collected import Collected
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
+from mstar.graph.markdown import strip_markdown
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
 from mstar.graph.options import ChatOptions, Options, TextOptions
@@ -11,7 +12,7 @@ from mstar.graph.policy import Policy
 from mstar.graph.preprocessing import PixelSettings, check_log_mel
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, ContextCache, PagedCache, RecurrentState, StateSlots
-from mstar.graph.speech import Voices, split_passages, split_sentences
+from mstar.graph.speech import Voices, output_silence, split_passages, split_sentences
 from mstar.graph.text import TextModel, TextPrompt
 from mstar.graph.tokenizer import Tokenizer, write_toy_tokenizer
 from mstar.graph.transcription import (
@@ -72,7 +73,9 @@ __all__ = [
     "Windows",
     "check_log_mel",
     "find_loop",
+    "output_silence",
     "split_passages",
     "split_sentences",
+    "strip_markdown",
     "write_toy_tokenizer",
 ]

@@ -5,8 +5,11 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from mstar.config.strict import describe_unknown
 from mstar.errors import BadRequest
+from mstar.graph.request import Request
 
 OPENAI_VOICES = (
     "alloy",
@@ -26,7 +29,25 @@ OPENAI_VOICES = (
 
 # Only a run's first mark may begin a match, or a long run would be scanned from each of them.
 _SENTENCE_END = re.compile(r"""(?<![.!?…])[.!?…]+["'”’)\]]*\s+|[。！？]+[”’」』）]*\s*|\n\s*\n""")
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|vs|e\.g|i\.e|[A-HJ-Z])\.\s+$")
+# The dot of these never ends a sentence.
+_TITLE = re.compile(
+    r"\b(?:Mr|Mrs|Ms|Dr|Prof|Mt|Capt|Lt|Sgt|Sra|Srta|Dra|Mme|Mlle|Dott|vs|cf|[eE]\.g|[iI]\.e)$"
+)
+# Nor does that of these, before a number or a small letter.
+_SHORT_FORM = re.compile(
+    r"\b(?:Jan|Feb|Mar|Apr|Ju[nl]|Aug|Sept?|Oct|Nov|Dec|Mon|Tues?|Wed|Thu|Thurs|Fri|Sat|Fig|Vol"
+    r"|Ch|Sec|Eq|pp?|[aA]pprox|etc|al|Inc|Ltd|Co|Corp|Ave|Blvd|Rd|oz|lbs?|ft|tb?sp|[ap]\.m)$"
+)
+# That of these and of initials does so only before a word that is seldom part of a name.
+_PART_OF_NAME = re.compile(
+    r"(?<![^\s(\"“.])(?:St|Ft|Jr|Sr|Gen|Gov|Sen|Rep|Rev|Col|Dept|Ph\.D|[A-HJ-Z])$"
+)
+_LETTER_AS_LABEL = re.compile(r"(?i:vitamin|plan|option|type|grade|point|section|answer is) [A-Z]$")
+_OPENING_WORD = re.compile(
+    r"(?:I|It|He|She|We|You|They|The|This|That|These|Those|There|Then|An?|And|But|So|If|In|On|At"
+    r"|For|As|My|Our|Your|His|Her|Its|What|When|Where|Why|Who|How|However|Now|Do|Is|Yes|No)\b(?!\.)"
+)
+_SILENCE_SECONDS = 0.25
 # Where to cut a sentence that is too long, from best to worst.
 _PAUSES = (re.compile(r"[,;:—]\s|[，、；：]"), re.compile(r"\s"))
 
@@ -52,7 +73,7 @@ def split_sentences(text: str, max_characters: int) -> list[str]:
     """The text's sentences. One that is too long is cut at a pause, or else between words."""
     sentences, start = [], 0
     for end in _SENTENCE_END.finditer(text):
-        if not _ABBREVIATION.search(text, max(start, end.start() - 8), end.end()):
+        if not _follows_abbreviation(end):
             sentences.append(text[start : end.end()])
             start = end.end()
     sentences.append(text[start:])
@@ -71,6 +92,26 @@ def split_passages(text: str, max_characters: int) -> list[str]:
         else:
             passages.append(sentence)
     return passages
+
+
+def output_silence(request: Request, sample_rate: int) -> None:
+    """The reply to text with nothing to say, which clients that send each sentence do send."""
+    silence = np.zeros(int(_SILENCE_SECONDS * sample_rate), np.float32)
+    request.output("audio", silence, sample_rate=sample_rate)
+
+
+def _follows_abbreviation(end: re.Match[str]) -> bool:
+    if end[0].rstrip() != "." or end[0].count("\n") > 1:
+        return False
+    before = end.string[max(0, end.start() - 12) : end.start()]
+    after = end.string[end.end() : end.end() + 12]
+    if _TITLE.search(before):
+        return True
+    if _PART_OF_NAME.search(before):
+        return not (_OPENING_WORD.match(after) or _LETTER_AS_LABEL.search(before))
+    if after[:1].isdigit() and before.endswith("No"):
+        return True
+    return bool(_SHORT_FORM.search(before)) and (after[:1].isdigit() or after[:1].islower())
 
 
 def _fit(sentence: str, limit: int) -> list[str]:

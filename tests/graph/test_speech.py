@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from mstar.graph import BadRequest, Voices, split_sentences
+from mstar.graph import BadRequest, Voices, split_sentences, strip_markdown
 from mstar.graph.speech import split_passages
 
 
@@ -23,6 +23,42 @@ from mstar.graph.speech import split_passages
 )
 def test_text_is_cut_where_a_speaker_would_pause(text, limit, pieces):
     assert split_sentences(text, limit) == pieces
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "Come on Jan. 5.|Climb Mt. Hood.|Meet at No. 5.|No.|See Fig. 2, etc. and go.",
+        "Take vitamin C.|Doctors agree.|It is 5°C.|Snow falls.",
+        "The U.S. Army left the U.S.|They came at 5 p.m. on Monday.|Acme Inc. sold it.",
+    ],
+)
+def test_an_abbreviation_ends_a_sentence_only_where_a_reader_would(marked):
+    assert split_sentences(marked.replace("|", " "), 100) == marked.split("|")
+
+
+@pytest.mark.parametrize(
+    ("markdown", "paragraphs"),
+    [
+        ("# Fruit\nWash **it** ~~now~~", ["Fruit.", "Wash it now"]),
+        ("* figs\n  - [x] red\n\n3. Wash\n4) Cut!", ["figs.", "red.", "3. Wash.", "4. Cut!"]),
+        ("| A | B |\n|---|:-:|\n| 1 | ✅ | 3 |", ["A, B.", "1, ✅, 3."]),
+        ("Run `ls`:\n```sh\nls -l\n```", ["Run ls:", "ls -l."]),
+        ("[a map](https://a.org), ![a cat](c.png), https://b.org", ["a map, a cat, b.org"]),
+        ("2*3*4, 2 ** 3 and *so* on", ["2*3*4, 2 ** 3 and so on"]),
+        (r"\(\frac{1}{2} \times \pi\) is $x$, for $5 or $6", ["1/2 × π is x, for $5 or $6"]),
+        ("Done 👍🏽! I 👨\u200d👩\u200d👧 agree ❤️", ["Done! I agree"]),
+        ("<laugh> a<br><b>b</b>", ["<laugh> a.", "b"]),
+        ("**Half a pair", ["Half a pair"]),
+        ("# 标题\n这是**重点：**内容", ["标题。", "这是重点：内容"]),
+        ("42.", ["42."]),
+        ("[Ann]: Hello", ["[Ann]: Hello"]),
+        ("word " * 9 + "\nwrapped", ["word " * 9 + "wrapped"]),
+        ("...\n\n---\n\n```\n```\n🎉", [""]),
+    ],
+)
+def test_markdown_is_reduced_to_its_words(markdown, paragraphs):
+    assert strip_markdown(markdown).split("\n\n") == paragraphs
 
 
 def test_passages_join_whole_sentences():

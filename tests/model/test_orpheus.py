@@ -197,6 +197,15 @@ async def test_a_passage_that_never_ends_is_cut(engine):
     assert (len(samples), last.finish_reason) == (52 * 2048, "length")
 
 
+async def test_markdown_is_not_read_and_nothing_to_say_is_a_short_silence(engine):
+    async def sound(text):
+        chunks = await chunks_of(engine, text, seed=1, max_output_tokens=14)
+        return b"".join(chunk.data for chunk in chunks)
+
+    assert await sound("# **Hi** [you](https://example.com) 🎉") == await sound("Hi you.")
+    assert await sound("---") == await sound("...") == bytes(engine.model.sample_rate // 2)
+
+
 async def test_the_seed_decides_the_speech(engine):
     async def sampled(seed):
         options = {"temperature": 0.6, "max_output_tokens": 14, "ignore_eos": True}

@@ -224,6 +224,15 @@ async def test_long_text_is_spoken_in_passages(engine):
     assert (whole.finish_reason, cut.finish_reason) == ("stop", "length")
 
 
+async def test_markdown_is_not_read_and_nothing_to_say_is_a_short_silence(engine):
+    async def sound(text):
+        chunks = await chunks_of(engine, text, seed=1, max_output_tokens=14)
+        return b"".join(chunk.data for chunk in chunks)
+
+    assert await sound("# **Hi** [you](https://example.com) 🎉") == await sound("Hi you.")
+    assert await sound("---") == await sound("...") == bytes(engine.model.sample_rate // 2)
+
+
 async def test_a_talker_that_never_ends_is_cut(engine):
     said = await say(engine, "A", max_output_tokens=None, ignore_eos=True)
     assert (len(said.frames), said.finish_reason) == (66, "length")
@@ -244,7 +253,7 @@ async def test_aborts_leave_nothing_behind(engine, expected):
     [
         (" \n ", {}, "empty"),
         ("a" * 20_001, {}, "20001 characters"),
-        ("\ud800", {}, "Unicode"),
+        ("Hi \ud800", {}, "Unicode"),
         ("", {"raw": [1, 2]}, "not token ids"),
         ("Hi", {"voice": "rian"}, "did you mean 'ryan'"),
         ("Hi", {"language": "nl"}, "unknown language 'nl'; the choices are: auto, chinese"),

@@ -50,6 +50,9 @@ def cases(draw, operation, least):
                 case.media_type = "multipart/form-data"
         if "images" in operation.path:
             case.body |= SMALL
+        # Random weights never stop, and speech that the engine cuts breaks its stream.
+        if "speech" in operation.path:
+            case.body["max_output_tokens"] = 7
     return case
 
 

@@ -16,10 +16,12 @@ from mstar.graph import (
     Options,
     Prompt,
     Request,
+    output_silence,
     split_sentences,
+    strip_markdown,
 )
 from mstar.model.kokoro.config import SAMPLE_RATE, WEIGHTS_FILE, KokoroConfig, write_configs
-from mstar.model.kokoro.phonemes import PUNCTUATION, Language, Phonemizer, language_of
+from mstar.model.kokoro.phonemes import PUNCTUATION, Language, Phonemizer, check_script, language_of
 from mstar.model.kokoro.voices import find_voices, parse_blend
 
 # About an hour of speech.
@@ -77,15 +79,18 @@ class Kokoro(Model):
         text = request.raw_prompt or request.text
         if len(text) > MAX_CHARACTERS:
             raise BadRequest(f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}")
+        if not text.strip():
+            raise BadRequest("the text is empty")
         blend = parse_blend(self.voices, options.voice)
         spoken: Iterable[str]
         if options.phonemes:
             spoken = [self._checked_phonemes(text, options)]
         else:
             language = options.language or language_of(next(iter(blend)))
+            text = strip_markdown(text, keep_phonemes=True)
+            check_script(text, language)
             spoken = (self._phonemize(s, language) for s in split_sentences(text, _MAX_SENTENCE))
-        if not (sentences := [ids for phonemes in spoken for ids in self._pieces(phonemes)]):
-            raise BadRequest("the text has nothing that can be spoken")
+        sentences = [ids for phonemes in spoken for ids in self._pieces(phonemes)]
         return Script(
             sentences=sentences,
             prompt_tokens=sum(map(len, sentences)),
@@ -94,6 +99,9 @@ class Kokoro(Model):
         )
 
     async def run(self, request: Request, prompt: Script) -> None:
+        if not prompt.sentences:
+            output_silence(request, SAMPLE_RATE)
+            return
         encoded = request.stream("encoded")
         self.encode.loop(
             None,

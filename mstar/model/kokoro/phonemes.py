@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Literal
 
+import regex
+
 from mstar.graph import BadRequest, StartupError
 from mstar.media.allowance import spend
 from mstar.model.kokoro.english import spell_out
@@ -32,7 +34,9 @@ _SYLLABIC = {"ə^l": "ᵊl", "l\u0329": "ᵊl", "m\u0329": "ᵊm", "n\u0329": "�
 _T_AND_R = {"ʔ": "t", "ʔn\u0329": "tn", "ɾ": "T", "r": "ɹ", "ɚ": "əɹ", "ɚɹ": "əɹ", "ɹɹ": "ɹ"}
 # Sounds that English has only in borrowed words.
 _BORROWED = {"e": "A", "o": "ɔ", "x": "k", "ç": "k", "ɬ": "l", "ʲ": "", "\u0303": ""}
-_ENGLISH = _ANY | _SYLLABIC | _T_AND_R | _BORROWED
+# eSpeak reads "Henry VIII" as "Henry roman eight".
+_ROMAN = {"ɹˌo^ʊmən ": "", "ɹˌə^ʊmən ": ""}
+_ENGLISH = _ANY | _SYLLABIC | _T_AND_R | _BORROWED | _ROMAN
 _SYMBOLS = {
     "en-us": _ENGLISH | {"ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ː": ""},
     "en-gb": _ENGLISH | {"e^ə": "ɛː", "i^ə": "ɪə"},
@@ -43,7 +47,7 @@ _SYMBOL_PATTERNS = {
     for name, table in _SYMBOLS.items()
 }
 
-_PLAIN = str.maketrans("«»‘’–।॥[]{}", "“”''—..()()", "¡¿*`")
+_PLAIN = str.maketrans("«»‘’–।॥[]{}。、「」", "“”''—..()().,“”", "¡¿`") | {ord("*"): " "}
 _DASH = re.compile(r" -+ |--+")
 _MARKUP = re.compile(r"(?<!\S)#+ |_+")
 # Punctuation inside a word or a number, as in 3.14 or 10:30, is for eSpeak to read.
@@ -53,7 +57,22 @@ _LONG_WORD = re.compile(r"\d{24}(?=\d)|\S{60}(?=\S)")
 _MAX_PHRASE, _LETTERS_PER_DIGIT = 400, 12
 _PRONUNCIATION = re.compile(r"\[[^][]+\]\(/([^/]+)/\)")
 _LANGUAGE_SWITCH = re.compile(r"\([^)]*\)")
-# eSpeak has no readings for these, and would say "Chinese letter" for each.
+# eSpeak would name each letter of these, or its number. A Greek letter alone is a symbol.
+_OTHER_SCRIPT = regex.compile(
+    r"\p{Greek}{2,}|(?:(?![\p{Latin}\p{Devanagari}\p{Greek}0-9])[\p{L}\p{Nd}]\p{M}*)+"
+)
+# Full-width forms, and the micro sign.
+_VARIANTS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0xB5: ord("μ")}
+# eSpeak skips these operators, or names their shapes.
+_OPERATOR = re.compile(r"(?<=\d) ?([*×÷<>−]|(?<= )-(?= [^=]{1,40}=)) ?(?=\d)")
+_OPERATOR_WORDS = {
+    "es": ("por", "entre", "menor que", "mayor que", "menos"),
+    "fr": ("fois", "divisé par", "inférieur à", "supérieur à", "moins"),
+    "hi": ("गुणा", "भाग", "लेस दैन", "ग्रेटर दैन", "माइनस"),
+    "it": ("per", "diviso", "minore di", "maggiore di", "meno"),
+    "pt-br": ("vezes", "dividido por", "menor que", "maior que", "menos"),
+}
+_OPERATOR_INDEX = {"*": 0, "×": 0, "÷": 1, "<": 2, ">": 3, "-": 4, "−": 4}
 _HAN_OR_KANA = re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
@@ -67,13 +86,21 @@ def language_of(voice: str) -> Language:
     return _BY_INITIAL.get(voice[0], "en-us") if re.match(".[fm]_", voice) else "en-us"
 
 
+def check_script(text: str, language: Language) -> None:
+    """A word of Chinese or Japanese is romanized. A whole text would make no sense that way."""
+    found = _HAN_OR_KANA.findall(text)
+    if found and len(found) > 0.8 * sum(map(str.isalpha, text)):
+        raise BadRequest(f"{found[0]!r} cannot be read in {language}; send 'phonemes' instead")
+
+
 class Phonemizer:
     def __init__(self) -> None:
         self._espeak = Espeak()
 
     def warm_up(self) -> None:
-        if importlib.util.find_spec("espeakng_loader") is None:
-            raise StartupError("Kokoro needs eSpeak NG to read text: run 'mstar install kokoro'")
+        if not all(map(importlib.util.find_spec, ("espeakng_loader", "wetext"))):
+            raise StartupError("Kokoro needs eSpeak NG and wetext: run 'mstar install kokoro'")
+        spell_out("1")
         try:
             self._espeak.transcribe("en-us", ["warm"])
         except EspeakError:
@@ -100,14 +127,22 @@ class Phonemizer:
 
 
 def _cleaned(text: str, language: Language) -> str:
-    if found := _HAN_OR_KANA.search(text):
-        raise BadRequest(f"{found[0]!r} cannot be read in {language}; send 'phonemes' instead")
     # Control characters are commands to eSpeak.
     text = "".join(c for c in text if unicodedata.category(c) not in ("Cc", "Cf", "Cs"))
     text = unicodedata.normalize("NFC", _MARKUP.sub(" ", text)).replace("...", "…")
-    if language.startswith("en"):
-        text = spell_out(text)
+    text = _OTHER_SCRIPT.sub(_romanized, text.translate(_VARIANTS))
+    if words := _OPERATOR_WORDS.get(language):
+        text = _OPERATOR.sub(lambda match: f" {words[_OPERATOR_INDEX[match[1]]]} ", text)
+    else:
+        # At either end may be the space beside a given pronunciation.
+        text = f"{' ' * text.startswith(' ')}{spell_out(text)}{' ' * text.endswith(' ')}"
     return _LONG_WORD.sub(r"\g<0> ", _DASH.sub(" — ", text.translate(_PLAIN)))
+
+
+def _romanized(word: regex.Match[str]) -> str:
+    from anyascii import anyascii
+
+    return anyascii(word[0])
 
 
 def _phrases_and_pauses(text: str) -> list[str]:

@@ -82,7 +82,7 @@ class Orpheus(graph.Model):
         voice, text = self.voices.resolve(options.voice), request.text
         if not text.strip() or len(text) > _MAX_CHARACTERS:
             raise graph.BadRequest(f"the text must have 1 to {_MAX_CHARACTERS} characters")
-        texts, passages = graph.split_passages(text, _PASSAGE_CHARACTERS), []
+        texts, passages = graph.split_passages(graph.strip_markdown(text), _PASSAGE_CHARACTERS), []
         for passage in texts:
             words = self.tokenizer.encode(f"{voice}: {passage}", special=True)
             ids = [*PROMPT_START, *words, *PROMPT_END]
@@ -103,6 +103,8 @@ class Orpheus(graph.Model):
         return Script(prompt_tokens=read, passages=passages, sampling=sampling, max_tokens=limit)
 
     async def run(self, request: graph.Request, script: Script) -> None:
+        if not script.passages:
+            graph.output_silence(request, self.sample_rate)
         left = script.max_tokens
         async for number, (ids, limit) in request.pace(script.passages):
             spent = self._speak(request, f"passage {number}", ids, script.sampling, left or limit)

@@ -222,7 +222,7 @@ class Qwen3Omni(graph.TextModel):
                 f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}"
             )
         asked = options.talker_max_output_tokens
-        pieces, passages = graph.split_passages(text, _PASSAGE_CHARACTERS), []
+        pieces, passages = graph.split_passages(graph.strip_markdown(text), _PASSAGE_CHARACTERS), []
         for piece in pieces:
             words = self.tokenizer.encode(piece)
             if self._files.marks.keys() & words:
@@ -231,7 +231,7 @@ class Qwen3Omni(graph.TextModel):
             speech = self._speech(prompt, options, asked if len(pieces) == 1 else None)
             plausible = min(speech.max_frames, _SPARE_FRAMES + _FRAMES_PER_TOKEN * len(words))
             passages.append(Speech(speech.script, plausible, speech.inputs | {"words": words}))
-        if not passages:
+        if not text.strip():
             raise graph.BadRequest("the text is empty")
         tokens = sum(len(p.script.lanes) + len(p.inputs["words"]) for p in passages)
         return Reading(prompt_tokens=tokens, passages=passages, max_frames=asked)
@@ -271,6 +271,9 @@ class Qwen3Omni(graph.TextModel):
             self._play(request, frames, request.sequence("codec_state"))
 
     async def _read_aloud(self, request: graph.Request, prompt: Reading) -> None:
+        if not prompt.passages:
+            graph.output_silence(request, SAMPLE_RATE)
+            return
         # One slot serves all the passages in turn, so a request never waits on itself for one.
         state, left = request.sequence("codec_state"), prompt.max_frames
         async for number, passage in request.pace(prompt.passages):

@@ -148,9 +148,9 @@ class Qwen3TTS(graph.Model):
         size = self.settings.passage_characters or _PASSAGE_CHARACTERS[config.tts_model_type]
         passages = [
             lay_out(config, start, self.tokenizer.encode(piece), options.non_streaming_mode)
-            for piece in graph.split_passages(text, size)
+            for piece in graph.split_passages(graph.strip_markdown(text), size)
         ]
-        if not passages:
+        if not text.strip():
             raise graph.BadRequest("the text is empty")
         for passage in passages:
             asked = options.max_output_tokens if len(passages) == 1 else None
@@ -163,6 +163,9 @@ class Qwen3TTS(graph.Model):
         )
 
     async def run(self, request: graph.Request, prompt: SpeechPrompt) -> None:
+        if not prompt.passages:
+            graph.output_silence(request, self.sample_rate)
+            return
         # One slot serves all the passages in turn, so a request never waits on itself for one.
         state, settings, left = request.sequence("codec_state"), self.settings, prompt.max_frames
         async for number, passage in request.pace(prompt.passages):

@@ -138,13 +138,29 @@ async def test_the_first_voice_or_the_option_chooses_the_language(engine):
         assert np.array_equal(await say(engine, "water", **options), given)
 
 
+async def test_text_is_spoken_as_people_read_it(engine):
+    for typed, reading in [
+        ("# Fruit\n* **figs** 🎉\n* [plums](https://example.com)", "Fruit. figs. plums."),
+        ("Climb Mt. Hood on Jan. 5.", "Climb Mount Hood on January fifth."),
+        ("It is 2*3*4.", "It is two times three times four."),
+        ("Say 你好.", "Say NiHao."),
+    ]:
+        assert np.array_equal(await say(engine, typed), await say(engine, reading)), typed
+    given = await say(engine, "sˈA kˈOkəɹO nˈW.", phonemes=True)
+    assert np.array_equal(await say(engine, "Say [Kokoro](/kˈOkəɹO/) now."), given)
+
+
+async def test_text_with_nothing_to_say_is_a_short_silence(engine):
+    for text in ("...", "---", "🎉", " ... ?! ** \0 \ud800"):
+        assert (await say(engine, text)).tolist() == [0] * 6000
+    assert (await say(engine, ", .", phonemes=True)).tolist() == [0] * 6000
+
+
 async def test_bad_requests_name_their_cause(engine):
     for text, options, message in [
-        ("", {}, "nothing that can be spoken"),
-        (" ... ?! ** \0 \ud800", {}, "nothing that can be spoken"),
-        (", .", {"phonemes": True}, "nothing that can be spoken"),
+        ("", {}, "empty"),
         ("a " * 25_001, {}, "50002 characters, and may have 50000"),
-        ("Say 你好", {}, "'你' cannot be read in en-us"),
+        ("你好，世界。", {}, "'你' cannot be read in en-us"),
         ("hEllo", {"phonemes": True}, "'E' is not one of this model's phonemes"),
         ("a", {"phonemes": True, "language": "es"}, "cannot go with 'phonemes'"),
         ("a", {"language": "de"}, "language"),

@@ -14,7 +14,7 @@ from mstar.model.kokoro.phonemes import Phonemizer
 READINGS = [
     ("en-us", "The quick brown fox jumps!", "ðə kwˈɪk bɹˈWn fˈɑks ʤˈʌmps!"),
     ("en-us", 'Dr. Jones said: "a bird (really)..."', 'dˈɑktəɹ ʤˈOnz sˈɛd: "ɐ bˈɜɹd (ɹˈiəli)…"'),
-    ("en-us", "**Button** - bottle, 3.5", "bˈʌtn — bˈɑTᵊl, θɹˈi pYnt fˈIv"),
+    ("en-us", "**Button** - bottle, 3.5", "bˈʌtn — bˈɑTᵊl, θɹˈi pˈYnt fˈIv"),
     ("en-us", "Say [Kokoro](/kˈOkəɹO/), now.", "sˈA kˈOkəɹO, nˈW."),
     ("en-gb", "Go there, here.", "ɡˌQ ðˈɛː, hˈɪə."),
     ("es", "¿Cómo estás?", "kˈomo estˈas?"),
@@ -39,19 +39,46 @@ def test_each_language_is_read_whatever_other_threads_ask(phonemize):
 @pytest.mark.parametrize(
     ("text", "spoken"),
     [
-        ("$5.50, $1 or £0.01", "5 dollars and 50 cents, 1 dollar or 1 penny"),
-        ("€3.5 million, $1,984 or $1984", "3.5 million euros, 1,984 dollars or 1984 dollars"),
-        (
-            "1905, 1914-1918, 2005 and the 1990s",
-            "19 oh 5, 19 14 to 19 18, 2005 and the 19 nineties",
-        ),
-        ("9:05, 3:00 or 3:00 pm", "9 oh 5, 3 o'clock or 3 pm"),
-        ("-5, .5, 1984.5, 555-0100", "minus 5, 0.5, 1984.5, 555-0100"),
+        ("6*7, 2**8 or x^2", "six times seven, two to the power of eight or x squared"),
+        ("9 - 4 = 10/2", "nine minus four equals ten divided by two"),
+        ("3 < 8, x >= -2", "three is less than eight, x is greater than or equal to minus two"),
+        ("$5M, $20k", "five million dollars, twenty thousand dollars"),
+        ("€2bn or $5-$10", "two billion euros or five to ten dollars"),
+        ("$5.50, $1 or £0.01", "five dollars and fifty cents, one dollar or one penny"),
+        ("$1500/month", "one thousand five hundred dollars per month"),
+        ("$10 - $3 = 7€", "ten dollars minus three dollars equals seven euros"),
+        ("1000 or 2345", "one thousand or two thousand three hundred and forty five"),
+        ("1905, 1914-1918", "nineteen oh five, nineteen fourteen to nineteen eighteen"),
+        ("the 1990s", "the nineteen nineties"),
+        ("Jan. 5 or May 21-22", "January fifth or May twenty first to twenty second"),
+        ("on 2024-03-15", "on the fifteenth of march twenty twenty four"),
+        ("3:00, or 9:30 a.m. sharp", "three o'clock, or nine thirty A-M sharp"),
+        ("3 m, 1 kg, 72°F", "three meters, one kilogram, seventy two degrees Fahrenheit"),
+        ("5-10% of 1 1/2 tsp", "five to ten percent of one and a half teaspoons"),
+        ("555-0100, 500-1000", "five five five, zero one zero zero, five hundred to one thousand"),
+        ("#1, ~5, .5", "number one, about five, zero point five"),
+        ("Python 3.11.7", "Python three point eleven point seven"),
         ("Mr. J. Smith vs. me", "Mr J Smith versus me"),
+        ("Mt. Hood is No. 5", "Mount Hood is number five"),
+        ('Sun said "Sat down" 2 times', 'Sun said "Sat down" two times'),
     ],
 )
 def test_english_figures_and_titles_are_spelled_out(text, spoken):
     assert spell_out(text) == spoken
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "reading"),
+    [
+        ("en-us", "Say 你好, Привет or Αθήνα.", "Say NiHao, Privet or Athina."),
+        ("en-us", "𝐛𝐨𝐥𝐝 ＡＢ", "bold AB"),
+        ("en-us", "World War II", "World War two"),
+        ("es", "6*7 < 50", "6 por 7 menor que 50"),
+        ("fr", "9 - 4 = 5", "9 moins 4 = 5"),
+    ],
+)
+def test_what_espeak_would_skip_or_spell_is_read(phonemize, language, text, reading):
+    assert phonemize(text, language) == phonemize(reading, language)
 
 
 @pytest.mark.parametrize("text", ["7" * 500, "777777 " * 200])

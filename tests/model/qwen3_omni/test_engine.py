@@ -219,6 +219,15 @@ async def test_the_speech_route_reads_its_text_aloud(client, oracle):
     np.testing.assert_allclose(np.frombuffer(reply.content, "<i2") / 32767, said, atol=TOLERANCE)
 
 
+async def test_markdown_is_not_read_and_nothing_to_say_is_a_short_silence(engine):
+    options = {"talker_temperature": 0, "max_output_tokens": 3}
+    marked, plain, rule = [
+        await ask(engine, reading(text, **options)) for text in ("# **Hi** 🎉", "Hi.", "---")
+    ]
+    np.testing.assert_array_equal(marked.samples, plain.samples)
+    assert rule.samples.tolist() == [0] * 6000
+
+
 async def test_a_long_text_is_read_in_passages_under_one_limit(engine):
     # Codes that cannot come twice soon leave the end as the likeliest.
     options = {"talker_temperature": 0, "talker_repetition_penalty": 100}
