@@ -1,10 +1,12 @@
 """A Pi0.5 config.json as LeRobot, openpi or transformers writes it, and the server's settings."""
 
+import functools
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 from mstar.graph import Checkpoint, write_toy_tokenizer
+from mstar.model.pi05 import preprocessor
 from mstar.model.smolvlm.config import VisionConfig
 
 MAX_CAMERAS = 3
@@ -68,8 +70,8 @@ class Feature(Struct):
 
 
 class Pi05Config(Struct, kw_only=True):
-    # LeRobot's Pi0 has the same keys.
-    type: Literal["pi05"] = "pi05"
+    # Only LeRobot writes it, and its Pi0 has the same keys.
+    type: Literal["pi05"] | None = None
     # LeRobot and openpi name the two Gemmas, and transformers spells out all sizes.
     paligemma_variant: str = "gemma_2b"
     action_expert_variant: str = "gemma_300m"
@@ -90,8 +92,9 @@ class Pi05Config(Struct, kw_only=True):
     output_features: dict[str, Feature] | None = None
     normalization_mapping: dict[str, str] = field(default_factory=dict)
     use_relative_actions: bool = False
-    relative_exclude_joints: list[str] = field(default_factory=list)
+    relative_exclude_joints: list[str] = field(default_factory=lambda: ["gripper"])
     action_feature_names: list[str] | None = None
+    image_resolution: tuple[int, int] | None = None
     use_visual_memory: bool = False
     use_proprioceptive_memory: bool = False
 
@@ -102,6 +105,8 @@ class Pi05Config(Struct, kw_only=True):
             raise ValueError("a policy with a memory of earlier observations is not supported")
         if unknown := {self.paligemma_variant, self.action_expert_variant} - _VARIANTS.keys():
             raise ValueError(f"the variant {min(unknown)!r} is not one of {', '.join(_VARIANTS)}")
+        if self.image_resolution not in (None, (side := self.vision.image_size, side)):
+            raise ValueError(f"image_resolution must be that of the encoder, {side} by {side}")
         shapes = {
             (gemma.num_key_value_heads, gemma.num_hidden_layers, gemma.head_dim)
             for gemma in (self.language, self.expert)
@@ -145,6 +150,20 @@ class Pi05Config(Struct, kw_only=True):
             if any(word and word.lower() in name.lower() for word in self.relative_exclude_joints)
         }
         return sorted(set(range(self.robot_action_dim)) - absolute)
+
+
+def read_config(checkpoint: Checkpoint) -> Pi05Config:
+    config = checkpoint.read("config.json", Pi05Config)
+    step = functools.partial(preprocessor.read_settings, checkpoint)
+    if (modes := step(preprocessor.NORMALIZER).norm_map) is not None:
+        config.normalization_mapping = {"STATE": "IDENTITY", "ACTION": "IDENTITY"} | modes
+    if (relative := step(preprocessor.RELATIVE)).enabled is not None:
+        config.use_relative_actions = relative.enabled
+        config.relative_exclude_joints = relative.exclude_joints
+        config.action_feature_names = relative.action_names
+    if length := step(preprocessor.TOKENIZER).max_length:
+        config.tokenizer_max_length = length
+    return config
 
 
 def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:

@@ -7,18 +7,14 @@ from mstar.model.pi05.config import Pi05Config
 from mstar.model.pi05.network import Gemmas
 from mstar.model.pi05.vision import VisionEncoder
 
-# LeRobot keeps statistics in further safetensors files beside it.
-_FILE = "model.safetensors"
-
 
 class _Layout:
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         self._folder = checkpoint.folder
-        self.file = _FILE if checkpoint.has(_FILE) else None
         self.keys: list[str] = []
         self._is_made_up = checkpoint.random or weights.device.type == "meta"
         if not self._is_made_up:
-            for path in [self._folder / _FILE] if self.file else find_weight_files(checkpoint):
+            for path in find_weight_files(checkpoint):
                 with open_tensors(path) as tensors:
                     self.keys += tensors
         self.vision = self.before("embeddings.patch_embedding.weight", "vision.")
@@ -43,7 +39,7 @@ def load_encoder(config: Pi05Config, checkpoint: Checkpoint, weights: Weights) -
         "^projection": f"{layout.projector}linear",
     }
     others = tuple(k for k in layout.keys if not k.startswith((layout.vision, layout.projector)))
-    return weights.load(VisionEncoder(config), names, others, layout.file)
+    return weights.load(VisionEncoder(config), names, others)
 
 
 def load_gemmas(config: Pi05Config, checkpoint: Checkpoint, weights: Weights) -> Gemmas:
@@ -68,6 +64,6 @@ def load_gemmas(config: Pi05Config, checkpoint: Checkpoint, weights: Weights) ->
     unused = (layout.vision, layout.projector, f"{prefix}norm.weight", *tables)
     # Random weights of a norm lie around one already.
     norm = RMSNorm if checkpoint.random else CentredNorm
-    gemmas = weights.load(Gemmas(config, norm), names, unused, layout.file)
+    gemmas = weights.load(Gemmas(config, norm), names, unused)
     gemmas.expert.tabulate_times()
     return gemmas

@@ -25,13 +25,13 @@ from mstar.graph import (
     Request,
     StartupError,
 )
-from mstar.model.pi05 import observations
+from mstar.model.pi05 import observations, preprocessor
 from mstar.model.pi05.config import (
     MAX_CAMERAS,
     START_TOKEN,
     Count,
-    Pi05Config,
     Settings,
+    read_config,
     write_configs,
 )
 from mstar.model.pi05.statistics import Statistics, load_statistics
@@ -73,7 +73,7 @@ class Pi05(Policy):
         write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
-        config = self.config = self.checkpoint.read("config.json", Pi05Config)
+        config = self.config = read_config(self.checkpoint)
         config.chunk_size = self.settings.action_horizon or config.chunk_size
         config.num_inference_steps = self.settings.flow_steps or config.num_inference_steps
         relative = self.settings.relative_actions
@@ -81,6 +81,8 @@ class Pi05(Policy):
         if max([0, *self._relative, (self.settings.action_dim or 0) - 1]) >= config.max_action_dim:
             raise ConfigError(f"model_kwargs: an action has {config.max_action_dim} columns")
         self._robots = observations.known_robots(config, self.settings)
+        saved = preprocessor.read_settings(self.checkpoint, preprocessor.RENAME).rename_map
+        self._rename_map = {} if self.settings.cameras else saved
         gemma = config.language
         cache = PagedCache(
             name="kv_cache",
@@ -112,6 +114,7 @@ class Pi05(Policy):
         }
 
     def read_observation(self, observation: Mapping[str, Any]) -> GenerateRequest:
+        observation = observations.renamed(observation, self._rename_map)
         robot = observations.find_robot(self._robots, observation)
         options: dict[str, Any] = {}
         if self._most_columns == self.config.max_action_dim and not self.settings.action_dim:
@@ -127,7 +130,8 @@ class Pi05(Policy):
             raise BadRequest(f"send from 1 to {MAX_CAMERAS} camera pictures, not {len(cameras)}")
         state = self._state(options.robot_state)
         ids = self._tokenize(request.text, state)
-        pixels = [observations.letterbox(camera, config.vision.image_size) for camera in cameras]
+        side, antialias = config.vision.image_size, config.type is None
+        pixels = [observations.letterbox(camera, side, antialias) for camera in cameras]
         return Observation(
             pixels=np.stack(pixels),
             ids=np.array(ids, np.int32),

@@ -79,8 +79,15 @@ def task_of(observation: Mapping[str, Any]) -> str:
     return task
 
 
-def letterbox(media: Media, side: int) -> np.ndarray:
-    """The whole picture in the middle of a black square, as openpi's clients resize it."""
+def renamed(observation: Mapping[str, Any], rename_map: Mapping[str, str]) -> Mapping[str, Any]:
+    for old, new in rename_map.items():
+        if old in observation and new in observation and new not in rename_map:
+            raise BadRequest(f"the policy reads {old!r} as {new!r}, so send only one of the two")
+    return {rename_map.get(name, name): value for name, value in observation.items()}
+
+
+def letterbox(media: Media, side: int, antialias: bool = True) -> np.ndarray:
+    """The whole picture in the middle of a black square. openpi antialiases, and LeRobot not."""
     picture = decode_image(media)
     if picture.size == (side, side):
         return np.asarray(picture)
@@ -88,9 +95,31 @@ def letterbox(media: Media, side: int) -> np.ndarray:
     width, height = (max(1, int(length / ratio)) for length in picture.size)
     square = np.zeros((side, side, 3), np.uint8)
     top, left = (side - height) // 2, (side - width) // 2
-    resized = picture.resize((width, height), Image.Resampling.BILINEAR)
-    square[top : top + height, left : left + width] = np.asarray(resized)
+    if antialias:
+        resized = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
+    else:
+        resized = _interpolate(np.asarray(picture), height, width)
+    square[top : top + height, left : left + width] = resized
     return square
+
+
+def _interpolate(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """PyTorch's bilinear `interpolate`, which mixes two neighbours however much it shrinks."""
+    rows, down = _neighbours(len(pixels), height)
+    columns, across = _neighbours(pixels.shape[1], width)
+    # With the channels inside the rows, NumPy's inner loops are long.
+    channels = (3 * columns[:, :, None] + np.arange(3)).reshape(2, -1)
+    lines = pixels.reshape(len(pixels), -1)[rows]
+    left, right = (lines.take(part, axis=2).astype(np.float32) for part in channels)
+    upper, lower = left + (right - left) * across.repeat(3)
+    return np.rint(upper + (lower - upper) * down[:, None]).reshape(height, width, 3)
+
+
+def _neighbours(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Per new pixel, the two old ones around its centre, and the second one's share."""
+    centres = ((np.arange(count) + 0.5) * length / count - 0.5).clip(0, length - 1)
+    first = centres.astype(int)
+    return np.stack([first, np.minimum(first + 1, length - 1)]), np.float32(centres - first)
 
 
 def _entry(name: str, observation: Mapping[str, Any]) -> Any:
@@ -120,7 +149,7 @@ def _file(name: str, picture: Any) -> bytes:
     if len(shape) != 3 or 3 not in (shape[0], shape[2]) or not picture.size:
         raise BadRequest(f"{name!r} must be [height, width, 3], [3, height, width] or a file")
     if picture.dtype.kind == "f" and picture.min() >= 0 and picture.max() <= 1:
-        picture = (255 * picture).astype(np.uint8)
+        picture = np.rint(255 * picture).astype(np.uint8)
     if picture.dtype != np.uint8:
         raise BadRequest(f"{name!r} must hold uint8, or floats from 0 to 1")
     return picture_file(picture if shape[2] == 3 else picture.transpose(1, 2, 0))

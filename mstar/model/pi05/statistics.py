@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from mstar.graph import BadRequest, Checkpoint, StartupError
+from mstar.model.pi05.preprocessor import NORMALIZER, read_steps
 
 # By LeRobot's name for each way to normalise, the statistics that become -1 and 1.
 _BOUNDS = {"QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max")}
@@ -57,6 +58,9 @@ def load_statistics(
         return None
     try:
         features, margin = _read(path)
+        has_pixels = any(name.startswith("observation.image") for name in features)
+        if has_pixels and modes.get("VISUAL", "IDENTITY") != "IDENTITY":
+            raise ValueError(f"the normalization {modes['VISUAL']!r} of pictures is not supported")
         found = {
             kind: next((features[name] for name in names if features.get(name)), None)
             for kind, names in _NAMES.items()
@@ -78,10 +82,9 @@ def _named_file(checkpoint: Checkpoint, name: str) -> Path:
 
 def _own_file(checkpoint: Checkpoint) -> Path | None:
     folder = checkpoint.folder
-    if checkpoint.has("policy_preprocessor.json") and not checkpoint.random:
-        for step in checkpoint.read("policy_preprocessor.json", dict).get("steps", ()):
-            if step.get("registry_name") == "normalizer_processor" and step.get("state_file"):
-                return folder / step["state_file"]
+    normalizer = read_steps(checkpoint).get(NORMALIZER)
+    if normalizer and normalizer.state_file and not checkpoint.random:
+        return folder / normalizer.state_file
     own = [*folder.glob("norm_stats.json")] or sorted((folder / "assets").rglob("norm_stats.json"))
     if len(own) > 1:
         choices = ", ".join(str(path.relative_to(folder)) for path in own)

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from openpi_client.image_tools import resize_with_pad
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
@@ -44,6 +46,27 @@ def test_pictures_are_resized_as_openpis_client_does(size):
     pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     actual = letterbox(Media("image", picture_file(pixels)), 56)
     np.testing.assert_array_equal(actual, resize_with_pad(pixels, 56, 56))
+
+
+def lerobots_resize(pixels, side):
+    """The calls that LeRobot's `resize_with_pad_torch` makes, on floats from 0 to 1."""
+    ratio = max(pixels.shape[:2]) / side
+    height, width = (int(length / ratio) for length in pixels.shape[:2])
+    planes = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
+    planes = F.interpolate(planes, (height, width), mode="bilinear", align_corners=False)
+    left, top = (side - width) // 2, (side - height) // 2
+    padded = F.pad(planes, (left, side - width - left, top, side - height - top))
+    return 255 * padded[0].permute(1, 2, 0).numpy()
+
+
+@pytest.mark.parametrize("size", [(480, 640), (333, 100), (20, 21), (56, 56)])
+def test_pictures_are_resized_as_the_library_that_saved_the_policy_does(tmp_path, size):
+    pixels = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    observation = {"image/base_0_rgb": pixels, "state": [0]}
+    [lerobots] = prepared(model_in(tmp_path), observation).pixels
+    np.testing.assert_allclose(lerobots, lerobots_resize(pixels, 56), atol=0.52)
+    [openpis] = prepared(model_in(tmp_path, {"type": None}), observation).pixels
+    np.testing.assert_array_equal(openpis, resize_with_pad(pixels, 56, 56))
 
 
 def flat(separator, *features):
@@ -171,6 +194,44 @@ def test_each_kind_of_client_is_understood(tmp_path, observation, settings, seco
     np.testing.assert_array_equal(prompt.pixels, [RED, second])
     assert text_of(model, prompt) == "<bos>Task: Wave, State: 128 192;\nAction: "
     assert len(prompt.origin) == columns
+
+
+def save_steps(folder, **steps):
+    listed = [{"registry_name": name, "config": config} for name, config in steps.items()]
+    listed.append({"registry_name": "to_batch_processor", "config": {}})
+    Checkpoint(folder).write("policy_preprocessor.json", {"steps": listed})
+
+
+def test_lerobots_rename_map_decides_which_camera_is_which(tmp_path):
+    top, z, a = (f"observation.images.{name}" for name in ("top", "z", "a"))
+    names = {top: a, a: z, "joints": "observation.state"}
+    save_steps(tmp_path, rename_observations_processor={"rename_map": names})
+    model = model_in(tmp_path, {"input_features": FEATURES})
+    prompt = prepared(model, {top: BLUE, a: RED, "joints": [0, 0.5]})
+    np.testing.assert_array_equal(prompt.pixels, [RED, BLUE])
+    assert "State: 128 192;" in text_of(model, prompt)
+    with pytest.raises(BadRequest, match="send only one"):
+        prepared(model, {a: RED, z: RED, "joints": [0]})
+
+
+def test_lerobots_saved_steps_win_over_its_config(tmp_path):
+    both = QUANTILES | {"min": [0, 0, 0], "max": [2, 4, 8]}
+    Checkpoint(tmp_path).write("stats.json", {"observation.state": both, "action": both})
+    joints = {"enabled": True, "exclude_joints": ["b"], "action_names": [*"abc"]}
+    steps = {
+        "normalizer_processor": {"norm_map": {"STATE": "MIN_MAX", "ACTION": "MIN_MAX"}},
+        "relative_actions_processor": joints,
+        "tokenizer_processor": {"max_length": 99},
+    }
+    save_steps(tmp_path, **steps)
+    config = {"normalization_mapping": {"STATE": "QUANTILES", "ACTION": "QUANTILES"}}
+    model = model_in(tmp_path, config, norm_stats="stats.json")
+    prompt = prepared(model, {"image/base_0_rgb": RED, "state": [1, 1, 6]})
+    assert "State: 128 64 192;" in text_of(model, prompt)
+    assert (prompt.origin.tolist(), model.config.tokenizer_max_length) == ([1, 0, 6], 99)
+    save_steps(tmp_path, image_crop_resize_processor={"resize_size": [8, 8]})
+    with pytest.raises(StartupError, match="unsupported step 'image_crop_resize_processor'"):
+        model_in(tmp_path)
 
 
 def test_unclear_observations_are_refused(tmp_path):
