@@ -27,6 +27,8 @@ class Deployment:
         self, config: EngineConfig, checkpoint: Checkpoint, role: Role | None = None
     ) -> None:
         self.role = role
+        # The conductor learns these during the start, the first only if there is a role.
+        self.fingerprint = self.dtype = ""
         with locating_faults(config):
             self._check(config, checkpoint)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mstar.checkpoints import resolve_weights
 from mstar.conductor.call import LiveCall
 from mstar.conductor.conductor import Conductor
+from mstar.conductor.fingerprint import fingerprint
 from mstar.conductor.folders import socket_folder
 from mstar.conductor.intake import Intake
 from mstar.conductor.preparer import Preparer
@@ -121,6 +122,8 @@ class Engine:
             self._cleanup.push_async_callback(conductor.close)
             await conductor.spawn_workers(self._telemetry.nvtx)
             await asyncio.to_thread(self.model.warm_up)
+            if self._role:
+                deployment.fingerprint = await fingerprint(self.model)
             await conductor.wait_until_ready()
             self._conductor = conductor
             await self._warm_up()

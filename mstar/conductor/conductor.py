@@ -137,6 +137,7 @@ class Conductor:
             raise StartupError(self.failure)
         capacity = self._deployment.model.capacity
         for ready in self._ready.values():
+            self._deployment.dtype = ready.dtype
             for cache, tokens in ready.capacity.items():
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
         if self._deployment.model.client_streams:

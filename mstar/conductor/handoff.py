@@ -18,7 +18,17 @@ from msgspec import Struct
 
 from mstar.deployment import Deployment
 from mstar.errors import BadRequest, RequestError
-from mstar.graph import Model, PagedCache, Prompt, RecurrentState, Ref, Request, Segment, Sequence
+from mstar.graph import (
+    Model,
+    PagedCache,
+    Prompt,
+    RecurrentState,
+    Ref,
+    Request,
+    Segment,
+    Sequence,
+    TokenNode,
+)
 from mstar.graph.request import Invocation, literal_tokens
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR, OUTSIDE
@@ -41,6 +51,8 @@ class Handoff(Struct):
     length: int
     digest: str
     parcels: list[wire.Parcel]
+    # Identifies the weights that made the parcels, and how they were rounded.
+    weights: str = ""
 
 
 class _Stop(BaseException):
@@ -70,6 +82,12 @@ class DividedRequest(Request):
             self._arrived = self._leaving = None
 
     async def _take(self, handoff: Handoff) -> tuple[Handoff, list[Ref]] | None:
+        if handoff.weights != self._identify_weights(handoff.kind):
+            log.warning(
+                "A handoff is from other weights, or another config, dtype or quantization, "
+                "so it is computed again here"
+            )
+            return None
         rank = self._link.rank_of(handoff.node, handoff.walk)
         values, faults = ([self._new_ref(rank) for _ in handoff.parcels] for _ in range(2))
         for parcel, value, fault in zip(handoff.parcels, values, faults, strict=True):
@@ -147,8 +165,18 @@ class DividedRequest(Request):
         self._leaving = self._describe("cache", call.node, whole, len(whole.tokens) - 1), values
 
     def _describe(self, kind: Kind, source: str, call: Invocation, length: int) -> Handoff:
-        digest = self._digest(kind, call, length)
-        return Handoff(kind, source, call.node, call.walk, length, digest, [])
+        digest, weights = self._digest(kind, call, length), self._identify_weights(kind)
+        return Handoff(kind, source, call.node, call.walk, length, digest, [], weights)
+
+    def _identify_weights(self, kind: Kind) -> str:
+        """Embeddings owe nothing to the token nodes, and may come from a CPU in another dtype."""
+        deployment, is_cache = self._deployment, kind == "cache"
+        rounded = [
+            f"{name}={method}"
+            for name, method in sorted(deployment.placement.quantization.items())
+            if method and (is_cache or not isinstance(deployment.model.nodes[name], TokenNode))
+        ]
+        return " ".join([deployment.fingerprint, *rounded, *[deployment.dtype] * is_cache])
 
     def _digest(self, kind: Kind, call: Invocation, length: int) -> str:
         """Covers all that must be equal for the parcels to be right and to fit."""

@@ -111,6 +111,12 @@ class Checkpoint:
         named = config.transformers_weights if config else None
         return (named,) if named else _WEIGHT_FILES
 
+    def weight_files(self) -> list[Path]:
+        """The files of the first of `weight_choices`, or else shards that lack their index."""
+        if name := next(filter(self.has, self.weight_choices()), None):
+            return [self.folder / shard for shard in self.shards(name)]
+        return sorted(self.folder.glob("model*-[0-9]*-of-[0-9]*.safetensors"))
+
     def shards(self, name: str) -> list[str]:
         """The files that one of `weight_choices` stands for."""
         if not name.endswith(".index.json"):

@@ -257,6 +257,7 @@ class Ready(Tagged):
     capacity: dict[str, int]
     # How many sequences of full length its smallest pool holds, if it has a pool.
     max_sequences: int | None
+    dtype: str
 
 
 class CannotStart(Tagged):

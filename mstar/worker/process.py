@@ -53,7 +53,7 @@ def run(spec_path: Path) -> None:
                 ring_bytes = 0 if spec.role == "decode" else spec.config.handoff_mb << 20
                 courier = Courier(mooncake, ring_bytes, mailbox, bridge)
             tell(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
-        device, _ = choose_device(spec.config, spec.rank)
+        device, dtype = choose_device(spec.config, spec.rank)
         if spec.transport and spec.transport.protocol == "SHM" and device.type == "cuda":
             # Before loading, so that the caches are sized around its arena.
             torch.cuda.set_device(device)
@@ -62,7 +62,7 @@ def run(spec_path: Path) -> None:
             deployment, spec.rank, Path(spec.socket_folder), lambda text: tell(wire.Progress(text))
         )
     except Exception as error:
-        expected = isinstance(error, StartupError)
+        expected = isinstance(error, StartupError | OSError)
         if not expected:
             log.exception("Loading failed")
         tell(wire.CannotStart(str(error) if expected else f"{type(error).__name__}: {error}"))
@@ -79,5 +79,5 @@ def run(spec_path: Path) -> None:
     gc.freeze()
     capacity = {name: pool.max_length for name, pool in loaded.pools.items() if not pool.fixed_size}
     sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
-    tell(wire.Ready(loaded.description, capacity, min(sequences, default=None)))
+    tell(wire.Ready(loaded.description, capacity, min(sequences, default=None), str(dtype)))
     Worker(spec.rank, mailbox, loaded, courier).serve()

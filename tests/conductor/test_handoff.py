@@ -3,19 +3,25 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 
 import numpy as np
 import pytest
 from msgspec import structs
+from safetensors.numpy import load_file, save_file
 
+from mstar.conductor.fingerprint import fingerprint
 from mstar.engine import Telemetry
 from mstar.errors import BadRequest
+from mstar.graph import Checkpoint
+from mstar.model.llama.model import Llama
 from mstar.protocol import Chunk, Media
 from mstar.transport.arena import TransferError
 from mstar.transport.mooncake import Mooncake
 from mstar.transport.parcels import Ring, fetch, unpack
 from mstar.transport.settings import Transport
+from tests.support.checkpoints import write_tiny_decoder
 from tests.support.engines import engine_for, request_for, wait_until_idle
 from tests.support.metrics import reported
 from tests.support.namespace import isolated
@@ -116,3 +122,48 @@ def test_a_reader_never_gets_a_parcel_that_was_overwritten():
                 np.testing.assert_array_equal(found, expected, strict=True)
                 assert number == 7
     assert min(outcomes) >= 2
+
+
+@isolated
+async def test_state_from_other_weights_is_computed_again_and_never_cached(tmp_path, caplog):
+    write_tiny_decoder(ours := tmp_path / "ours", "llama")
+    copy, tuned = (shutil.copytree(ours, tmp_path / name) for name in ("copy", "tuned"))
+    # A fine-tune of one row.
+    key, index = "model.layers.0.self_attn.v_proj.weight", "model.safetensors.index.json"
+    shard = tuned / Checkpoint(tuned).read(index, dict)["weight_map"][key]
+    tensors = {name: tensor.copy() for name, tensor in load_file(shard).items()}
+    tensors[key][70] *= -20
+    save_file(tensors, shard)
+    fp8 = [{"node_names": ["LLM"], "ranks": [0], "quantization": "fp8"}]
+    decoder, same, *others = engines = (
+        engine_for("llama", ours, role="decode"),
+        engine_for("llama", copy, role="prefill"),
+        engine_for("llama", tuned, role="prefill"),
+        engine_for("llama", ours, role="prefill", node_groups=fp8),
+        engine_for("llama", ours, role="prefill", dtype="bfloat16"),
+    )
+    async with contextlib.AsyncExitStack() as running:
+        await asyncio.gather(*map(running.enter_async_context, engines))
+        for number, prefiller in enumerate([same, *others]):
+            caplog.clear()
+            prompt = list(range(number, number + 300))
+            request = request_for(raw=prompt, **SEEDED)
+            divided = await answer(decoder, request, await prefiller.hand_off(request))
+            assert ("computed again" in caplog.text) == (prefiller is not same)
+            from_the_cache = await answer(decoder, request)
+            alone = await answer(decoder, request_for(raw=prompt, prefix_cache=False, **SEEDED))
+            for tokens, logprobs in (divided, from_the_cache):
+                assert (tokens, logprobs.expected) == alone
+
+
+def test_a_fingerprint_covers_the_configs_and_no_stray_file(tmp_path):
+    def identify():
+        return asyncio.run(fingerprint(Llama(Checkpoint(tmp_path), None)))
+
+    write_tiny_decoder(tmp_path, "llama")
+    first = identify()
+    (tmp_path / "model_old.safetensors").write_bytes(b"old")
+    Checkpoint(tmp_path).write("generation_config.json", {"temperature": 0.1})
+    assert identify() == first
+    write_tiny_decoder(tmp_path, "llama", rope_parameters={"rope_theta": 5.0})
+    assert identify() != first
