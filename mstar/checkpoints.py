@@ -9,14 +9,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from mstar.errors import ConfigError, StartupError
+from mstar.errors import ConfigError, StartupError, writing_to
 from mstar.graph import Checkpoint, Model, write_toy_tokenizer
 
 log = logging.getLogger(__name__)
 
 RANDOM_PREFIX = "random:"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
-_INDEX = "model.safetensors.index.json"
 _URLS = ("https://", "http://")
 
 
@@ -28,7 +27,17 @@ def resolve_weights(
     with_weights: bool = True,
 ) -> Checkpoint:
     """Made-up files, and links that join repositories, go into the new folder `scratch`."""
-    weights = weights or family.default_weights
+    with writing_to(scratch.parent):
+        return _resolve(family, weights or family.default_weights, scratch, cache_dir, with_weights)
+
+
+def _resolve(
+    family: type[Model],
+    weights: str | None,
+    scratch: Path,
+    cache_dir: Path | None,
+    with_weights: bool,
+) -> Checkpoint:
     if weights is None:
         raise ConfigError(f"{family.__name__} has no default weights; set 'weights'")
     source = weights.removeprefix(RANDOM_PREFIX)
@@ -62,10 +71,12 @@ def fetch(
     checkpoint = _download(source, _SMALL_FILES, cache_dir)
     if with_weights:
         log.info("Fetching the weights of %s", source)
-        shards = ["model.safetensors"]
-        if checkpoint.has(_INDEX):
-            shards = sorted(set(checkpoint.read(_INDEX, dict)["weight_map"].values()))
-        checkpoint = _download(source, [*_SMALL_FILES, *shards, *extra], cache_dir)
+        # The indexes have come with the small files. Of the single files, each is tried in turn.
+        for name in checkpoint.weight_choices():
+            if checkpoint.has(name) or not name.endswith(".json"):
+                wanted = [*_SMALL_FILES, *checkpoint.shards(name), *extra]
+                if (checkpoint := _download(source, wanted, cache_dir)).has(name):
+                    break
     return checkpoint
 
 

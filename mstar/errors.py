@@ -1,5 +1,9 @@
 """The failures that mstar reports to clients and operators."""
 
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
 
 class RequestError(Exception):
     """One request failed. `status` is the HTTP status that fits the cause."""
@@ -36,3 +40,12 @@ class StartupError(Exception):
 
 class ConfigError(StartupError):
     """The config is invalid."""
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For start-up. A full disk's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"cannot write to {folder}: {error}") from None

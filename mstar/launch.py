@@ -182,7 +182,7 @@ def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
     keep_freed_memory()
     try:
         return uvloop.run(main())
-    except StartupError as error:
+    except (StartupError, OSError) as error:
         print(f"mstar: {error}", file=sys.stderr)
         return 2
     except (asyncio.CancelledError, KeyboardInterrupt):

@@ -32,7 +32,9 @@ def socket_folder(prefix: Path | None) -> Iterator[Path]:
                 )
             folder = Path(tempfile.mkdtemp(prefix="mstar-", dir=prefix)).absolute()
         except OSError as error:
-            raise StartupError(f"cannot make a socket folder in {prefix}: {error}") from None
+            raise StartupError(
+                f"cannot make a socket folder in {prefix or 'TMPDIR'}: {error}"
+            ) from None
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         if len(os.fsencode(folder)) > _MAX_PATH_BYTES:
             raise StartupError(f"{folder} is too long for sockets; shorten --socket-path-prefix")

@@ -12,6 +12,7 @@ import msgspec
 
 from mstar.conductor.folders import compile_caches
 from mstar.deployment import WorkerSpec
+from mstar.errors import writing_to
 from mstar.processes import kill_session
 
 
@@ -37,7 +38,8 @@ class Supervisor:
 
     def spawn(self, spec: WorkerSpec, workers: int, variables: Mapping[str, str]) -> None:
         spec_path = Path(spec.socket_folder) / f"worker-{spec.rank}.spec"
-        spec_path.write_bytes(msgspec.msgpack.encode(spec))
+        with writing_to(spec_path.parent):
+            spec_path.write_bytes(msgspec.msgpack.encode(spec))
         threads = max(1, len(os.sched_getaffinity(0)) // workers)
         # With OpenMP's long default spin, CPU steps slow severalfold when a core is shared.
         environment = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"}

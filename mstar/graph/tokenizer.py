@@ -172,7 +172,7 @@ def write_toy_tokenizer(checkpoint: Checkpoint, vocab_size: int, special: Sequen
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special))
-    tokenizer.save(str(checkpoint.folder / "tokenizer.json"))
+    (checkpoint.folder / "tokenizer.json").write_bytes(tokenizer.to_str().encode())
     checkpoint.write(
         "tokenizer_config.json", {"eos_token": special[-1], "chat_template": _TOY_TEMPLATE}
     )

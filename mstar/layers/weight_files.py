@@ -27,15 +27,10 @@ def find_weight_files(checkpoint: Checkpoint, pattern: str | None = None) -> lis
             found = ", ".join(sorted(file.name for file in files)) or "none"
             raise StartupError(f"{folder} must have one file {pattern}, and has {found}")
         return files
-    choices = checkpoint.weight_choices()
-    if name := next(filter(checkpoint.has, choices), None):
-        return [folder / shard for shard in checkpoint.shards(name)]
-    # With no index, files under other names serve as long as no two of them hold one tensor.
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    raise StartupError(
-        f"{folder} has no weights ({', '.join(choices)}); --weights random needs none"
-    )
+    if not (files := checkpoint.weight_files()):
+        wanted = ", ".join(checkpoint.weight_choices())
+        raise StartupError(f"{folder} has no weights ({wanted}); --weights random needs none")
+    return files
 
 
 @contextlib.contextmanager
@@ -53,8 +48,10 @@ def open_tensors(path: Path, section: str | None = None) -> Iterator[dict[str, A
             yield {name.removeprefix("backbone."): tensor for name, tensor in tensors}
         else:
             raise StartupError(f"{path} has no weights under the key {section!r}")
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise StartupError(f"cannot read {path}: {error}") from None
+    except SafetensorError as error:
+        raise StartupError(f"cannot read {path}: it is cut short or corrupt ({error})") from None
 
 
 def read_pickled(path: Path) -> Any:
@@ -66,7 +63,8 @@ def read_pickled(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except UnpicklingError:
         raise StartupError(f"cannot read {path}: it is not a file of plain tensors") from None
-    except (OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
+    # A corrupt pickle can raise anything.
+    except Exception as error:
         raise StartupError(f"cannot read {path}: {str(error) or 'it is cut short'}") from None
 
 

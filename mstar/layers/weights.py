@@ -84,8 +84,8 @@ class Weights:
 
         `rename` replaces, in order, parts of the module's names to give the checkpoint's; a part
         that starts with "^" matches only at the start. Keys that start with one of `ignore` belong
-        to other nodes. `file` is the weights' name or a pattern for it, if they are not in
-        safetensors files or in pytorch_model.bin. In a training run's pickle, `section` is the key
+        to other nodes. `file` is the weights' name or a pattern for it, if they are not where
+        transformers looks for them. In a training run's pickle, `section` is the key
         of the module's own dictionary. A weight that was saved with weight norm is folded into a
         plain one.
         """

@@ -13,7 +13,7 @@ from msgspec import json, msgpack
 
 from mstar.conductor.folders import cache_folder
 from mstar.engine import Engine
-from mstar.errors import StartupError
+from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
 from mstar.integrations.dynamo.duty import Duty
@@ -168,8 +168,9 @@ def _lasting_folder(model: Model) -> Path:
         files["config.json"] = json.encode(config | lacking)
     digest = hashlib.blake2b(msgpack.encode(files), digest_size=8).hexdigest()
     folder = cache_folder(os.environ) / "dynamo" / digest
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, content in files.items():
-        (partial := folder / f".{uuid.uuid4()}").write_bytes(content)
-        partial.replace(folder / file)
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, content in files.items():
+            (partial := folder / f".{uuid.uuid4()}").write_bytes(content)
+            partial.replace(folder / file)
     return folder

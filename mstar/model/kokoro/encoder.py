@@ -5,7 +5,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mstar.graph import StartupError
 from mstar.layers import Batch, Step, Weights
 from mstar.layers.staging import to_device, to_host, upload
 from mstar.model.kokoro.blocks import SLOPE, Conv, TwoWayLSTM
@@ -179,8 +178,6 @@ def load_text_encoder(
     torch.backends.cudnn.allow_tf32 = False
     shape = (config.max_phonemes, 1, 2 * config.style_dim)
     table = torch.cat([weights.tensor(f"voices/{name}.pt", shape) for name in voices], 1)
-    if not table.is_meta and not table.isfinite().all():
-        raise StartupError("a file in voices/ has values that are not finite")
     encoder = weights.load(TextEncoder(config, table).float(), _RENAME, _NOT_OURS, WEIGHTS_FILE)
     if is_random:
         nn.init.constant_(encoder.duration.bias, _RANDOM_DURATION_BIAS)

@@ -116,7 +116,7 @@ def test_a_broken_checkpoint_is_refused(tiny):
     voice = tiny.folder / "voices" / "ef_dora.pt"
     for spoil, message in [
         ((tiny.folder / WEIGHTS_FILE).unlink, f"must have one file {WEIGHTS_FILE}"),
-        (lambda: torch.save(torch.full((510, 1, 16), torch.nan), voice), "not finite"),
+        (lambda: torch.save(torch.full((510, 1, 16), torch.nan), voice), "holds NaN"),
         (lambda: torch.save(torch.ones(16), voice), r"ef_dora.pt has shape \[16\]"),
         (lambda: torch.save({}, voice), "not a single tensor"),
         (lambda: shutil.rmtree(voice.parent), "cannot read .*voices/"),
