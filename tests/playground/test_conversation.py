@@ -278,6 +278,25 @@ async def test_files_that_cannot_go_are_named(browser, studio, tmp_path):
         await expect(attached(panel)).to_have_text(["a.webm"])
 
 
+async def test_a_browsers_recording_goes_as_sound_and_its_film_as_video(browser, studio):
+    record = """async (video) => {
+        const stream = await navigator.mediaDevices.getUserMedia({ audio: true, video });
+        const recorder = new MediaRecorder(stream);
+        const made = new Promise((resolve) => (recorder.ondataavailable = resolve));
+        recorder.onstart = () => setTimeout(() => recorder.stop(), 500);
+        recorder.start();
+        return [...new Uint8Array(await (await made).data.arrayBuffer())];
+    }"""
+    async with playground_of(browser, studio) as page:
+        panel = await open_panel(page, "Chat")
+        for video in (False, True):
+            data = bytes(await page.evaluate(record, video))
+            await attach(panel, {"name": "a.webm", "mimeType": "video/webm", "buffer": data})
+        await send(panel, "Both")
+        said = re.compile(r"^\d+ samples, \d+ bytes of video, Both$")
+        await expect((await last_reply(panel)).locator(".text")).to_have_text(said)
+
+
 async def test_spaces_and_line_breaks_stay_as_written(browser, studio, llama, gate):
     gate.open.set()
     code = "    if x:\n        "

@@ -5,6 +5,13 @@ import { record } from "./sound.js";
 
 export const KINDS = { image: "a picture", audio: "a recording", video: "a video" };
 
+/** Browsers record sound as WebM, and then call any such file a video. Its tracks name their codecs. */
+async function isWebmSound(file) {
+  if (file.type !== "video/webm") return false;
+  const header = await file.slice(0, 65536).text().catch(() => "");
+  return /A_(OPUS|VORBIS)/.test(header) && !/V_(VP|AV1|MPEG)/.test(header);
+}
+
 export class Attachments {
   files = [];
   list = el("ul", { class: "attachments", "aria-label": "Attached files" });
@@ -35,8 +42,8 @@ export class Attachments {
   }
 
   /** The server reads the content, so a file of an unclear type goes as the likeliest. */
-  modalityOf(file) {
-    const named = file.type.split("/")[0];
+  async modalityOf(file) {
+    const named = this.modalities.includes("audio") && (await isWebmSound(file)) ? "audio" : file.type.split("/")[0];
     if (this.modalities.includes(named)) return named;
     return named === "video" ? "audio" : this.modalities[0];
   }

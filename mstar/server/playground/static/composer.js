@@ -73,7 +73,8 @@ export class Composer {
       const options = this.#options.read();
       if (this.#box) this.#box.value = "";
       this.attachments.set([]);
-      return { text, files, options, modalityOf: (file) => this.attachments.modalityOf(file) };
+      const modalities = await Promise.all(files.map((file) => this.attachments.modalityOf(file)));
+      return { text, files, options, modalityOf: (file) => modalities[files.indexOf(file)] };
     } catch (error) {
       this.report(error.message);
       return null;
