@@ -26,7 +26,7 @@ class Media(Struct):
 class ToolCall(Struct):
     id: str
     name: str
-    # A JSON object, as text.
+    # A JSON object, as text. It is incomplete in a call that was cut short.
     arguments: str
 
 
@@ -38,6 +38,9 @@ class Message(Struct):
     # The calls that an "assistant" turn made, or the one that a "tool" turn answers.
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
+    # The chat template decides what the model sees of these.
+    name: str | None = None
+    reasoning_content: str | None = None
 
 
 class GenerateRequest(Struct, kw_only=True):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from mstar.errors import BadRequest, RequestError
 from mstar.graph.checkpoint import Checkpoint
 from mstar.graph.grammar_trial import STACK_BYTES, Trials, index_tokens, start_matcher
+from mstar.graph.tokenizer_loader import LoadedTokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -26,7 +27,10 @@ class Grammars:
     """For one checkpoint's tokens. Safe to share between threads."""
 
     def __init__(self, checkpoint: Checkpoint, end_tokens: list[int]) -> None:
-        self._path = checkpoint.folder / "tokenizer.json"
+        tokenizer = LoadedTokenizer(checkpoint)
+        # A config may name a row of the embedding's padding.
+        end_tokens = [token for token in end_tokens if token < tokenizer.settings.vocab_size]
+        self._path = tokenizer.path
         self._end_tokens = end_tokens
         self._trials = Trials(self._path, end_tokens)
         self._find_fault = functools.lru_cache(_REMEMBERED)(self._trials.find_fault)

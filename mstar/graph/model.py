@@ -15,6 +15,7 @@ from mstar.graph.request import Request
 from mstar.graph.resources import Attention, Resource
 from mstar.graph.speech import Voices
 from mstar.graph.tokenizer import Tokenizer
+from mstar.graph.tokenizer_loader import has_tokenizer
 from mstar.protocol import GenerateRequest, Media
 
 
@@ -61,6 +62,8 @@ class Model:
     settings_type: ClassVar[type[Struct]] = NoSettings
     # Per resource, settings that hold unless the config gives its own.
     resource_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Replaces the checkpoint's, for a model that was not trained on that one.
+    chat_template: ClassVar[str | None] = None
     # For "speech", `declare` sets these, and the options have `voice`.
     voices: Voices
     sample_rate: int
@@ -89,7 +92,7 @@ class Model:
 
     def warm_up(self) -> None:
         """Load what `prepare` needs. Runs in the conductor while the workers start."""
-        if "text" in self.output_modalities and self.checkpoint.has("tokenizer.json"):
+        if "text" in self.output_modalities and has_tokenizer(self.tokenizer_files):
             self.tokenizer.encode("warm")
 
     def prepare(self, request: GenerateRequest, options: Any) -> Prompt:
@@ -147,10 +150,20 @@ class Model:
                     f"max_{unit}_per_request is {limit}; send fewer or smaller files"
                 )
 
+    @property
+    def text_vocab_size(self) -> int | None:
+        """The rows of the embedding that reads the tokenizer's ids, which is checked against it."""
+        return None
+
+    @property
+    def tokenizer_files(self) -> Checkpoint:
+        lent = self.checkpoint.part("tokenizer")
+        return lent if has_tokenizer(lent) else self.checkpoint
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        lent = self.checkpoint.part("tokenizer")
-        return Tokenizer(lent if lent.has("tokenizer.json") else self.checkpoint)
+        marks = self.placeholders.values()
+        return Tokenizer(self.tokenizer_files, self.chat_template, self.text_vocab_size, marks)
 
     @cached_property
     def nodes(self) -> dict[str, Node]:

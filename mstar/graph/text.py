@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
-from msgspec import Struct
-
 from mstar.errors import BadRequest
+from mstar.graph.checkpoint import Checkpoint
+from mstar.graph.generation import GenerationConfig, configured_end_tokens
 from mstar.graph.grammar import reply_grammar
 from mstar.graph.matchers import Grammars
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
 from mstar.graph.options import ChatOptions, Options, TextOptions
+from mstar.graph.tokenizer_loader import LoadedTokenizer, has_tokenizer
 from mstar.graph.tools import NO_TOOLS, CallFormat, find_call_format
 from mstar.protocol import GenerateRequest
 from mstar.transport.messages import Sampling
@@ -19,6 +20,8 @@ from mstar.transport.messages import Sampling
 T = TypeVar("T")
 
 _BRIEF_TOKENS, _BRIEF_CHARACTERS, _BRIEF_TURNS = 4096, 400, 8
+# What transformers applies to a checkpoint that samples, and so leaves out when it saves one.
+_TOP_K = 50
 
 
 @dataclass(kw_only=True)
@@ -30,16 +33,6 @@ class TextPrompt(Prompt):
     media_key: bytes = b""
 
 
-class _GenerationConfig(Struct):
-    eos_token_id: int | list[int] | None = None
-    do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-
-
 def _first(*values: T | None, otherwise: T) -> T:
     return next((value for value in values if value is not None), otherwise)
 
@@ -47,17 +40,28 @@ def _first(*values: T | None, otherwise: T) -> T:
 class TextModel(Model):
     options_type: ClassVar[type[Options]] = ChatOptions
 
+    def __init__(self, checkpoint: Checkpoint, settings: Any) -> None:
+        super().__init__(checkpoint, settings)
+        self._mask: str | None = None
+        self._chats = issubclass(self.options_type, ChatOptions)
+        has_file = self._chats and checkpoint.has("generation_config.json")
+        if has_file and (banned := self._generation_config.banned_tokens):
+            self._mask = "suppress_tokens"
+            for node in self._token_nodes:
+                node.masks[self._mask] = [token for token in banned if 0 <= token < node.vocab_size]
+
     def warm_up(self) -> None:
         super().warm_up()
-        if self.grammars and self.checkpoint.has("tokenizer.json"):
-            _ = self.call_format
+        _ = self.end_tokens
+        if self.grammars:
+            self._generation_config.refuse_unsupported(self.checkpoint, masked=bool(self._mask))
+            self.tokenizer.check_template(self._typed_parts)
+            _ = self.call_format, self.tokenizer.unescaping_backend
 
     @cached_property
     def grammars(self) -> Grammars | None:
         """None for a model whose options cannot constrain its reply."""
-        if issubclass(self.options_type, ChatOptions):
-            return Grammars(self.checkpoint, self.end_tokens)
-        return None
+        return Grammars(self.tokenizer_files, self.end_tokens) if self._chats else None
 
     @cached_property
     def call_format(self) -> CallFormat | None:
@@ -72,7 +76,7 @@ class TextModel(Model):
         if isinstance(raw, list):
             return len(raw) <= _BRIEF_TOKENS
         turns = request.messages
-        if len(turns) > _BRIEF_TURNS or any(turn.tool_calls for turn in turns):
+        if len(turns) > _BRIEF_TURNS or any(t.tool_calls or t.reasoning_content for t in turns):
             return False
         return len(raw or request.text) <= _BRIEF_CHARACTERS
 
@@ -93,6 +97,12 @@ class TextModel(Model):
             raise BadRequest(f"prompt token ids must be between 0 and {node.vocab_size - 1}")
         return ids
 
+    def output_budget(self, cache: str, prompt_tokens: int, asked: int | None) -> int:
+        """A chat that sets no length has the checkpoint's `max_new_tokens`, if that fits."""
+        budget = super().output_budget(cache, prompt_tokens, asked)
+        default = None if asked or not self._chats else self._generation_config.max_new_tokens
+        return min(budget, default or budget)
+
     def template_variables(self, request: GenerateRequest) -> dict[str, Any]:
         """What the chat template gets besides the messages and tools."""
         return {}
@@ -104,9 +114,10 @@ class TextModel(Model):
         if not options.ignore_eos:
             stop_tokens.update(self.end_tokens)
         temperature = _first(defaults.temperature, otherwise=1.0) if defaults.do_sample else 0.0
+        top_k = _TOP_K if defaults.do_sample else 0
         return Sampling(
             temperature=_first(options.temperature, otherwise=temperature),
-            top_k=max(0, _first(options.top_k, defaults.top_k, otherwise=0)),
+            top_k=max(0, _first(options.top_k, defaults.top_k, otherwise=top_k)),
             top_p=_first(options.top_p, defaults.top_p, otherwise=1.0),
             min_p=_first(options.min_p, defaults.min_p, otherwise=0.0),
             repetition_penalty=_first(
@@ -115,6 +126,7 @@ class TextModel(Model):
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             stop_tokens=frozenset(stop_tokens),
+            mask=self._mask,
             logprobs=options.logprobs,
             grammar=self._grammar(options) if isinstance(options, ChatOptions) else None,
         )
@@ -144,14 +156,26 @@ class TextModel(Model):
         return len(self.input_modalities) > 1
 
     @property
+    def text_vocab_size(self) -> int | None:
+        return max((node.vocab_size for node in self._token_nodes), default=None)
+
+    @property
+    def _token_nodes(self) -> list[TokenNode]:
+        return [node for node in self.nodes.values() if isinstance(node, TokenNode)]
+
+    @property
     def end_tokens(self) -> list[int]:
-        """Those that end a reply."""
-        ends = self._generation_config.eos_token_id
-        return [ends] if isinstance(ends, int) else ends or []
+        """Those that end a reply: any that either config or the tokenizer names."""
+        return self._end_tokens
 
     @cached_property
-    def _generation_config(self) -> _GenerationConfig:
-        name = "generation_config.json"
-        return self.checkpoint.read(
-            name if self.checkpoint.has(name) else "config.json", _GenerationConfig
-        )
+    def _end_tokens(self) -> list[int]:
+        ends = configured_end_tokens(self.checkpoint, self._generation_config)
+        if has_tokenizer(self.tokenizer_files):
+            own = LoadedTokenizer(self.tokenizer_files).settings.eos_token_id
+            ends |= set() if own is None else {own}
+        return sorted(end for end in ends if 0 <= end < (self.text_vocab_size or end + 1))
+
+    @cached_property
+    def _generation_config(self) -> GenerationConfig:
+        return self.checkpoint.generation(GenerationConfig)

@@ -1,77 +1,118 @@
 """A checkpoint's tokenizer and chat template."""
 
 import itertools
+import re
 import string
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import jinja2
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from msgspec import Struct
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from mstar.config.documents import Unreadable, read_json
 from mstar.errors import BadRequest, StartupError
 from mstar.graph.checkpoint import Checkpoint
+from mstar.graph.tokenizer_loader import LoadedTokenizer
 from mstar.protocol import Message, ToolCall
+
+# Goes after the first character of a control token that a user typed, which then does not match.
+# The normalizer takes it out again, so the text is tokenized like any other. No filter of a chat
+# template changes these characters.
+ESCAPE = "_0_8361094727_"
 
 _BRIEF_CHARACTERS = 500
 # Prose has about half as many characters a token, so that it is tokenized only once.
 _SUSPECT_CHARACTERS = 8
 # A cut between slices splits a word, which adds fewer tokens than this.
 _SLICE_CHARACTERS, _CUT_TOKENS = 1 << 15, 32
+# Published checkpoints leave a token or two, such as <pad>, out of their embedding.
+_MAX_UNEMBEDDED = 16
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_PROBE = "A probe."
+
+
+class _TemplateFile(Struct):
+    chat_template: str
 
 
 class Tokenizer:
     """Safe to share between the threads that prepare requests.
 
     `chat_template` replaces the checkpoint's, for a model that was not trained on that one.
+    `vocab_size` is that of the embedding, and `placeholders` are the texts that stand for files.
     """
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None = None) -> None:
-        # Imported late: workers construct the model too, and need none of this.
-        import transformers
-
-        kind: Any = transformers.PreTrainedTokenizerFast
-        if not checkpoint.has("tokenizer.json"):
-            if not (checkpoint.has("vocab.json") and checkpoint.has("merges.txt")):
-                raise StartupError(f"{checkpoint.folder} has no tokenizer.json")
-            # These two files do not say how text is split into words; the class does.
-            name = checkpoint.read("tokenizer_config.json", dict).get("tokenizer_class")
-            if "Tokenizer" not in str(name) or not (kind := getattr(transformers, str(name), None)):
-                raise StartupError(f"{checkpoint.folder} names no known tokenizer_class")
-        # Left unset, that flag warns about any large vocabulary, Mistral's or not.
-        self._wrapper: Any = kind.from_pretrained(checkpoint.folder, fix_mistral_regex=False)
-        if chat_template is None and checkpoint.has("chat_template.json"):
-            chat_template = checkpoint.read("chat_template.json", dict)["chat_template"]
-        if chat_template is not None:
-            self._wrapper.chat_template = chat_template
-        self.chat_template: str | dict[str, str] | None = self._wrapper.chat_template
-        self.backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
-        self.backend.no_truncation()
-        self.backend.no_padding()
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        chat_template: str | None = None,
+        vocab_size: int | None = None,
+        placeholders: Iterable[str] = (),
+    ) -> None:
+        loaded, self._folder = LoadedTokenizer(checkpoint), checkpoint.folder
+        self._special_tokens = loaded.settings.special_tokens
+        self._placeholders = "".join(placeholders)
+        self.chat_template = (
+            chat_template or _processor_template(checkpoint) or loaded.settings.chat_template
+        )
+        try:
+            self.backend = tokenizers.Tokenizer.from_file(str(loaded.path))
+        except Exception as error:
+            raise StartupError(f"cannot use {loaded.path}: {error}; delete its folder") from None
+        vocabulary = self.backend.get_vocab()
+        self._longest_token = max(map(len, vocabulary), default=1)
+        if vocab_size is not None:
+            self._fit_embedding(vocabulary, vocab_size)
         # Added tokens that show in the text, such as <think>, by their text.
         self.markers = {
             token.content: number
             for number, token in self.backend.get_added_tokens_decoder().items()
             if not token.special and token.content.startswith("<") and token.content.endswith(">")
         }
-        self._longest_token = max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, *, special: bool = False, limit: int | None = None) -> list[int]:
-        """`special` adds what the tokenizer puts around a text, such as a start token.
+        """For a prompt in the model's own format, where a control token's text is that token.
 
+        `special` adds what the tokenizer puts around a text, such as a start token.
         Text that cannot possibly fit in `limit` tokens is refused without tokenizing all of it.
         """
+        backend = self.unescaping_backend if ESCAPE in text else self.backend
         try:
             if limit is not None and self._is_far_over(text, limit):
                 raise BadRequest(f"a prompt of {len(text)} characters cannot fit in {limit} tokens")
             if len(text) <= _BRIEF_CHARACTERS:
-                return list(self.backend.encode(text, add_special_tokens=special).ids)
+                return list(backend.encode(text, add_special_tokens=special).ids)
             # The batch form releases the GIL, which for a brief text costs more than the work.
-            [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=special)
+            [encoding] = backend.encode_batch_fast([text], add_special_tokens=special)
         except (TypeError, UnicodeError):
             raise BadRequest("the prompt is not valid Unicode") from None
         return list(encoding.ids)
+
+    def encode_text(
+        self,
+        text: str,
+        *,
+        special: bool = False,
+        limit: int | None = None,
+        allowed: Container[int] = (),
+    ) -> list[int]:
+        """For words to speak or expect: of control tokens and `markers`, only those `allowed`."""
+        ids = self.encode(text, limit=limit)
+        if all(token in allowed for token in self._reserved.intersection(ids)):
+            return self.encode(text, special=True) if special else ids
+        [encoding] = self._with_added([]).encode_batch_fast([text], add_special_tokens=special)
+        return list(encoding.ids)
+
+    def escape(self, value: Any) -> Any:
+        """A user's text, or JSON, in which `encode` will find no control token."""
+        if isinstance(value, str):
+            return self._control_start.sub(rf"\g<0>{ESCAPE}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=not special))
@@ -84,27 +125,114 @@ class Tokenizer:
         tools: list[dict[str, Any]] | None = None,
         **variables: Any,
     ) -> str:
-        """Apply the chat template, which takes content as one string or as typed parts."""
-        if self.chat_template is None:
+        """Apply the chat template, which takes content as one string or as typed parts.
+
+        The result is for `encode`: control tokens in the messages and tools are escaped.
+        """
+        # Imported late: workers construct the model too, and need none of this.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        template = self.chat_template
+        if isinstance(template, dict):
+            # A checkpoint with several templates keeps the one that knows of tools under this name.
+            if "tool_use" in template and (tools or any(m.tool_calls for m in messages)):
+                template, tools = template["tool_use"], tools or []
+            else:
+                template, tools = template.get("default"), tools or None
+        else:
+            tools = tools or None
+        if template is None:
             raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
-        conversation = [_turn(message, typed_parts) for message in messages]
-        # A checkpoint with several templates keeps the one that knows of tools under this name.
-        has_own = isinstance(self.chat_template, dict) and "tool_use" in self.chat_template
-        name = "tool_use" if has_own and (tools or any(m.tool_calls for m in messages)) else None
         try:
-            return str(
-                self._wrapper.apply_chat_template(
-                    conversation,
-                    tools=tools or ([] if name else None),
-                    chat_template=name,
-                    tokenize=False,
-                    add_generation_prompt=True,
-                    **variables,
-                )
+            [text], _ = render_jinja_template(
+                [self.escape([_turn(message, typed_parts) for message in messages])],
+                tools=self.escape(tools),
+                chat_template=template,
+                add_generation_prompt=True,
+                **self._special_tokens | variables,
             )
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"the chat template in {self._folder} is broken at line {error.lineno}: {error}"
+            ) from None
         # A template is a program, and one that walks a tool's schema can trip over it.
         except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise BadRequest(f"the chat template refused the messages: {error}") from None
+        return str(text)
+
+    def check_template(self, typed_parts: bool) -> None:
+        """Raises `StartupError` for one that does not compile, or that was cut before its loop."""
+        try:
+            text = self.render_chat([Message("user", [_PROBE])], typed_parts=typed_parts)
+        except BadRequest:
+            return
+        if _PROBE not in text:
+            raise StartupError(f"the chat template in {self._folder} leaves out the user's message")
+
+    @cached_property
+    def control_tokens(self) -> list[str]:
+        """Those that only the chat template may write."""
+        added = self.backend.get_added_tokens_decoder().values()
+        special = [token.content for token in added if token.special]
+        marks = [text for text in self.markers if text in self._placeholders]
+        # A word, such as a role's name, is the same to the model whoever writes it.
+        return [text for text in special + marks if len(text) > 1 and not text.isalnum()]
+
+    @cached_property
+    def unescaping_backend(self) -> tokenizers.Tokenizer:
+        """`backend` for escaped text."""
+        added, controls = self.backend.get_added_tokens_decoder(), set(self.control_tokens)
+        tokens = [
+            # Control tokens must be looked for before the normalizer has run.
+            AddedToken(**token.__getstate__() | {"normalized": False})
+            if token.content in controls
+            else token
+            for _, token in sorted(added.items())
+        ]
+        own = self.backend.normalizer
+        unescape = normalizers.Replace(ESCAPE, "")
+        return self._with_added(tokens, normalizers.Sequence([unescape, own]) if own else unescape)
+
+    @cached_property
+    def _control_start(self) -> re.Pattern[str]:
+        groups = itertools.groupby(sorted(self.control_tokens), lambda token: token[0])
+        starts = [
+            f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in tokens)})"
+            for first, tokens in groups
+        ]
+        return re.compile("|".join(starts) or "(?!)")
+
+    @cached_property
+    def _reserved(self) -> set[int]:
+        return {*map(self.backend.token_to_id, self.control_tokens), *self.markers.values()}
+
+    def _with_added(self, tokens: list[AddedToken], normalizer: Any = None) -> tokenizers.Tokenizer:
+        """It shares the vocabulary of `backend`, and so costs little."""
+        other = tokenizers.Tokenizer(self.backend.model)
+        other.normalizer = normalizer or self.backend.normalizer
+        for part in ("pre_tokenizer", "post_processor", "decoder"):
+            setattr(other, part, getattr(self.backend, part))
+        other.add_tokens(tokens)
+        return other
+
+    def _fit_embedding(self, vocabulary: dict[str, int], size: int) -> None:
+        """A few unused control tokens may lie past it. They are dropped, and so spelt out."""
+        past = sorted((number, text) for text, number in vocabulary.items() if number >= size)
+        if not past:
+            return
+        added, template = self.backend.get_added_tokens_decoder(), str(self.chat_template)
+        named = [text for name, text in self._special_tokens.items() if name in template]
+        around = self.backend.encode("").tokens
+        needed = "".join([template, self._placeholders, *named, *around])
+        for count, (number, text) in enumerate(past, 1):
+            is_control = number in added and (added[number].special or _BRACKETED.fullmatch(text))
+            if not is_control or text in needed or count > _MAX_UNEMBEDDED:
+                raise StartupError(
+                    f"the tokenizer in {self._folder} has {past[-1][0] + 1} tokens, and the "
+                    f"embedding only {size} (vocab_size), with no row for {text!r}; use the "
+                    "tokenizer that the model was trained with, or resize the embedding"
+                )
+        self.backend = self._with_added([added[n] for n in sorted(added) if n < size])
 
     def _is_far_over(self, text: str, limit: int) -> bool:
         if len(text) > limit * self._longest_token:
@@ -117,10 +245,20 @@ class Tokenizer:
         return False
 
 
+def _processor_template(checkpoint: Checkpoint) -> str | None:
+    """One that transformers' processors would prefer to the tokenizer's."""
+    if checkpoint.has("chat_template.json"):
+        return checkpoint.read("chat_template.json", _TemplateFile).chat_template
+    if checkpoint.has("processor_config.json") and not checkpoint.has("chat_template.jinja"):
+        return checkpoint.read("processor_config.json", dict).get("chat_template")
+    return None
+
+
 def _turn(message: Message, typed_parts: bool) -> dict[str, Any]:
     turn: dict[str, Any] = {"role": message.role, "content": _content(message, typed_parts)}
-    if message.tool_call_id is not None:
-        turn["tool_call_id"] = message.tool_call_id
+    for key in ("tool_call_id", "name", "reasoning_content"):
+        if (value := getattr(message, key)) is not None:
+            turn[key] = value
     if message.tool_calls:
         turn["tool_calls"] = [
             {
@@ -133,11 +271,12 @@ def _turn(message: Message, typed_parts: bool) -> dict[str, Any]:
     return turn
 
 
-def _arguments(call: ToolCall) -> dict[str, Any]:
+def _arguments(call: ToolCall) -> dict[str, Any] | str:
+    """Those of a call that was cut short stay the text that the model wrote."""
     try:
         return read_json(call.arguments or "{}", dict[str, Any])
     except Unreadable:
-        raise BadRequest(f"the arguments of tool call {call.id!r:.80} are no JSON object") from None
+        return call.arguments
 
 
 def _content(message: Message, typed_parts: bool) -> str | list[dict[str, str]]:

@@ -1,15 +1,19 @@
 """OpenAI chat messages to the engine's."""
 
 import base64
-from typing import Any, Literal
+import json
+import re
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from mstar.errors import BadRequest
 from mstar.protocol import Detail, Media, Message, ToolCall
 
 _SLICE = 2**18
+# A browser's media type may hold commas, as in "video/webm;codecs=vp8,opus".
+_DATA_URL = re.compile(r"data:.{0,4096}?;base64,", re.IGNORECASE)
 
 
 class _Url(Struct):
@@ -26,32 +30,42 @@ class _InlineAudio(Struct):
     format: str = ""
 
 
-class TextPart(Struct, tag="text"):
+class _Part(Struct, kw_only=True):
+    # Frameworks mark prefixes to cache with it, which here are cached anyway.
+    cache_control: Any = None
+
+
+class TextPart(_Part, tag="text"):
     text: str
 
 
-class ImagePart(Struct, tag="image_url"):
+class RefusalPart(_Part, tag="refusal"):
+    refusal: str
+
+
+class ImagePart(_Part, tag="image_url"):
     image_url: _ImageUrl
 
 
-class AudioPart(Struct, tag="audio_url"):
+class AudioPart(_Part, tag="audio_url"):
     audio_url: _Url
 
 
-class VideoPart(Struct, tag="video_url"):
+class VideoPart(_Part, tag="video_url"):
     video_url: _Url
 
 
-class InlineAudioPart(Struct, tag="input_audio"):
+class InlineAudioPart(_Part, tag="input_audio"):
     input_audio: _InlineAudio
 
 
-Part = TextPart | ImagePart | AudioPart | VideoPart | InlineAudioPart
+Part = TextPart | RefusalPart | ImagePart | AudioPart | VideoPart | InlineAudioPart
 
 
 class _Called(Struct):
     name: str
-    arguments: str
+    # Some frameworks send back the object that they parsed.
+    arguments: str | dict[str, Any]
     # The `openai` package's `parse` adds this to replies, which clients then send back.
     parsed_arguments: Any = None
 
@@ -78,22 +92,28 @@ class ChatMessage(Struct):
     content: str | list[Part] | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
-    # In a tool's answer it repeats the name in the call.
-    name: str | None = None
-    # Clients send our own replies back with these, empty or repeating the content.
-    refusal: None = None
+    name: Annotated[str, Meta(max_length=256)] | None = None
+    # Servers give a turn's thoughts under either name.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
     audio: _EarlierSpeech | None = None
     function_call: None = None
-    annotations: tuple[()] | None = None
+    # Clients send replies back with these, which repeat the above or are for their own records.
+    annotations: list[Any] | None = None
     parsed: Any = None
+    reasoning_details: Any = None
+    thinking_blocks: Any = None
+    provider_specific_fields: Any = None
+    cache_control: Any = None
 
     def __post_init__(self) -> None:
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only the role 'assistant' has tool_calls")
         if (self.role == "tool") != (self.tool_call_id is not None):
             raise ValueError("the role 'tool' and a tool_call_id go together")
-        if self.name and self.role != "tool":
-            raise ValueError("only the role 'tool' takes a name")
+        if self.refusal and not self.content:
+            self.content = self.refusal
         if self.audio and self.role != "assistant":
             raise ValueError("only the role 'assistant' has audio; send an input_audio part")
         if self.audio and self.content is None:
@@ -107,7 +127,7 @@ def to_messages(messages: list[ChatMessage]) -> list[Message]:
     made: set[str] = set()
     for message in messages:
         calls = [
-            ToolCall(call.id, call.function.name, call.function.arguments)
+            ToolCall(call.id, call.function.name, _as_text(call.function.arguments))
             for call in message.tool_calls or ()
         ]
         made.update(call.id for call in calls)
@@ -117,8 +137,14 @@ def to_messages(messages: list[ChatMessage]) -> list[Message]:
             [TextPart(message.content)] if isinstance(message.content, str) else message.content
         )
         role = "system" if message.role == "developer" else message.role
-        turns.append(Message(role, [_to_part(part) for part in content or ()], calls, answered))
+        parts = [_to_part(part) for part in content or ()]
+        thoughts = message.reasoning_content or message.reasoning
+        turns.append(Message(role, parts, calls, answered, message.name or None, thoughts or None))
     return turns
+
+
+def _as_text(arguments: str | dict[str, Any]) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 def decode_base64(text: str | bytes, what: str) -> bytes:
@@ -142,16 +168,15 @@ def media_from_url(modality: str, url: str, detail: Detail | None = None) -> Med
     """An http or https URL is left for the engine to fetch."""
     if url[:8].lower().startswith(("http://", "https://")):
         return Media(modality, b"", detail=detail or "auto", url=url)
-    header, _, payload = url.partition(",")
-    if not (header.startswith("data:") and header.endswith(";base64")):
+    if not (header := _DATA_URL.match(url)):
         raise BadRequest(f"send the {modality} as an http or https URL, or a base64 data: URL")
-    name = unquote(header.partition(";name=")[2].partition(";")[0][:200])
-    return Media(modality, decode_base64(payload, modality), name, detail or "auto")
+    name = unquote(header[0].partition(";name=")[2].partition(";")[0][:200])
+    return Media(modality, decode_base64(url[header.end() :], modality), name, detail or "auto")
 
 
 def _to_part(part: Part) -> str | Media:
     match part:
-        case TextPart(text):
+        case TextPart(text) | RefusalPart(text):
             return text
         case ImagePart(source):
             return media_from_url("image", source.url, source.detail)
@@ -159,5 +184,7 @@ def _to_part(part: Part) -> str | Media:
             return media_from_url("audio", source.url)
         case VideoPart(source):
             return media_from_url("video", source.url)
+        case InlineAudioPart(audio) if _DATA_URL.match(audio.data):
+            return media_from_url("audio", audio.data)
         case InlineAudioPart(audio):
             return Media("audio", decode_base64(audio.data, "audio"))

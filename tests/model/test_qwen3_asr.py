@@ -263,7 +263,6 @@ async def test_bad_requests_name_their_cause(engine):
         ([second], {"window_seconds": 500}, "window_seconds"),
         ([second], {"max_output_tokens": 1000}, "ask for at most"),
         ([second, "a" * 1000], {}, "may have 1024"),
-        ([second, "<|audio_pad|>"], {}, "stands for audio"),
         ([second, "a"], {"context": "b"}, "not as both"),
     ]:
         with pytest.raises(BadRequest, match=message):

@@ -225,15 +225,26 @@ async def test_a_named_call_and_its_answer_go_back_to_the_model(client, engine):
         assert chat.usage.prompt_tokens == len(engine.model.tokenizer.encode(prompt))
 
 
-async def test_a_call_that_is_cut_says_length(client):
+async def test_a_call_that_is_cut_says_length_and_can_be_sent_back(client, engine):
     reply = await client.chat.completions.create(
-        messages=HELLO, tools=TOOLS[:1], tool_choice="required", max_tokens=40, **SAMPLED
+        messages=HELLO, tools=TOOLS[:1], tool_choice="required", max_tokens=44, **SAMPLED
     )
     [choice] = reply.choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.name) == (
         "length",
         "weather",
     )
+
+    [call] = choice.message.tool_calls
+    answer = {"role": "tool", "tool_call_id": call.id, "content": "Cut."}
+    history = [*HELLO, choice.message, answer]
+    again = await client.chat.completions.create(messages=history, max_tokens=1, **SAMPLED)
+    written = json.dumps(
+        {"name": "weather", "arguments": call.function.arguments}, ensure_ascii=False
+    )
+    turns = f"user: {HELLO[0]['content']}\nassistant: <tool_call>\n{written}\n</tool_call>\n"
+    prompt = engine.model.tokenizer.encode(f"{turns}tool: Cut.\nassistant:")
+    assert (call.function.arguments[0], again.usage.prompt_tokens) == ("{", len(prompt))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -256,18 +267,6 @@ async def test_a_call_that_is_cut_says_length(client):
             "no earlier",
         ),
         ({"messages": [HELLO[0] | {"tool_calls": [CALL]}]}, "only the role 'assistant'"),
-        (
-            {
-                "messages": [
-                    *HELLO,
-                    {
-                        "role": "assistant",
-                        "tool_calls": [CALL | {"function": {"name": "f", "arguments": "{"}}],
-                    },
-                ]
-            },
-            "no JSON object",
-        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -40,6 +40,7 @@ class Bagel(graph.TextModel):
     tasks = ("chat",)
     options_type = BagelOptions
     settings_type = BagelSettings
+    chat_template = CHAT_TEMPLATE
 
     @classmethod
     def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
@@ -100,16 +101,12 @@ class Bagel(graph.TextModel):
         self.decode_latents = self.vae_decoder.walk("image_gen", "decode")
 
     @cached_property
-    def tokenizer(self) -> graph.Tokenizer:
-        return graph.Tokenizer(self.checkpoint, CHAT_TEMPLATE)
-
-    @cached_property
     def markers(self) -> Markers:
         return Markers.of(self.tokenizer)
 
     @property
     def end_tokens(self) -> list[int]:
-        return [self.config.llm.eos_token_id]
+        return sorted({*super().end_tokens, self.config.llm.eos_token_id})
 
     def warm_up(self) -> None:
         super().warm_up()

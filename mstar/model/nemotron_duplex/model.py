@@ -206,7 +206,7 @@ class NemotronDuplex(graph.Model):
             raise graph.BadRequest("the instructions must be text, not token ids")
         if not text.strip():
             return []
-        words = self.tokenizer.encode(text, limit=MAX_PROMPT_TOKENS)
+        words = self.tokenizer.encode(self.tokenizer.escape(text), limit=MAX_PROMPT_TOKENS)
         ids = [self.vocabulary.start, *words, self.vocabulary.end]
         if len(ids) > MAX_PROMPT_TOKENS:
             raise graph.BadRequest(

@@ -76,15 +76,21 @@ class Orpheus(graph.Model):
         self.snac_chunk = self.snac_decoder.walk("snac_chunk")
 
     def warm_up(self) -> None:
-        self.tokenizer.encode("warm")
+        self.tokenizer.encode_text("warm")
+
+    @property
+    def text_vocab_size(self) -> int:
+        return self.config.vocab_size
 
     def prepare(self, request: graph.GenerateRequest, options: OrpheusOptions) -> Script:
         voice, text = self.voices.resolve(options.voice), request.text
         if not text.strip() or len(text) > _MAX_CHARACTERS:
             raise graph.BadRequest(f"the text must have 1 to {_MAX_CHARACTERS} characters")
         texts, passages = graph.split_passages(graph.strip_markdown(text), _PASSAGE_CHARACTERS), []
+        # A fine-tune may add tokens of its own, such as <whisper>.
+        tags = range(config.CODE_TOKENS.stop, self.config.vocab_size)
         for passage in texts:
-            words = self.tokenizer.encode(f"{voice}: {passage}", special=True)
+            words = self.tokenizer.encode_text(f"{voice}: {passage}", special=True, allowed=tags)
             ids = [*PROMPT_START, *words, *PROMPT_END]
             self.output_budget(
                 "kv_cache", len(ids), None if texts[1:] else options.max_output_tokens

@@ -101,6 +101,10 @@ class Pi05(Policy):
         self.encode, self.prefill = self.vit_encoder.walk("prefill"), self.LLM.walk("prefill")
         self.action_gen = self.LLM.walk("action_gen", gathers=True)
 
+    @property
+    def text_vocab_size(self) -> int:
+        return self.config.language.vocab_size
+
     def warm_up(self) -> None:
         _ = self._start_token, self._statistics
         if (self.settings.action_dim or 0) > self._most_columns:
@@ -175,11 +179,9 @@ class Pi05(Policy):
             pieces = [f"Task: {task}{bins and f', State: {bins}'};\nAction: "]
         limit, ids = self.config.tokenizer_max_length, [self._start_token]
         for piece in pieces:
-            ids += self.tokenizer.encode(piece, limit=limit)
+            ids += self.tokenizer.encode(self.tokenizer.escape(piece), limit=limit)
         if len(ids) > limit:
             raise BadRequest(f"the task and state take {len(ids)} tokens, and may take {limit}")
-        if (largest := max(ids)) >= self.config.language.vocab_size:
-            raise BadRequest(f"the task may not hold {self.tokenizer.backend.id_to_token(largest)}")
         return ids
 
     def _noise(self, rows: list[list[float]] | None) -> np.ndarray | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
@@ -45,15 +44,6 @@ class Qwen35Options(ChatOptions, kw_only=True):
 class ViewPrompt(TextPrompt):
     views: list[View]
     positions: Positions
-
-
-class _AddedToken(Struct):
-    id: int
-    content: str
-
-
-class _TokenizerFile(Struct):
-    added_tokens: list[_AddedToken]
 
 
 class Qwen35(TextModel):
@@ -176,15 +166,6 @@ class Qwen35(TextModel):
     def _frame_areas(self, frames: int) -> tuple[float, float]:
         bounds, cap = self._video.size, MAX_FRAME_TOKENS * self.config.vision_config.token_side**2
         return bounds.shortest_edge / frames, min(bounds.longest_edge / frames, cap)
-
-    @cached_property
-    def end_tokens(self) -> list[int]:
-        """The checkpoint's configs leave out the token that ends a turn."""
-        added = []
-        if self.checkpoint.has("tokenizer.json"):
-            added = self.checkpoint.read("tokenizer.json", _TokenizerFile).added_tokens
-        named = (token.id for token in added if token.content in files.END_TOKENS)
-        return sorted({*super().end_tokens, *named})
 
     def _build_tower(self, weights: Any) -> Any:
         from mstar.model.qwen_vision.network import QWEN3_5_NAMES, load_tower

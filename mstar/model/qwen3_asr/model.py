@@ -36,7 +36,8 @@ from mstar.model.qwen3_asr import languages
 from mstar.model.qwen3_asr.config import HOP, SAMPLE_RATE, read_config, write_configs
 from mstar.model.qwen3_asr.repeats import drop_repeats
 
-_BEFORE_AUDIO = "<|im_start|>system\n{context}<|im_end|>\n<|im_start|>user\n<|audio_start|>"
+_BEFORE_CONTEXT = "<|im_start|>system\n"
+_BEFORE_AUDIO = "<|im_end|>\n<|im_start|>user\n<|audio_start|>"
 # Every reply has the form "language English<asr_text>The words."
 _AFTER_AUDIO = "<|audio_end|><|im_end|>\n<|im_start|>assistant\nlanguage"
 _TAG = "<asr_text>"
@@ -120,11 +121,11 @@ class Qwen3ASR(Recogniser):
         if text and options.context:
             raise BadRequest("give the context as the prompt or as 'context', not as both")
         context = text or options.context.strip()
-        before = self.tokenizer.encode(
-            _BEFORE_AUDIO.format(context=context), limit=self.capacity["kv_cache"]
-        )
-        if self.config.audio_token_id in before:
-            raise BadRequest("the prompt holds the token that stands for audio")
+        before = [
+            *self.tokenizer.encode(_BEFORE_CONTEXT),
+            *self.tokenizer.encode_text(context, limit=self.capacity["kv_cache"]),
+            *self.tokenizer.encode(_BEFORE_AUDIO),
+        ]
         forced = f" {languages.NAMES[language]}{_TAG}" if language else ""
         after = self.tokenizer.encode(_AFTER_AUDIO + forced)
         window, encoder = options.window_seconds, self.config.audio_config

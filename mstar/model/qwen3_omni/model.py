@@ -139,12 +139,6 @@ class Qwen3Omni(graph.TextModel):
     def end_tokens(self) -> list[int]:
         return sorted({*super().end_tokens, self.config.im_end_token_id})
 
-    def warm_up(self) -> None:
-        super().warm_up()
-        # On a GPU an id outside the embedding table would take the Talker's worker down.
-        if self.tokenizer.backend.get_vocab_size() > self.Thinker.vocab_size:
-            raise graph.StartupError("the tokenizer has more tokens than the Thinker can embed")
-
     def prepare(self, request: graph.GenerateRequest, options: OmniOptions) -> graph.Prompt:
         outputs = set(request.output_modalities or ["text"])
         text = _plain_text(request) if outputs == {"audio"} else None
@@ -199,7 +193,8 @@ class Qwen3Omni(graph.TextModel):
         parts, attachments, start, length = [], [], 0, len(ids)
         for place in np.flatnonzero(np.isin(ids, list(marks))).tolist():
             # What cannot fit is refused before any further file is decoded.
-            room = self.output_budget("thinker_kv", length, None)
+            self.output_budget("thinker_kv", length, None)
+            room = self.capacity["thinker_kv"] - length
             attachment = self._files.read(files[marks[ids[place]]].pop(0), options, room)
             attachments.append(attachment)
             self._check_encoders(attachments)
@@ -221,13 +216,11 @@ class Qwen3Omni(graph.TextModel):
             raise graph.BadRequest(
                 f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}"
             )
-        asked = options.talker_max_output_tokens
+        asked, tokenizer = options.talker_max_output_tokens, self.tokenizer
         pieces, passages = graph.split_passages(graph.strip_markdown(text), _PASSAGE_CHARACTERS), []
         for piece in pieces:
-            words = self.tokenizer.encode(piece)
-            if self._files.marks.keys() & words:
-                raise graph.BadRequest("the text holds a token that stands for a file")
-            prompt = Timeline.of_line(self.tokenizer.encode(_READ_ALOUD.format(piece)))
+            words, turn = tokenizer.encode_text(piece), _READ_ALOUD.format(tokenizer.escape(piece))
+            prompt = Timeline.of_line(tokenizer.encode(turn))
             speech = self._speech(prompt, options, asked if len(pieces) == 1 else None)
             plausible = min(speech.max_frames, _SPARE_FRAMES + _FRAMES_PER_TOKEN * len(words))
             passages.append(Speech(speech.script, plausible, speech.inputs | {"words": words}))

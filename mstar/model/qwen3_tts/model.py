@@ -126,9 +126,11 @@ class Qwen3TTS(graph.Model):
         self.codec_chunk = self.Codec.walk("codec_chunk")
 
     def warm_up(self) -> None:
-        # On a GPU an id outside the embedding table would take the whole worker down.
-        if self.tokenizer.backend.get_vocab_size() > self.config.talker_config.text_vocab_size:
-            raise graph.StartupError("the tokenizer has more tokens than the talker can embed")
+        self.tokenizer.encode_text("warm")
+
+    @property
+    def text_vocab_size(self) -> int:
+        return self.config.talker_config.text_vocab_size
 
     def prepare(self, request: graph.GenerateRequest, options: Qwen3TTSOptions) -> SpeechPrompt:
         config, text = self.config, request.raw_prompt or request.text
@@ -147,7 +149,7 @@ class Qwen3TTS(graph.Model):
         start = opening(config, self.tokenizer, voice, options.language, instructions)
         size = self.settings.passage_characters or _PASSAGE_CHARACTERS[config.tts_model_type]
         passages = [
-            lay_out(config, start, self.tokenizer.encode(piece), options.non_streaming_mode)
+            lay_out(config, start, self.tokenizer.encode_text(piece), options.non_streaming_mode)
             for piece in graph.split_passages(graph.strip_markdown(text), size)
         ]
         if not text.strip():

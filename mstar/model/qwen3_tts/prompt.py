@@ -39,7 +39,7 @@ def opening(
 ) -> Lanes:
     """What every passage of a request starts with."""
     talker = config.talker_config
-    turn = f"<|im_start|>user\n{instructions}<|im_end|>\n" if instructions else ""
+    turn = f"<|im_start|>user\n{tokenizer.escape(instructions)}<|im_end|>\n" if instructions else ""
     header = tokenizer.encode(f"{turn}<|im_start|>assistant\n")
     language_id = _language_id(config, voice, language)
     if language_id is None:

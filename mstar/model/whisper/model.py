@@ -103,7 +103,7 @@ class Whisper(Recogniser):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """Checkpoints list timestamps as ordinary tokens, which would show in the text."""
-        tokenizer = Tokenizer(self.checkpoint)
+        tokenizer = Tokenizer(self.checkpoint, vocab_size=self.config.vocab_size)
         added = tokenizer.backend.get_added_tokens_decoder()
         times = [t.content for number, t in added.items() if number >= self.tokens.first_timestamp]
         tokenizer.backend.add_special_tokens(times)
@@ -179,7 +179,7 @@ class Whisper(Recogniser):
         if self.tokens.prev_sot_token_id is None:
             raise BadRequest("this checkpoint takes no text prompt")
         most = self.config.max_target_positions // 2 - 1
-        ids = self.tokenizer.encode(f" {text.strip()}", limit=most)
+        ids = self.tokenizer.encode_text(f" {text.strip()}", limit=most)
         if len(ids) > most:
             raise BadRequest(f"the prompt has {len(ids)} tokens, and may have {most}")
         return [self.tokens.prev_sot_token_id, *ids]

@@ -253,14 +253,14 @@ def test_unclear_observations_are_refused(tmp_path):
             prepared(model, observation)
 
 
-def test_a_token_beyond_the_embeddings_is_refused(tmp_path):
+def test_a_token_beyond_the_embeddings_is_spelt_out(tmp_path):
     """PaliGemma's <image> is one."""
-    model = model_in(tmp_path)
+    model, asked = model_in(tmp_path), DROID | {"prompt": "Fetch <image>"}
+    without = prepared(model_in(tmp_path), asked).prompt_tokens
     tokenizer = Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
     tokenizer.add_special_tokens(["<image>"])
     tokenizer.save(path)
-    with pytest.raises(BadRequest, match="may not hold <image>"):
-        prepared(model, DROID | {"prompt": "Fetch <image>"})
+    assert prepared(model, asked).prompt_tokens == without
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ async def test_thinking_reaches_the_template(engine):
 @pytest.mark.parametrize(
     ("parts", "options", "reason"),
     [
-        (["<|image_pad|>"], {}, "1 marks for 0 files"),
+        ([], {"raw": "<|image_pad|>"}, "1 marks for 0 files"),
         ([circle()], {"raw": "<|video_pad|>"}, "each picture needs one"),
         ([circle()] * 11, {}, "may have 640|limit of 640"),
         ([], {"raw": "Hi", "enable_thinking": True}, "a raw prompt skips"),
