@@ -39,6 +39,7 @@ _UNITS = {
     "m": "meter", "L": "liter", "W": "watt", "V": "volt", "kWh": "kilowatt hour", "hr": "hour",
     "hrs": "hour", "mins": "minute", "tsp": "teaspoon", "tbsp": "tablespoon", "px": "pixel",
     "μs": "microsecond", "μm": "micrometer", "μg": "microgram", "Ω": "ohm", "kcal": "kilocalorie",
+    "sec": "second", "yrs": "year", "mL": "milliliter", "GiB": "gibibyte", "MiB": "mebibyte",
 }  # fmt: skip
 _PREFIXES = {"": "", "k": "kilo", "c": "centi"}
 _SYMBOLS = {
@@ -48,10 +49,13 @@ _SYMBOLS = {
     "÷": "divided by", "+": "plus", "²": "squared", "³": "cubed", "¢": "cents",
     "✅": "yes", "✓": "yes", "✔": "yes", "❌": "no", "✗": "no",
 }  # fmt: skip
+_DENOMINATORS = {str(number) for number in (*range(2, 11), 16, 32, 64, 100)}
 _ORDER = {"<": "less than", ">": "greater than"}
 _DECADES = {"2000s": "two thousands", "00": "hundreds", "10": "tens"}
 _MONTH = "|".join([*calendar.month_name[1:], *calendar.month_abbr[1:]])
-_DAY = r"(3[01]|[012]?\d)\b"
+# What makes "30s" an age or a decade.
+_AGE = r"(?i:\b(?:the|my|your|his|her|our|their|early|mid|late|and)[ -]|['’])"
+_DAY = r"(3[01]|[012]?\d)(?:st|nd|rd|th)?\b"
 _SIGN = f"[{''.join(_CURRENCIES)}]"
 _NUMBER = r"\d{1,15}(?:,\d{3}){0,5}(?:\.\d{1,15})?"
 _SCALE = r"(?: (?:thousand|[mb]illion|trillion)|(?i:k|mm?|[mbt]n|b|t))\b"
@@ -121,8 +125,8 @@ def _dash(match: re.Match[str]) -> str:
 
 
 def _slash(match: re.Match[str]) -> str:
-    above, slash, below = int(match[1]), match[2], int(match[3])
-    if slash == "/" and above < below and (below <= 10 or below in (16, 32, 64, 100)):
+    above, slash, below = match.groups()
+    if slash == "/" and above.isdigit() and below in _DENOMINATORS and int(above) < int(below):
         return match[0]
     if slash != "/" or _is_sum(match):
         return f"{match[1]} divided by {match[3]}"
@@ -156,17 +160,25 @@ _FIGURE_RULES: list[tuple[str, _Replacement]] = [
     (rf"\b({_MONTH}) {_DAY}(?:[-–]{_DAY})?(?![:%]|[.,]\d)", _date),
     (r"(?<![\d.])\d{1,4}(?:\.\d{1,4}){2}(?!\.?\d)", lambda m: m[0].replace(".", " point ")),
     (_TELEPHONE, lambda m: ", ".join(map(" ".join, re.findall(r"\d+", m[0])))),
+    (r"(?<![\w.,:/-])0\d+\b(?![.,:/-]\d)", lambda m: " ".join(m[0])),
     # Ranges, fractions and sizes.
     (rf"(?<![\w.,:-])({_END}(?:%|[ap]m)?)([-–]| [-–] )(?=({_END})(?![\d-]))", _dash),
-    (r"(?<![\w./])(\d{1,9})(/| / )(\d{1,9})(?![\w/]|\.\d)", _slash),
+    (rf"(?<![\w.,/])({_NUMBER})(/| / )({_NUMBER})(?![\w/]|\.\d)", _slash),
     (r"(?<![\d/])\d\d?/\d\d?/\d\d(?![\d/])", lambda m: m[0].replace("/", " ")),
-    (r"(?<=\d)( ?)x\1(?=\d)(?<!\b0x)", lambda m: " times " if _is_sum(m) else " by "),
+    (r"(?<=\d{3}) ?x ?(?=\d{3})", lambda m: " times " if _is_sum(m) else " by "),
+    (r"(?<=\d)( ?)x\1(?=\d)(?<!\b0x)", " times "),
     (r"\b(\d)['’] ?(\d\d?)[\"”]", r"\1 foot \2"),
     (r"\b(\d{1,9})e(-?)(\d{1,3})\b", lambda m: f"{m[1]} times 10 ^ {'minus ' * len(m[2])}{m[3]}"),
     # Units. To wetext, m is minutes.
     (r"(?<=\d) ?m/s\b", " meters per second"),
     (r"(?<=\d) ?([kc]?)m²", lambda m: f" square {_PREFIXES[m[1]]}meters"),
+    (r"\b(\d\d?)h ?(\d\d?)m\b", r"\1 h \2 min"),
     (r"(?<=\d)m\b", " M"),
+    (
+        r"\b(10|100|1,?000)s(?= of\b)",
+        lambda m: ("tens", "hundreds", "thousands")[m[1].count("0") - 1],
+    ),
+    (rf"({_AGE})?(?<![\w.])([2-9]0)s\b", lambda m: m[0] if m[1] else f"{m[2]} seconds"),
     (
         rf"(?<![\w.,])({_NUMBER}) ?({_any_of(_UNITS)})\b(?!-)",
         lambda m: f"{m[1]} {_UNITS[m[2]]}{'s' * (m[1] != '1')}",
@@ -187,7 +199,7 @@ _SYMBOL_RULES: list[tuple[str, _Replacement]] = [
     (r"(?:(?<=[\d)%])|(?<=\b\w))( ?)([<>])\1(?=[\w(])", lambda m: f" is {_ORDER[m[2]]} "),
     (r"([<>]) ?(?=\d)", lambda m: f" {_ORDER[m[1]]} "),
     (r" > ", ", "),
-    (r"(?<=[\w)])( ?)\*\1(?=[\w(])", " times "),
+    (r"(?<=[\w)]) ?\* ?(?=[\w(])", " times "),
     (r" \^ +2\b(?!\.\d)", " squared"),
     (r" \^ ", " to the power of "),
 ]
