@@ -1,25 +1,56 @@
 """The grammar that `response_format` and `tools` hold a reply to, in llguidance's Lark syntax."""
 
+import functools
+import itertools
 import json
 from typing import Any
 
 from mstar.config.strict import describe_unknown
 from mstar.errors import BadRequest
+from mstar.graph.matchers import MAX_GRAMMAR_BYTES, Grammars
 from mstar.graph.options import ChatOptions, Function, NamedTool, ResponseFormat
+from mstar.graph.schemas import PatternCheck, compilable
 from mstar.graph.tokenizer import Tokenizer
-from mstar.graph.tools import CLOSING_TAG, NAME_KEY, NO_TOOLS, OPENING_TAG, CallFormat
+from mstar.graph.tools import BARE_OPENINGS, CLOSING_TAG, NO_TOOLS, OPENING_TAG, CallFormat
 
 # A space or one indented line break. Given a free hand, small models write white space for ever.
 _WHITESPACE = r"\x20|\n[\x20\t]{0,40}"
 _ANY_TEXT = "(?s:.*)"
 _PYTHON_TAG = "<|python_tag|>"
+_MAX_PATTERN_TRIALS = 32
+
+
+def checked_grammar(
+    options: ChatOptions, calls: CallFormat | None, tokenizer: Tokenizer, grammars: Grammars
+) -> str | None:
+    """One that workers can take. Patterns are tried one by one only if the whole fails."""
+    if (grammar := reply_grammar(options, calls, tokenizer)) is None:
+        return None
+    try:
+        grammars.check(grammar)
+    except BadRequest as refusal:
+        if "regex" not in str(refusal):
+            raise
+        tried = itertools.count(1)
+
+        @functools.cache
+        def compiles(pattern: str) -> bool:
+            alone = f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}"
+            return next(tried) <= _MAX_PATTERN_TRIALS and not grammars.find_fault(alone)
+
+        grammar = reply_grammar(options, calls, tokenizer, compiles) or grammar
+        grammars.check(grammar)
+    return grammar
 
 
 def reply_grammar(
-    options: ChatOptions, calls: CallFormat | None, tokenizer: Tokenizer
+    options: ChatOptions,
+    calls: CallFormat | None,
+    tokenizer: Tokenizer,
+    compiles: PatternCheck = lambda _: True,
 ) -> str | None:
     """None when the reply is free."""
-    answer, functions = _answer(options.response_format), _callable(options)
+    answer, functions = _answer(options.response_format, compiles), _callable(options)
     if not functions:
         return answer and f"start: {answer}"
     if calls is None:
@@ -30,14 +61,14 @@ def reply_grammar(
         rules = _tagged_calls(calls, tokenizer.markers, optional, several, answer)
     else:
         rules = _bare_call(tokenizer, optional, answer)
-    return "\n".join(rules + _call_bodies(calls, functions, optional))
+    return "\n".join(rules + _call_bodies(calls, functions, optional, compiles))
 
 
-def _answer(wanted: ResponseFormat | None) -> str | None:
+def _answer(wanted: ResponseFormat | None, compiles: PatternCheck) -> str | None:
     if wanted is None or wanted.type == "text":
         return None
     if given := wanted.json_schema:
-        return _json(given.schema, lenient=given.strict is False)
+        return _json(given.schema, not given.strict, compiles)
     return _json({"type": "object"})
 
 
@@ -91,9 +122,10 @@ def _bare_call(tokenizer: Tokenizer, optional: bool, answer: str | None) -> list
             "this checkpoint's tool calls are bare JSON, which could not be told from a "
             "response_format; set tool_choice to 'none' or 'required'"
         )
+    openings = " | ".join(map(json.dumps, BARE_OPENINGS))
     return [
         f"start: {_marked_text(list(tokenizer.markers.values()))} TEXT? | {call}",
-        f"TEXT: /{_ANY_TEXT}/ & ~({json.dumps(NAME_KEY)} /{_ANY_TEXT}/)",
+        f"TEXT: /{_ANY_TEXT}/ & ~(({openings}) /{_ANY_TEXT}/)",
     ]
 
 
@@ -101,7 +133,9 @@ def _marked_text(markers: list[int]) -> str:
     return f"(TEXT? <[{','.join(map(str, sorted(markers)))}]>)*" if markers else ""
 
 
-def _call_bodies(calls: CallFormat, functions: list[Function], optional: bool) -> list[str]:
+def _call_bodies(
+    calls: CallFormat, functions: list[Function], optional: bool, compiles: PatternCheck
+) -> list[str]:
     """A call that the model chose to make keeps to its schema only if the tool is strict."""
     bodies, rules = [], [f"any_object: {_json({'type': 'object'})}"]
     for number, function in enumerate(functions):
@@ -110,15 +144,23 @@ def _call_bodies(calls: CallFormat, functions: list[Function], optional: bool) -
             raise BadRequest(f"the parameters of tool {function.name!r} must be of type 'object'")
         if function.strict or not optional:
             arguments = f"arguments_{number}"
-            rules.append(f"{arguments}: {_json(schema | {'type': 'object'}, not function.strict)}")
-        bodies.append(f'{json.dumps(calls.head(function.name))} {arguments} "}}"')
+            shape = _json(schema | {"type": "object"}, not function.strict, compiles)
+            rules.append(f"{arguments}: {shape}")
+        heads = " | ".join(map(json.dumps, calls.heads(function.name)))
+        bodies.append(f'({heads}) {arguments} "}}"')
     return [f"body: {' | '.join(bodies)}", *rules]
 
 
-def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+def _json(
+    schema: dict[str, Any], lenient: bool = False, compiles: PatternCheck = lambda _: True
+) -> str:
     """`lenient` passes over the keywords that cannot be enforced, where otherwise they fail."""
     settings = {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": lenient}}
     try:
-        return f"%json {json.dumps(schema | settings, separators=(',', ':'), allow_nan=False)}"
+        write = functools.partial(json.dumps, separators=(",", ":"), allow_nan=False)
+        # A longer one will be refused, and is not worth a walk.
+        if len(write(schema)) <= MAX_GRAMMAR_BYTES:
+            schema = compilable(schema, lenient, compiles)
+        return f"%json {write(schema | settings)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise BadRequest(f"a schema is not valid JSON: {error}") from None

@@ -18,7 +18,7 @@ from mstar.graph.tokenizer_loader import LoadedTokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_MAX_GRAMMAR_BYTES = 128 * 1024
+MAX_GRAMMAR_BYTES = 128 * 1024
 _REMEMBERED = 32
 _STARTING_THREAD = threading.Lock()
 
@@ -53,14 +53,16 @@ class Grammars:
 
     def check(self, grammar: str) -> None:
         """Raise `BadRequest` unless workers can take the grammar."""
-        if len(grammar) > _MAX_GRAMMAR_BYTES:
-            raise BadRequest(f"the JSON schemas together are over {_MAX_GRAMMAR_BYTES >> 10} KiB")
+        if len(grammar) > MAX_GRAMMAR_BYTES:
+            raise BadRequest(f"the JSON schemas together are over {MAX_GRAMMAR_BYTES >> 10} KiB")
+        if fault := self.find_fault(grammar):
+            raise explain(fault)
+
+    def find_fault(self, grammar: str) -> str | None:
         try:
-            fault = self._find_fault(grammar)
+            return self._find_fault(grammar)
         except OSError as error:
             raise RequestError(f"the JSON schemas could not be checked: {error}", 503) from None
-        if fault:
-            raise explain(fault)
 
     def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
         if held := self._held.get(grammar):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from mstar.errors import BadRequest
 from mstar.graph.checkpoint import Checkpoint
 from mstar.graph.generation import GenerationConfig, configured_end_tokens
-from mstar.graph.grammar import reply_grammar
+from mstar.graph.grammar import checked_grammar
 from mstar.graph.matchers import Grammars
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
@@ -144,11 +144,10 @@ class TextModel(Model):
         )
 
     def _grammar(self, options: ChatOptions) -> str | None:
-        grammar = reply_grammar(options, self.call_format, self.tokenizer)
+        assert self.grammars
+        grammar = checked_grammar(options, self.call_format, self.tokenizer, self.grammars)
         if grammar and options.ignore_eos:
             raise BadRequest("ignore_eos cannot go with response_format or tools: JSON has an end")
-        if grammar and self.grammars:
-            self.grammars.check(grammar)
         return grammar
 
     @property

@@ -12,7 +12,8 @@ NO_TOOLS = (
     "(JSON in <tool_call> tags) or of Llama 3 (bare JSON)"
 )
 OPENING_TAG, CLOSING_TAG = "<tool_call>", "</tool_call>"
-NAME_KEY = '{"name": "'
+# A reply that begins so is a call. Llama 3 often repeats the form in which it saw the tools.
+BARE_OPENINGS = ('{"name": "', '{"type": "function"')
 
 _PROBE_TOOL = {
     "name": "probe",
@@ -39,9 +40,12 @@ class CallFormat:
     after_opening: str = ""
     before_closing: str = ""
 
-    def head(self, name: str) -> str:
-        """The call's JSON, up to where its arguments begin."""
-        return f'{NAME_KEY}{name}", "{"arguments" if self.tagged else "parameters"}": '
+    def heads(self, name: str) -> list[str]:
+        """The forms of the call's JSON, up to where its arguments begin."""
+        if self.tagged:
+            return [f'{{"name": "{name}", "arguments": ']
+        rest = f'"name": "{name}", "parameters": '
+        return [f"{{{rest}", f'{{"type": "function", {rest}']
 
     @property
     def opening(self) -> str:

@@ -17,7 +17,7 @@ class CallReader:
     """
 
     def __init__(self, calls: CallFormat, names: Iterable[str]) -> None:
-        self._openings = {calls.opening + calls.head(name): name for name in names}
+        self._openings = {calls.opening + head: n for n in names for head in calls.heads(n)}
         self._may_begin, self._anywhere = True, calls.tagged
         # Text that may yet turn out to begin a call, or to be the white space before one.
         self._held = ""

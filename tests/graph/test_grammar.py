@@ -1,6 +1,7 @@
 """Which replies the grammars let through, and how calls are read out of them."""
 
 import contextlib
+import decimal
 import itertools
 import json
 import os
@@ -11,12 +12,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pydantic
 import pytest
 
 from mstar.config.strict import convert
 from mstar.errors import BadRequest, RequestError
 from mstar.graph import ChatOptions, Tokenizer, grammar_trial
-from mstar.graph.grammar import reply_grammar
+from mstar.graph.grammar import checked_grammar, reply_grammar
 from mstar.graph.matchers import Grammars, explain
 from mstar.graph.tools import CallFormat, find_call_format
 from mstar.tasks.tool_calls import CallReader
@@ -28,6 +30,7 @@ WEATHER = (
     '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "unit": "C"}}\n</tool_call>'
 )
 BARE_ROLL = '{"name": "roll", "parameters": {"sides": 6}}'
+TYPED_ROLL = '{"type": "function", "name": "roll", "parameters": {"sides": 6}}'
 LOOSE = {"tools": [tool("roll", closed(sides={"const": 8}))]}
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "roll"}}}
 REQUIRED = {"tool_choice": "required"}
@@ -42,8 +45,7 @@ class Judge:
 
     def matcher(self, options):
         options = convert(options, ChatOptions, BadRequest)
-        grammar = reply_grammar(options, self.calls, self.tokenizer)
-        self.grammars.check(grammar)
+        grammar = checked_grammar(options, self.calls, self.tokenizer, self.grammars)
         return self.grammars.compile(grammar).result().deep_copy()
 
     def allows(self, text, options):
@@ -110,7 +112,8 @@ def test_tagged_calls(tagged, options, good, bad):
             ["", "Hi", '{"n": 1}', "{", BARE_ROLL, f"<|python_tag|>{BARE_ROLL}"],
             [BARE_ROLL.replace("roll", "rock"), BARE_ROLL * 2, BARE_ROLL[:-1], "<|python_tag|>Hi"],
         ),
-        (REQUIRED, [BARE_ROLL], ["Hi"]),
+        ({}, [TYPED_ROLL, '{"type": "dog"}'], [TYPED_ROLL.replace("6", "60"), TYPED_ROLL[:30]]),
+        (REQUIRED, [BARE_ROLL, TYPED_ROLL], ["Hi"]),
     ],
 )
 def test_bare_calls(bare, options, good, bad):
@@ -125,11 +128,11 @@ def schema(value, **rest):
     ("options", "cause"),
     [
         (schema({"type": "nonsense"}, strict=False), "Invalid type: nonsense"),
-        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema({"type": "array", "uniqueItems": True}, strict=True), "uniqueItems"),
         (schema({"type": "integer", "minimum": 3, "maximum": 1}), "Unsatisfiable"),
         (schema({"$ref": "other.json"}), "other.json"),
         (schema({"$ref": "#"}), "nothing matches"),
-        (schema({"type": "string", "pattern": "(?=a)"}), "look-around"),
+        (schema({"type": "string", "pattern": "(?=a)"}, strict=True), "look-around"),
         (schema({"const": "a" * 140_000}), "over 128 KiB"),
         (schema(json.loads('{"items":' * 200 + "{}" + "}" * 200)), "recursion limit"),
         ({"response_format": {"type": "json_schema"}}, "go together"),
@@ -150,6 +153,48 @@ def test_what_cannot_be_followed_is_refused(bare, options, cause):
 
 def test_a_schema_that_is_not_strict_may_have_keywords_that_are_not_enforced(bare):
     assert bare.allows("[1, 1]", schema({"type": "array", "uniqueItems": True}, strict=False))
+
+
+def string(pattern):
+    return {"type": "string", "pattern": pattern}
+
+
+@pytest.mark.parametrize(
+    ("shape", "good", "bad"),
+    [
+        (pydantic.TypeAdapter(decimal.Decimal).json_schema(), "-5.50", "five"),
+        (string(r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+$"), "a.b@c", "a.b"),
+        (string(r"^(?=(a|[)]))(?<!\()[(?=]?a\b$"), "=a", "b"),
+        (string(r"^(a|b)\1$"), "aa", 1),
+        (string(r"^[^]*$") | {"maxLength": 2}, "aa", "aaa"),
+        ({"type": "object", "patternProperties": {"^(?!_)a": {"const": 1}}}, {"a": 1}, {"a": 2}),
+        ({"type": "object", "patternProperties": {r"(a)\1": {}}}, {"aa": 1}, 1),
+        (closed(pattern={"const": {"pattern": "(?=a)"}}), {"pattern": {"pattern": "(?=a)"}}, {}),
+    ],
+)
+def test_a_pattern_that_is_not_strict_holds_as_far_as_it_compiles(bare, shape, good, bad):
+    shape = closed(value=shape, code=string("^[A-Z]$"))
+    replies = [
+        json.dumps({"value": v, "code": c}) for v, c in [(good, "A"), (bad, "A"), (good, "a")]
+    ]
+    for options in (schema(shape), schema(shape, strict=False)):
+        assert [bare.allows(reply, options) for reply in replies] == [True, False, False]
+    calls = [f'{{"name": "f", "parameters": {reply}}}' for reply in replies]
+    forced = {"tools": [tool("f", shape)]} | REQUIRED
+    assert [bare.allows(call, forced) for call in calls] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"type": "integer", "minimum": -5, "maximum": 2**63 - 1},
+        {"type": "number", "minimum": -5, "maximum": 3.4028234663852886e38},
+        {"type": "number", "minimum": 1e-9, "exclusiveMaximum": 1e20},
+    ],
+)
+def test_the_limits_of_machine_numbers_compile(bare, shape):
+    options = schema(shape, strict=True)
+    assert (bare.allows("1234567", options), bare.allows("-6", options)) == (True, False)
 
 
 def test_the_longest_chain_of_references_does_not_end_the_process(bare):
@@ -237,6 +282,8 @@ AWKWARD = r'{"a": "}\\", "b": {"c": "\"{ </tool_call>"}}'
         ),
         (True, ROLL[:-17], "", [("roll", '{"sides":')], False),
         (False, BARE_ROLL, "", [("roll", '{"sides": 6}')], True),
+        (False, TYPED_ROLL, "", [("roll", '{"sides": 6}')], True),
+        (False, '{"type": "dog"}', '{"type": "dog"}', [], False),
         (False, f"Say {BARE_ROLL}", f"Say {BARE_ROLL}", [], False),
         (False, '{"n": 1} ', '{"n": 1} ', [], False),
     ],

@@ -4,6 +4,8 @@ import functools
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
 
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
@@ -64,9 +66,6 @@ def test_typed_control_tokens_are_spelt_out(model_of, family, files, outputs, to
 
 
 def test_a_published_tokenizer_splits_typed_tokens_as_transformers_does():
-    from huggingface_hub import snapshot_download
-    from transformers import AutoTokenizer
-
     folder = snapshot_download(SMOLVLM, allow_patterns=["*.json", "merges.txt"])
     stock, ours = AutoTokenizer.from_pretrained(folder), Tokenizer(Checkpoint(Path(folder)))
     text = "Is SVG's <image>, or (<image>), like<end_of_utterance>  <row_1_col_1>?"
