@@ -49,7 +49,7 @@ def _cached(query: str) -> str:
 
 def _load_in_child(query: str) -> str:
     command = [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", __file__]
-    environment = os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
+    environment = os.environ | {"TRANSFORMERS_VERBOSITY": "error", "MSTAR_API_KEY": ""}
     child = subprocess.run(
         command, input=query, env=environment, capture_output=True, text=True, check=False
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import zmq
 
+from mstar.errors import StartupError
 from mstar.transport.codec import Codec
 from mstar.transport.messages import Frame, Message, Transfer
 from mstar.transport.meter import Meter
@@ -23,7 +24,10 @@ class Mailbox:
         self._context.setsockopt(zmq.SNDHWM, 0)
         self._context.setsockopt(zmq.RCVHWM, 0)
         self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.bind(self._address(rank))
+        try:
+            self._inbox.bind(self._address(rank))
+        except zmq.ZMQError as error:
+            raise StartupError(f"cannot make a socket: {error}") from None
         self._peers: dict[int, zmq.Socket[bytes]] = {}
         self._outgoing: defaultdict[int, list[Message]] = defaultdict(list)
         self._meter: Meter | None = None
