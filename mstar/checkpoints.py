@@ -48,6 +48,8 @@ def _resolve(
         weights = "random"
     if weights not in ("random", "tiny") and not weights.startswith(RANDOM_PREFIX):
         parts = _fetch_parts(family, weights, cache_dir, with_weights)
+        if parts[""].has("adapter_config.json"):
+            log.warning("%s holds an adapter, which is not applied; merge it first", weights)
         return parts[""] if len(parts) == 1 else _link(parts, scratch)
     log.warning("The weights are random, so the output is noise.")
     scratch.mkdir()

@@ -48,7 +48,7 @@ def reduced(size: int) -> int:
 class Qwen3ASRConfig(Struct, kw_only=True):
     audio_config: EncoderConfig
     text_config: DecoderConfig
-    audio_token_id: int = 151676
+    audio_token_id: int
     # The makers nest their config, and name their weights, under "thinker".
     makers_layout: bool = False
     tie_word_embeddings: bool = True
@@ -66,8 +66,9 @@ def read_config(checkpoint: Checkpoint) -> Qwen3ASRConfig:
     if given is not outer:
         # Their M-RoPE has the same position on every axis here, which makes it plain RoPE.
         text = (given.get("text_config") or {}) | {"model_type": "qwen3"}
-        given = given | {
+        given = {
             "model_type": "qwen3_asr",
+            "audio_token_id": given.get("audio_token_id", 151676),
             "makers_layout": True,
             "text_config": text,
             "audio_config": (given.get("audio_config") or {}) | {"model_type": "qwen3_asr_encoder"},
