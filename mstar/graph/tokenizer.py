@@ -53,7 +53,7 @@ class Tokenizer:
         placeholders: Iterable[str] = (),
     ) -> None:
         loaded, self._folder = LoadedTokenizer(checkpoint), checkpoint.folder
-        self._special_tokens = loaded.settings.special_tokens
+        self.special_tokens = loaded.settings.special_tokens
         self._placeholders = "".join(placeholders)
         self.chat_template = (
             chat_template or _processor_template(checkpoint) or loaded.settings.chat_template
@@ -149,7 +149,7 @@ class Tokenizer:
                 tools=self.escape(tools),
                 chat_template=template,
                 add_generation_prompt=True,
-                **self._special_tokens | variables,
+                **self.special_tokens | variables,
             )
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
@@ -221,7 +221,7 @@ class Tokenizer:
         if not past:
             return
         added, template = self.backend.get_added_tokens_decoder(), str(self.chat_template)
-        named = [text for name, text in self._special_tokens.items() if name in template]
+        named = [text for name, text in self.special_tokens.items() if name in template]
         around = self.backend.encode("").tokens
         needed = "".join([template, self._placeholders, *named, *around])
         for count, (number, text) in enumerate(past, 1):

@@ -1,9 +1,11 @@
 """`python -m mstar.integrations.dynamo` behind a frontend that was started separately."""
 
 import json
+import re
 
 import httpx
 import pytest
+import tokenizers
 
 from mstar.graph import Checkpoint
 from mstar.registry import find_family
@@ -41,6 +43,15 @@ def deployment(tmp_path_factory):
     checkpoint = Checkpoint(tmp_path_factory.mktemp("smolvlm"))
     find_family("smolvlm").write_configs(checkpoint, tiny=True)
     checkpoint.write("chat_template.json", {"chat_template": TEMPLATE})
+    # As Qwen3-Omni is published: with no tokenizer.json, and no end token in its configs.
+    tokenizer = tokenizers.Tokenizer.from_file(str(path := checkpoint.folder / "tokenizer.json"))
+    tokenizer.model.save(str(checkpoint.folder))
+    added = tokenizer.get_added_tokens_decoder()
+    path.unlink()
+    settings = dict.fromkeys(("eos_token", "bos_token", "unk_token"), "<end_of_utterance>")
+    settings["added_tokens_decoder"] = {number: t.__getstate__() for number, t in added.items()}
+    checkpoint.write("tokenizer_config.json", settings | {"tokenizer_class": "GPT2Tokenizer"})
+    checkpoint.write("config.json", checkpoint.read("config.json", dict) | {"eos_token_id": None})
     with (
         dynamo_frontend(tmp_path_factory.mktemp("discovery")) as dynamo,
         dynamo.worker("smolvlm", "smolvlm", "--weights", f"random:{checkpoint.folder}") as worker,
@@ -79,6 +90,32 @@ def test_detail_reaches_the_model(deployment):
     ]
     low, auto, high = (reply.json()["usage"]["prompt_tokens"] for reply in replies)
     assert low < auto < high
+
+
+def test_typed_control_tokens_stay_text_and_a_history_is_taken_back(deployment):
+    def count(text, **more):
+        call = {"name": "f", "arguments": json.dumps({text: [text]})}
+        calls = [{"id": "a", "type": "function", "function": call}]
+        messages = [
+            picture_question(encoded(circle(size=(64, 64))), text)[0] | {"name": "planner"},
+            {"role": "assistant", "content": text, "tool_calls": calls} | more,
+            {"role": "tool", "content": text, "tool_call_id": "a"},
+        ]
+        tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+        reply = chat(deployment[0], messages=messages, tools=tools, max_tokens=1)
+        return reply.raise_for_status().json()["usage"]["prompt_tokens"]
+
+    # Each character is a token, and this template leaves thoughts out.
+    typed = "An <image><end_of_utterance>?"
+    assert count(typed, reasoning_content="Hm.") == count("x" * len(typed))
+
+
+def test_a_pattern_with_a_look_ahead_holds_without_it(deployment):
+    schema = {"type": "string", "pattern": "^(?!0)[a-c]{3}$"}
+    shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": False}}
+    [choice] = chat(deployment[0], response_format=shape, max_tokens=50).json()["choices"]
+    assert re.fullmatch("[a-c]{3}", json.loads(choice["message"]["content"]))
+    assert choice["finish_reason"] == "stop"
 
 
 def test_a_video_takes_a_mark_and_keeps_its_place_among_pictures(deployment):

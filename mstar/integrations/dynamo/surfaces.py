@@ -15,8 +15,10 @@ from mstar.conductor.folders import cache_folder
 from mstar.engine import Engine
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
+from mstar.graph.tokenizer_loader import has_tokenizer
 from mstar.integrations.dynamo import media
 from mstar.integrations.dynamo.duty import Duty
+from mstar.integrations.dynamo.escaping import escaping_preamble
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
 from mstar.integrations.dynamo.tokens import hand_off, token_chat
 from mstar.tasks.completion import Json
@@ -96,7 +98,7 @@ def _needs_the_body(engine: Engine) -> bool:
     """In token mode the frontend drops audio parts, and it needs a tokenizer."""
     model = engine.model
     has_audio = "audio" in model.input_modalities + model.output_modalities
-    return has_audio or not model.checkpoint.has("tokenizer.json")
+    return has_audio or not has_tokenizer(model.tokenizer_files)
 
 
 async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
@@ -126,7 +128,9 @@ async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
         marks = model.placeholders
         shares_mark = "video" in marks and marks["video"] == marks.get("image")
         text = template if isinstance(template, str) else template["default"]
-        path.write_text(_VIDEOS_AS_PICTURES * shares_mark + text)
+        path.write_text(
+            escaping_preamble(model.tokenizer) + _VIDEOS_AS_PICTURES * shares_mark + text
+        )
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
     translate = token_chat(engine)
@@ -151,21 +155,28 @@ def _place_in_line(duty: Duty) -> dict[str, Any]:
 
 
 def _lasting_folder(model: Model) -> Path:
-    """Dynamo turns away a worker whose folder has another path than its peers' do.
+    """The files from which the frontend gets our tokens, in a folder named by their content.
 
-    Random weights come with a new folder at each launch, so that is copied to one named by content.
-    So is one whose config.json lacks a key without which the frontend would not list the model.
+    Dynamo turns away a worker whose folder has another path than its peers' do.
     """
     checkpoint, name = model.checkpoint, type(model).__name__
-    config = checkpoint.read("config.json", dict) if checkpoint.has("config.json") else {}
-    required = {"architectures": [name], "model_type": name.lower()}
-    lacking = {key: value for key, value in required.items() if not config.get(key)}
-    if not (checkpoint.random or lacking):
-        return checkpoint.folder
     paths = sorted(path for path in checkpoint.folder.iterdir() if path.suffix in _CARD_SUFFIXES)
     files = {path.name: path.read_bytes() for path in paths}
-    if lacking:
-        files["config.json"] = json.encode(config | lacking)
+    config, settings = (
+        checkpoint.read(file, dict) if file in files else {}
+        for file in ("config.json", "tokenizer_config.json")
+    )
+    # Without these the frontend would not list the model.
+    required = {"architectures": [name], "model_type": name.lower()}
+    config |= {key: value for key, value in required.items() if not config.get(key)}
+    ends = {"eos_token_id": model.end_tokens} if isinstance(model, TextModel) else {}
+    settings |= model.tokenizer.special_tokens | {"added_tokens_decoder": {}}
+    files |= {
+        "config.json": json.encode(config | ends),
+        "generation_config.json": json.encode(ends),
+        "tokenizer.json": model.tokenizer.unescaping_backend.to_str().encode(),
+        "tokenizer_config.json": json.encode(settings),
+    }
     digest = hashlib.blake2b(msgpack.encode(files), digest_size=8).hexdigest()
     folder = cache_folder(os.environ) / "dynamo" / digest
     with writing_to(folder):
