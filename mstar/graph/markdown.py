@@ -38,11 +38,12 @@ _LATEX |= dict.fromkeys(("text", "mathrm", "mathbf", "boxed", "left", "right", "
 # The stars of 2*3*4 would mark emphasis, so they pass the parser as another character.
 _PRODUCT = regex.compile(
     r"(?<=[a-zA-Z\d)])\*(?=[a-zA-Z\d(])|(?<=\d)\*\*(?=\d)|(?<=\S )\*\*?(?= \S)"
-    r"|(?<=\d )\*(?=\d[^*\n]{0,80}$)|(?<=^[^*\n]{0,80}\d)\*(?= \d)"
 )
 _OPERATOR = "\N{ASTERISK OPERATOR}"
 # A client that sends one sentence at a time leaves marks without their partners.
-_NOT_READ = regex.compile(r"[*`]+|~~+|\bhttps?://|^\[[ xX]\] |^[•◦▪‣]|\[\^\w{1,20}\]")
+_NOT_READ = regex.compile(
+    r"(?<!\d ?)\*|\*(?! ?\d)|`|~~+|\bhttps?://|^\[[ xX]\] |^[•◦▪‣]|\[\^\w{1,20}\]"
+)
 _EMOJI = regex.compile(
     r"(?:(?!©)[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}✓✗]"
     r"[\u200d\U000e0020-\U000e007f]?)+"

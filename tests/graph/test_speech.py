@@ -49,7 +49,7 @@ def test_an_abbreviation_ends_a_sentence_only_where_a_reader_would(marked):
         (r"\(\frac{1}{2} \times \pi\) is $x$, for $5 or $6", ["1/2 × π is x, for $5 or $6"]),
         ("Done 👍🏽! I 👨\u200d👩\u200d👧 agree ❤️", ["Done! I agree"]),
         ("<laugh> a<br><b>b</b>", ["<laugh> a.", "b"]),
-        ("6 *7", ["6 *7"]),
+        ("6 *7 or 6 *8", ["6 *7 or 6 *8"]),
         ("**Half a pair", ["Half a pair"]),
         ("# 标题\n这是**重点：**内容", ["标题。", "这是重点：内容"]),
         ("42.", ["42."]),

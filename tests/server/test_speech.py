@@ -148,6 +148,12 @@ async def test_a_stream_ends_cleanly_at_the_limit_that_its_request_set(http, spe
     assert await outcomes(http) - before == {"success": 1}
 
 
+async def test_generate_marks_a_cut(http, runaway):
+    reply = await http.post("/generate", data={"text": "Hello there."})
+    metadata = json.loads(reply.text.splitlines()[-1])["metadata"]
+    assert (metadata["finish_reason"], metadata["truncated"]) == ("length", True)
+
+
 async def test_the_sdk_learns_of_a_cut(http, runaway):
     async with AsyncMStarClient(str(http.base_url), api_key="secret") as client:
         with pytest.warns(UserWarning, match="was cut"):

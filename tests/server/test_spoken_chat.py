@@ -6,10 +6,12 @@ import numpy as np
 import openai
 import pytest
 
+from mstar.engine import Telemetry
 from mstar.media import decode_audio
 from mstar.protocol import Media
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
+from tests.support.metrics import Scrape
 from tests.toys.studio import FRAME, LEVELS, SAMPLE_RATE
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -103,3 +105,16 @@ async def test_leaving_a_stream_aborts_it(engine, chat):
 async def test_what_cannot_be_honoured_gets_a_400(chat, body, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         await chat.create(**ASKED, extra_body=body)
+
+
+async def test_speech_that_the_engine_cuts_is_reported_and_is_no_success():
+    metrics = Telemetry(metrics=True)
+    async with (
+        engine_for("tests.toys.studio:Studio", "tiny", telemetry=metrics) as engine,
+        client_of(engine) as http,
+    ):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "modalities": ["text", "audio"]}
+        reply = await http.post("/v1/chat/completions", json=body | {"runaway": True})
+        assert reply.json()["choices"][0]["finish_reason"] == "length"
+        scrape = Scrape((await http.get("/metrics")).text)
+    assert scrape.by("requests_total", "outcome") == {"truncated": 1}
