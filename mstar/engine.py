@@ -6,20 +6,22 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mstar.checkpoints import resolve_weights
+from mstar.conductor.backlog import Backlog
+from mstar.conductor.budget import Budget, Reservation
 from mstar.conductor.call import LiveCall
 from mstar.conductor.conductor import Conductor
+from mstar.conductor.delivery import Delivery, drop_stalled_readers
 from mstar.conductor.fingerprint import fingerprint
 from mstar.conductor.folders import socket_folder
 from mstar.conductor.intake import Intake
 from mstar.conductor.preparer import Preparer
 from mstar.conductor.reply import Reply
-from mstar.conductor.run import Run
 from mstar.conductor.warmups import load_warmup
 from mstar.config.placement import Placement
 from mstar.config.schema import EngineConfig, load_config, parse_config
@@ -85,6 +87,9 @@ class Engine:
     ) -> None:
         self._role = role
         self.config = config
+        self.timeout = timeout
+        # For what clients upload and what is fetched for them, from its arrival to the reply's end.
+        self.upload_memory = Budget(int(config.upload_memory_mb * 2**20))
         self._telemetry = telemetry or Telemetry()
         self._socket_path_prefix = socket_path_prefix
         self._cache_dir = cache_dir
@@ -94,8 +99,11 @@ class Engine:
         self._preparer = Preparer(timeout, self.health)
         # None while nothing is measured, which includes the warm-up.
         self._recorder: Recorder | None = None
-        # By request id. A request has no run while it is being prepared.
-        self._open: dict[str, Run | None] = {}
+        # By request id. A request has no delivery while it is being prepared.
+        self._open: dict[str, Delivery | None] = {}
+        # Their runs have ended, and their clients have yet to read all.
+        self._undelivered: set[Delivery] = set()
+        self._kept_places = 0
         self._aborted: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -126,6 +134,8 @@ class Engine:
                 deployment.fingerprint = await fingerprint(self.model)
             await conductor.wait_until_ready()
             self._conductor = conductor
+            watching = asyncio.create_task(drop_stalled_readers(self._deliveries))
+            self._cleanup.callback(watching.cancel)
             await self._warm_up()
             if self._telemetry.measures_all:
                 conductor.watch(recorder)
@@ -200,11 +210,27 @@ class Engine:
         """End the request with status 499. False if it is not open."""
         if request_id not in self._open:
             return False
-        if run := self._open[request_id]:
-            run.abort()
+        if delivery := self._open[request_id]:
+            delivery.close()
         else:
             self._aborted.add(request_id)
         return True
+
+    @contextlib.contextmanager
+    def keeping_place(self) -> Iterator[None]:
+        """Takes a place in the queue for a reply that a frontend has gathered, and now sends."""
+        self._kept_places += 1
+        try:
+            yield
+        finally:
+            self._kept_places -= 1
+
+    @property
+    def _places_taken(self) -> int:
+        return len(self._open) + len(self._undelivered) + self._kept_places
+
+    def _deliveries(self) -> list[Delivery]:
+        return [*filter(None, self._open.values()), *self._undelivered]
 
     @property
     def _started(self) -> Conductor:
@@ -228,7 +254,8 @@ class Engine:
     async def _begin(self, request: GenerateRequest, live: bool) -> LiveCall:
         if reason := self.health():
             raise RequestError(reason, 503)
-        if len(self._open) >= self.config.max_concurrent_requests + self.config.max_queued_requests:
+        places = self.config.max_concurrent_requests + self.config.max_queued_requests
+        if self._places_taken >= places:
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
         deadline, recorder = time.monotonic() + self._preparer.timeout, self._choose_recorder()
         if request.handoff and not self._role:
@@ -241,32 +268,41 @@ class Engine:
                 intake.count(media)
         request_id = self._claim(request.request_id)
         trace = recorder.submitted(request_id, request, modalities) if recorder else None
+        fetched = Reservation(self.upload_memory)
+
+        def leave(error: BaseException) -> None:
+            fetched.release()
+            if recorder and trace:
+                recorder.finished(trace, error)
+
         try:
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
-                await self._fetch(request)
+                await self._fetch(request, fetched)
                 prompt, items = await self._preprocess(request, options, intake, trace)
             if request_id in self._aborted:
                 raise Aborted
             if live and self._started.is_full:
                 limits = "max_concurrent_requests or its caches"
                 raise RequestError(f"the server has no room in {limits}; retry later", 503)
+            run = self._started.submit(prompt, options, modalities, trace, request.handoff)
         except BaseException as error:
             del self._open[request_id]
-            if recorder and trace:
-                recorder.finished(trace, error)
+            leave(error)
             raise
         finally:
             self._aborted.discard(request_id)
-        run = self._open[request_id] = self._started.submit(
-            prompt, options, modalities, trace, request.handoff
-        )
-        run.on_end.append(lambda _: self._open.pop(request_id))
-        run.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)
         stop = options.stop if isinstance(options, TextOptions) else []
         reply = Reply(
             run, self.model, [stop] if isinstance(stop, str) else stop, request.detokenize
         )
-        call = LiveCall(run, reply, streams, intake, self._preparer, recorder)
+        delivery = self._open[request_id] = Delivery(run, Backlog(run, reply) if live else None)
+        run.on_end += [
+            lambda _: self._open.pop(request_id),
+            lambda _: self._undelivered.add(delivery),
+        ]
+        delivery.on_close += [leave, lambda _: self._undelivered.remove(delivery)]
+        delivery.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)
+        call = LiveCall(delivery, reply, streams, intake, self._preparer, recorder)
         if items:
             call._write(streams[0], items)
         if not live:
@@ -281,11 +317,11 @@ class Engine:
             self._started.watch(self._recorder)
         return self._recorder
 
-    async def _fetch(self, request: GenerateRequest) -> None:
+    async def _fetch(self, request: GenerateRequest, memory: Reservation) -> None:
         if named := [media for media in request.media if media.url]:
             if not self.config.fetch_media:
                 raise BadRequest("this server fetches no URLs; send files as base64 data: URLs")
-            await fetch_media(named, self.config.private_media_hosts)
+            await fetch_media(named, self.config.private_media_hosts, reserve=memory.resize)
 
     async def _preprocess(
         self, request: GenerateRequest, options: Options, intake: Intake, trace: Trace | None

@@ -5,6 +5,7 @@ import asyncio
 import logging
 import os
 import re
+import resource
 import signal
 import socket
 import sys
@@ -26,6 +27,7 @@ from mstar.registry import DEFAULT_LAYOUTS, families, family_of_config, family_w
 from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Role, Transport
 
 DRAIN_SECONDS = 30
+_DESCRIPTORS = 65536
 _PACKAGE = Path(__file__).parent
 
 
@@ -180,6 +182,9 @@ def configure_logging(level: str) -> None:
 def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
     """The exit status of `main`. A start-up error is one line on stderr, and status 2."""
     keep_freed_memory()
+    # Each connection takes a descriptor, and the usual limit is 1,024. Our children inherit this.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
     try:
         return uvloop.run(main())
     except (StartupError, OSError) as error:

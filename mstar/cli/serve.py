@@ -2,7 +2,9 @@
 
 import argparse
 import getpass
+import json
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -30,8 +32,28 @@ def add_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
     flag("--port", type=int, default=8000, help="the HTTP port (default: 8000)")
     flag("--api-key", help="the key that clients must send (default: MSTAR_API_KEY, else none)")
     flag("--upload-dir", type=Path, help="where large uploads wait while they arrive")
+    flag(
+        "--allowed-origins",
+        type=_origins,
+        action="extend",
+        default=[],
+        help="the websites whose pages may call the server, as in https://a.example,"
+        "http://localhost:3000, or '*' (default: none, or all if a key is set)",
+    )
     uploads = f"mstar_uploads_{_user()}" if takes_model else "mstar_uploads"
     parser.set_defaults(run=run, default_upload_dir=Path(tempfile.gettempdir(), uploads))
+
+
+def _origins(text: str) -> list[str]:
+    """A comma list, or a JSON list as vLLM takes it. Each comes out as a browser would send it."""
+    origins = []
+    for given in json.loads(text) if text.startswith("[") else text.split(","):
+        entry = str(given).strip().lower()
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*?#@]+/?", entry):
+            raise argparse.ArgumentTypeError(f"{entry!r} is not like https://a.example[:PORT]")
+        usual_port = {"http": ":80", "https": ":443"}.get(entry.partition(":")[0], "")
+        origins.append(entry.removesuffix("/").removesuffix(usual_port))
+    return origins
 
 
 def _user() -> str:
@@ -61,6 +83,8 @@ async def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.upload_dir and frontend != "standalone":
         raise StartupError(f"the {frontend} frontend stores no uploads; remove --upload-dir")
+    if arguments.allowed_origins and frontend != "standalone":
+        raise StartupError(f"the {frontend} frontend checks no origins; remove --allowed-origins")
 
     def on_ready() -> None:
         print(welcome(family, launch.name, frontend, host, port, bool(api_key)), flush=True)
@@ -76,4 +100,4 @@ async def run(arguments: argparse.Namespace) -> int:
     from mstar.server.run import serve
 
     upload_dir = arguments.upload_dir or arguments.default_upload_dir
-    return await serve(launch, host, port, api_key, upload_dir, on_ready)
+    return await serve(launch, host, port, api_key, upload_dir, arguments.allowed_origins, on_ready)

@@ -23,40 +23,41 @@ class Backlog:
     def __init__(self, run: Run, reply: Reply) -> None:
         self._run = run
         self._unread: deque[Chunk] = deque()
-        self._bytes = 0
+        self.bytes = 0
         self._changed, self._was_read = asyncio.Event(), asyncio.Event()
         self._filling = asyncio.create_task(self._fill(reply))
         self._filling.add_done_callback(lambda _: self._changed.set())
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
-        try:
-            while self._unread or not self._filling.done():
-                if self._unread:
-                    self._bytes -= _size(self._unread[0])
-                    self._was_read.set()
-                    yield self._unread.popleft()
-                else:
-                    self._changed.clear()
-                    await self._changed.wait()
-            if error := self._filling.result():
-                raise error
-        finally:
-            self._run.abort()
+        while self._unread or not self._filling.done():
+            if self._unread:
+                self.bytes -= _size(self._unread[0])
+                self._was_read.set()
+                yield self._unread.popleft()
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+        if error := self._filling.result():
+            raise error
 
     async def wait_for_reader(self) -> None:
-        while self._bytes > SLOWING_BYTES and self._was_read.is_set():
+        while self.bytes > SLOWING_BYTES and self._was_read.is_set():
             self._was_read.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._was_read.wait(), _PATIENCE_SECONDS)
+
+    def discard(self) -> None:
+        self._unread.clear()
+        self.bytes = 0
 
     async def _fill(self, reply: Reply) -> RequestError | None:
         try:
             async with contextlib.aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
-                    if self._bytes > MAX_BYTES:
+                    if self.bytes > MAX_BYTES:
                         return self._overflow()
                     self._unread.append(chunk)
-                    self._bytes += _size(chunk)
+                    self.bytes += _size(chunk)
                     self._changed.set()
         except RequestError as error:
             return error
@@ -67,10 +68,8 @@ class Backlog:
             f"over {MAX_BYTES / 2**20:g} MiB of the reply is unread; read it while sending", 429
         )
         self._run.end(error)
-        self._unread.clear()
-        self._bytes = 0
-        for output in self._run.outputs:
-            output.unread.clear()
+        self._run.discard_output()
+        self.discard()
         return error
 
 

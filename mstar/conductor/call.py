@@ -6,34 +6,32 @@ import weakref
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from mstar.conductor.backlog import Backlog
+from mstar.conductor.delivery import Delivery
 from mstar.conductor.handoff import DividedRequest
 from mstar.conductor.intake import Intake
 from mstar.conductor.preparer import Preparer
 from mstar.conductor.reply import Reply
-from mstar.conductor.run import Run
 from mstar.config.strict import describe_unknown
-from mstar.errors import Aborted, BadRequest, RequestError
+from mstar.errors import BadRequest, RequestError
 from mstar.protocol import Chunk, Media
 from mstar.telemetry.recorder import Recorder
-from mstar.telemetry.trace import Trace
 from mstar.transport.messages import End
 
 
 class LiveCall:
-    """A request with open input. Read `chunks` while appending."""
+    """A request with open input. Read `chunks` while appending. Dropping it aborts it."""
 
     def __init__(
         self,
-        run: Run,
+        delivery: Delivery,
         reply: Reply,
         streams: tuple[str, ...],
         intake: Intake,
         preparer: Preparer,
         recorder: Recorder | None,
     ) -> None:
-        self._run = run
-        self._backlog = Backlog(run, reply) if intake.live else None
+        self._delivery = delivery
+        self._run, self._backlog = delivery.run, delivery.backlog
         self._reply = self._backlog or reply
         self._streams = streams
         self._open_streams = list(streams)
@@ -42,10 +40,10 @@ class LiveCall:
         self._recorder = recorder
         # Keeps input in the order given, though it is decoded in a pool.
         self._turn = asyncio.Lock()
-        if recorder and run.trace:
-            # A reply that is dropped unread counts as an abort.
-            loop = asyncio.get_running_loop()
-            weakref.finalize(self, _report_dropped, loop, recorder, run.trace).atexit = False
+        dropped = weakref.finalize(self, _close_dropped, asyncio.get_running_loop(), delivery)
+        dropped.atexit = False
+        # It holds the delivery, whose error would hold this call through its traceback.
+        delivery.on_close.append(lambda _: dropped.detach())
 
     @property
     def prompt_tokens(self) -> int:
@@ -58,10 +56,12 @@ class LiveCall:
         return (request.outgoing if isinstance(request, DividedRequest) else None) or {}
 
     def chunks(self) -> AsyncGenerator[Chunk]:
-        """The reply. Closing the generator aborts the call."""
-        if self._recorder and self._run.trace:
-            return self._recorded_chunks(self._recorder, self._run.trace)
-        return self._reply.chunks()
+        """The reply. Closing or dropping the generator aborts the call."""
+        chunks = self._chunks()
+        # A generator that has not started would skip its `finally`.
+        with contextlib.suppress(StopIteration):
+            chunks.asend(None).send(None)
+        return chunks
 
     async def append(self, part: str | Media, stream: str | None = None) -> bool:
         """Feed a client stream, by default the model's choice, and restart the timeout.
@@ -80,7 +80,7 @@ class LiveCall:
                 if self._recorder and run.trace:
                     self._recorder.received(run.trace, part)
                 self._intake.count(part)
-                run.expire_after(preparer.timeout, preparer.timeout_reason)
+                self._delivery.expire_after(preparer.timeout, preparer.timeout_reason)
                 if self._intake.is_quick(name, part):
                     with preparer.failing_cleanly():
                         items = self._intake.decode(name, part)
@@ -101,7 +101,7 @@ class LiveCall:
                     self._write(name, await self._held_input(name), End("stop"))
 
     def abort(self) -> None:
-        self._run.abort()
+        self._delivery.close()
 
     @property
     def _takes_input(self) -> bool:
@@ -119,7 +119,7 @@ class LiveCall:
             self._run.end(error)
         except asyncio.CancelledError:
             # The stream could never end now.
-            self._run.abort()
+            self.abort()
             raise
         return []
 
@@ -132,20 +132,33 @@ class LiveCall:
             raise BadRequest(describe_unknown("stream", stream, self._streams))
         return stream
 
-    async def _recorded_chunks(self, recorder: Recorder, trace: Trace) -> AsyncGenerator[Chunk]:
+    async def _chunks(self) -> AsyncGenerator[Any]:
+        delivery, recorder, trace = self._delivery, self._recorder, self._run.trace
         try:
+            yield None
             async with contextlib.aclosing(self._reply.chunks()) as chunks:
                 async for chunk in chunks:
-                    recorder.delivered(trace, chunk)
-                    if chunk.finish_reason:
-                        recorder.finished(trace)
+                    if delivery.error:
+                        break
+                    delivery.was_read, is_last = True, chunk.finish_reason
+                    if recorder and trace:
+                        recorder.delivered(trace, chunk)
+                        if is_last:
+                            recorder.finished(trace)
                     yield chunk
+                    if is_last:
+                        return
+            if delivery.error:
+                raise delivery.error
         except BaseException as error:
-            recorder.finished(trace, error)
+            if recorder and trace:
+                recorder.finished(trace, error)
             raise
+        finally:
+            delivery.close()
 
 
-def _report_dropped(loop: asyncio.AbstractEventLoop, recorder: Recorder, trace: Trace) -> None:
+def _close_dropped(loop: asyncio.AbstractEventLoop, delivery: Delivery) -> None:
     # The collector calls this, from whichever thread it runs in.
-    if not (trace.outcome or loop.is_closed()):
-        loop.call_soon_threadsafe(recorder.finished, trace, Aborted())
+    if not (delivery.error or loop.is_closed()):
+        loop.call_soon_threadsafe(delivery.close)

@@ -13,9 +13,12 @@ from mstar.media.encode import encode_item, is_slow_to_encode
 from mstar.protocol import Chunk, Usage
 from mstar.transport import messages as wire
 
+# Tokens and their alternatives in one chunk. More would hold up the event loop.
+_MAX_ENTRIES = 1024
+
 
 class Reply:
-    """Text that piled up while the reader was busy goes out as one chunk."""
+    """Text that piled up while the reader was busy goes out in few chunks."""
 
     def __init__(self, run: Run, model: Model, stop_strings: list[str], detokenize: bool) -> None:
         self._run = run
@@ -32,13 +35,18 @@ class Reply:
             while True:
                 await run.changed.wait()
                 run.changed.clear()
-                chunks = []
+                chunks: list[Chunk] = []
+                # One piece per modality. The rest stays in the run, where it can be freed.
+                taken = set()
                 for output in list(run.outputs):
-                    if output.unread and output.modality == "text":
-                        chunks += self._read_text(output)
-                    while output.unread:
-                        chunks += await self._read_media(output)
-                last = run.ended and not any(output.unread for output in run.outputs)
+                    if output.unread and output.modality not in taken:
+                        taken.add(output.modality)
+                        if output.modality == "text":
+                            chunks += self._read_text(output)
+                        else:
+                            chunks += await self._read_media(output)
+                is_behind = any(output.unread for output in run.outputs)
+                last = run.ended and not is_behind
                 if last and not run.error:
                     chunks += self._end_transcript()
                     chunks = chunks or [self._empty_chunk()]
@@ -49,6 +57,9 @@ class Reply:
                     raise run.error
                 if last:
                     return
+                if is_behind:
+                    run.changed.set()
+                    await asyncio.sleep(0)
         finally:
             run.abort()
 
@@ -79,9 +90,10 @@ class Reply:
     def _read_text(self, output: Output) -> list[Chunk]:
         if (first := output.unread[0].items) and isinstance(first[0], Transcript):
             return [self._read_transcript(output)]
-        chunk, pieces = Chunk("text"), []
-        while output.unread:
+        chunk, pieces, entries = Chunk("text"), [], 0
+        while output.unread and entries < _MAX_ENTRIES:
             items = output.unread.popleft()
+            entries += len(items.items) * (1 + len(items.logprobs[0].top) if items.logprobs else 1)
             for index, item in enumerate(items.items):
                 if isinstance(item, str):
                     pieces.append(item)
@@ -96,7 +108,7 @@ class Reply:
                         output.unread.clear()
                         self._run.close_output(output, wire.End("stop"))
                         break
-        if output.end and output in self._detokenizers:
+        if output.end and not output.unread and output in self._detokenizers:
             pieces.append(self._detokenizers.pop(output).finish())
         self._usage.completion_tokens += len(chunk.token_ids)
         chunk.data = "".join(pieces).encode()

@@ -35,6 +35,12 @@ class Output:
     held: list[wire.Items] = field(default_factory=list)
 
 
+def _size(message: wire.Items) -> int:
+    """With what CPython takes for the message, each item and each alternative."""
+    alternatives = sum(1 + len(entry.top) for entry in message.logprobs or ())
+    return 200 + sum(40 + getattr(item, "nbytes", 0) for item in message.items) + 120 * alternatives
+
+
 class Run:
     """Ends when the program has returned and all its outputs have ended, or at a failure."""
 
@@ -76,7 +82,6 @@ class Run:
         self._program: asyncio.Task[None] | None = None
         self._program_returned = False
         self._flush_scheduled = False
-        self._timer: asyncio.TimerHandle | None = None
         self._collecting: dict[int, Collected] = {}
         self._values: dict[int, asyncio.Future[Any]] = {}
         self._dropped_values: set[int] = set()
@@ -95,16 +100,11 @@ class Run:
     def start(self) -> None:
         self._program = self._loop.create_task(self._run_program())
 
-    def expire_after(self, seconds: float, reason: str) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = self._loop.call_later(seconds, self.end, RequestError(reason, 504))
-
     def end(self, error: RequestError | None = None) -> None:
         if self.ended:
             return
         self.ended, self.error = True, error
-        for pending in (self._program, self._timer, *self._values.values()):
+        for pending in (self._program, *self._values.values()):
             if pending:
                 pending.cancel()
         # The run and its request refer to each other, so decoded media would otherwise linger.
@@ -120,6 +120,16 @@ class Run:
 
     def abort(self) -> None:
         self.end(Aborted())
+
+    def unread_bytes(self) -> int:
+        """An estimate from one message of each output, so that a token pays nothing for it."""
+        waiting = (output.unread for output in self.outputs if output.unread)
+        return sum(len(unread) * _size(unread[(len(unread) - 1) // 2]) for unread in waiting)
+
+    def discard_output(self) -> None:
+        for output in self.outputs:
+            output.unread.clear()
+            output.held.clear()
 
     def close_output(self, output: Output, end: wire.End) -> None:
         output.end = end

@@ -93,6 +93,7 @@ class EngineConfig(Struct, kw_only=True, dict=True):
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
     handoff_mb: Annotated[int, Meta(ge=1, lt=2**20)] = 2048
     max_call_input_mb: Annotated[float, Meta(gt=0, le=2**30)] = 512
+    upload_memory_mb: Annotated[float, Meta(ge=1, le=2**30)] = 1024
     client_streams: dict[str, StreamSettings] = field(default_factory=dict)
     ws_per_message_deflate: bool = True
     fetch_media: bool = True

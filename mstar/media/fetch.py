@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import io
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -10,7 +11,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
 
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, RequestError
 from mstar.protocol import Media
 
 # For all the URLs of a request together.
@@ -65,10 +66,16 @@ async def checked_addresses(
 
 
 async def fetch_media(
-    files: Sequence[Media], private_hosts: Collection[str], resolve: Resolver = _ask_system
+    files: Sequence[Media],
+    private_hosts: Collection[str],
+    resolve: Resolver = _ask_system,
+    reserve: Callable[[int], bool] = lambda _: True,
 ) -> None:
-    """Fill in the `data` of each file from its `url`. Raises `BadRequest`."""
-    download = _Download(private_hosts, resolve, await asyncio.to_thread(_tls_context))
+    """Fill in the `data` of each file from its `url`. Raises `RequestError`.
+
+    `reserve` says whether there is memory for so many bytes in all.
+    """
+    download = _Download(private_hosts, resolve, reserve, await asyncio.to_thread(_tls_context))
     try:
         async with asyncio.timeout(MAX_SECONDS), asyncio.TaskGroup() as group:
             for media in files:
@@ -86,10 +93,14 @@ def _tls_context() -> ssl.SSLContext:
 
 class _Download:
     def __init__(
-        self, private_hosts: Collection[str], resolve: Resolver, tls: ssl.SSLContext
+        self,
+        private_hosts: Collection[str],
+        resolve: Resolver,
+        reserve: Callable[[int], bool],
+        tls: ssl.SSLContext,
     ) -> None:
         self._private_hosts, self._resolve, self._tls = private_hosts, resolve, tls
-        self._room = MAX_BYTES
+        self._room, self._reserve = MAX_BYTES, reserve
 
     async def fill(self, media: Media) -> None:
         try:
@@ -142,10 +153,12 @@ class _Download:
         too_large = BadRequest(f"the URLs together hold more than {MAX_BYTES / 2**20:g} MiB")
         if int(response.headers.get("content-length", 0)) > self._room:
             raise too_large
-        pieces = []
+        file = io.BytesIO()
         async for piece in response.aiter_raw():
             self._room -= len(piece)
             if self._room < 0:
                 raise too_large
-            pieces.append(piece)
-        return b"".join(pieces)
+            if not self._reserve(MAX_BYTES - self._room):
+                raise RequestError("no memory is free for the URLs (upload_memory_mb); retry", 503)
+            file.write(piece)
+        return file.getvalue()

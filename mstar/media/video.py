@@ -6,7 +6,6 @@ second decodes only from the key frame before each wanted frame, and keeps nothi
 
 import bisect
 import contextlib
-import io
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from PIL import Image
 
 from mstar.errors import BadRequest
 from mstar.media.allowance import MAX_FRAME_PIXELS, spend
+from mstar.media.buffer_file import BufferFile
 from mstar.media.frame_array import is_array, read_array
 from mstar.protocol import Media
 
@@ -161,7 +161,7 @@ def _video_stream(media: Media) -> Iterator[Any]:
     # Decoders enforce this one, also while the file is probed and if the size changes midway.
     limit = {"max_pixels": str(MAX_FRAME_PIXELS)}
     with av.open(
-        io.BytesIO(media.data),
+        BufferFile(media.data),
         "r",
         options=limit,
         container_options={"format_whitelist": _CONTAINERS},

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -26,9 +27,11 @@ from mstar.server import (
 )
 from mstar.server.guards import OPEN_PATHS, CountRefusals, LimitBody, RequireKey
 from mstar.server.openapi import describe_api
+from mstar.server.origins import RefuseForeignOrigins
 from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
 from mstar.server.responses import error_response
+from mstar.server.uploads import AdmitBodies, Uploads
 
 _status = APIRouter()
 _ROUTERS = (
@@ -53,28 +56,33 @@ def create_app(
     api_key: str = "",
     max_body_mb: float = 128,
     upload_dir: Path | None = None,
+    allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
     """`name` is what /v1/models and replies call the model."""
     # The stock documentation pages load their scripts from other hosts.
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
     app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
-    app.state.upload_dir, app.state.socket_work = upload_dir, websocket.SocketWork()
+    app.state.uploads, app.state.socket_work = Uploads(engine, upload_dir), websocket.SocketWork()
     for router in _ROUTERS:
         app.include_router(router)
     for failure in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _refuse)
     app.state.timelines = {}
     app.add_middleware(timelines.RecordTimelines, timelines=app.state.timelines)
+    app.add_middleware(AdmitBodies, uploads=app.state.uploads)
     app.add_middleware(LimitBody, max_bytes=int(max_body_mb * 2**20))
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
+    app.add_middleware(ServePage)
+    # Outside the key's check, since browsers send preflights without the key.
+    if origins := allowed_origins or ["*"] * bool(api_key):
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    if "*" not in origins:
+        app.add_middleware(RefuseForeignOrigins, allowed=origins)
     paths = {getattr(route, "path", "") for router in _ROUTERS for route in router.routes}
     app.add_middleware(CountRefusals, engine=engine, routes=paths)
-    app.add_middleware(ServePage)
-    # Outermost, since browsers send preflights without the key.
-    app.add_middleware(
-        CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
-    )
     describe = functools.partial(describe_api, app, OPEN_PATHS if api_key else None)
     app.openapi = functools.cache(describe)  # type: ignore[method-assign]
     return app

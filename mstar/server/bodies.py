@@ -1,7 +1,6 @@
 """Reads request bodies, turning every malformed one into a 400."""
 
-from tempfile import SpooledTemporaryFile
-from typing import Any, BinaryIO, cast
+from typing import Any, cast
 from urllib.parse import quote_from_bytes
 
 from python_multipart.multipart import parse_options_header
@@ -34,8 +33,13 @@ def parse_options(model_kwargs: str | dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+async def read_body(request: Request) -> bytes:
+    """`request.body` would keep it until the reply has ended."""
+    return b"".join([part async for part in request.stream()])
+
+
 async def read_json(request: Request) -> Any:
-    return parse_json(await request.body(), "the body")
+    return parse_json(await read_body(request), "the body")
 
 
 async def read_form(
@@ -50,7 +54,8 @@ async def read_form(
             if isinstance(value, UploadFile) != (name.removesuffix("[]") == file_field):
                 raise BadRequest(f"uploads go in {file_field!r}, and only they; check {name!r:.80}")
             if isinstance(value, UploadFile):
-                files.append((value.filename or "", await value.read()))
+                # Unlike `read`, this makes no copy.
+                files.append((value.filename or "", cast(Any, value.file)._file.getvalue()))
             elif name in fields and name.endswith("[]"):
                 fields[name] += f",{value}"
             elif name in fields:
@@ -79,38 +84,23 @@ async def _parse_form(request: Request) -> FormData:
         )
     except (ValueError, MultiPartException) as error:
         raise BadRequest(f"the form is malformed: {getattr(error, 'message', error)}") from None
-    except OSError as error:
-        raise RequestError(f"the upload cannot be stored: {error.strerror}", 503) from None
 
 
 class _Multipart(MultiPartParser):
-    """Keeps a large upload in the upload folder while it arrives, in a file with no name."""
+    # No limit: the body has been given room in memory before a route reads it.
+    spool_max_size = 0
 
     def __init__(self, request: Request) -> None:
         super().__init__(request.headers, request.stream(), max_part_size=_ANY_SIZE)
-        self._folder = request.app.state.upload_dir
-        self._uploads: list[BinaryIO] = []
         self._is_whole = False
 
     async def parse(self) -> FormData:
-        try:
-            form = await super().parse()
-            if not self._is_whole:
-                # The parser would drop an unfinished part without a word.
-                raise BadRequest("the form is cut short: it has no closing boundary")
-        except BaseException:
-            for file in self._uploads:
-                file.close()
-            raise
+        form = await super().parse()
+        if not self._is_whole:
+            await form.close()
+            # The parser would drop an unfinished part without a word.
+            raise BadRequest("the form is cut short: it has no closing boundary")
         return form
-
-    def on_headers_finished(self) -> None:
-        super().on_headers_finished()
-        if upload := self._current_part.file:
-            upload.file.close()
-            spooled = SpooledTemporaryFile(self.spool_max_size, dir=self._folder)  # noqa: SIM115
-            upload.file = cast(BinaryIO, spooled)
-            self._uploads.append(upload.file)
 
     def on_end(self) -> None:
         self._is_whole = True

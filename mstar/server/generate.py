@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
+from msgspec.json import encode
 
 from mstar.config.strict import convert
 from mstar.engine import Engine
@@ -14,6 +15,7 @@ from mstar.errors import BadRequest, RequestError
 from mstar.protocol import GenerateRequest
 from mstar.server.bodies import parse_options, read_form
 from mstar.server.responses import Streamed, Whole
+from mstar.tasks.encoded import as_base64, in_slices
 from mstar.tasks.prompt import comma_list, describe_chunk, user_turn
 
 router = APIRouter()
@@ -51,6 +53,8 @@ async def generate(http: Request) -> Response:
     async def whole() -> dict[str, Any]:
         outputs: dict[str, list[dict[str, Any]]] = {}
         async for line in _lines(engine, request):
+            if "logprobs" in line["metadata"]:
+                line["metadata"] = in_slices(encode(line["metadata"]))
             outputs.setdefault(line.pop("modality"), []).append(line)
         return {"request_id": request.request_id, "outputs": outputs}
 
@@ -60,7 +64,7 @@ async def generate(http: Request) -> Response:
 async def _lines(engine: Engine, request: GenerateRequest) -> AsyncGenerator[dict[str, Any]]:
     async with contextlib.aclosing(engine.generate(request)) as chunks:
         async for chunk in chunks:
-            yield describe_chunk(chunk)
+            yield describe_chunk(chunk) | {"data": as_base64(chunk.data)}
 
 
 def _error_line(error: RequestError) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Encoding a reply and then framing it would copy the data twice, and compressing 
 would hold up the event loop for most of a second.
 """
 
+import asyncio
 import struct
 from collections.abc import Generator
 from typing import Any
@@ -16,18 +17,25 @@ from websockets.http11 import Request
 from websockets.protocol import State
 from websockets.streams import StreamReader
 
-# An ASGI extension: a `websocket.send` event may have a list of bytes under this key.
+from mstar.server.responses import holding_unsent
+from mstar.tasks.encoded import as_base64, encode_json
+
+# An ASGI extension: a `websocket.send` event may have a frame in pieces under this key.
 _PIECES = "mstar.pieces"
 _LARGE_BYTES = 1 << 20
-# RFC 6455: a final binary frame, not masked, whose length follows in 64 bits.
-_FRAME_START = b"\x82\x7f"
+# RFC 6455: a final frame, not masked, whose length follows in 64 bits.
+_TEXT_START, _BINARY_START = b"\x81\x7f", b"\x82\x7f"
 _MSGPACK_BIN32 = b"\xc6"
 
 
 class _LargeFrameReader(StreamReader):
     """Copies a large payload once. The library grows a buffer to hold it, then cuts it out."""
 
+    # The length of the payload that is arriving, or of a frame's few opening bytes.
+    awaited = 0
+
     def read_exact(self, n: int) -> Generator[None, None, Any]:
+        self.awaited = n
         if n < _LARGE_BYTES:
             return (yield from super().read_exact(n))
         # Not cleared, so a length that is only claimed takes no memory.
@@ -46,7 +54,7 @@ class _LargeFrameReader(StreamReader):
 class LargeFrameProtocol(WebSocketsSansIOProtocol):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.conn.reader = _LargeFrameReader()
+        self.conn.reader = self.reader = _LargeFrameReader()
         # The library's parser is already waiting on the first reader.
         self.conn.parser = self.conn.parse()
         next(self.conn.parser)
@@ -61,8 +69,9 @@ class LargeFrameProtocol(WebSocketsSansIOProtocol):
         if pieces := message.get(_PIECES):
             await self.writable.wait()
             if self.conn.state is State.OPEN and not self.transport.is_closing():
-                length = struct.pack("!Q", sum(map(len, pieces)))
-                self.transport.writelines([_FRAME_START + length, *pieces])
+                self.transport.writelines(pieces)
+                # Its request is not over before the client has taken it.
+                await self.writable.wait()
                 return
             # uvicorn knows what a send on a closed socket should raise.
             message = {"type": "websocket.send", "bytes": b""}
@@ -77,4 +86,24 @@ async def send_msgpack(socket: WebSocket, reply: dict[str, Any]) -> None:
     # As the last entry, the data can follow the encoded rest.
     rest = {key: value for key, value in reply.items() if key != "data"}
     rest["data"] = msgspec.Raw(_MSGPACK_BIN32 + struct.pack("!I", len(data)))
-    await socket.send({"type": "websocket.send", _PIECES: [msgspec.msgpack.encode(rest), data]})
+    await _send_frame(socket, _BINARY_START, [msgspec.msgpack.encode(rest), data])
+
+
+async def send_json(socket: WebSocket, reply: dict[str, Any]) -> None:
+    if data := reply.get("data"):
+        reply = reply | {"data": as_base64(data)}
+    if isinstance(text := encode_json(reply), bytes):
+        await socket.send_text(text.decode())
+        return
+    pieces = []
+    for piece in text.pieces:
+        pieces.append(piece)
+        await asyncio.sleep(0)
+    await _send_frame(socket, _TEXT_START, pieces)
+
+
+async def _send_frame(socket: WebSocket, start: bytes, pieces: list[bytes]) -> None:
+    size = sum(map(len, pieces))
+    with holding_unsent(socket.scope, size):
+        frame = [start + struct.pack("!Q", size), *pieces]
+        await socket.send({"type": "websocket.send", _PIECES: frame})

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from mstar.errors import RequestError
-from mstar.server.bodies import read_json
+from mstar.server.bodies import parse_json, read_body, read_json
 from mstar.server.responses import Whole, server_sent
 from mstar.tasks.completion import Completion
 from mstar.tasks.spoken_chat import chat_completion
@@ -32,9 +32,9 @@ async def model(http: Request, name: str) -> dict[str, Any]:
 
 @router.post("/chat/completions")
 async def chat_completions(http: Request) -> Response:
-    state = http.app.state
-    arguments = state.engine, state.name, await read_json(http)
-    if len(await http.body()) > _SMALL_BODY:
+    state, body = http.app.state, await read_body(http)
+    arguments = state.engine, state.name, parse_json(body, "the body")
+    if len(body) > _SMALL_BODY:
         return _respond(await asyncio.to_thread(chat_completion, *arguments))
     return _respond(chat_completion(*arguments))
 

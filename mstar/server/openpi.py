@@ -16,6 +16,7 @@ from mstar.graph import Policy
 from mstar.protocol import GenerateRequest
 from mstar.server import openpi_codec
 from mstar.server.responses import error_response
+from mstar.server.socket_protocol import Incoming
 from mstar.server.websocket import CLOSED
 
 log = logging.getLogger(__name__)
@@ -58,10 +59,13 @@ class _Connection:
         answering: asyncio.Task[None] | None = None
         try:
             while (event := await self._socket.receive())["type"] == "websocket.receive":
-                if answering:
-                    await answering
-                frame = event["bytes"] if event.get("text") is None else event["text"]
-                answering = self._work.start(self._answer(frame))
+                with contextlib.ExitStack() as unanswered:
+                    unanswered.callback((message := Incoming(event)).close)
+                    if answering:
+                        await answering
+                    answering = self._work.start(self._answer(message.take()))
+                    answering.add_done_callback(message.close)
+                    unanswered.pop_all()
         finally:
             if answering:
                 answering.cancel()

@@ -9,6 +9,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from mstar.errors import BadRequest, RequestError
 from mstar.graph import Model
 from mstar.server.responses import error_response
+from mstar.server.socket_protocol import Incoming
 from mstar.server.websocket import CLOSED
 from mstar.tasks.completion import Json
 from mstar.tasks.realtime import RealtimeSession, takes_realtime
@@ -48,6 +49,7 @@ def _opening(model: Model, name: str, intent: str | None) -> Json:
 
 async def _incoming(socket: WebSocket) -> AsyncIterator[str | bytes]:
     while (event := await socket.receive())["type"] == "websocket.receive":
-        yield event["bytes"] if event.get("text") is None else event["text"]
+        with contextlib.closing(Incoming(event)) as message:
+            yield message.take()
     # Raised, since a plain end would let the replies run on.
     raise WebSocketDisconnect

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any
 
 from msgspec.json import encode
@@ -11,8 +11,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mstar.errors import RequestError
+from mstar.tasks.encoded import SLICE_BYTES, Encoded, encode_json, in_slices
 
 log = logging.getLogger(__name__)
+
+# The key of the `Connection` in a scope's state.
+CONNECTION = "mstar.connection"
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
@@ -24,6 +28,24 @@ def error_response(path: str, error: RequestError) -> Response:
     body = openai_error(error) if path.startswith("/v1/") else {"detail": str(error)}
     headers = {"retry-after": "1"} if error.status == 503 else {}
     return Response(encode(body), error.status, headers, media_type="application/json")
+
+
+@contextlib.contextmanager
+def holding_unsent(scope: Scope, size: int) -> Iterator[None]:
+    """Counts a reply that waits for its client toward what stalled readers may leave unread."""
+    connection = scope["state"][CONNECTION]
+    connection.unsent += size
+    try:
+        yield
+    finally:
+        connection.unsent -= size
+
+
+async def _send_pieces(scope: Scope, send: Send, body: Encoded) -> None:
+    with holding_unsent(scope, body.size):
+        for piece in body.pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)
 
 
 class _Watched(Response):
@@ -55,14 +77,26 @@ class Whole(_Watched):
         self._produce = produce
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        result = await self._produce()
-        if isinstance(result, Response):
-            response = result
-        elif isinstance(result, str):
-            response = Response(result, media_type="text/plain")
-        else:
-            response = Response(encode(result), media_type="application/json")
-        await response(scope, receive, send)
+        response, body = _split(await self._produce())
+        if isinstance(body, bytes):
+            response.body, response.headers["content-length"] = body, str(len(body))
+            await response(scope, receive, send)
+            return
+        response.headers["content-length"] = str(body.size)
+        start = {"status": response.status_code, "headers": response.raw_headers}
+        with scope["app"].state.engine.keeping_place():
+            await send({"type": "http.response.start", **start})
+            await _send_pieces(scope, send, body)
+            await send({"type": "http.response.body"})
+
+
+def _split(result: Any) -> tuple[Response, bytes | Encoded]:
+    if isinstance(result, str):
+        result = Response(result, media_type="text/plain")
+    if not isinstance(result, Response):
+        return Response(media_type="application/json"), encode_json(result)
+    body = bytes(result.body)
+    return result, body if len(body) <= SLICE_BYTES else in_slices(body)
 
 
 class Streamed(_Watched):
@@ -85,14 +119,17 @@ class Streamed(_Watched):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(event: Any) -> None:
-            body = self._template % encode(event)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            if isinstance(body := encode_json(event, self._template), bytes):
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+            else:
+                await _send_pieces(scope, send, body)
 
         async with contextlib.aclosing(self._events) as events:
             first = await anext(events)
             await send(self._start)
             try:
                 await write(first)
+                del first
                 async for event in events:
                     await write(event)
             except RequestError as error:

@@ -9,7 +9,7 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import uvicorn
@@ -18,7 +18,8 @@ from mstar.engine import Engine
 from mstar.errors import StartupError
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind, listen
 from mstar.server.app import create_app
-from mstar.server.large_frames import LargeFrameProtocol
+from mstar.server.connections import KEEP_ALIVE_SECONDS, HttpProtocol, Sweeper
+from mstar.server.socket_protocol import SocketProtocol
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +35,15 @@ class Server(uvicorn.Server):
         api_key: str = "",
         max_body_mb: float = 128,
         upload_dir: Path | None = None,
+        allowed_origins: Sequence[str] = (),
     ) -> None:
         app = create_app(
-            engine, name, api_key=api_key, max_body_mb=max_body_mb, upload_dir=upload_dir
+            engine,
+            name,
+            api_key=api_key,
+            max_body_mb=max_body_mb,
+            upload_dir=upload_dir,
+            allowed_origins=allowed_origins,
         )
         self._engine, self._socket_work = engine, app.state.socket_work
         config = uvicorn.Config(
@@ -44,13 +51,22 @@ class Server(uvicorn.Server):
             lifespan="off",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=75,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
-            ws=LargeFrameProtocol,
+            http=HttpProtocol,
+            ws=SocketProtocol,
             ws_max_size=int(max_body_mb * 2**20),
             ws_per_message_deflate=engine.config.ws_per_message_deflate,
         )
         super().__init__(config)
+        self._sweeper = app.state.sweeper = Sweeper(self.server_state.connections, engine.timeout)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        sweeping = asyncio.create_task(self._sweeper.run())
+        try:
+            await super().serve(sockets)
+        finally:
+            sweeping.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # With a dead engine, a client that neither sends nor reads must not delay the restart.
@@ -74,6 +90,7 @@ async def serve(
     port: int,
     api_key: str,
     upload_dir: Path,
+    allowed_origins: Sequence[str],
     on_ready: Callable[[], None],
 ) -> int:
     shutdown, max_body_mb = Shutdown(), _max_body_mb()
@@ -82,7 +99,7 @@ async def serve(
         log.warning("No API key is set: anyone who can reach %s:%d can use the model.", host, port)
     with bind(host, port) as listener:
         async with launch.engine() as engine:
-            server = Server(engine, launch.name, api_key, max_body_mb, upload_dir)
+            server = Server(engine, launch.name, api_key, max_body_mb, upload_dir, allowed_origins)
             listen(listener, server.config.backlog)
             serving = asyncio.create_task(server.serve([listener]))
             # Later collections then skip the long-lived objects, and so cannot stall streams.

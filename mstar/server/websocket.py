@@ -7,13 +7,14 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from mstar.config.strict import convert
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError
-from mstar.server.large_frames import send_msgpack
+from mstar.server.large_frames import send_json, send_msgpack
+from mstar.server.responses import holding_unsent
+from mstar.server.socket_protocol import Incoming
 from mstar.server.websocket_messages import Append, Fields, Opening, decode, is_append, opens_call
 from mstar.tasks.prompt import describe_chunk
 
@@ -22,6 +23,8 @@ router = APIRouter()
 MAX_OPEN_REQUESTS = 256
 # With more waiting, the socket is not read, and so the client must wait too.
 _MAX_WAITING_APPENDS = 64
+# The most that one token's alternatives take in memory.
+_LOGPROB_BYTES = 2560
 # Sending on a socket that has just closed raises either of these.
 CLOSED = (WebSocketDisconnect, RuntimeError)
 
@@ -67,7 +70,7 @@ class _Sender:
         if self.is_binary:
             await send_msgpack(self.socket, reply)
         else:
-            await self.socket.send_text(msgspec.json.encode(reply).decode())
+            await send_json(self.socket, reply)
 
     async def fail(self, error: RequestError) -> None:
         await self.send({"error": str(error), "status": error.status})
@@ -101,28 +104,35 @@ class _Connection:
         try:
             with contextlib.suppress(*CLOSED):
                 while (event := await self._socket.receive())["type"] == "websocket.receive":
-                    await self._take(event["bytes"] if event.get("text") is None else event["text"])
+                    await self._take(Incoming(event))
                     if len(self._appending) >= _MAX_WAITING_APPENDS:
                         await asyncio.wait(self._appending, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in self._answering | self._appending:
                 task.cancel()
 
-    async def _take(self, frame: str | bytes) -> None:
+    async def _take(self, message: Incoming) -> None:
+        frame, task = message.take(), None
         sender = _Sender(self._socket, isinstance(frame, bytes))
         try:
             fields = decode(frame)
             sender.request_id = fields.get("request_id")
             if not is_append(fields):
-                _keep(self._answering, self._start(fields, sender))
+                _keep(self._answering, task := self._start(fields, sender))
             elif not isinstance(sender.request_id, str):
                 raise BadRequest("an append needs the request_id of its call")
             elif live := self._live.get(sender.request_id):
-                _keep(self._appending, asyncio.create_task(self._append(live, fields, sender)))
+                task = asyncio.create_task(self._append(live, fields, sender))
+                _keep(self._appending, task)
             else:
                 await sender.drop_append()
         except RequestError as error:
             await sender.fail(error)
+        finally:
+            if task:
+                task.add_done_callback(message.close)
+            else:
+                message.close()
 
     def _start(self, fields: Fields, sender: _Sender) -> asyncio.Task[None]:
         is_live = opens_call(fields, self._engine.model)
@@ -146,7 +156,7 @@ class _Connection:
             try:
                 try:
                     call = await (self._open(asked, live) if live else self._submit(asked))
-                    await _relay(call, asked.streaming, sender)
+                    await self._relay(call, asked.streaming, sender)
                 finally:
                     if live:
                         del self._live[asked.request_id]
@@ -156,6 +166,19 @@ class _Connection:
                 await sender.fail(error)
             else:
                 await sender.send({"finish": True})
+
+    async def _relay(self, call: LiveCall, streaming: bool, sender: _Sender) -> None:
+        async with contextlib.aclosing(call.chunks()) as chunks:
+            if streaming:
+                async for chunk in chunks:
+                    await sender.send(describe_chunk(chunk))
+                return
+            whole = [chunk async for chunk in chunks]
+        size = sum(len(chunk.data) + _LOGPROB_BYTES * len(chunk.logprobs) for chunk in whole)
+        with self._engine.keeping_place(), holding_unsent(self._socket.scope, size):
+            for chunk in whole:
+                await asyncio.sleep(0)
+                await sender.send(describe_chunk(chunk))
 
     async def _submit(self, asked: Opening) -> LiveCall:
         async with self._turn:
@@ -194,16 +217,6 @@ class _Connection:
 async def _end_input(call: LiveCall, streams: list[str] | bool) -> None:
     if streams:
         await call.end_input(*(streams if isinstance(streams, list) else ()))
-
-
-async def _relay(call: LiveCall, streaming: bool, sender: _Sender) -> None:
-    async with contextlib.aclosing(call.chunks()) as chunks:
-        if streaming:
-            async for chunk in chunks:
-                await sender.send(describe_chunk(chunk))
-        else:
-            for chunk in [chunk async for chunk in chunks]:
-                await sender.send(describe_chunk(chunk))
 
 
 def _keep(tasks: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:

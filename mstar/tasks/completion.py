@@ -1,5 +1,6 @@
 """What chat and plain completions share: the common fields, and the shape of a reply."""
 
+import asyncio
 import contextlib
 import secrets
 import time
@@ -14,10 +15,14 @@ from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.protocol import Chunk, GenerateRequest, Usage
 from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
+from mstar.tasks.encoded import EncodedList
 from mstar.tasks.fields import given_fields, split_fields
 
 Json = dict[str, Any]
 TokenLimit = Annotated[int, Meta(ge=1)]
+
+# A whole reply's chunks are joined in runs of this many. Millions would stall the collector.
+_RUN = 64
 
 
 class StreamOptions(Struct):
@@ -88,6 +93,26 @@ def _check_min_tokens(least: int, options: Json) -> None:
         raise BadRequest("min_tokens needs ignore_eos, no stops, and a max_tokens at least as high")
 
 
+class _WholeChoice:
+    def __init__(self) -> None:
+        self.runs: list[Chunk] = []
+        self.latest: list[Chunk] = []
+        self.logprobs: Json = {}
+
+    def add(self, chunk: Chunk) -> None:
+        self.latest.append(chunk)
+        if len(self.latest) == _RUN:
+            self.runs.append(Chunk.join_text(self.latest))
+            self.latest = []
+
+    def add_logprobs(self, logprobs: Json) -> None:
+        for name, entries in logprobs.items():
+            if name not in self.logprobs:
+                self.logprobs[name] = None if entries is None else EncodedList()
+            if entries:
+                self.logprobs[name].extend(entries)
+
+
 class Completion(ABC):
     """One request, checked and ready. Await `whole` or iterate over `events`."""
 
@@ -115,15 +140,25 @@ class Completion(ABC):
             request.request_id = reply_id
         self._header = {"id": reply_id, "created": int(time.time()), "model": name}
         self._usage = Usage()
+        self._token_texts: dict[int, str] = {}
 
     async def whole(self) -> Json:
-        replies: list[list[Chunk]] = [[] for _ in range(self._count)]
+        """For `encode_json`. Log-probabilities are encoded as they come: there may be millions."""
+        replies = [_WholeChoice() for _ in range(self._count)]
         async with contextlib.aclosing(self._chunks(streamed=False)) as chunks:
             async for index, chunk in chunks:
-                replies[index].append(chunk)
+                if chunk.logprobs:
+                    replies[index].add_logprobs(self._logprobs(chunk))
+                    chunk.logprobs = []
+                    await asyncio.sleep(0)
+                replies[index].add(chunk)
         choices = []
-        for index, reply in enumerate(map(Chunk.join_text, replies)):
-            choices.append(self._choice(index, reply, self._whole_content(index, reply)))
+        for index, gathered in enumerate(replies):
+            if index:
+                await asyncio.sleep(0)
+            reply = Chunk.join_text(gathered.runs + gathered.latest)
+            choice = self._choice(index, reply, self._whole_content(index, reply))
+            choices.append(choice | {"logprobs": gathered.logprobs or None})
         usage = self._usage.as_dict()
         return {**self._header, "object": self.whole_object, "choices": choices, "usage": usage}
 
@@ -131,6 +166,8 @@ class Completion(ABC):
         header, begun = self._header | {"object": self.event_object}, set()
         async with contextlib.aclosing(self._chunks(streamed=True)) as chunks:
             async for index, chunk in chunks:
+                if chunk.logprobs:
+                    await asyncio.sleep(0)
                 if self._has_news(chunk):
                     content = self._event_content(index, chunk, index not in begun)
                     yield {**header, "choices": [self._choice(index, chunk, content)]}
@@ -157,7 +194,9 @@ class Completion(ABC):
         } | content
 
     def _token_text(self, token: int) -> str:
-        return self._engine.model.tokenizer.decode([token], special=True)
+        if token not in self._token_texts:
+            self._token_texts[token] = self._engine.model.tokenizer.decode([token], special=True)
+        return self._token_texts[token]
 
     @abstractmethod
     def _whole_content(self, index: int, reply: Chunk) -> Json: ...

@@ -72,6 +72,8 @@ class RealtimeSession:
                     cause = event.get("event_id")
                     details = {"event_id": cause if isinstance(cause, str) else None}
                     await outbox.send("error", error=describe_error(error) | details)
+                # A client that now goes quiet should not keep a large message in memory.
+                del message, event
             await self._duplex.end_input()
             await asyncio.gather(*outbox.tasks)
         except Exception as error:

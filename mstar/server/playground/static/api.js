@@ -23,7 +23,8 @@ function unreachable(error) {
 }
 
 function send(path, init = {}) {
-  const headers = { ...init.headers, ...authorization() };
+  // Another site's page cannot send this header, so it marks ours behind any proxy.
+  const headers = { ...init.headers, ...authorization(), "X-Mstar-Page": "1" };
   return fetch(`../${path}`, { ...init, headers }).catch(unreachable);
 }
 

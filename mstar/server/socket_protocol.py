@@ -1,0 +1,181 @@
+"""A WebSocket whose messages count toward `upload_memory_mb`, and that has deadlines."""
+
+import asyncio
+from typing import Any
+
+from mstar.errors import RequestError
+from mstar.server.connections import BODY_SECONDS, Swept
+from mstar.server.large_frames import LargeFrameProtocol
+from mstar.server.uploads import FREE_BYTES, Upload
+
+# A large `websocket.receive` event has its `Upload` under this key. The route closes it.
+UPLOAD = "mstar.upload"
+_BAD_TEXT, _TOO_SLOW, _TRY_LATER = 1007, 1008, 1013
+
+
+class SocketProtocol(Swept, LargeFrameProtocol):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._uploads = self.config.app.state.uploads
+        self._arriving: Upload | None = None
+        self._queued: set[Upload] = set()
+        # They wait for memory: for a frame that has begun to arrive, and for a message on disk.
+        self._claiming: asyncio.Task[None] | None = None
+        self._loading: asyncio.Task[bytes] | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._drop_uploads()
+
+    def data_received(self, data: bytes) -> None:
+        self.connection.received += len(data)
+        super().data_received(data)
+        awaited = self.reader.awaited
+        # A frame takes no room while an earlier message may still need it.
+        is_halted = self._claiming or self.read_paused or self.close_sent
+        if (self.frames or awaited > FREE_BYTES) and not is_halted:
+            if not self.connection.awaited:
+                self.connection.expect("body")
+            upload = self._keep_frames()
+            if upload and not upload.memory.resize(upload.in_memory + awaited):
+                self._claiming = self.loop.create_task(self._claim(upload, awaited))
+                self.transport.pause_reading()
+
+    def send_receive_event_to_app(self) -> None:
+        self.connection.expect(None)
+        if self.close_sent or not (self._arriving or sum(map(len, self.frames)) > FREE_BYTES):
+            super().send_receive_event_to_app()
+        elif upload := self._keep_frames():
+            self._arriving = None
+            self._queued.add(upload)
+            event: Any = {"type": "websocket.receive", UPLOAD: (upload, self.curr_msg_data_type)}
+            self.queue.put_nowait(event)
+            self.read_paused = True
+            self.transport.pause_reading()
+
+    async def receive(self) -> Any:
+        event: Any = await self.queue.get()
+        if UPLOAD in event:
+            event = await self._load(*event[UPLOAD])
+        if self.read_paused and self.queue.empty():
+            self.read_paused = False
+            self._resume()
+        return event
+
+    async def send(self, message: Any) -> None:
+        if not self.connection.awaited:
+            self.connection.waited = 0
+        if self.writable.is_set():
+            await super().send(message)
+            return
+        size = len(message.get("bytes") or message.get("text") or "")
+        self.connection.unsent += size
+        try:
+            # All senders wake together, and would all write.
+            while not self.writable.is_set():
+                await self.writable.wait()
+        finally:
+            self.connection.unsent -= size
+        await super().send(message)
+
+    def keepalive_timeout(self) -> None:
+        if self._claiming or self._queued:
+            # The pong is behind a message that we have yet to read.
+            self.pong_timer = self.loop.call_later(BODY_SECONDS, self.keepalive_timeout)
+        else:
+            super().keepalive_timeout()
+
+    def close_if_late(self) -> str | None:
+        connection = self.connection
+        if self.transport.is_closing():
+            if connection.stalled > BODY_SECONDS:
+                self.transport.abort()
+        elif self._claiming or self.read_paused:
+            connection.waited = 0
+        elif connection.awaited and connection.waited > BODY_SECONDS:
+            self._fail(_TOO_SLOW, reason := "a message arrived too slowly")
+            return reason
+        return None
+
+    def idleness(self) -> tuple[int, float] | None:
+        """After every idle HTTP connection, since a socket may be waiting for a reply."""
+        return (0, self.connection.waited) if self.connection.waited > 1 else None
+
+    def _keep_frames(self) -> Upload | None:
+        """Moves the frames so far into the message's upload. None if that has failed."""
+        upload = self._arriving = self._arriving or Upload(self._uploads)
+        if frames := self.frames:
+            self.frames = []
+            try:
+                if not upload.add(b"".join(frames)) or upload.is_on_disk:
+                    upload.spill()
+            except RequestError as error:
+                self._fail(_TRY_LATER, str(error))
+                return None
+        return upload
+
+    async def _claim(self, upload: Upload, size: int) -> None:
+        try:
+            await upload.reserve(size)
+        except RequestError as error:
+            self._fail(_TRY_LATER, str(error))
+        self._claiming = None
+        self._resume()
+
+    async def _load(self, upload: Upload, kind: str) -> dict[str, Any]:
+        try:
+            if upload.is_on_disk:
+                self._loading = self.loop.create_task(_read_back(upload))
+                await asyncio.wait([self._loading])
+            if upload in self._queued:
+                data = self._loading.result() if self._loading else await upload.read()
+                content = data.decode() if kind == "text" else data
+                self._queued.remove(upload)
+                return {"type": "websocket.receive", kind: content, UPLOAD: upload}
+        except RequestError as error:
+            self._fail(_TRY_LATER, str(error))
+        except UnicodeDecodeError:
+            self._fail(_BAD_TEXT, "the text is not UTF-8")
+        finally:
+            self._loading = None
+        return {"type": "websocket.disconnect", "code": 1006}
+
+    def _resume(self) -> None:
+        if not (self._claiming or self.read_paused or self.transport.is_closing()):
+            self.transport.resume_reading()
+
+    def _fail(self, code: int, reason: str) -> None:
+        self._drop_uploads()
+        if not self.transport.is_closing():
+            self.conn.fail(code, reason)
+            self.handle_parser_exception()
+
+    def _drop_uploads(self) -> None:
+        for task in filter(None, (self._claiming, self._loading)):
+            task.cancel()
+        for upload in filter(None, (self._arriving, *self._queued)):
+            upload.close()
+        self._arriving, self._queued = None, set()
+
+
+async def _read_back(upload: Upload) -> bytes:
+    await upload.reserve(upload.size)
+    return await upload.read(upload.size)
+
+
+class Incoming:
+    """A client's message. `take` it, and `close` it when the work that it asks for has ended."""
+
+    def __init__(self, event: Any) -> None:
+        self._upload: Upload | None = event.pop(UPLOAD, None)
+        text = event.pop("text", None)
+        self._data: str | bytes = event.pop("bytes") if text is None else text
+
+    def take(self) -> str | bytes:
+        """A socket that then goes quiet keeps no reference to it."""
+        data, self._data = self._data, b""
+        return data
+
+    def close(self, *_: object) -> None:
+        if self._upload:
+            self._upload.close()
