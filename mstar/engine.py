@@ -352,6 +352,9 @@ class Engine:
         if len(request.media) > _MAX_FILES:
             raise BadRequest(f"a request may hold {_MAX_FILES} files, not {len(request.media)}")
         for media in request.media:
+            # A model that only listens gets a video's sound.
+            if media.modality == "video" and "video" not in accepted and "audio" in accepted:
+                media.modality = "audio"
             if media.modality not in accepted:
                 raise BadRequest(
                     f"this model takes no {media.modality}, only {', '.join(accepted)}"

@@ -135,7 +135,9 @@ class Conductor:
         await self._settled.wait()
         if self.failure:
             raise StartupError(self.failure)
-        capacity = self._deployment.model.capacity
+        model = self._deployment.model
+        model.on_cpu = all(ready.device.startswith("CPU") for ready in self._ready.values())
+        capacity = model.capacity
         for ready in self._ready.values():
             self._deployment.dtype = ready.dtype
             for cache, tokens in ready.capacity.items():

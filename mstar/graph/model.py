@@ -75,6 +75,8 @@ class Model:
         self.placeholders: dict[str, str] = {}
         # Per cache, the most tokens that one sequence can hold. Known once the workers are up.
         self.capacity: dict[str, int] = {}
+        # Known then too.
+        self.on_cpu = False
         # Per attention, the config's most segments and tokens for one request.
         self.segment_limits: dict[str, tuple[int | None, int | None]] = {}
         # Per client stream, the most that the model can take in one call, as `count_input` counts.

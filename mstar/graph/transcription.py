@@ -4,6 +4,7 @@ import asyncio
 import itertools
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -19,6 +20,12 @@ T = TypeVar("T")
 
 # People repeat themselves too, but not this often and at this length.
 _LOOP_REPEATS, _LOOP_TOKENS = 4, 48
+# On a CPU a step's time grows with its batch, so every window in progress delays a short clip.
+_GPU_WINDOWS, _CPU_WINDOWS = 8, 2
+# A shorter recording waits for no other.
+_LONG_SECONDS = 120
+# More than any text has to a token, so that a huge prompt is not tokenized whole.
+_TOKEN_CHARACTERS = 16
 
 
 class TranscriptionOptions(TextOptions, kw_only=True):
@@ -29,8 +36,8 @@ class TranscriptionOptions(TextOptions, kw_only=True):
 
 class TranscriptionSettings(Struct, kw_only=True):
     max_audio_seconds: Annotated[float, Meta(gt=0)] = 4 * 3600
-    # Shared among the long recordings in progress. Each always gets one.
-    parallel_windows: Annotated[int, Meta(ge=1)] = 8
+    # Shared among the recordings in progress. None leaves it to the device.
+    parallel_windows: Annotated[int, Meta(ge=1)] | None = None
 
 
 class TimedWord(Struct):
@@ -67,14 +74,15 @@ class Transcript(Struct, kw_only=True):
     # The findings. `duration` is that of the whole recording.
     duration: float | None = None
     language: str | None = None
+    # "translate" if the text is not in that language.
+    task: str | None = None
     segments: list[TimedSegment] | None = None
     words: list[TimedWord] | None = None
 
     @property
     def metadata(self) -> dict[str, Any]:
-        found = {
-            name: getattr(self, name) for name in ("duration", "language", "segments", "words")
-        }
+        names = ("duration", "language", "task", "segments", "words")
+        found = {name: getattr(self, name) for name in names}
         return {name: msgspec.to_builtins(v) for name, v in found.items() if v is not None}
 
 
@@ -94,6 +102,14 @@ class Recogniser(TextModel):
         super().warm_up()
         language_name("en")
 
+    @property
+    def _parallel_windows(self) -> int:
+        return self.settings.parallel_windows or (_CPU_WINDOWS if self.on_cpu else _GPU_WINDOWS)
+
+    @cached_property
+    def _window_slots(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self._parallel_windows)
+
     def recording_of(self, request: GenerateRequest, options: TranscriptionOptions) -> Media:
         """The request's one file, after the checks that all recognisers need."""
         if len(request.media) != 1:
@@ -107,6 +123,12 @@ class Recogniser(TextModel):
             raise BadRequest("stop strings and timestamps cannot be used together")
         return request.media[0]
 
+    def last_tokens(self, prompt: str, most: int) -> list[int]:
+        """Clients send the transcript so far as the prompt, and its end is what matters."""
+        if most < 1:
+            return []
+        return self.tokenizer.encode_text(prompt[-most * _TOKEN_CHARACTERS :])[-most:]
+
     async def output_windows(
         self,
         request: Request,
@@ -114,10 +136,12 @@ class Recogniser(TextModel):
         transcribe: Callable[[T], Awaitable[list[Transcript]]],
         *,
         limited: bool,
+        duration: float = 0,
     ) -> None:
         """Transcribe a few windows at a time, and output the results in order.
 
         Those of a request that is `limited` in tokens go one by one, until a piece is cut short.
+        On a CPU, recordings of a long `duration` take turns.
         """
         running: deque[asyncio.Future[list[Transcript]]] = deque()
 
@@ -127,12 +151,18 @@ class Recogniser(TextModel):
             return limited and any(piece.finish_reason == "length" for piece in pieces)
 
         def share() -> int:
-            return 1 if limited else self.settings.parallel_windows // self._recordings_in_progress
+            return 1 if limited else self._parallel_windows // self._recordings_in_progress
+
+        async def in_turn(window: T) -> list[Transcript]:
+            async with self._window_slots:
+                return await transcribe(window)
+
+        begin = in_turn if self.on_cpu and duration > _LONG_SECONDS else transcribe
 
         self._recordings_in_progress += 1
         try:
             async for window in windows:
-                running.append(asyncio.ensure_future(transcribe(window)))
+                running.append(asyncio.ensure_future(begin(window)))
                 while running and (len(running) >= share() or running[0].done()):
                     if await output_oldest():
                         return

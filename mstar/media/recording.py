@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from mstar.media.audio import PADDING_SECONDS, as_float, plain_samples, resampled, sound_blocks
+from mstar.media.loudness import STEP_SECONDS, Loudness, amplitudes
+from mstar.media.voice_activity import FRAME_SAMPLES, SAMPLE_RATE, find_speech
 from mstar.protocol import Media
 
-FRAME_SECONDS = 0.02
+FRAME_SECONDS, VOICE_FRAME_SECONDS = 0.02, FRAME_SAMPLES / SAMPLE_RATE
 # A pause between phrases lasts this long; the gap inside a word does not.
 _PAUSE_FRAMES = 15
 # -66 dBFS. Models make up words for silence, so it must never reach them.
@@ -48,14 +50,31 @@ class Clip:
     def _levels(self, stride: int) -> np.ndarray:
         size = round(FRAME_SECONDS * self.sample_rate)
         frames = self.samples[: len(self.samples) // size * size].reshape(-1, size)
-        frames = as_float(frames[::stride])
-        # Several times as fast as `std`. Measured from its first sample, a frame's sums stay small.
-        frames = frames - frames[:, :1]
-        sums, squares = np.einsum("ij->i", frames), np.einsum("ij,ij->i", frames, frames)
-        return np.sqrt(np.maximum(squares - sums * sums / size, 0) / size)
+        return amplitudes(frames[::stride])
+
+    @cached_property
+    def loudness(self) -> Loudness:
+        return Loudness(self.samples, self.sample_rate)
+
+    def varying_seconds(self) -> float:
+        """How much of it may be speech, by its level alone."""
+        return np.count_nonzero(self.loudness.varying) * STEP_SECONDS
+
+    async def levelled(self) -> "Clip":
+        """With any faint speech raised to the level of the rest."""
+        if not self.loudness.faint_stretches():
+            return self
+        samples = await asyncio.to_thread(self.loudness.levelled, self.samples, self.sample_rate)
+        return self if samples is self.samples else Clip(samples, self.sample_rate, self.start)
+
+    async def speech(self) -> np.ndarray:
+        """The times in this clip of the voice detector's frames that hold speech."""
+        found = await asyncio.to_thread(find_speech, as_float(self.samples), self.sample_rate)
+        return np.flatnonzero(found) * VOICE_FRAME_SECONDS
 
     @property
     def is_silent(self) -> bool:
+        """Ask it of a `levelled` clip, in which no speech is this faint."""
         # A few frames are enough to show that nearly any clip is not.
         if self._levels(_GLANCE_STRIDE).max(initial=0) >= _SILENT_LEVEL:
             return False
@@ -126,7 +145,7 @@ class Recording:
             samples = np.concatenate(parts) if parts[1:] else parts[0]
             self._whole = Clip(samples, sample_rate).part(0, window_seconds)
             # Measured here, to spare the conductor's loop.
-            _ = self._whole.levels
+            _ = self._whole.loudness
 
     @property
     def is_long(self) -> bool:

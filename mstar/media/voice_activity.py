@@ -5,6 +5,7 @@ import importlib.util
 from pathlib import Path
 
 import numpy as np
+import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 from safetensors.numpy import load_file
 
@@ -16,6 +17,11 @@ _CONTEXT = 64
 _FFT_SIZE, _HOP = 256, 128
 _STRIDES = {"conv1": 1, "conv2": 2, "conv3": 2, "conv4": 1}
 _WIDTH = 128
+# The makers' threshold.
+_SPEECH = 0.5
+_PEAK = 0.5
+# It fires for a moment at the onset of a note or a knock.
+_LEAST_SPEECH_FRAMES = 7
 
 
 class VoiceActivity:
@@ -58,6 +64,18 @@ class VoiceActivity:
         return self._hidden
 
 
+def find_speech(samples: np.ndarray, sample_rate: int) -> np.ndarray:
+    """Per frame of a float32 clip of any level, whether it is speech. A second takes about 3 ms."""
+    if sample_rate != SAMPLE_RATE:
+        samples = soxr.resample(samples, sample_rate, SAMPLE_RATE)
+    frames = samples[: len(samples) // FRAME_SAMPLES * FRAME_SAMPLES].reshape(-1, FRAME_SAMPLES)
+    if len(frames) < _LEAST_SPEECH_FRAMES or not (peak := np.ptp(frames) / 2):
+        return np.zeros(len(frames), bool)
+    found = VoiceActivity().hear((frames - frames.mean()) / peak * _PEAK) > _SPEECH
+    lasting = sliding_window_view(found, _LEAST_SPEECH_FRAMES).all(1)
+    return np.convolve(lasting, np.ones(_LEAST_SPEECH_FRAMES)) > 0
+
+
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
@@ -69,9 +87,7 @@ def _load_weights() -> dict[str, np.ndarray]:
     path = Path(package.origin).parent if package and package.origin else None
     if not path or not (path := path / "data" / "silero_vad_16k.safetensors").exists():
         raise RequestError(
-            "turn detection needs the package 'silero-vad' 6.3, which this server lacks; "
-            "set turn_detection to null, and end each turn with a commit",
-            501,
+            "voice detection needs the package 'silero-vad' 6.3, which this server lacks", 501
         )
     return {
         name: array.reshape(len(array), -1).T.copy() if array.ndim > 1 else array

@@ -16,6 +16,10 @@ _HYSTERESIS = 0.15
 # So that someone who never pauses still gets text: a long turn ends at any gap between words.
 LONG_TURN_MS, LONGEST_TURN_MS = 20_000, 30_000
 _GAP_MS = 2 * FRAME_MS
+# The detector misses speech that peaks far under -40 dBFS, so that is raised, by 30 dB at most.
+_LEAST_PEAK, _MOST_GAIN = 0.01, 30
+# The peak that it goes by halves in about two seconds.
+_PEAK_DECAY = 0.99
 
 
 @dataclass
@@ -71,9 +75,18 @@ class TurnDetector(Turns):
         super().__init__(now_ms)
         self._frames = SoundFrames(SAMPLE_RATE, FRAME_SAMPLES)
         self._voice = VoiceActivity()
+        self._peak = 0.0
 
     def hear(self, sample_rate: int, samples: np.ndarray, rule: ServerVad) -> list[Edge]:
         """Takes 16-bit samples. For a thread to run."""
         frames = self._frames.add(sample_rate, samples.astype(np.float32) / 32768)
+        frames = list(map(self._raised, frames))
         probabilities = self._voice.hear(np.stack(frames)).tolist() if frames else []
         return [edge for p in probabilities if (edge := self.step(p, rule))]
+
+    def _raised(self, frame: np.ndarray) -> np.ndarray:
+        self._peak = max(self._peak * _PEAK_DECAY, float(np.ptp(frame)) / 2)
+        if self._peak >= _LEAST_PEAK:
+            return frame
+        gain = _LEAST_PEAK / max(self._peak, _LEAST_PEAK / _MOST_GAIN)
+        return np.asarray((frame - frame.mean()) * gain, np.float32)

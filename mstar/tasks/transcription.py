@@ -105,7 +105,7 @@ class Transcription:
                     }
 
     def _verbose(self, text: str, found: Json) -> Json:
-        task = self._request.options.get("task", "transcribe")
+        task = found.get("task") or self._request.options.get("task", "transcribe")
         body = {
             "task": task,
             # That of the text, which is unknown when there is none.

@@ -7,8 +7,8 @@ import torch
 
 from mstar.media.voice_activity import FRAME_SAMPLES, SAMPLE_RATE, VoiceActivity
 from mstar.tasks.realtime_settings import ServerVad
-from mstar.tasks.realtime_turns import FRAME_MS, Turns
-from tests.support.speech import joined
+from mstar.tasks.realtime_turns import FRAME_MS, TurnDetector, Turns
+from tests.support.speech import joined, read_clip
 
 
 def frames_of(samples):
@@ -69,3 +69,16 @@ def test_turns_follow_the_probabilities(runs, edges):
     turns, rule = Turns(0), ServerVad(prefix_padding_ms=2 * FRAME_MS, silence_duration_ms=100)
     found = [turns.step(probability, rule) for probability, n in runs for _ in range(n)]
     assert [edge.at_ms / FRAME_MS for edge in found if edge] == edges
+
+
+def test_a_faint_speaker_gets_the_turns_of_a_loud_one(clips):
+    speech, pause = read_clip(clips[2][0])[0], np.zeros(16_000)
+    noise = np.random.default_rng(0).normal(0, 1, 5 * 16_000)
+
+    def edges(gain):
+        samples = np.concatenate([noise, pause, speech * gain * 2**15, pause]).round()
+        found = TurnDetector(0).hear(16_000, samples.astype(np.int16), ServerVad())
+        return [edge.at_ms for edge in found]
+
+    assert len(loud := edges(1)) == 2
+    assert edges(10 ** (-55 / 20)) == pytest.approx(loud, abs=300)

@@ -245,6 +245,30 @@ async def test_the_context_is_cached_and_may_come_as_an_option(engine):
     np.testing.assert_allclose(*chosen, atol=1e-3)
 
 
+async def test_a_long_context_keeps_its_end(engine):
+    asked = {"logprobs": 0, "language": "en", "max_output_tokens": 3, "ignore_eos": True}
+    replies = [
+        await reply_to(engine, upload(FRENCH), context, **asked)
+        for context in ("x" * 9000 + "a" * 1000, "y" * 5000 + "a" * 1000, "a" * 1000 + "x" * 9000)
+    ]
+    assert {reply.usage.prompt_tokens for reply in replies} == {1024 - 3}
+    one, same, other = ([entry.chosen for entry in reply.logprobs] for reply in replies)
+    assert one == pytest.approx(same, abs=1e-3)
+    assert one != pytest.approx(other, abs=1e-3)
+
+
+async def test_faint_speech_reaches_the_model_as_loud_as_the_rest(engine, clips, monkeypatch):
+    given, encode = [], engine.model.encode
+    monkeypatch.setattr(
+        engine.model, "encode", lambda samples: given.append(samples) or encode(samples=samples)
+    )
+    speech = soundfile.read(clips[0][0], dtype="float32")[0]
+    for samples in (np.concatenate([speech, speech / 10]), np.tile(speech, 2) / 1000):
+        await reply_to(engine, upload(samples), max_output_tokens=1)
+        first, second = given.pop().reshape(2, -1).std(1)
+        assert second > max(first / 2, 0.003)
+
+
 async def test_an_abort_in_a_long_recording_frees_everything(engine):
     async with streaming(engine, upload(sound(200, 440)), ignore_eos=True, window_seconds=2):
         pass
@@ -262,7 +286,6 @@ async def test_bad_requests_name_their_cause(engine):
         ([second], {"task": "translate"}, "task"),
         ([second], {"window_seconds": 500}, "window_seconds"),
         ([second], {"max_output_tokens": 1000}, "ask for at most"),
-        ([second, "a" * 1000], {}, "may have 1024"),
         ([second, "a"], {"context": "b"}, "not as both"),
     ]:
         with pytest.raises(BadRequest, match=message):

@@ -1,21 +1,33 @@
 """Whisper on a tiny checkpoint that transformers wrote. Real weights are in test_whisper_speech."""
 
 import asyncio
+import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, StartupError
 from mstar.graph import Checkpoint, Tokenizer
-from mstar.graph.transcription import find_loop
+from mstar.graph.transcription import TranscriptionSettings, find_loop
 from mstar.model.whisper import config
+from mstar.model.whisper.attempt import Decoder
+from mstar.model.whisper.model import Whisper, WhisperOptions
 from mstar.model.whisper.rules import TimestampRules
 from mstar.model.whisper.words import split_words, warp
 from mstar.protocol import Media
-from tests.support.engines import DEVICES, engine_for, reply_to, streaming, wait_until_idle
+from tests.support.engines import (
+    DEVICES,
+    engine_for,
+    reply_to,
+    request_for,
+    streaming,
+    wait_until_idle,
+)
 from tests.support.graphs import Graph
 from tests.support.samples import recording, tone
+from tests.support.servers import wait_for
 
 BOTH = ["segment", "word"]
 POSITIONS = 80
@@ -218,6 +230,92 @@ async def test_a_long_recording_lets_others_pass_and_leaves_nothing_when_aborted
     assert engine.model._recordings_in_progress == 0
 
 
+async def test_long_recordings_share_a_few_windows_and_a_short_clip_passes_them(
+    engine, monkeypatch
+):
+    hearing, most, attempt = set(), [0], Decoder.attempt
+
+    async def counted(decoder, clip, *rest, **options):
+        hearing.add(clip)
+        most[0] = max(most[0], sum(other.seconds > 2 for other in hearing))
+        try:
+            return await attempt(decoder, clip, *rest, **options)
+        finally:
+            hearing.remove(clip)
+
+    monkeypatch.setattr(Decoder, "attempt", counted)
+    long = audio(sound(200))
+    others = [asyncio.ensure_future(reply_to(engine, long, ignore_eos=True)) for _ in range(8)]
+    await asyncio.to_thread(wait_for, lambda: engine.model._recordings_in_progress == 8, 60)
+    await reply_to(engine, audio(sound(2)), max_output_tokens=4)
+    assert not any(other.done() for other in others)
+    for other in others:
+        other.cancel()
+    await wait_until_idle(engine, 30)
+    assert most[0] == 3 if engine.model.on_cpu else most[0] >= 8
+
+
+async def test_a_long_prompt_keeps_its_end(engine):
+    # With the space before it, this fills the room for a prompt.
+    end, asked = "and so they came home late that night.", {"max_output_tokens": 8, "logprobs": 0}
+    short, long, other = [
+        await reply_to(engine, audio(sound(2)), prompt, **asked)
+        for prompt in (end[4:], "word " * 100_000 + end, end)
+    ]
+    assert (long.usage.prompt_tokens, len(long.token_ids)) == (POSITIONS // 2 + 4, 8)
+    assert long.logprobs == other.logprobs != short.logprobs
+
+
+FRENCH, TRANSLATE, TRANSCRIBE = 506, 507, 508
+FORCED = {"forced_decoder_ids": [[1, FRENCH], [2, TRANSLATE]]}
+
+
+@pytest.mark.parametrize(
+    ("generation", "settings", "asked"),
+    [
+        ({"language": "french", "task": "translate"}, {}, {}),
+        ({"language": "<|fr|>"}, {}, {"task": "translate"}),
+        ({"language": "fr", "task": "translate"}, {}, {"language": "en", "task": "transcribe"}),
+        ({"task": "translate"}, {}, {"language": "en"}),
+        ({"task": "transcribe"} | FORCED, {}, {}),
+        (FORCED, {}, {}),
+        (FORCED, {}, {"language": "en"}),
+        ({}, FORCED, {}),
+        ({"forced_decoder_ids": [[1, None], [2, TRANSCRIBE]]}, FORCED, {}),
+    ],
+    ids=str,
+)
+def test_a_fine_tunes_language_and_task_are_those_of_transformers(
+    tiny, tmp_path, generation, settings, asked
+):
+    from transformers import WhisperForConditionalGeneration
+
+    folder = edited(tiny[0], tmp_path, generation, settings)
+    reference = WhisperForConditionalGeneration.from_pretrained(folder)
+    detected = reference.generation_config.lang_to_id["<|en|>"]
+    reference.detect_language = lambda **_: torch.tensor([detected])
+    said = reference.generate(
+        features_of(tone()), max_new_tokens=1, force_unique_generate_call=True, **asked
+    )
+    model = Whisper(Checkpoint(folder), TranscriptionSettings())
+    model.capacity["kv_cache"] = POSITIONS
+    prompt = model.prepare(request_for(audio(tone())), WhisperOptions(**asked))
+    assert model.opening(prompt.language or "en", prompt.task, False) == said[0, :4].tolist()
+
+
+def edited(source, tmp_path, generation, settings):
+    folder = shutil.copytree(source, tmp_path / "tuned")
+    for name, changes in [("generation_config.json", generation), ("config.json", settings)]:
+        (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    return folder
+
+
+def test_a_fine_tunes_unknown_language_is_refused(tiny, tmp_path):
+    folder = edited(tiny[0], tmp_path, {"language": "german"}, {})
+    with pytest.raises(StartupError, match="'german', which is not in its lang_to_id"):
+        Whisper(Checkpoint(folder), TranscriptionSettings())
+
+
 async def test_bad_requests_name_their_cause(engine):
     second = audio(tone())
     for parts, options, message in [
@@ -229,7 +327,6 @@ async def test_bad_requests_name_their_cause(engine):
         ([second], {"timestamps": BOTH, "stop": "."}, "stop strings and timestamps"),
         ([second], {"timestamps": BOTH, "stop_token_ids": [1]}, "stop_token_ids cannot"),
         ([second], {"max_output_tokens": 77}, "at most 76"),
-        ([second, "a" * 60], {}, "may have 39"),
         ([Media("image", b"")], {}, "takes no image"),
     ]:
         with pytest.raises(BadRequest, match=message):

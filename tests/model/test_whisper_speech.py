@@ -1,19 +1,22 @@
 """Whisper with real weights on recorded speech, through the engine and OpenAI's client."""
 
 import asyncio
+import io
 import itertools
 import re
 
+import av
 import numpy as np
 import openai
 import pytest
 
+from mstar.media.voice_activity import VoiceActivity
 from mstar.protocol import Media
 from tests.support.checkpoints import WHISPER, real_reference
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 from tests.support.http import client_of
-from tests.support.samples import recording, words
-from tests.support.speech import RATE, compare, joined, read_clip
+from tests.support.samples import b64, recording, words
+from tests.support.speech import RATE, compare, espeak, joined, read_clip
 
 # The client marks its translation call as deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -120,6 +123,80 @@ async def test_a_sentence_that_is_truly_repeated_is_kept_each_time(engine, clips
     samples, _ = read_clip(clips[0][0])
     reply = await reply_to(engine, audio(np.tile(samples, 7)), timestamps=["segment"])
     assert words(reply.text).count("young") == 7
+
+
+def missing(text, *sentences):
+    """The sentences whose key word is not in the text."""
+    return [n for n in sentences if ("young", "selfish", "might")[n] not in words(text)]
+
+
+def spoken(clips, *sentences, pause=1.0):
+    """Each sentence is a number and its gain in dB."""
+    gap = np.zeros(round(pause * RATE))
+    scaled = [read_clip(clips[n][0])[0] * 10 ** (gain / 20) for n, gain in sentences]
+    return np.concatenate([part for sentence in scaled for part in (sentence, gap)])
+
+
+@pytest.mark.parametrize(
+    ("sentences", "pause"),
+    [
+        ([(1, 0), (0, -20), (2, -20)], 1.0),
+        ([(2, 0), (1, -14), (0, -14)], 0),
+        ([(2, 0), (0, -25), (1, 0)], 1.5),
+        ([(0, -55), (1, -55), (2, -55)], 0.5),
+    ],
+    ids=str,
+)
+async def test_quiet_sentences_are_kept_in_every_format(api, clips, sentences, pause):
+    file = upload(spoken(clips, *sentences, pause=pause))
+    plain, verbose = await asyncio.gather(
+        api.transcriptions.create(**file),
+        api.transcriptions.create(**file, response_format="verbose_json"),
+    )
+    assert missing(plain.text, 0, 1, 2) == missing(verbose.text, 0, 1, 2) == []
+
+
+def music(seconds):
+    """Plucked notes, four a second."""
+    time, notes = np.arange(RATE // 4) / RATE, np.random.default_rng(0).integers(0, 13, 4 * seconds)
+    pitches = 220 * 2 ** (notes[:, None] / 12)
+    tones = sum(np.sin(2 * np.pi * pitches * time * k) / k for k in (1, 2, 3))
+    return (0.1 * tones * np.exp(-6 * time)).reshape(-1)
+
+
+async def test_opening_music_gives_neither_the_language_nor_words(api, clips):
+    file = upload(np.concatenate([music(35), spoken(clips, (1, 0))]))
+    reply = await api.transcriptions.create(**file, response_format="verbose_json")
+    assert (reply.language, missing(reply.text, 1)) == ("english", [])
+    assert words(reply.text)[0] == "unless"
+
+
+async def test_each_window_has_its_own_language(engine, clips):
+    text = "Bonjour. Nous allons à la gare, parce que le train pour Paris part dans dix minutes."
+    english = spoken(clips, (0, 0), (1, 0), (2, 0), (1, 0), (0, 0))
+    samples = np.concatenate([english, np.zeros(31 * RATE - len(english)), espeak(text, "fr")])
+    reply = await reply_to(engine, audio(samples))
+    assert (missing(reply.text, 0, 1, 2), reply.metadata["language"]) == ([], "en")
+    assert len({"nous", "la", "le", "que", "pour", "dans"} & set(words(reply.text))) >= 3
+
+
+async def test_ordinary_clips_never_pay_for_the_voice_detector(engine, clips, monkeypatch):
+    monkeypatch.delattr(VoiceActivity, "hear")
+    replies = [reply_to(engine, Media("audio", path.read_bytes())) for path, _ in clips[:3]]
+    assert missing(" ".join(reply.text for reply in await asyncio.gather(*replies)), 0, 1, 2) == []
+
+
+async def test_a_browsers_recording_is_taken_as_a_data_url(http, clips):
+    with av.open(file := io.BytesIO(), "w", "webm", {"live": "1"}) as container:
+        stream = container.add_stream("libopus", RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(read_clip(clips[0][0])[0][None], "flt", "mono")
+        frame.sample_rate = RATE
+        container.mux(stream.encode(frame) + stream.encode(None))
+    url = f"data:video/webm;codecs=vp8,opus;base64,{b64(file.getvalue())}"
+    for kind, value in [("video_url", {"url": url}), ("input_audio", {"data": url})]:
+        body = {"messages": [{"role": "user", "content": [{"type": kind, kind: value}]}]}
+        reply = (await http.post("/v1/chat/completions", json=body)).raise_for_status().json()
+        assert missing(reply["choices"][0]["message"]["content"], 0) == []
 
 
 async def test_token_limits_and_stop_strings_span_the_windows(engine, clips):

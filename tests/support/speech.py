@@ -2,13 +2,37 @@
 
 import difflib
 import json
+import subprocess
+import sys
 
 import numpy as np
 import soundfile
+import soxr
 
 from tests.support.samples import words
 
 RATE = 16_000
+
+
+_ESPEAK = """
+import ctypes, sys, espeakng_loader
+library = ctypes.CDLL(espeakng_loader.get_library_path())
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+def write(samples, count, events):
+    sys.stdout.buffer.write(ctypes.string_at(samples, 2 * count))
+    return 0
+assert library.espeak_Initialize(2, 0, espeakng_loader.get_data_path().encode(), 0) == 22050
+library.espeak_SetSynthCallback(write)
+library.espeak_SetVoiceByName(sys.argv[2].encode())
+library.espeak_SetParameter(1, 140, 0)
+library.espeak_Synth(text := sys.argv[1].encode(), len(text) + 1, 0, 1, 0, 1, None, None)
+"""
+
+
+def espeak(text, voice):
+    """In a process of its own, since the library's state is global."""
+    pcm = subprocess.check_output([sys.executable, "-c", _ESPEAK, text, voice])
+    return soxr.resample(np.frombuffer(pcm, "<i2") / np.float32(2**16), 22_050, RATE)
 
 
 def read_clip(path):

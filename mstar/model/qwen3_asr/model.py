@@ -121,19 +121,21 @@ class Qwen3ASR(Recogniser):
         if text and options.context:
             raise BadRequest("give the context as the prompt or as 'context', not as both")
         context = text or options.context.strip()
-        before = [
-            *self.tokenizer.encode(_BEFORE_CONTEXT),
-            *self.tokenizer.encode_text(context, limit=self.capacity["kv_cache"]),
-            *self.tokenizer.encode(_BEFORE_AUDIO),
-        ]
         forced = f" {languages.NAMES[language]}{_TAG}" if language else ""
         after = self.tokenizer.encode(_AFTER_AUDIO + forced)
         window, encoder = options.window_seconds, self.config.audio_config
         recording = Recording(media, SAMPLE_RATE, window, self.settings.max_audio_seconds)
         frames = _frame_count(min(window, recording.duration))
         self.check_segments("encoder_attn", encoder.blocks(frames))
+        opening, closing = map(self.tokenizer.encode, (_BEFORE_CONTEXT, _BEFORE_AUDIO))
+        audio_tokens = encoder.token_count(frames) + (0 if language else _NAME_TOKENS)
+        reply = _plausible_tokens(min(window, recording.duration))
+        if not recording.is_long:
+            reply = options.max_output_tokens or reply
+        taken = len(opening) + len(closing) + len(after) + audio_tokens + reply
+        before = opening + self.last_tokens(context, self.capacity["kv_cache"] - taken) + closing
         text_tokens = len(before) + len(after)
-        longest = text_tokens + encoder.token_count(frames) + (0 if language else _NAME_TOKENS)
+        longest = text_tokens + audio_tokens
         return Job(
             prompt_tokens=text_tokens + encoder.token_count(_frame_count(recording.duration)),
             recording=recording,
@@ -151,11 +153,16 @@ class Qwen3ASR(Recogniser):
         )
 
     async def run(self, request: Request, job: Job) -> None:
+        async def transcribe(clip: Clip) -> list[Transcript]:
+            heard = clip if job.options.ignore_eos else await clip.levelled()
+            return await self._transcribe(request, job, heard)
+
         await self.output_windows(
             request,
             job.recording.windows(),
-            lambda clip: self._transcribe(request, job, clip),
+            transcribe,
             limited=job.tokens_left is not None,
+            duration=job.recording.duration,
         )
         heard = job.tokens_per_language
         language = job.language or max(sorted(heard), key=heard.__getitem__, default=None)
@@ -171,7 +178,7 @@ class Qwen3ASR(Recogniser):
         guarded = not job.options.ignore_eos
         if job.tokens_left == 0 or (guarded and clip.is_silent):
             return []
-        plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
+        plausible = _plausible_tokens(clip.seconds)
         allowed = job.tokens_left or plausible
         limit = min(job.room, allowed, plausible if guarded else allowed)
         name, text = self._enqueue(request, job, clip, limit)
@@ -261,6 +268,10 @@ class Qwen3ASR(Recogniser):
         from mstar.model.qwen3_asr.network import load_decoder
 
         return load_decoder(self.config, weights)
+
+
+def _plausible_tokens(seconds: float) -> int:
+    return _SPARE_TOKENS + round(_TOKENS_PER_SECOND * seconds)
 
 
 def _frame_count(seconds: float) -> int:

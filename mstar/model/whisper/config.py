@@ -1,10 +1,11 @@
 """The parts of a Whisper checkpoint's config files that we use."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from mstar.graph import Checkpoint, write_toy_tokenizer
+from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
+from mstar.graph.transcription import language_code
 
 SAMPLE_RATE = 16_000
 # One position of the encoder, and one step of the timestamp tokens.
@@ -50,6 +51,17 @@ class GenerationConfig(Struct, kw_only=True):
     max_initial_timestamp_index: int | None = None
     # The (layer, head) pairs whose cross-attention follows the speech.
     alignment_heads: list[tuple[int, int]] | None = None
+    # A fine-tune's defaults. Older ones give them as (position, token) pairs.
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+    forced_decoder_ids: list[tuple[int, int | None]] | None = None
+
+    def forced(self) -> tuple[str | None, str | None]:
+        """The language's code and the task that `forced_decoder_ids` names."""
+        ids = {token for _, token in self.forced_decoder_ids or ()}
+        codes = (name[2:-2] for name, token in self.lang_to_id.items() if token in ids)
+        tasks = (name for name, token in self.task_to_id.items() if token in ids)
+        return next(codes, None), next(tasks, None)
 
     @property
     def no_speech(self) -> int:
@@ -58,6 +70,25 @@ class GenerationConfig(Struct, kw_only=True):
     @property
     def first_timestamp(self) -> int:
         return self.no_timestamps_token_id + 1
+
+
+class _ForcedIds(Struct):
+    forced_decoder_ids: list[tuple[int, int | None]] | None = None
+
+
+def read_generation(checkpoint: Checkpoint) -> GenerationConfig:
+    tokens = checkpoint.generation(GenerationConfig)
+    if tokens.forced_decoder_ids is None:
+        tokens.forced_decoder_ids = checkpoint.read("config.json", _ForcedIds).forced_decoder_ids
+    if tokens.language and tokens.lang_to_id:
+        # It may be a token, a code or a name.
+        named, tokens.language = tokens.language, language_code(tokens.language.strip("<|>"))
+        if f"<|{tokens.language}|>" not in tokens.lang_to_id:
+            raise StartupError(
+                f"{checkpoint.folder / 'generation_config.json'} has the language {named!r}, "
+                "which is not in its lang_to_id"
+            )
+    return tokens
 
 
 class Size(NamedTuple):

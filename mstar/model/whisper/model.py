@@ -28,12 +28,13 @@ from mstar.graph import (
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
 from mstar.model.whisper import config as sizes
-from mstar.model.whisper.config import SAMPLE_RATE, GenerationConfig, WhisperConfig, write_configs
+from mstar.model.whisper.config import SAMPLE_RATE, WhisperConfig, read_generation, write_configs
 from mstar.model.whisper.transcriber import Transcriber
 
 
 class WhisperOptions(TranscriptionOptions, kw_only=True):
-    task: Literal["transcribe", "translate"] = "transcribe"
+    # None leaves it to the checkpoint.
+    task: Literal["transcribe", "translate"] | None = None
 
 
 @dataclass(kw_only=True)
@@ -43,8 +44,9 @@ class SpeechPrompt(Prompt):
     sampling: Sampling
     # The tokens that go before every window's opening.
     hint: list[int]
-    # None until it has been detected.
+    # None has it detected in each window.
     language: str | None
+    task: str
     # Whether the decoder writes timestamps.
     timed: bool
     # The most tokens that one window can give.
@@ -65,7 +67,7 @@ class Whisper(Recogniser):
     def declare(self) -> None:
         config = self.config = self.checkpoint.config(WhisperConfig)
         check_log_mel(self.checkpoint)
-        self.tokens = self.checkpoint.generation(GenerationConfig)
+        self.tokens = read_generation(self.checkpoint)
         heads = config.encoder_attention_heads
         encoder_attn = Attention(name="encoder_attn", heads=heads, head_dim=config.d_model // heads)
         self.audio_encoder = Node(
@@ -116,7 +118,7 @@ class Whisper(Recogniser):
 
     def prepare(self, request: GenerateRequest, options: WhisperOptions) -> SpeechPrompt:
         media, config = self.recording_of(request, options), self.config
-        language = self._language(options)
+        language, task = self._language_and_task(options)
         hint = self._hint(str(request.raw_prompt or request.text))
         window = config.window_seconds
         recording = Recording(media, SAMPLE_RATE, window, self.settings.max_audio_seconds)
@@ -138,6 +140,7 @@ class Whisper(Recogniser):
             sampling=sampling,
             hint=hint,
             language=language,
+            task=task,
             timed=timed,
             room=self.output_budget("kv_cache", length, asked),
         )
@@ -145,7 +148,8 @@ class Whisper(Recogniser):
     async def run(self, request: Request, prompt: SpeechPrompt) -> None:
         transcribe = Transcriber(self, request, prompt).transcribe
         limited = prompt.options.max_output_tokens is not None
-        await self.output_windows(request, prompt.recording.windows(), transcribe, limited=limited)
+        windows, duration = prompt.recording.windows(), prompt.recording.duration
+        await self.output_windows(request, windows, transcribe, limited=limited, duration=duration)
 
     def opening(self, language: str | Ref, task: str, timed: bool) -> list[int | Ref]:
         """The tokens that tell the decoder what to do."""
@@ -179,16 +183,23 @@ class Whisper(Recogniser):
         if self.tokens.prev_sot_token_id is None:
             raise BadRequest("this checkpoint takes no text prompt")
         most = self.config.max_target_positions // 2 - 1
-        ids = self.tokenizer.encode_text(f" {text.strip()}", limit=most)
-        if len(ids) > most:
-            raise BadRequest(f"the prompt has {len(ids)} tokens, and may have {most}")
-        return [self.tokens.prev_sot_token_id, *ids]
+        return [self.tokens.prev_sot_token_id, *self.last_tokens(f" {text.strip()}", most)]
+
+    def _language_and_task(self, options: WhisperOptions) -> tuple[str | None, str]:
+        """As in transformers, forced tokens count only if nothing names a language or a task."""
+        tokens = self.tokens
+        language, task = self._language(options) or tokens.language, options.task or tokens.task
+        if not tokens.lang_to_id:
+            return "en", "transcribe"
+        if not (language or task):
+            language, task = tokens.forced()
+        return language, task or "transcribe"
 
     def _language(self, options: WhisperOptions) -> str | None:
         known = [name[2:-2] for name in self.tokens.lang_to_id]
         code = language_code(options.language) if options.language else None
         if not known:
-            if code not in (None, "en") or options.task != "transcribe":
+            if code not in (None, "en") or options.task == "translate":
                 raise BadRequest("this checkpoint only transcribes English")
             return "en"
         if options.language and code not in known:

@@ -6,83 +6,91 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from msgspec.structs import replace
-
-from mstar.graph import (
-    Ref,
-    Request,
-    Sampling,
-    Stream,
-    TimedSegment,
-    TimedWord,
-    Transcript,
-    find_loop,
-)
-from mstar.media.recording import FRAME_SECONDS, Clip
-from mstar.model.whisper.config import POSITION_SECONDS
-from mstar.model.whisper.words import split_words, time_words
+from mstar.graph import Request, Transcript, find_loop
+from mstar.media.recording import FRAME_SECONDS, VOICE_FRAME_SECONDS, Clip
+from mstar.model.whisper.attempt import Attempt, Decoder
+from mstar.model.whisper.segments import Span, add_times, find_spans, sounding
 
 if TYPE_CHECKING:
     from mstar.model.whisper.model import SpeechPrompt, Whisper
 
 # The makers' test for a clip without speech: the model says so, and its text is unlikely.
 _NO_SPEECH, _UNLIKELY = 0.6, -1.0
-# It is less sure of itself on noise, where the waveform gives a second opinion.
-_NO_SPEECH_IF_STEADY = 0.2
+# It is less sure of itself on noise and music, where the waveform gives a second opinion.
+_MAYBE_NO_SPEECH, _HINT_OF_NO_SPEECH = 0.2, 0.05
+# A language that is less probable than the first may have been taken from music, or from too few
+# words. Under the second it gives way to that of the earlier windows.
+_SURE_LANGUAGE, _LIKELY_LANGUAGE = 0.7, 0.5
+# Speech reaches this much further than the voice detector finds it.
+_SPEECH_MARGIN = 0.3
+# This much other sound before or after the speech is heard apart from it.
+_LONG_INTERLUDE = 2.0
 # No speech needs more tokens than these, in any script.
 _SPARE_TOKENS, _TOKENS_PER_SECOND = 64, 30
+# Speech has more tokens than this to each second in which its level varies.
+_LEAST_TOKENS_PER_SECOND = 3.3
+# Two readings of the same words differ by fewer tokens than this.
+_LEAST_SKIPPED_TOKENS = 3
 # A shorter clip is not halved.
 _MIN_HALVED_SECONDS = 4
-# This much sound outside every segment may be speech that was skipped.
-_SKIPPED_SECONDS = 1.0
+# This much sound outside every segment may be speech that was skipped. Less will do if the voice
+# detector hears speech in it.
+_SKIPPED_SECONDS, _SKIPPED_SPEECH_SECONDS = 1.0, 0.5
 # What is heard again must begin this far into the clip, which bounds the work.
 _LEAST_PROGRESS = 1.0
-# A segment takes in the pauses around it. Longer ones than the first are cut to the second.
-_LONG_PAUSE, _KEPT_PAUSE = 0.3, 0.1
 
 
-@dataclass
-class _Attempt:
-    """What the decoder made of a clip."""
+class _Hearing(NamedTuple):
+    """How a window, or a part of it, is heard."""
 
-    clip: Clip
-    piece: Transcript
-    no_speech: float
-    # The encoder's output, when words are to be timed.
-    audio: Ref | None
-
-
-@dataclass
-class _Span:
-    """A segment as a range of an attempt's tokens, with times within the clip."""
-
-    first: int
-    stop: int
-    start: float
-    end: float
-    closed: bool = False
-    text: list[int] = field(default_factory=list)
+    # Set when the windows before it are done.
+    earlier: asyncio.Event
+    timed: bool
+    # The model or the voice detector has passed over it before.
+    doubted: bool = False
+    # It was cut where the speech begins and ends.
+    trimmed: bool = False
 
 
 class Transcriber:
     def __init__(self, model: Whisper, request: Request, prompt: SpeechPrompt) -> None:
-        self._model, self._request, self._prompt = model, request, prompt
-        self._tokens = model.tokens
+        self._decoder, self._prompt = Decoder(model, request, prompt), prompt
+        self._first_timestamp = model.tokens.first_timestamp
         self._options = prompt.options
-        self._language = prompt.language
-        self._detecting = asyncio.Lock()
+        self._guarded = not prompt.options.ignore_eos
         self._tokens_left = prompt.options.max_output_tokens
+        # Per language, the tokens so far. Each window counts its own after those before it.
+        self._spoken: Counter[str] = Counter()
+        self._counted = asyncio.Event()
+        self._counted.set()
+        # The language of text in which the voice detector hears no speech, such as a song's.
+        self._sung: str | None = None
 
     async def transcribe(self, window: Clip) -> list[Transcript]:
-        pieces = await self._hear(window) or [Transcript(language=self._prompt.language)]
+        """Call it in the windows' order. Each piece names the language most spoken up to there."""
+        earlier, counted = self._counted, asyncio.Event()
+        self._counted = counted
+        if self._guarded:
+            window = await window.levelled()
+        # Without timestamps nothing shows that a sentence was skipped. They would count against
+        # a client's limit, so then only a result that looks short gets them.
+        may_time = self._guarded and not (self._tokens_left or self._options.stop_token_ids)
+        timed = self._prompt.timed or (may_time and window.loudness.longest_pause() is not None)
+        pieces = await self._hear(window, _Hearing(earlier, timed)) or [Transcript()]
+        await earlier.wait()
         for piece in pieces:
+            if piece.language:
+                self._spoken[piece.language] += len(piece.token_ids)
+        counted.set()
+        for piece in pieces:
+            piece.language = self._prompt.language or self._usual_language() or self._sung
             piece.duration = self._prompt.recording.duration
+            piece.task = "translate" if self._prompt.task == "translate" else None
+            if timed and not self._prompt.timed:
+                self._drop_timestamps(piece)
             if self._options.logprobs is None:
                 piece.logprobs = []
             if "segment" in self._options.timestamps:
@@ -91,175 +99,153 @@ class Transcriber:
                 piece.words = piece.words or []
         return pieces
 
-    async def _hear(self, clip: Clip, doubted: bool = False) -> list[Transcript]:
-        """A `doubted` clip is one that the model has passed over before."""
-        guarded = not self._options.ignore_eos
-        if guarded and clip.is_silent:
+    def _usual_language(self) -> str | None:
+        return max(self._spoken, key=self._spoken.__getitem__, default=None)
+
+    async def _hear(self, clip: Clip, how: _Hearing) -> list[Transcript]:
+        if self._guarded and clip.is_silent:
             return []
         if self._tokens_left == 0:
             return [Transcript(finish_reason="length")]
-        attempt = await self._attempt_speech(clip, doubted)
-        if attempt is None:
+        attempt = await self._attempt(clip, how, self._prompt.language)
+        if not self._guarded:
+            return await self._finish(attempt, how)
+        if attempt.no_speech <= _MAYBE_NO_SPEECH and attempt.certainty >= _SURE_LANGUAGE:
+            return await self._check(attempt, how)
+        return await self._check_doubtful(attempt, how)
+
+    async def _attempt(
+        self, clip: Clip, how: _Hearing, language: str | None, scored: bool = False
+    ) -> Attempt:
+        plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
+        room = self._prompt.room
+        limit = min(room, self._tokens_left or (plausible if self._guarded else room))
+        scored |= how.doubted
+        return await self._decoder.attempt(clip, language, limit, timed=how.timed, scored=scored)
+
+    async def _check_doubtful(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+        """The model is unsure that this is speech, or of its language. Few clips get here."""
+        clip, speech = attempt.clip, await attempt.clip.speech()
+        if not len(speech):
+            return await self._check_unspoken(attempt, how)
+        begin, end = float(speech[0]) - _SPEECH_MARGIN, float(speech[-1]) + _SPEECH_MARGIN
+        begin = begin if begin >= _LONG_INTERLUDE else 0
+        end = end if end <= clip.seconds - _LONG_INTERLUDE else clip.seconds
+        if not how.trimmed and (begin or end < clip.seconds):
+            # The detector misses song, so the rest is not simply dropped.
+            spoken, rest = how._replace(trimmed=True), how._replace(trimmed=True, doubted=True)
+            parts = [(0, begin, rest), (begin, end, spoken), (end, clip.seconds, rest)]
+            return [p for a, b, way in parts for p in await self._hear(clip.part(a, b), way)]
+        return await self._check(await self._in_likely_language(attempt, how), how)
+
+    async def _check_unspoken(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+        """The detector hears no speech, so the text stands only if the model has no doubt."""
+        no_speech, clip = attempt.no_speech, attempt.clip
+        if (
+            how.doubted
+            or (no_speech > _MAYBE_NO_SPEECH and clip.is_steady)
+            or (no_speech > _HINT_OF_NO_SPEECH and attempt.certainty < _LIKELY_LANGUAGE)
+        ):
             return []
-        piece = attempt.piece
-        if guarded and len(piece.token_ids) != self._tokens_left:
-            places = [i for i, t in enumerate(piece.token_ids) if t < self._tokens.first_timestamp]
-            repeat = find_loop([piece.token_ids[place] for place in places])
-            stuck = repeat is not None or piece.finish_reason == "length"
-            if stuck and clip.seconds >= _MIN_HALVED_SECONDS:
-                return [p for half in clip.halves() for p in await self._hear(half, doubted)]
-            if repeat is not None:
-                attempt.piece = _part(piece, 0, places[repeat])
-        if self._prompt.timed:
-            return await self._follow_segments(attempt, guarded)
+        if no_speech > _NO_SPEECH:
+            if not attempt.piece.logprobs:
+                attempt = await self._attempt(clip, how, attempt.piece.language, scored=True)
+            if self._decoder.mean_logprob(attempt.piece) < _UNLIKELY:
+                return []
+        pieces = await self._check(await self._in_likely_language(attempt, how), how)
+        for piece in pieces:
+            self._sung, piece.language = self._sung or piece.language, None
+        return pieces
+
+    async def _in_likely_language(self, attempt: Attempt, how: _Hearing) -> Attempt:
+        if attempt.certainty < _LIKELY_LANGUAGE:
+            await how.earlier.wait()
+            if (usual := self._usual_language()) not in (None, attempt.piece.language):
+                return await self._attempt(attempt.clip, how, usual)
+        return attempt
+
+    async def _check(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+        """For a loop, and then for speech that was skipped."""
+        clip, piece = attempt.clip, attempt.piece
+        if how.doubted and self._decoder.mean_logprob(piece) < _UNLIKELY:
+            return []
+        if len(piece.token_ids) == self._tokens_left:
+            return await self._finish(attempt, how)
+        places = [i for i, t in enumerate(piece.token_ids) if t < self._first_timestamp]
+        repeat = find_loop([piece.token_ids[place] for place in places])
+        stuck = repeat is not None or piece.finish_reason == "length"
+        if stuck and clip.seconds >= _MIN_HALVED_SECONDS:
+            return [p for half in clip.halves() for p in await self._hear(half, how)]
+        if repeat is not None:
+            attempt.piece = _part(piece, 0, places[repeat])
+        elif not (how.timed or self._options.stop_token_ids) and _looks_short(clip, len(places)):
+            return await self._hear_with_times(attempt, how)
+        return await self._finish(attempt, how)
+
+    async def _hear_with_times(self, untimed: Attempt, how: _Hearing) -> list[Transcript]:
+        """If they bring no more to light, the first text stands."""
+        tokens_left = self._tokens_left
+        pieces = await self._hear(untimed.clip, how._replace(timed=True))
+        self._tokens_left = tokens_left
+        for piece in pieces:
+            self._drop_timestamps(piece)
+        has_more = self._says_more(pieces, len(untimed.piece.token_ids))
+        return list(map(self._spend, pieces if has_more else [untimed.piece]))
+
+    async def _finish(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+        if how.timed:
+            return await self._follow_segments(attempt, how)
         return [self._spend(attempt.piece)]
 
-    async def _attempt_speech(self, clip: Clip, doubted: bool) -> _Attempt | None:
-        """Until the language is known, clips go one at a time. The first with speech decides."""
-        async with self._detecting:
-            if self._language is None:
-                if attempt := await self._attempt(clip, doubted, self._prompt.sampling):
-                    self._language = attempt.piece.language
-                return attempt
-        return await self._attempt(clip, doubted, self._prompt.sampling)
-
-    async def _attempt(self, clip: Clip, doubted: bool, sampling: Sampling) -> _Attempt | None:
-        """None if the clip has no speech."""
-        language, stream = self._language, self._request.stream("new_token")
-        audio = self._enqueue(clip, sampling, stream)
-        got = await self._request.collect(stream)
-        piece = Transcript(
-            token_ids=got.items[1 if language else 2 :],
-            logprobs=got.logprobs[1:],
-            finish_reason=got.finish_reason,
-            stop_token=got.stop_token,
-            language=language or self._model.language_of(got.items[1]),
-        )
-        no_speech = math.exp(got.logprobs[0].chosen)
-        suspect, guarded = no_speech > _NO_SPEECH, not self._options.ignore_eos
-        if guarded and no_speech > _NO_SPEECH_IF_STEADY and clip.is_steady:
-            return None
-        if guarded and (suspect or doubted):
-            if sampling.logprobs is None:
-                # Most clips never get here, and are spared the cost of log-probabilities.
-                return await self._attempt(clip, doubted, replace(sampling, logprobs=0))
-            if self._mean_logprob(piece) < _UNLIKELY or (suspect and doubted):
-                return None
-        return _Attempt(clip, piece, no_speech, audio)
-
-    def _enqueue(self, clip: Clip, sampling: Sampling, stream: Stream) -> Ref | None:
-        """`stream` gets the no-speech token, the language if that is unknown, and the transcript.
-
-        The sequences go when this returns, so no page is held while the program waits.
-        """
-        model, prompt, decoder = self._model, self._prompt, self._model.decoder
-        context = self._request.sequence("cross_kv_cache")
-        kv = self._request.sequence("kv_cache", f"at {clip.start:.2f} s")
-        audio = model.encode(samples=clip.samples)
-        model.write_context(context.segment(model.config.max_source_positions), audio=audio)
-
-        def probe(how: Sampling) -> Ref:
-            start, scratch = [self._tokens.decoder_start_token_id], kv.segment(commit=False)
-            return decoder.prefill(start, scratch, context, sampling=how, emit=stream)
-
-        probe(Sampling(mask="no speech", logprobs=0))
-        language = self._language or probe(Sampling(mask="language"))
-        ids = [*prompt.hint, *model.opening(language, self._options.task, prompt.timed)]
-        masks = ("first timestamp", "timed") if prompt.timed else ("first text", "text")
-        opening, rest = (replace(sampling, mask=mask) for mask in masks)
-        first = decoder.prefill(ids, kv, context, sampling=opening, emit=stream)
-        limit = self._limit(clip) - 1
-        decoder.decode.loop(first, kv, context, sampling=rest, limit=limit, emit=stream)
-        return audio if "word" in self._options.timestamps else None
-
-    def _limit(self, clip: Clip) -> int:
-        plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
-        own = self._prompt.room if self._options.ignore_eos else plausible
-        return min(self._prompt.room, self._tokens_left or own)
-
-    async def _follow_segments(self, attempt: _Attempt, guarded: bool) -> list[Transcript]:
-        """The attempt's segments, and between and after them whatever speech it left out."""
-        clip, whole, spans = attempt.clip, attempt.piece, self._spans(attempt)
-        checked = guarded and whole.finish_reason == "stop"
+    async def _follow_segments(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+        """The attempt's segments, and in and around them whatever speech it left out."""
+        clip, whole = attempt.clip, attempt.piece
+        spans = find_spans(attempt, self._first_timestamp)
+        checked = self._guarded and whole.finish_reason == "stop"
         # The model leaves a segment open to say that it should be heard with what follows.
         resumes = checked and len(spans) > 1 and spans[-2].end >= _LEAST_PROGRESS
         left_open = spans.pop() if resumes and not spans[-1].closed else None
         segments = [self._spend(_part(whole, span.first, span.stop)) for span in spans]
         segments[-1].finish_reason, segments[-1].stop_token = whole.finish_reason, whole.stop_token
-        await self._add_times(attempt, spans, segments)
+        await add_times(self._decoder, attempt, spans, segments)
         pieces = []
         for span, segment, following in zip(spans, segments, [*spans[1:], None], strict=True):
-            pieces.append(segment)
+            pieces += (checked and await self._hear_apart(clip, span, how)) or [segment]
             gap = clip.part(span.end, following.start if following else None)
-            sound = _sounding(clip, span.end, span.end + gap.seconds).sum() * FRAME_SECONDS
+            sound = sounding(clip, span.end, span.end + gap.seconds).sum() * FRAME_SECONDS
             if left_open and not following and (left_open.text or sound):
-                pieces += await self._hear(gap)
-            elif checked and span.end >= _LEAST_PROGRESS and sound >= _SKIPPED_SECONDS:
-                pieces += await self._hear(gap, doubted=True)
+                pieces += await self._hear(gap, how._replace(doubted=False))
+            elif checked and span.end >= _LEAST_PROGRESS:
+                pieces += await self._hear_skipped(gap, sound, how)
         return pieces
 
-    def _spans(self, attempt: _Attempt) -> list[_Span]:
-        spans: list[_Span] = []
-        seconds = attempt.clip.seconds
-        for index, token in enumerate(attempt.piece.token_ids):
-            time = min(seconds, (token - self._tokens.first_timestamp) * POSITION_SECONDS)
-            if not spans or spans[-1].closed:
-                start = max(time, spans[-1].end if spans else 0)
-                spans.append(_Span(index, index, start, seconds))
-            elif time < 0:
-                spans[-1].text.append(token)
-            else:
-                spans[-1].end, spans[-1].closed = max(time, spans[-1].start), True
-            spans[-1].stop = index + 1
-        return spans
+    async def _hear_apart(self, clip: Clip, span: Span, how: _Hearing) -> list[Transcript]:
+        """A segment may span two sentences and hold the words of one. Else this gives nothing."""
+        part, count = clip.part(span.start, span.end), len(span.text)
+        if self._tokens_left is not None or not _looks_short(part, count):
+            return []
+        if (pause := part.loudness.longest_pause()) is None:
+            return []
+        sides = part.part(0, pause), part.part(pause)
+        pieces = [piece for side in sides for piece in await self._hear(side, how)]
+        return pieces if self._says_more(pieces, count) else []
 
-    async def _add_times(
-        self, attempt: _Attempt, spans: list[_Span], pieces: list[Transcript]
-    ) -> None:
-        if "segment" in self._options.timestamps:
-            for span, piece in zip(spans, pieces, strict=True):
-                if (text := self._model.tokenizer.decode(span.text)).strip():
-                    piece.segments = [self._segment(attempt, span, piece, text)]
-        if attempt.audio and any(span.text for span in spans):
-            for piece, words in zip(pieces, await self._time_words(attempt, spans), strict=True):
-                piece.words = words
+    async def _hear_skipped(self, gap: Clip, sound: float, how: _Hearing) -> list[Transcript]:
+        if gap.seconds < _SKIPPED_SPEECH_SECONDS or not gap.varying_seconds():
+            return []
+        spoken = len(await gap.speech()) * VOICE_FRAME_SECONDS
+        if spoken < _SKIPPED_SPEECH_SECONDS and sound < _SKIPPED_SECONDS:
+            return []
+        return await self._hear(gap, how._replace(doubted=spoken < _SKIPPED_SECONDS))
 
-    def _segment(
-        self, attempt: _Attempt, span: _Span, piece: Transcript, text: str
-    ) -> TimedSegment:
-        clip, start, end = attempt.clip, span.start, span.end
-        if len(sound := start + np.flatnonzero(_sounding(clip, start, end)) * FRAME_SECONDS):
-            first, last = float(sound[0]), float(sound[-1]) + FRAME_SECONDS
-            start = first - _KEPT_PAUSE if first - start > _LONG_PAUSE else start
-            end = last + _KEPT_PAUSE if end - last > _LONG_PAUSE else end
-        return TimedSegment(
-            text=text,
-            start=round(clip.start + start, 3),
-            end=round(clip.start + end, 3),
-            tokens=piece.token_ids,
-            window_start=round(clip.start, 3),
-            temperature=self._prompt.sampling.temperature,
-            avg_logprob=self._mean_logprob(piece),
-            no_speech_prob=attempt.no_speech,
-        )
+    def _says_more(self, pieces: list[Transcript], count: int) -> bool:
+        tokens = itertools.chain.from_iterable(piece.token_ids for piece in pieces)
+        return sum(t < self._first_timestamp for t in tokens) >= count + _LEAST_SKIPPED_TOKENS
 
-    async def _time_words(self, attempt: _Attempt, spans: list[_Span]) -> list[list[TimedWord]]:
-        model, clip, task = self._model, attempt.clip, self._options.task
-        language, texts = attempt.piece.language or "", [span.text for span in spans]
-        opening = model.opening(language, task, timed=False)
-        match = await model.align(
-            audio=attempt.audio,
-            tokens=[*opening, *itertools.chain(*texts)],
-            first_row=len(opening) - 1,
-            positions=max(1, int(clip.seconds / POSITION_SECONDS)),
-        )
-        words = split_words(model.tokenizer, texts, language if task == "transcribe" else "en")
-        return await asyncio.to_thread(time_words, words, match, clip)
-
-    def _mean_logprob(self, piece: Transcript) -> float:
-        scored = zip(piece.token_ids, piece.logprobs, strict=True)
-        text = [entry.chosen for token, entry in scored if token < self._tokens.first_timestamp]
-        return statistics.fmean(text) if text else -math.inf
+    def _drop_timestamps(self, piece: Transcript) -> None:
+        kept = [token < self._first_timestamp for token in piece.token_ids]
+        piece.token_ids = list(itertools.compress(piece.token_ids, kept))
+        piece.logprobs = list(itertools.compress(piece.logprobs, kept))
 
     def _spend(self, piece: Transcript) -> Transcript:
         if self._tokens_left is not None:
@@ -267,8 +253,8 @@ class Transcriber:
         return piece
 
 
-def _sounding(clip: Clip, start: float, end: float) -> np.ndarray:
-    return clip.sounding[round(start / FRAME_SECONDS) : round(end / FRAME_SECONDS)]
+def _looks_short(clip: Clip, tokens: int) -> bool:
+    return tokens + _LEAST_SKIPPED_TOKENS <= _LEAST_TOKENS_PER_SECOND * clip.varying_seconds()
 
 
 def _part(piece: Transcript, first: int, stop: int) -> Transcript:
