@@ -119,7 +119,7 @@ def _neighbours(length: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Per new pixel, the two old ones around its centre, and the second one's share."""
     centres = ((np.arange(count) + 0.5) * length / count - 0.5).clip(0, length - 1)
     first = centres.astype(int)
-    return np.stack([first, np.minimum(first + 1, length - 1)]), np.float32(centres - first)
+    return np.stack([first, np.minimum(first + 1, length - 1)]), (centres - first).astype("f4")
 
 
 def _entry(name: str, observation: Mapping[str, Any]) -> Any:
