@@ -109,7 +109,9 @@ class Tokenizer:
     def escape(self, value: Any) -> Any:
         """A user's text, or JSON, in which `encode` will find no control token."""
         if isinstance(value, str):
-            return self._control_start.sub(rf"\g<0>{ESCAPE}", value)
+            if not self._control_start.search(value):
+                return value
+            return self._control_start.sub(lambda start: start[0] + ESCAPE, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
@@ -129,22 +131,17 @@ class Tokenizer:
 
         The result is for `encode`: control tokens in the messages and tools are escaped.
         """
-        # Imported late: workers construct the model too, and need none of this.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        template = self.chat_template
+        template, tools = self.chat_template, tools or None
         if isinstance(template, dict):
             # A checkpoint with several templates keeps the one that knows of tools under this name.
             if "tool_use" in template and (tools or any(m.tool_calls for m in messages)):
                 template, tools = template["tool_use"], tools or []
             else:
-                template, tools = template.get("default"), tools or None
-        else:
-            tools = tools or None
+                template = template.get("default")
         if template is None:
             raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
         try:
-            [text], _ = render_jinja_template(
+            [text], _ = self._render(
                 [self.escape([_turn(message, typed_parts) for message in messages])],
                 tools=self.escape(tools),
                 chat_template=template,
@@ -183,28 +180,40 @@ class Tokenizer:
         """`backend` for escaped text."""
         added, controls = self.backend.get_added_tokens_decoder(), set(self.control_tokens)
         tokens = [
-            # Control tokens must be looked for before the normalizer has run.
-            AddedToken(**token.__getstate__() | {"normalized": False})
-            if token.content in controls
-            else token
-            for _, token in sorted(added.items())
+            _unnormalized(t) if t.content in controls else t for _, t in sorted(added.items())
         ]
         own = self.backend.normalizer
         unescape = normalizers.Replace(ESCAPE, "")
         return self._with_added(tokens, normalizers.Sequence([unescape, own]) if own else unescape)
 
     @cached_property
+    def _render(self) -> Any:
+        # Imported late: workers construct the model too, and need none of this.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        return render_jinja_template
+
+    @cached_property
     def _control_start(self) -> re.Pattern[str]:
-        groups = itertools.groupby(sorted(self.control_tokens), lambda token: token[0])
-        starts = [
-            f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in tokens)})"
-            for first, tokens in groups
-        ]
+        # Grouped by their start, so that few are tried at each "<" of a text.
+        groups: dict[str, dict[str, list[str]]] = {}
+        for text in self.control_tokens:
+            groups.setdefault(text[0], {}).setdefault(text[1], []).append(re.escape(text[2:]))
+        starts = []
+        for first, seconds in groups.items():
+            tails = (
+                f"{re.escape(second)}(?:{'|'.join(rests)})" for second, rests in seconds.items()
+            )
+            starts.append(f"{re.escape(first)}(?={'|'.join(tails)})")
         return re.compile("|".join(starts) or "(?!)")
 
     @cached_property
     def _reserved(self) -> set[int]:
-        return {*map(self.backend.token_to_id, self.control_tokens), *self.markers.values()}
+        texts, added = (
+            {*self.control_tokens, *self.markers},
+            self.backend.get_added_tokens_decoder(),
+        )
+        return {number for number, token in added.items() if token.content in texts}
 
     def _with_added(self, tokens: list[AddedToken], normalizer: Any = None) -> tokenizers.Tokenizer:
         """It shares the vocabulary of `backend`, and so costs little."""
@@ -243,6 +252,12 @@ class Tokenizer:
                 if limit < 0:
                     return True
         return False
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    """One that is looked for before the normalizer has run."""
+    settings: dict[str, Any] = {**token.__getstate__(), "normalized": False}
+    return AddedToken(**settings)
 
 
 def _processor_template(checkpoint: Checkpoint) -> str | None:

@@ -40,6 +40,8 @@ class Body(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     # Labels for the client's own records.
     user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
     metadata: dict[str, Any] | None = None
 
 
@@ -51,6 +53,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "store": (False,),
+    "service_tier": ("auto", "default"),
     "logit_bias": ({},),
     "tools": ([],),
     "tool_choice": ("none", "auto"),

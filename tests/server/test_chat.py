@@ -163,6 +163,16 @@ async def test_the_package_parses_a_reply_into_its_class(client):
     assert await client.chat.completions.create(model="test", messages=follow_up, max_tokens=1)
 
 
+async def test_labels_and_names_leave_the_reply_as_it_is(client):
+    labels = {"prompt_cache_key": "a", "safety_identifier": "b", "service_tier": "auto"}
+    asked = SAMPLED | {"max_tokens": 3}
+    plain = await client.chat.completions.create(messages=HELLO, **asked)
+    named = await client.chat.completions.create(
+        messages=[HELLO[0] | {"name": "a"}], **asked, **labels
+    )
+    assert named.choices == plain.choices
+
+
 async def test_generate_takes_a_response_format(http):
     shape = {"type": "json_schema", "json_schema": {"schema": closed(a={"const": 1})}}
     form = {

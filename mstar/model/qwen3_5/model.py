@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
@@ -17,6 +18,7 @@ from mstar.graph import (
     Splice,
     TextModel,
     TextPrompt,
+    Tokenizer,
     TokenNode,
 )
 from mstar.model.qwen3_5 import config as files
@@ -166,6 +168,14 @@ class Qwen35(TextModel):
     def _frame_areas(self, frames: int) -> tuple[float, float]:
         bounds, cap = self._video.size, MAX_FRAME_TOKENS * self.config.vision_config.token_side**2
         return bounds.shortest_edge / frames, min(bounds.longest_edge / frames, cap)
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """A base model's files all leave out the token that ends a turn."""
+        # Not `self.tokenizer`, which a worker would then keep.
+        markers = Tokenizer(self.tokenizer_files).encode("".join(files.END_TOKENS))
+        own = markers if len(markers) == len(files.END_TOKENS) else []
+        return sorted({*super().end_tokens, *(n for n in own if n < self.LLM.vocab_size)})
 
     def _build_tower(self, weights: Any) -> Any:
         from mstar.model.qwen_vision.network import QWEN3_5_NAMES, load_tower
