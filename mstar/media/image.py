@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import warnings
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -14,6 +15,8 @@ from mstar.protocol import Media
 MAX_PIXELS, MAX_SIDE = 64_000_000, 65_535
 # Pillow's other readers include ones that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+# Pillow warns of damaged metadata, which would let any client fill the log.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def decode_image(media: Media) -> Image.Image:

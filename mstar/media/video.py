@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, RequestError
 from mstar.media.allowance import MAX_FRAME_PIXELS, spend
 from mstar.media.buffer_file import BufferFile
 from mstar.media.frame_array import is_array, read_array
@@ -130,8 +130,8 @@ def _decode(
     scaler: str,
 ) -> Video:
     """`choose` says which frames are wanted, and `fitted` at what size."""
-    # Imported late, as most processes never see a video.
-    import av
+    # Imported late, as most processes never see a video. Its absence is no fault of the file.
+    import av  # noqa: F401
 
     try:
         with _video_stream(media) as stream:
@@ -147,7 +147,10 @@ def _decode(
                     spend(picture.width * picture.height)
                     video.frames.append(picture)
                     video.times.append(max(shown, earliest))
-    except (av.FFmpegError, ValueError):
+    except RequestError:
+        raise
+    except Exception:
+        # A damaged file can raise nearly anything, as when a header leaves a field unset.
         raise BadRequest(f"{media.label} is corrupt, or not a known video format") from None
     if not video.frames:
         raise BadRequest(f"{media.label} has no frame that can be decoded")
