@@ -1,6 +1,7 @@
 """Reads request bodies, turning every malformed one into a 400."""
 
-from typing import Any, cast
+from tempfile import SpooledTemporaryFile
+from typing import Any, BinaryIO, cast
 from urllib.parse import quote_from_bytes
 
 from python_multipart.multipart import parse_options_header
@@ -54,8 +55,7 @@ async def read_form(
             if isinstance(value, UploadFile) != (name.removesuffix("[]") == file_field):
                 raise BadRequest(f"uploads go in {file_field!r}, and only they; check {name!r:.80}")
             if isinstance(value, UploadFile):
-                # Unlike `read`, this makes no copy.
-                files.append((value.filename or "", cast(Any, value.file)._file.getvalue()))
+                files.append((value.filename or "", await value.read()))
             elif name in fields and name.endswith("[]"):
                 fields[name] += f",{value}"
             elif name in fields:
@@ -84,23 +84,40 @@ async def _parse_form(request: Request) -> FormData:
         )
     except (ValueError, MultiPartException) as error:
         raise BadRequest(f"the form is malformed: {getattr(error, 'message', error)}") from None
+    except OSError as error:
+        raise RequestError(f"the upload cannot be stored: {error.strerror}", 503) from None
 
 
 class _Multipart(MultiPartParser):
-    # No limit: the body has been given room in memory before a route reads it.
-    spool_max_size = 0
+    """A very large file passes through the upload folder: a buffer that grows is copied often."""
+
+    spool_max_size = 16 << 20
 
     def __init__(self, request: Request) -> None:
         super().__init__(request.headers, request.stream(), max_part_size=_ANY_SIZE)
+        self._folder = request.app.state.uploads.folder
+        self._uploads: list[BinaryIO] = []
         self._is_whole = False
 
     async def parse(self) -> FormData:
-        form = await super().parse()
-        if not self._is_whole:
-            await form.close()
-            # The parser would drop an unfinished part without a word.
-            raise BadRequest("the form is cut short: it has no closing boundary")
+        try:
+            form = await super().parse()
+            if not self._is_whole:
+                # The parser would drop an unfinished part without a word.
+                raise BadRequest("the form is cut short: it has no closing boundary")
+        except BaseException:
+            for file in self._uploads:
+                file.close()
+            raise
         return form
+
+    def on_headers_finished(self) -> None:
+        super().on_headers_finished()
+        if upload := self._current_part.file:
+            upload.file.close()
+            spooled = SpooledTemporaryFile(self.spool_max_size, dir=self._folder)  # noqa: SIM115
+            upload.file = cast(BinaryIO, spooled)
+            self._uploads.append(upload.file)
 
     def on_end(self) -> None:
         self._is_whole = True

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,11 +23,19 @@ _MIN_DISK_BYTES, _DISK_PER_MEMORY = 1 << 30, 16
 # While JSON is read, a file in it exists as the body, as text, and twice decoded.
 _JSON_COPIES = 4
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 
 class Uploads:
     def __init__(self, engine: Engine, folder: Path | None) -> None:
         self.folder, self.timeout, self.memory = folder, engine.timeout, engine.upload_memory
         self.disk = Budget(max(_MIN_DISK_BYTES, _DISK_PER_MEMORY * self.memory.total))
+        # A slow disk must not take the threads that encode replies.
+        self.threads = ThreadPoolExecutor(8, "mstar-upload")
+
+    def in_thread(self, function: Callable[[T], U], argument: T) -> asyncio.Future[U]:
+        return asyncio.wrap_future(self.threads.submit(function, argument))
 
 
 class Upload:
@@ -56,7 +65,7 @@ class Upload:
 
     async def spill_in_thread(self) -> None:
         with self._spilling() as file:
-            await asyncio.to_thread(file.writelines, self._pieces)
+            await self._uploads.in_thread(file.writelines, self._pieces)
 
     async def reserve(self, size: int) -> None:
         """Waits on disk until there is room."""
@@ -76,10 +85,9 @@ class Upload:
             if self._disk.size:
                 self._disk.release()
                 self._file.seek(0)
-            if data := await asyncio.to_thread(self._file.read, most):
+            if data := await self._uploads.in_thread(self._file.read, most):
                 return data
-            self._file.close()
-            self._file = None
+            self._close_file()
         data, self.in_memory = b"".join(self._pieces), 0
         self._pieces.clear()
         return data
@@ -88,10 +96,13 @@ class Upload:
         self._pieces.clear()
         self.memory.release()
         self._disk.release()
-        if self._file:
-            # A full disk fails the last write here, again.
-            with contextlib.suppress(OSError):
-                self._file.close()
+        self._close_file()
+
+    def _close_file(self) -> None:
+        if file := self._file:
+            self._file = None
+            # Deleting a large file can take seconds on a busy disk.
+            self._uploads.threads.submit(_close, file)
 
     @contextlib.contextmanager
     def _spilling(self) -> Iterator[IO[bytes]]:
@@ -107,6 +118,12 @@ class Upload:
         self._pieces.clear()
         self.in_memory = 0
         self.memory.release()
+
+
+def _close(file: IO[bytes]) -> None:
+    # A full disk fails the last write here, again.
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 def _no_room(where: str) -> RequestError:

@@ -82,7 +82,8 @@ def test_a_large_upload_waits_in_the_upload_folder_and_leaves_nothing(server, fo
     kind = {"content-type": "multipart/form-data; boundary=b"}
     reply = httpx.post(f"{server.url}/generate", content=body(), headers=kind)
     assert (reply.status_code, "cut short" in reply.text) == (400, True)
-    assert spooled() == list((folder / "uploads").iterdir()) == []
+    server.wait_for(lambda: not spooled(), 10)
+    assert list((folder / "uploads").iterdir()) == []
 
 
 def test_the_command_examples_name_real_models(monkeypatch):

@@ -1,12 +1,17 @@
 import asyncio
 import base64
+import collections
+import gc
 import json
+import time
 
 import httpx
+import msgspec
 import openai
 import pytest
 
-from tests.support.engines import engine_for, wait_until_idle
+from mstar.protocol import Chunk
+from tests.support.engines import engine_for, request_for, wait_until_idle
 from tests.support.http import client_of
 from tests.support.samples import circle, encoded, picture_question
 
@@ -219,3 +224,44 @@ async def test_a_browsers_preflight_needs_no_key(http):
         CHAT, headers=asking | {"access-control-request-headers": "authorization"}
     )
     assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, "*")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_many_logprobs_do_not_hold_up_the_event_loop(http, stream):
+    """By the thread's own time, which a busy machine does not stretch."""
+    longest = 0
+
+    async def watch():
+        nonlocal longest
+        while True:
+            before = time.thread_time()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.thread_time() - before)
+
+    asked = {"messages": HELLO, "n": 128, "max_tokens": 70, "ignore_eos": True, "stream": stream}
+    watching = asyncio.create_task(watch())
+    # The server freezes what it has at start-up too.
+    gc.freeze()
+    try:
+        reply = await http.post(CHAT, json=asked | {"logprobs": True, "top_logprobs": 20})
+    finally:
+        gc.unfreeze()
+        watching.cancel()
+    assert longest < 0.2
+    events = [line[6:] for line in reply.content.split(b"\n\n")[:-2]] if stream else [reply.content]
+    counts = collections.Counter()
+    for event in events:
+        for choice in msgspec.json.decode(event)["choices"]:
+            entries = (choice["logprobs"] or {"content": []})["content"]
+            counts[choice["index"]] += sum(len(entry["top_logprobs"]) for entry in entries)
+    assert counts == dict.fromkeys(range(128), 70 * 20)
+
+
+async def test_text_that_piled_up_comes_in_bounded_chunks_and_whole(engine):
+    asked = {"max_output_tokens": 150, "ignore_eos": True, "logprobs": 20}
+    call = await engine.submit(request_for("Hi", **asked))
+    await wait_until_idle(engine, 60)
+    chunks = [chunk async for chunk in call.chunks()]
+    assert [len(chunk.token_ids) for chunk in chunks] == [49, 49, 49, 3]
+    whole = Chunk.join_text(chunks)
+    assert whole.text == engine.model.tokenizer.decode(whole.token_ids)
