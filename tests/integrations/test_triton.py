@@ -297,6 +297,13 @@ def test_characters_split_across_tokens_arrive_whole(server):
     ordinary_files.check_split_characters(deltas)
 
 
+def test_a_placeholder_typed_in_a_chat_stays_text(server):
+    asked = {"text_input": "What does <image> do in SVG?", "apply_chat_template": True}
+    for files in ({}, {"image": b64(encoded(circle(size=(64, 64))))}):
+        reply = generate(server, **asked, **files, max_tokens=1, detail="low")
+        assert reply.status_code == 200, reply.text
+
+
 def test_a_huge_prompt_is_refused(server):
     ordinary_files.check_refused(
         "cannot fit in 4096 tokens",
