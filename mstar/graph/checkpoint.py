@@ -87,7 +87,7 @@ class Checkpoint:
     def processor(self, part: str, shape: type[T], class_name: str | None = None) -> T:
         """The settings of the "image_processor", "video_processor" or "feature_extractor".
 
-        `class_name` is transformers' class for it, which supplies what the file leaves out.
+        `class_name` is its class under `transformers.models`, which supplies what the file lacks.
         """
         if not (name := self.processor_file(part)):
             file = _PROCESSOR_PARTS[part][1][0]

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -69,7 +70,8 @@ def _load(query: str) -> str:
                 transformers.GenerationConfig.from_model_config(settings).to_diff_dict()
             )
         if class_name != "AutoConfig":
-            loaded = getattr(transformers, class_name).from_dict(settings)
+            # By its module, since transformers' top level may ask for torchvision in vain.
+            loaded = pkgutil.resolve_name(f"transformers.models.{class_name}").from_dict(settings)
             return json.dumps(json.loads(loaded.to_json_string()))
         if (model_type := settings.get("model_type")) in transformers.CONFIG_MAPPING:
             settings = transformers.CONFIG_MAPPING[model_type].from_dict(settings).to_dict()

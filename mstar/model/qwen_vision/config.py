@@ -47,4 +47,8 @@ class Preprocessing(PixelSettings, kw_only=True):
 
 
 def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
-    return checkpoint.processor("image_processor", Preprocessing, "Qwen2VLImageProcessorPil")
+    return checkpoint.processor(
+        "image_processor",
+        Preprocessing,
+        "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil",
+    )

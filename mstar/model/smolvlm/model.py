@@ -50,7 +50,9 @@ class SmolVLM(TextModel):
     def declare(self) -> None:
         self.config = self.checkpoint.config(SmolVLMConfig)
         self.preprocessing = self.checkpoint.processor(
-            "image_processor", Preprocessing, "Idefics3ImageProcessorPil"
+            "image_processor",
+            Preprocessing,
+            "idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil",
         )
         self._tiler = Tiler(self.preprocessing)
         self.placeholders |= {"image": IMAGE, "video": IMAGE}
