@@ -16,6 +16,7 @@ model: tests.toys.failing_llama:FailingLlama
 weights: tiny
 max_concurrent_requests: 2
 max_queued_requests: 0
+upload_memory_mb: 1
 """
 LONG = {"max_tokens": 2000, "stream": True}
 
@@ -77,6 +78,22 @@ def test_a_timeout_and_a_full_queue_fail_only_their_requests(deployment, http):
     assert statuses == [500, 500, 503]
 
 
+def chat_with_ballast(http, size):
+    tool = {"type": "function", "function": {"name": "look", "description": "x" * size}}
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    body["mm_processor_kwargs"] = {"tools": [tool], "tool_choice": "none"}
+    return http.post("/v1/chat/completions", json=body).status_code
+
+
+def test_a_request_past_the_upload_budget_is_refused_alone(deployment, http):
+    worker = deployment[1]
+    with ThreadPoolExecutor(1) as pool, stalled(worker):
+        first = pool.submit(chat_with_ballast, http, 200_000)
+        worker.wait_for(lambda: first.done() or scrape(worker)("requests_in_flight"))
+        assert chat_with_ballast(http, 200_000) == 503
+    assert chat_with_ballast(http, 200_000) == 200
+
+
 def test_a_timeout_in_a_stream_fails_only_that_stream(deployment, http):
     with http.stream("POST", "/v1/completions", json=asking(**LONG)) as response:
         next(lines := response.iter_lines())
@@ -96,7 +113,7 @@ def test_a_stray_connection_error_fails_only_its_request(http):
 
 
 def test_a_request_too_large_for_the_hop_fails_alone(http):
-    assert complete(http, mm_processor_kwargs={"junk": "x" * (2 << 20)}).status_code == 400
+    assert chat_with_ballast(http, 2 << 20) == 400
 
 
 def test_a_client_that_leaves_harms_no_other(deployment, http):

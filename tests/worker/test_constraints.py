@@ -83,6 +83,21 @@ async def test_each_token_is_the_best_that_the_grammar_allows(engine, tiny_llama
     assert [entry.chosen for entry in reply.logprobs] == pytest.approx(unmasked.tolist(), abs=1e-3)
 
 
+async def test_a_cheap_schema_does_not_wait_for_a_burst_of_costly_ones(engine):
+    def ask_for(schema):
+        return reply_to(engine, "Hi", max_output_tokens=2, **shaped(schema))
+
+    schemas = ({"type": "integer", "multipleOf": 1_000_003 + 2 * n} for n in range(40))
+    costly = [asyncio.create_task(ask_for(schema)) for schema in schemas]
+    await asyncio.sleep(0)
+    assert (await ask_for({"const": "cheap"})).text.startswith('"')
+    finished = sum(task.done() for task in costly)
+    for task in costly:
+        task.cancel()
+    await asyncio.gather(*costly, return_exceptions=True)
+    assert finished < 20
+
+
 async def test_no_step_waits_for_a_grammar_that_is_slow_to_compile(engine, monkeypatch):
     # Past the trial's limit, so that it outlasts the free reply on any host.
     monkeypatch.setattr(engine.model.grammars, "check", lambda _: None)

@@ -10,6 +10,7 @@ from dynamo.llm.exceptions import EngineShutdown, HttpError, InvalidArgument
 
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
+from mstar.integrations.uploads import within_upload_memory
 from mstar.tasks.completion import Json
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,10 @@ def as_handler(engine: Engine, translate: Callable[[Any], AsyncGenerator[Json]])
         replies: asyncio.Queue[Json | None] = asyncio.Queue(1)
 
         async def produce() -> None:
-            async with contextlib.aclosing(translate(request)) as events:
-                async for event in events:
-                    await replies.put(event)
+            with within_upload_memory(engine, request):
+                async with contextlib.aclosing(translate(request)) as events:
+                    async for event in events:
+                        await replies.put(event)
 
         work = asyncio.create_task(produce())
         stopped = context.async_killed_or_stopped()
@@ -39,7 +41,8 @@ def as_handler(engine: Engine, translate: Callable[[Any], AsyncGenerator[Json]])
             while not (work.done() and replies.empty()) and (reply := await replies.get()):
                 yield reply
             if not work.cancelled() and (error := work.exception()):
-                raise _for_dynamo(error, engine) from error
+                # Dynamo prints whatever we raise, with its causes.
+                raise _for_dynamo(error, engine) from None
         finally:
             work.cancel()
             stopped.cancel()

@@ -71,6 +71,8 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         os.environ.setdefault("DYN_SELF_HOST_METADATA", "0")
         # Without this a streamed request gets its 200 before we can refuse it.
         os.environ.setdefault("DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "200")
+        # After its usual 5 s, a burst of large requests would have the worker taken for dead.
+        os.environ.setdefault("DYN_TCP_REQUEST_TIMEOUT", "60")
         frontend_environment = dict(os.environ)
         if launch.telemetry.metrics and "DYN_SYSTEM_PORT" not in os.environ:
             bind(host, port + 1).close()

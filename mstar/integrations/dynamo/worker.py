@@ -1,7 +1,9 @@
 """Registers the engine with Dynamo and serves until told to stop."""
 
 import asyncio
+import atexit
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -56,6 +58,10 @@ async def serve(
             if metrics := engine.metrics:
                 callback = endpoints[0].metrics.register_prometheus_expfmt_callback
                 callback(lambda: metrics.exposition().decode())
+            # Later collections then skip the long-lived objects, and so cannot stall streams.
+            gc.collect()
+            gc.freeze()
+            atexit.register(gc.unfreeze)
             runtime.set_health_status(True)
             log.info("Registered %r with Dynamo", launch.name)
             companions = [companion()] if companion else []

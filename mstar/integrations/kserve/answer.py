@@ -15,7 +15,7 @@ from mstar.graph import Model
 from mstar.integrations.kserve.question import Question
 from mstar.integrations.kserve.signature import Tensors
 from mstar.media.raw import sound_file
-from mstar.protocol import Chunk
+from mstar.protocol import Chunk, TokenLogprobs
 
 
 @dataclass
@@ -25,6 +25,8 @@ class _Sequence:
     tokens: int = 0
     sent_tokens: int = 0
     logprob: float = 0.0
+    # Per token, its log-probabilities as JSON. Encoded all at once they would stall the loop.
+    unsent_logprobs: list[str] = field(default_factory=list)
 
 
 class Answer:
@@ -54,6 +56,9 @@ class Answer:
         sequence.finish_reason = chunk.finish_reason
         sequence.tokens += len(chunk.token_ids)
         sequence.logprob += sum(entry.chosen for entry in chunk.logprobs)
+        if chunk.logprobs and self._question.flag("return_logprobs"):
+            sequence.unsent_logprobs += map(self._position, chunk.token_ids, chunk.logprobs)
+        chunk.logprobs = []
         if chunk.usage:
             self.prompt_tokens = chunk.usage.prompt_tokens
             sequence.tokens = chunk.usage.completion_tokens
@@ -63,13 +68,15 @@ class Answer:
         # Chunks go on arriving during an await, so all state is read before the first.
         outputs = self._summary()
         news = [sequence.unsent for sequence in self._sequences]
+        logprobs = [sequence.unsent_logprobs for sequence in self._sequences]
         for sequence in self._sequences:
-            sequence.unsent, sequence.sent_tokens = [], sequence.tokens
+            sequence.unsent, sequence.unsent_logprobs = [], []
+            sequence.sent_tokens = sequence.tokens
         encoded = self._question.flag("return_base64")
         for modality in self._question.modalities:
             chunks = [chunk for chunk in news[0] if chunk.modality == modality and chunk.data]
             if modality == "text":
-                outputs |= self._text(news)
+                outputs |= self._text(news, logprobs)
             elif modality == "audio" and chunks:
                 outputs |= _audio(chunks, encoded)
             elif modality == "image" and chunks:
@@ -91,35 +98,32 @@ class Answer:
             outputs["num_output_tokens"] = np.array(counts, np.uint32)
         return outputs
 
-    def _text(self, news: list[list[Chunk]]) -> Tensors:
+    def _text(self, news: list[list[Chunk]], logprobs: list[list[str]]) -> Tensors:
         echo, self._echo = self._echo, b""
         texts = (echo + b"".join(c.data for c in chunks if c.modality == "text") for chunks in news)
         outputs = {"text_output": _strings(texts)}
         if self._question.flag("return_logprobs"):
-            outputs["logprobs"] = _strings(map(self._logprobs, news))
+            asked = "logprobs" in self._question.options
+            lists = (f"[{', '.join(tokens)}]" if asked else "null" for tokens in logprobs)
+            outputs["logprobs"] = _strings(map(str.encode, lists))
         if self._question.flag("return_metadata"):
             outputs["metadata"] = _strings(map(_metadata, news))
         return outputs
 
-    def _logprobs(self, chunks: list[Chunk]) -> bytes:
-        """Per token, the chosen one and then the likeliest. One outside those has no rank."""
-        if "logprobs" not in self._question.options:
-            return b"null"
-        decode, positions = self._model.tokenizer.decode, []
-        for chunk in chunks:
-            for chosen, entry in zip(chunk.token_ids, chunk.logprobs, strict=False):
-                ranks = {token: rank for rank, (token, _) in enumerate(entry.top, 1)}
-                positions.append(
-                    {
-                        token: {
-                            "logprob": logprob,
-                            "rank": ranks.get(token),
-                            "decoded_token": decode([token], special=True),
-                        }
-                        for token, logprob in [(chosen, entry.chosen), *entry.top]
-                    }
-                )
-        return json.dumps(positions).encode()
+    def _position(self, chosen: int, entry: TokenLogprobs) -> str:
+        """The chosen token and then the likeliest. One outside those has no rank."""
+        decode = self._model.tokenizer.decode
+        ranks = {token: rank for rank, (token, _) in enumerate(entry.top, 1)}
+        return json.dumps(
+            {
+                token: {
+                    "logprob": logprob,
+                    "rank": ranks.get(token),
+                    "decoded_token": decode([token], special=True),
+                }
+                for token, logprob in [(chosen, entry.chosen), *entry.top]
+            }
+        )
 
 
 def _strings(values: Iterable[bytes]) -> np.ndarray:

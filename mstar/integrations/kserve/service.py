@@ -11,6 +11,7 @@ from mstar.errors import BadRequest, RequestError, SpeechTruncated
 from mstar.integrations.kserve.answer import Answer
 from mstar.integrations.kserve.question import Question
 from mstar.integrations.kserve.signature import Tensors
+from mstar.integrations.uploads import within_upload_memory
 from mstar.protocol import Chunk
 from mstar.tasks.choices import generate_choices
 
@@ -52,16 +53,17 @@ class Service:
 
     async def answer(self, inference: Inference) -> Responses:
         """Raises `RequestError`. Closing the generator aborts the request."""
-        question = Question(self._engine.model, inference.inputs, inference.parameters)
-        if not inference.sequence:
-            responses = self._answer_once(question)
-        elif inference.starts:
-            responses = self._start(inference, question)
-        else:
-            responses = self._continue(inference, question)
-        async with contextlib.aclosing(responses):
-            async for response in responses:
-                yield response
+        with within_upload_memory(self._engine, inference.inputs):
+            question = Question(self._engine.model, inference.inputs, inference.parameters)
+            if not inference.sequence:
+                responses = self._answer_once(question)
+            elif inference.starts:
+                responses = self._start(inference, question)
+            else:
+                responses = self._continue(inference, question)
+            async with contextlib.aclosing(responses):
+                async for response in responses:
+                    yield response
 
     async def _answer_once(self, question: Question) -> Responses:
         question.require_input()
@@ -73,6 +75,9 @@ class Service:
             answer.prompt_tokens, chunks = call.prompt_tokens, _numbered(call)
         async with contextlib.aclosing(chunks):
             async for index, chunk in chunks:
+                if chunk.logprobs:
+                    # Many chunks may be ready, and encoding these takes a while.
+                    await asyncio.sleep(0)
                 answer.add(index, chunk)
                 if answer.hides_truncation:
                     if question.stream:

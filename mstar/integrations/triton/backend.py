@@ -28,6 +28,7 @@ from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, o
 from mstar.integrations.triton.relay import Relay, serve_relay
 from mstar.integrations.triton.repository import CONFIG_FILE
 from mstar.integrations.triton.responder import Responder
+from mstar.integrations.uploads import bytes_in
 from mstar.launch import configure_logging, resolve_launch
 from mstar.processes import die_with_parent
 from mstar.registry import find_family
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _ROOMY_SHM_BYTES = 1 << 30
+_LARGE_BYTES = 4 << 20
 
 
 class TritonPythonModel:
@@ -75,11 +77,14 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            responses = self._service.answer(_inference(request))
+            responses = self._service.answer(inference := _inference(request))
             responder = Responder(request.get_response_sender(), self._courier, self._decoupled)
             answering = self._submit(responder.run(responses))
             self._open.add(answering)
             answering.add_done_callback(self._open.discard)
+            if bytes_in(inference.inputs) > _LARGE_BYTES:
+                # Copies would otherwise pile up faster than the loop can admit or refuse them.
+                self._submit(asyncio.sleep(0.001)).result()
 
     def finalize(self) -> None:
         self._submit(self._cleanup.aclose()).result()
