@@ -54,7 +54,7 @@ test: .venv/all.done
 test-install: .venv/dev.done
 	$(BIN)/pytest tests/install/clean.py tests/install/load_tester.py
 
-# ARGS go to the traffic, as in ARGS="--seed 1 --requests 2000".
+# ARGS go to the traffic and the loads, as in ARGS="--seed 1 --requests 2000".
 soak: .venv/dev.done setup-dynamo setup-triton
 	$(BIN)/python -m tests.soak $(ARGS)
 	MSTAR_TEST_ALL_KILLS=1 $(BIN)/pytest tests/cli/test_kills.py

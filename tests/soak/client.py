@@ -70,7 +70,7 @@ async def ask(port, question, manner):
         link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", manner.resets, 0))
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await asyncio.get_running_loop().sock_connect(link, ("127.0.0.1", port))
-        return await _WAYS[manner.way](link, question, manner)
+        return await WAYS[manner.way](link, question, manner)
 
 
 async def post(link, manner, path, **content):
@@ -148,14 +148,18 @@ async def _generate(link, question, manner):
     return joined(await generate(link, question, manner))
 
 
-async def _chat(link, question, manner):
-    content = [
+def chat_content(question):
+    files = [
         {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(data)}"}}
         if modality == "image"
         else {"type": "input_audio", "input_audio": {"data": b64(data), "format": "wav"}}
         for modality, data in question.files
     ]
-    turn = {"role": "user", "content": [*content, {"type": "text", "text": question.text}]}
+    return [*files, {"type": "text", "text": question.text}]
+
+
+async def _chat(link, question, manner):
+    turn = {"role": "user", "content": chat_content(question)}
     asked = {"messages": [turn], "stream": manner.streams} | question.options
     if speaks := "audio" in question.outputs:
         asked |= {"modalities": ["text", "audio"], "audio": {"voice": "ethan", "format": "pcm16"}}
@@ -214,7 +218,7 @@ async def _over_socket(link, question, manner):
     return joined(chunks)
 
 
-_WAYS = {
+WAYS = {
     "generate": _generate,
     "chat": _chat,
     "speech": _speech,

@@ -2,24 +2,26 @@
 
 import asyncio
 import contextlib
-import os
 import random
 import re
 import signal
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-import psutil
-import yaml
 
 from mstar.conductor.conductor import REST_SECONDS
-from tests.soak.traffic import AMPLE_SECONDS, CLIENTS, Traffic, learn_answers
-from tests.support.servers import free_port, is_gone, running
+from tests.soak.server import serving, until
+from tests.soak.traffic import (
+    AMPLE_SECONDS,
+    CLIENTS,
+    Traffic,
+    learn_answers,
+    learn_answers_through,
+)
+from tests.support.servers import free_port, is_gone
 
-ROOT = Path(__file__).parents[2]
 MAX_GROWTH = 0.05
 ENDINGS = {
     # A worker that has a GPU to release is missed before its exit status is known.
@@ -37,6 +39,7 @@ _SHORTEST_PHASE_SECONDS = 3
 
 @dataclass
 class Settings:
+    frontend: str = "standalone"
     seed: int = 0
     device: str = "cpu"
     dtype: str = "float32"
@@ -46,13 +49,6 @@ class Settings:
     endings: tuple = tuple(ENDINGS)
     # The warm-up and the run are cut short to fit these seconds, and it fails if it outlasts them.
     within: float = float("inf")
-
-
-async def until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()) and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
-    return result
 
 
 def _count_descriptors(process):
@@ -68,7 +64,7 @@ class Soak:
     def __init__(self, scene, settings, folder):
         self._scene, self._settings, self._folder = scene, settings, folder
         self._random = random.Random(f"{settings.seed} {scene.name}")
-        self._port, self._uploads = free_port(), folder / "uploads"
+        self._port, self._name = free_port(), f"{settings.frontend} {scene.name}"
         # Well past the stall, which must not count as a freeze.
         self._heartbeat = settings.timeout + 4
         self._began = time.monotonic()
@@ -80,58 +76,47 @@ class Soak:
         for life, ending in enumerate(self._settings.endings or [None]):
             async with self._serving() as server:
                 if life == 0:
-                    questions = await learn_answers(self._port, questions, self._settings.dtype)
+                    questions = await self._learn(questions)
                     await self._soak(server, questions, count)
                 else:
                     await self._send("after the restart", questions, 60)
                 if ending:
                     await self._bring_down(server, questions, ending)
 
+    async def _learn(self, questions):
+        if (frontend := self._settings.frontend) == "standalone":
+            return await learn_answers(self._port, questions, self._settings.dtype)
+        return await learn_answers_through(frontend, self._port, questions)
+
     def _say(self, text):
-        print(f"{time.monotonic() - self._began:6.1f} s  {self._scene.name}: {text}", flush=True)
+        print(f"{time.monotonic() - self._began:6.1f} s  {self._name}: {text}", flush=True)
 
     def _require(self, condition, fault):
         if not condition:
-            self.faults.append(f"{self._scene.name}: {fault}")
+            self.faults.append(f"{self._name}: {fault}")
 
     @contextlib.asynccontextmanager
     async def _serving(self):
-        config = {"weights": "tiny", "device": self._settings.device, "dtype": self._settings.dtype}
+        settings = self._settings
+        config = {"device": settings.device, "dtype": settings.dtype}
         # Fewer places than clients, so that some wait. Graphs need a 16-bit dtype.
         config |= {"max_concurrent_requests": 8, "cuda_graphs": config["dtype"] != "float32"}
         config |= {"heartbeat_timeout_s": self._heartbeat} | self._scene.config
-        (path := self._folder / "config.yaml").write_text(yaml.safe_dump(config))
-        command = [sys.executable, "-m", "tests.soak.server", "serve", "--config", path]
-        command += ["--host", "127.0.0.1", "--port", self._port, "--upload-dir", self._uploads]
-        command += ["--timeout", self._settings.timeout, "--api-key", ""]
-        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        # TF32 would let the choice of a kernel change the answer.
-        variables = {"PYTHONPATH": paths, "NVIDIA_TF32_OVERRIDE": "0", "OMP_NUM_THREADS": "1"}
-        variables |= _SMALL_CACHES if self._settings.small_caches else {}
-        with running(list(map(str, command)), self._port, os.environ | variables) as server:
-            try:
-                await asyncio.to_thread(server.wait_for, lambda: "is ready at" in server.log())
-                self._say(f"serving on {'; '.join(re.findall('ready on (.*)', server.log()))}")
-                yield server
-            except BaseException:
-                self._say(f"its log ends:\n{server.log()[-2000:]}")
-                server.process.kill()
-                raise
-            # Waiting for it on this thread would stall the other scenes' clients.
-            server.process.terminate()
-            await until(lambda: server.process.poll() is not None, 10)
-            log = server.log()
-            self._require(
-                "Traceback" not in log, f"it logged {log[log.find('Traceback') :][:3000]}"
-            )
+        variables = _SMALL_CACHES if settings.small_caches else {}
+        async with serving(
+            settings.frontend, config, self._folder, self._port, settings.timeout, variables
+        ) as server:
+            self._say(f"serving on {'; '.join(re.findall('ready on (.*)', server.log()))}")
+            yield server
 
     def _traffic(self, questions):
-        return Traffic(self._port, questions, self._random, self._settings.timeout)
+        settings = self._settings
+        return Traffic(self._port, questions, self._random, settings.timeout, settings.frontend)
 
     def _report(self, phase, traffic):
         outcomes = ", ".join(f"{n} {outcome}" for outcome, n in traffic.outcomes.most_common())
         self._say(f"{phase}: {traffic.sent} requests: {outcomes}")
-        self.faults += [f"{self._scene.name}, {phase}: {fault}" for fault in traffic.faults]
+        self.faults += [f"{self._name}, {phase}: {fault}" for fault in traffic.faults]
 
     def _spare_seconds(self, measurements):
         """For traffic, beside the stall and the measurements that are still to come."""
@@ -148,7 +133,7 @@ class Soak:
     async def _soak(self, server, questions, count):
         seconds = max(self._spare_seconds(2) / 2, _SHORTEST_PHASE_SECONDS)
         await self._send("warm-up", questions, self._settings.warm_up, seconds)
-        await self._wait_until_idle()
+        await self._wait_until_idle(server)
         before, traffic = await self._measure(server), self._traffic(questions)
         stall = asyncio.create_task(self._stall(server, traffic))
         seconds = max(self._spare_seconds(1), _SHORTEST_PHASE_SECONDS) + self._settings.timeout
@@ -157,8 +142,8 @@ class Soak:
         self._require(traffic.outcomes["timed out"], "the stall timed nothing out")
         unhindered = traffic.sent - traffic.outcomes["timed out"]
         self._require(traffic.answered > unhindered / 4, "too few were answered")
-        workers = await self._wait_until_idle()
-        self._require(not any(self._uploads.iterdir()), "uploads are left")
+        workers = await self._wait_until_idle(server)
+        self._require(not server.uploads, "uploads are left")
         after = await self._measure(server, before)
         for name, (descriptors, rss) in before.items():
             descriptors_now, rss_now = after[name]
@@ -180,40 +165,40 @@ class Soak:
     async def _stall(self, server, traffic):
         """The first worker stops until requests time out, and then finds all their mail."""
         await until(lambda: traffic.sent > CLIENTS, 60)
-        worker = min(server.workers(), key=lambda worker: worker.cmdline()[-2])
+        worker = server.ranks()[0]
         worker.suspend()
         traffic.stalled_until = time.monotonic() + self._settings.timeout + 0.5
         await asyncio.sleep(traffic.stalled_until - time.monotonic())
         worker.resume()
 
-    async def _get(self, path):
-        async with httpx.AsyncClient(verify=False, trust_env=False, timeout=60) as http:
-            return await http.get(f"http://127.0.0.1:{self._port}{path}")
-
-    async def _wait_until_idle(self):
+    async def _wait_until_idle(self, server):
         """Well within the timeout, which would also end a request that an abort had missed."""
-        deadline = time.monotonic() + max(2, self._settings.timeout / 4)
-        while True:
-            stats = (await self._get("/stats")).raise_for_status().json()
-            workers = stats.pop("workers")
-            held = list(stats.values())
-            for worker in workers:
-                held += [worker["requests"], worker["arena_bytes"]]
-                held += [*worker["pages_used"].values(), *worker["host_pages_used"].values()]
-            if not any(held) or time.monotonic() > deadline:
-                self._require(not any(held), f"with no client left it holds {stats} {workers}")
-                return workers
-            await asyncio.sleep(0.1)
+        held = await server.leftovers(max(2, self._settings.timeout / 4))
+        self._require(not held, f"with no client left it holds {held}")
+        return (await server.probe())["workers"]
 
     async def _measure(self, server, baseline=None):
         """Per process, its open descriptors and its RSS."""
-        workers = sorted(server.workers(), key=lambda worker: worker.cmdline()[-2])
-        processes = {"server": psutil.Process(server.process.pid)}
-        processes |= {f"worker {rank}": worker for rank, worker in enumerate(workers)}
+        processes = server.own_processes()
         await asyncio.sleep(_MEASURING_SECONDS)
         if baseline:
             await until(lambda: _count_descriptors(processes["server"]) <= baseline["server"][0], 3)
         return {name: (_count_descriptors(p), p.memory_info().rss) for name, p in processes.items()}
+
+    async def _wait_for_bad_health(self, server, cause, seconds):
+        deadline = time.monotonic() + seconds
+        if server.frontend != "standalone":
+            # `mstar serve` stops those frontends.
+            await until(lambda: re.search(cause, server.log()), seconds)
+            return
+        # On a busy machine the server may be gone before the next probe.
+        with contextlib.suppress(httpx.TransportError):
+            async with server.client() as http:
+                while (health := await http.get("/health")).is_success:
+                    if time.monotonic() > deadline:
+                        break
+                    await asyncio.sleep(0.1)
+            self._require(health.status_code == 503 and re.search(cause, health.text), health.text)
 
     async def _bring_down(self, server, questions, ending):
         number, cause = ENDINGS[ending]
@@ -225,13 +210,7 @@ class Soak:
         traffic.stalled_until = float("inf")
         victim.send_signal(number)
         began, patience = time.monotonic(), self._heartbeat * (ending == "freeze") + 5
-        # On a busy machine the server may be gone before the next probe.
-        with contextlib.suppress(httpx.TransportError):
-            while (health := await self._get("/health")).is_success:
-                if time.monotonic() > began + 2 * patience:
-                    break
-                await asyncio.sleep(0.1)
-            self._require(health.status_code == 503 and re.search(cause, health.text), health.text)
+        await self._wait_for_bad_health(server, cause, 2 * patience)
         noticed = time.monotonic()
         await until(lambda: traffic.outcomes["unavailable"], 2)
         failed.set()

@@ -25,6 +25,8 @@ class Answer:
     tokens: list = field(default_factory=list)
     # Of an answer learnt in bfloat16: per token, the others that came within rounding of it.
     rivals: list = field(default_factory=list, repr=False)
+    # Through Dynamo or Triton, with log-probabilities: per token, its lead over the next best.
+    gaps: list = field(default_factory=list, repr=False)
 
     def forks_at_a_tie(self, learnt):
         """Whether the first token that differs is a rival. What follows it cannot be judged."""
@@ -62,6 +64,8 @@ class Scene:
     preemptions: str | None
     # Only text can be judged in bfloat16.
     only_text: bool = False
+    # It also runs behind Dynamo and Triton.
+    everywhere: bool = False
 
 
 def _sentence(random, most=8):
@@ -147,13 +151,21 @@ _LLAMA = {
     "resources": {"kv_cache": {"max_num_pages": 15}},
 }
 # A live call is refused where another request would wait, so this has places for all.
-_ECHO = {"model": "tests.toys.listener:Echo", "device": "cpu", "max_concurrent_requests": 256}
+_ECHO = {"model": "echo", "device": "cpu", "max_concurrent_requests": 256}
 
 SCENES = {
     scene.name: scene
     for scene in (
-        Scene("qwen3_omni", 0.4, _OMNI, _omni_questions, "recomputes"),
-        Scene("smolvlm", 0.3, _SMOLVLM, _smolvlm_questions, "offloads", only_text=True),
+        Scene("qwen3_omni", 0.4, _OMNI, _omni_questions, "recomputes", everywhere=True),
+        Scene(
+            "smolvlm",
+            0.3,
+            _SMOLVLM,
+            _smolvlm_questions,
+            "offloads",
+            only_text=True,
+            everywhere=True,
+        ),
         Scene("llama", 0.15, _LLAMA, _text_questions, "recomputes", only_text=True),
         Scene("echo", 0.15, _ECHO, _echo_questions, None),
     )

@@ -10,6 +10,7 @@ from dataclasses import replace
 from websockets.exceptions import WebSocketException
 
 from tests.soak.client import Left, Manner, Refused, ask, generate, joined, logprobs_of
+from tests.soak.frontends import through
 
 CLIENTS = 12
 # A busy machine may overrun a shorter timeout. To overrun this one, a request must be stuck.
@@ -37,6 +38,27 @@ async def learn_answers(port, questions, dtype):
             clear.append(replace(question, answer=answer, options=options, ways=ways))
         elif not any(rivals):
             clear.append(replace(question, answer=question.answer or joined(chunks)))
+    assert len(clear) > len(questions) / 2
+    assert all(question.answer.text or question.answer.pcm for question in clear)
+    return clear
+
+
+async def learn_answers_through(frontend, port, questions):
+    """As `learn_answers` does in float32, by the routes of Dynamo or Triton."""
+
+    async def ask_alone(question, **options):
+        question = replace(question, options=question.options | {"prefix_cache": False} | options)
+        return await ask(port, question, Manner(question.ways[0]))
+
+    clear = []
+    for question in (through(frontend, question) for question in questions):
+        if "text" in question.outputs:
+            options = {k: v for k, v in question.options.items() if not k.startswith("talker_")}
+            mute = replace(question, outputs=("text",), options=options)
+            scored = await ask_alone(mute, logprobs=2)
+            if min(scored.gaps) <= _NEAR_TIE["float32"]:
+                continue
+        clear.append(replace(question, answer=await ask_alone(question)))
     assert len(clear) > len(questions) / 2
     assert all(question.answer.text or question.answer.pcm for question in clear)
     return clear
@@ -95,7 +117,8 @@ def _spoil(random, question):
 class Traffic:
     """`outcomes` counts what came of the requests, and `faults` lists what never should."""
 
-    def __init__(self, port, questions, random, timeout):
+    def __init__(self, port, questions, random, timeout, frontend):
+        self._frontend = frontend
         self._port, self._questions, self._random, self._timeout = port, questions, random, timeout
         self.outcomes, self.faults = Counter(), []
         self.sent = 0
@@ -145,6 +168,13 @@ class Traffic:
 
     def _judge(self, refusal, question, manner, began):
         status, is_mute = refusal.status, "broken off" in str(refusal)
+        is_ours = any(re.search(p, str(refusal)) for p in ("timed out", self.expected_failure) if p)
+        if self._frontend == "triton" and status in (400, None):
+            # It gives every error as a 400, or as an event with no status.
+            status = None if is_ours else 400
+        elif self._frontend == "dynamo" and status in (500, 503):
+            # It hides the reason, and gives a timeout as a 500.
+            status, is_mute = 504 if status == 500 else 503, True
         if status == 400 and not question.answer:
             return "refused", False
         # The server's loop reads its clock only once a turn.
@@ -156,4 +186,7 @@ class Traffic:
         cause = self.expected_failure
         if cause and status in (503, None) and (re.search(cause, str(refusal)) or is_mute):
             return "unavailable", False
+        if cause and self._frontend != "standalone" and status in (400, 404, 504):
+            # The frontend has let go of the model, and has its own ways to say so.
+            return "no model", False
         return str(refusal), True
