@@ -21,7 +21,7 @@ T = TypeVar("T")
 # People repeat themselves too, but not this often and at this length.
 _LOOP_REPEATS, _LOOP_TOKENS = 4, 48
 # On a CPU a step's time grows with its batch, so every window in progress delays a short clip.
-_GPU_WINDOWS, _CPU_WINDOWS = 8, 2
+_GPU_WINDOWS, _CPU_WINDOWS = 8, 1
 # A shorter recording waits for no other.
 _LONG_SECONDS = 120
 # More than any text has to a token, so that a huge prompt is not tokenized whole.

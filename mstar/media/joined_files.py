@@ -87,10 +87,10 @@ def _wav_end(data: memoryview) -> int | None:
         if place + 8 + size > len(data):
             break
         spend()
-        has_samples |= data[place : place + 4] == b"data"
+        has_samples |= bytes(data[place : place + 4]) == b"data"
         place += 8 + size
         # Not every writer pads a chunk to an even size.
-        place += size % 2 and data[place : place + 1] == b"\0"
+        place += size % 2 and bytes(data[place : place + 1]) == b"\0"
     if not has_samples:
         return None
     return place if _begins_mp3(data, place) else _after_tag(data, place)

@@ -1,5 +1,7 @@
 """The sound track of a file that FFmpeg reads, laid out on the file's clock."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 from collections.abc import Iterator
@@ -125,7 +127,9 @@ def _in_runs(
         yield run, frame
 
 
-def _packets(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[av.Packet]:
+def _packets(
+    container: av.container.InputContainer, stream: av.AudioStream
+) -> Iterator[av.Packet[av.AudioStream]]:
     for number, packet in enumerate(container.demux(stream)):
         if not number % 512:
             spend()

@@ -156,6 +156,15 @@ async def test_quiet_sentences_are_kept_in_every_format(api, clips, sentences, p
     assert missing(plain.text, 0, 1, 2) == missing(verbose.text, 0, 1, 2) == []
 
 
+async def test_a_long_prompt_does_not_take_the_place_of_the_speech(api, clips):
+    earlier = " ".join(
+        f"On day {n} we walked to the village and came home late." for n in range(40)
+    )
+    file = {"model": "whisper-1", "file": clips[0][0]}
+    reply = await api.transcriptions.create(**file, prompt=earlier)
+    assert (words(reply.text), reply.usage.input_tokens) == (words(clips[0][1]), 228)
+
+
 def music(seconds):
     """Plucked notes, four a second."""
     time, notes = np.arange(RATE // 4) / RATE, np.random.default_rng(0).integers(0, 13, 4 * seconds)

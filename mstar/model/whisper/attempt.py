@@ -36,13 +36,21 @@ class Decoder:
     prompt: SpeechPrompt
 
     async def attempt(
-        self, clip: Clip, language: str | None, limit: int, *, timed: bool, scored: bool
+        self,
+        clip: Clip,
+        language: str | None,
+        limit: int,
+        *,
+        timed: bool,
+        hinted: bool,
+        scored: bool,
     ) -> Attempt:
         """`scored` gets log-probabilities even if the request asks for none."""
         sampling, stream = self.prompt.sampling, self.request.stream("new_token")
         if scored and sampling.logprobs is None:
             sampling = replace(sampling, logprobs=0)
-        audio = self._enqueue(clip, language, limit, timed, sampling, stream)
+        hint = self.prompt.hint if hinted else []
+        audio = self._enqueue(clip, hint, language, limit, timed, sampling, stream)
         got, probes = await self.request.collect(stream), 1 if language else 2
         piece = Transcript(
             token_ids=got.items[probes:],
@@ -63,6 +71,7 @@ class Decoder:
     def _enqueue(
         self,
         clip: Clip,
+        hint: list[int],
         language: str | None,
         limit: int,
         timed: bool,
@@ -85,7 +94,7 @@ class Decoder:
             return decoder.prefill(start, scratch, context, sampling=how, emit=stream)
 
         probe("no speech")
-        ids = [*prompt.hint, *model.opening(language or probe("language"), prompt.task, timed)]
+        ids = [*hint, *model.opening(language or probe("language"), prompt.task, timed)]
         masks = ("first timestamp", "timed") if timed else ("first text", "text")
         opening, rest = (replace(sampling, mask=mask) for mask in masks)
         first = decoder.prefill(ids, kv, context, sampling=opening, emit=stream)

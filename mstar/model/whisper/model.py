@@ -188,7 +188,8 @@ class Whisper(Recogniser):
     def _language_and_task(self, options: WhisperOptions) -> tuple[str | None, str]:
         """As in transformers, forced tokens count only if nothing names a language or a task."""
         tokens = self.tokens
-        language, task = self._language(options) or tokens.language, options.task or tokens.task
+        language = self._language(options) or tokens.language
+        task: str | None = options.task or tokens.task
         if not tokens.lang_to_id:
             return "en", "transcribe"
         if not (language or task):

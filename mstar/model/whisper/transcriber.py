@@ -7,6 +7,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections import Counter
+from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, NamedTuple
 
 from mstar.graph import Request, Transcript, find_loop
@@ -34,6 +35,8 @@ _SPARE_TOKENS, _TOKENS_PER_SECOND = 64, 30
 _LEAST_TOKENS_PER_SECOND = 3.3
 # Two readings of the same words differ by fewer tokens than this.
 _LEAST_SKIPPED_TOKENS = 3
+# Two texts that share more than this say the same.
+_ALIKE = 0.6
 # A shorter clip is not halved.
 _MIN_HALVED_SECONDS = 4
 # This much sound outside every segment may be speech that was skipped. Less will do if the voice
@@ -53,6 +56,8 @@ class _Hearing(NamedTuple):
     doubted: bool = False
     # It was cut where the speech begins and ends.
     trimmed: bool = False
+    # The model sees the request's prompt.
+    hinted: bool = True
 
 
 class Transcriber:
@@ -110,6 +115,8 @@ class Transcriber:
         attempt = await self._attempt(clip, how, self._prompt.language)
         if not self._guarded:
             return await self._finish(attempt, how)
+        if self._prompt.hint and how.hinted and (unhinted := await self._if_misled(attempt, how)):
+            attempt, how = unhinted, how._replace(hinted=False)
         if attempt.no_speech <= _MAYBE_NO_SPEECH and attempt.certainty >= _SURE_LANGUAGE:
             return await self._check(attempt, how)
         return await self._check_doubtful(attempt, how)
@@ -120,8 +127,25 @@ class Transcriber:
         plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
         room = self._prompt.room
         limit = min(room, self._tokens_left or (plausible if self._guarded else room))
-        scored |= how.doubted
-        return await self._decoder.attempt(clip, language, limit, timed=how.timed, scored=scored)
+        return await self._decoder.attempt(
+            clip, language, limit, timed=how.timed, hinted=how.hinted, scored=scored or how.doubted
+        )
+
+    async def _if_misled(self, attempt: Attempt, how: _Hearing) -> Attempt | None:
+        """An attempt without the prompt, if the model went on with that in place of listening."""
+        if len(attempt.piece.token_ids) == self._tokens_left:
+            return None
+        text = self._text([attempt.piece])
+        pairs, hinted = set(itertools.pairwise(text)), set(itertools.pairwise(self._prompt.hint))
+        echoes = len(pairs & hinted) > _ALIKE * len(pairs)
+        if not (echoes or _looks_short(attempt.clip, len(text))):
+            return None
+        other = await self._attempt(attempt.clip, how._replace(hinted=False), self._prompt.language)
+        # By letters, since the prompt is there to change the spelling.
+        decode = self._decoder.model.tokenizer.decode
+        one, two = (decode(tokens).lower() for tokens in (text, self._text([other.piece])))
+        differs = SequenceMatcher(None, one, two, autojunk=False).ratio() < _ALIKE
+        return other if differs and (echoes or len(two) > len(one)) else None
 
     async def _check_doubtful(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
         """The model is unsure that this is speech, or of its language. Few clips get here."""
@@ -210,7 +234,7 @@ class Transcriber:
         await add_times(self._decoder, attempt, spans, segments)
         pieces = []
         for span, segment, following in zip(spans, segments, [*spans[1:], None], strict=True):
-            pieces += (checked and await self._hear_apart(clip, span, how)) or [segment]
+            pieces += await self._check_segment(clip, span, segment, how) if checked else [segment]
             gap = clip.part(span.end, following.start if following else None)
             sound = sounding(clip, span.end, span.end + gap.seconds).sum() * FRAME_SECONDS
             if left_open and not following and (left_open.text or sound):
@@ -219,16 +243,20 @@ class Transcriber:
                 pieces += await self._hear_skipped(gap, sound, how)
         return pieces
 
-    async def _hear_apart(self, clip: Clip, span: Span, how: _Hearing) -> list[Transcript]:
-        """A segment may span two sentences and hold the words of one. Else this gives nothing."""
+    async def _check_segment(
+        self, clip: Clip, span: Span, segment: Transcript, how: _Hearing
+    ) -> list[Transcript]:
+        """One with few words may be made up for music, or hold only one of its two sentences."""
         part, count = clip.part(span.start, span.end), len(span.text)
         if self._tokens_left is not None or not _looks_short(part, count):
-            return []
+            return [segment]
+        if part.seconds <= clip.seconds - _LEAST_PROGRESS and not len(await part.speech()):
+            return await self._hear(part, how)
         if (pause := part.loudness.longest_pause()) is None:
-            return []
+            return [segment]
         sides = part.part(0, pause), part.part(pause)
         pieces = [piece for side in sides for piece in await self._hear(side, how)]
-        return pieces if self._says_more(pieces, count) else []
+        return pieces if self._says_more(pieces, count) else [segment]
 
     async def _hear_skipped(self, gap: Clip, sound: float, how: _Hearing) -> list[Transcript]:
         if gap.seconds < _SKIPPED_SPEECH_SECONDS or not gap.varying_seconds():
@@ -239,8 +267,10 @@ class Transcriber:
         return await self._hear(gap, how._replace(doubted=spoken < _SKIPPED_SECONDS))
 
     def _says_more(self, pieces: list[Transcript], count: int) -> bool:
-        tokens = itertools.chain.from_iterable(piece.token_ids for piece in pieces)
-        return sum(t < self._first_timestamp for t in tokens) >= count + _LEAST_SKIPPED_TOKENS
+        return len(self._text(pieces)) >= count + _LEAST_SKIPPED_TOKENS
+
+    def _text(self, pieces: list[Transcript]) -> list[int]:
+        return [t for piece in pieces for t in piece.token_ids if t < self._first_timestamp]
 
     def _drop_timestamps(self, piece: Transcript) -> None:
         kept = [token < self._first_timestamp for token in piece.token_ids]
