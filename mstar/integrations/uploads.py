@@ -9,7 +9,7 @@ from mstar.conductor.budget import Reservation
 from mstar.engine import Engine
 from mstar.errors import RequestError
 
-# A file stays in the other server's message, in our copy of that, and decoded. Dynamo's take over 3.
+# A file stays in the other server's message, in our copy of that, and decoded.
 _COPIES = 4
 
 
