@@ -57,6 +57,8 @@ log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _MAX_FILES = 64
+# Requests with files that are decoded before their turn.
+_DECODED_AHEAD = 16
 # Characters. Turning more than these into phonemes would keep other requests waiting.
 _LONG_SCRIPT = 4096
 
@@ -104,6 +106,8 @@ class Engine:
         # Their runs have ended, and their clients have yet to read all.
         self._undelivered: set[Delivery] = set()
         self._kept_places = 0
+        # A small file may decode to hundreds of megabytes, so the queue's tail stays encoded.
+        self._decoded = asyncio.Semaphore(config.max_concurrent_requests + _DECODED_AHEAD)
         self._aborted: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -268,7 +272,7 @@ class Engine:
                 intake.count(media)
         request_id = self._claim(request.request_id)
         trace = recorder.submitted(request_id, request, modalities) if recorder else None
-        fetched = Reservation(self.upload_memory)
+        fetched, decoded = Reservation(self.upload_memory), contextlib.ExitStack()
 
         def leave(error: BaseException) -> None:
             fetched.release()
@@ -278,6 +282,11 @@ class Engine:
         try:
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request, fetched)
+                if request.media and not live:
+                    with self._preparer.failing_cleanly():
+                        async with asyncio.timeout(self._preparer.timeout):
+                            await self._decoded.acquire()
+                    decoded.callback(self._decoded.release)
                 prompt, items = await self._preprocess(request, options, intake, trace)
             if request_id in self._aborted:
                 raise Aborted
@@ -287,6 +296,7 @@ class Engine:
             run = self._started.submit(prompt, options, modalities, trace, request.handoff)
         except BaseException as error:
             del self._open[request_id]
+            decoded.close()
             leave(error)
             raise
         finally:
@@ -299,6 +309,7 @@ class Engine:
         run.on_end += [
             lambda _: self._open.pop(request_id),
             lambda _: self._undelivered.add(delivery),
+            lambda _: decoded.close(),
         ]
         delivery.on_close += [leave, lambda _: self._undelivered.remove(delivery)]
         delivery.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)

@@ -15,6 +15,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from mstar.conductor import delivery
 from mstar.errors import RequestError
+from mstar.heap import return_freed_memory
 from mstar.server.responses import CONNECTION, error_response
 
 log = logging.getLogger(__name__)
@@ -88,11 +89,16 @@ class Sweeper:
         self._closed: Counter[str] = Counter()
 
     async def run(self) -> None:
+        had_closed = False
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             self._sweep()
             for reason, count in self._closed.items():
                 log.warning("Closed %d connection%s: %s", count, "s" * (count > 1), reason)
+            # The engine does this when it rests, which may be long before it lets go of a reply.
+            if had_closed and not self._closed:
+                return_freed_memory()
+            had_closed = bool(self._closed)
             self._closed.clear()
 
     def make_room(self) -> None:

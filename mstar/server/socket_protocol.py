@@ -1,16 +1,23 @@
 """A WebSocket whose messages count toward `upload_memory_mb`, and that has deadlines."""
 
 import asyncio
+import zlib
 from typing import Any
+
+from websockets.frames import Frame
+from websockets.http11 import Request
 
 from mstar.errors import RequestError
 from mstar.server.connections import BODY_SECONDS, Swept
+from mstar.server.inflating import MESSAGE_END, Inflater
 from mstar.server.large_frames import LargeFrameProtocol
 from mstar.server.uploads import FREE_BYTES, Upload
 
 # A large `websocket.receive` event has its `Upload` under this key. The route closes it.
 UPLOAD = "mstar.upload"
-_BAD_TEXT, _TOO_SLOW, _TRY_LATER = 1007, 1008, 1013
+_DAMAGED, _BAD_TEXT, _TOO_SLOW, _TOO_BIG, _TRY_LATER = 1002, 1007, 1008, 1009, 1013
+# What inflates to more passes through the disk, since joining it would take twice the memory.
+_JOINED_BYTES = 16 << 20
 
 
 class SocketProtocol(Swept, LargeFrameProtocol):
@@ -19,13 +26,33 @@ class SocketProtocol(Swept, LargeFrameProtocol):
         self._uploads = self.config.app.state.uploads
         self._arriving: Upload | None = None
         self._queued: set[Upload] = set()
-        # They wait for memory: for a frame that has begun to arrive, and for a message on disk.
+        self._inflater: Inflater | None = None
+        # They wait for memory: for a frame that has begun to arrive, and for a whole message.
         self._claiming: asyncio.Task[None] | None = None
-        self._loading: asyncio.Task[bytes] | None = None
+        self._loading: asyncio.Task[Any] | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._drop_uploads()
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if self.conn.extensions:
+            self._inflater = Inflater(*self.conn.extensions)
+            self.conn.extensions = [self._inflater]
+
+    # The library's parser keeps its last frame for as long as the client is quiet.
+    def handle_text(self, event: Frame) -> None:
+        super().handle_text(event)
+        event.data = b""
+
+    def handle_bytes(self, event: Frame) -> None:
+        super().handle_bytes(event)
+        event.data = b""
+
+    def handle_cont(self, event: Frame) -> None:
+        super().handle_cont(event)
+        event.data = b""
 
     def data_received(self, data: bytes) -> None:
         self.connection.received += len(data)
@@ -43,12 +70,20 @@ class SocketProtocol(Swept, LargeFrameProtocol):
 
     def send_receive_event_to_app(self) -> None:
         self.connection.expect(None)
-        if self.close_sent or not (self._arriving or sum(map(len, self.frames)) > FREE_BYTES):
+        inflater = self._inflater
+        inflater = inflater if inflater and inflater.are_deflated.popleft() else None
+        is_small = not self._arriving and sum(map(len, self.frames)) <= FREE_BYTES
+        # Messages share the inflater's state, so none may pass one that waits.
+        if inflater and is_small and not self._queued:
+            data = inflater.at_once(b"".join(self.frames), FREE_BYTES)
+            if data is not None:
+                self.frames, inflater = [data], None
+        if self.close_sent or (is_small and not inflater):
             super().send_receive_event_to_app()
         elif upload := self._keep_frames():
             self._arriving = None
             self._queued.add(upload)
-            event: Any = {"type": "websocket.receive", UPLOAD: (upload, self.curr_msg_data_type)}
+            event: Any = {UPLOAD: (upload, self.curr_msg_data_type, inflater)}
             self.queue.put_nowait(event)
             self.read_paused = True
             self.transport.pause_reading()
@@ -56,7 +91,11 @@ class SocketProtocol(Swept, LargeFrameProtocol):
     async def receive(self) -> Any:
         event: Any = await self.queue.get()
         if UPLOAD in event:
-            event = await self._load(*event[UPLOAD])
+            loading = self._loading = self.loop.create_task(self._load(*event[UPLOAD]))
+            await asyncio.wait([loading])
+            self._loading = None
+            if loading.cancelled() or not (event := loading.result()):
+                return {"type": "websocket.disconnect", "code": 1006}
         if self.read_paused and self.queue.empty():
             self.read_paused = False
             self._resume()
@@ -122,23 +161,47 @@ class SocketProtocol(Swept, LargeFrameProtocol):
         self._claiming = None
         self._resume()
 
-    async def _load(self, upload: Upload, kind: str) -> dict[str, Any]:
+    async def _load(self, upload: Upload, kind: str, inflater: Inflater | None) -> Any:
+        """The message's event. None if the socket has closed."""
+        if upload not in self._queued:
+            return None
         try:
+            if inflater:
+                upload = await self._inflate(upload, inflater)
             if upload.is_on_disk:
-                self._loading = self.loop.create_task(_read_back(upload))
-                await asyncio.wait([self._loading])
-            if upload in self._queued:
-                data = self._loading.result() if self._loading else await upload.read()
-                content = data.decode() if kind == "text" else data
-                self._queued.remove(upload)
-                return {"type": "websocket.receive", kind: content, UPLOAD: upload}
+                await upload.reserve(upload.size)
+            data = await upload.read(upload.size)
+            content = data.decode() if kind == "text" else data
+            self._queued.remove(upload)
+            return {"type": "websocket.receive", kind: content, UPLOAD: upload}
         except RequestError as error:
-            self._fail(_TRY_LATER, str(error))
+            self._fail(_TOO_BIG if error.status == 413 else _TRY_LATER, str(error))
         except UnicodeDecodeError:
             self._fail(_BAD_TEXT, "the text is not UTF-8")
-        finally:
-            self._loading = None
-        return {"type": "websocket.disconnect", "code": 1006}
+        except zlib.error:
+            self._fail(_DAMAGED, "decompression failed")
+        return None
+
+    async def _inflate(self, deflated: Upload, inflater: Inflater) -> Upload:
+        self._queued.add(upload := Upload(self._uploads))
+
+        async def add(data: bytes) -> None:
+            for piece in inflater.in_steps(data):
+                if upload.size + len(piece) > self.config.ws_max_size:
+                    raise RequestError("the message is over MSTAR_MAX_BODY_MB", 413)
+                if not upload.add(piece) or upload.in_memory > _JOINED_BYTES:
+                    await upload.spill_in_thread()
+                await asyncio.sleep(0)
+
+        while data := await deflated.read():
+            await add(data)
+        await add(MESSAGE_END)
+        inflater.end_message()
+        deflated.close()
+        self._queued.remove(deflated)
+        if upload.is_on_disk:
+            await upload.spill_in_thread()
+        return upload
 
     def _resume(self) -> None:
         if not (self._claiming or self.read_paused or self.transport.is_closing()):

@@ -1,9 +1,14 @@
 import asyncio
 import logging
+import subprocess
+import sys
 
-from tests.support.engines import engine_for, streaming, wait_until_idle
+from mstar.conductor.budget import Budget, Reservation
+from mstar.protocol import Media
+from tests.support.engines import chunks_of, engine_for, streaming, wait_until_idle
 from tests.support.http import client_of
 from tests.support.samples import circle, encoded
+from tests.support.sockets import until
 
 
 async def test_a_full_queue_answers_503_with_retry_after():
@@ -38,3 +43,37 @@ async def test_warmups_run_before_the_first_request_and_bad_ones_are_skipped(tmp
     skipped = [message for message in caplog.messages if "skipped" in message]
     causes = ("did you mean 'text'", "missing.png", "6017 tokens")
     assert all(cause in message for cause, message in zip(causes, skipped, strict=True))
+
+
+async def test_a_reservation_of_any_size_is_granted_and_leaves_room():
+    budget = Budget(800)
+    first, huge, small = (Reservation(budget) for _ in range(3))
+    assert first.resize(350)
+    waiting = asyncio.create_task(huge.wait_for(5000))
+    await asyncio.sleep(0)
+    assert (waiting.done(), small.resize(100)) == (False, True)
+    first.release()
+    await waiting
+    assert (huge.size, first.resize(250), first.resize(200)) == (400, False, True)
+
+
+def test_every_launch_raises_the_descriptor_limit():
+    program = """
+from resource import *
+from mstar.launch import run_main
+async def main(): print(getrlimit(RLIMIT_NOFILE)[0])
+setrlimit(RLIMIT_NOFILE, (256, 1024))
+run_main(main)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"1024\n"
+
+
+async def test_files_far_back_in_the_queue_are_not_decoded_yet():
+    async with engine_for("tests.toys.flood:Flood", "tiny", max_concurrent_requests=2) as engine:
+        asking = asyncio.gather(
+            *(chunks_of(engine, Media("image", b"?"), gated=True) for _ in range(30))
+        )
+        await until(lambda: len(engine.model.sizes) >= 18)
+        assert ((await engine.stats()).running, len(engine.model.sizes)) == (2, 18)
+        engine.model.gate.set()
+        assert [len(chunks) for chunks in await asking] == [1] * 30

@@ -6,8 +6,8 @@ import contextlib
 import json
 import os
 import resource
-import subprocess
-import sys
+import time
+import tracemalloc
 from urllib.parse import urlencode
 
 import msgspec
@@ -17,7 +17,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from mstar.conductor import delivery
-from mstar.conductor.budget import Budget, Reservation
+from mstar.conductor.budget import Reservation
 from mstar.errors import RequestError
 from mstar.protocol import Media
 from mstar.server import connections
@@ -180,18 +180,6 @@ async def test_half_sent_uploads_hold_no_room_and_one_that_waits_may_leave(engin
     assert await uploading == [200, 200]
 
 
-async def test_a_reservation_of_any_size_is_granted_and_leaves_room():
-    budget = Budget(800)
-    first, huge, small = (Reservation(budget) for _ in range(3))
-    assert first.resize(350)
-    waiting = asyncio.create_task(huge.wait_for(5000))
-    await asyncio.sleep(0)
-    assert (waiting.done(), small.resize(100)) == (False, True)
-    first.release()
-    await waiting
-    assert (huge.size, first.resize(250), first.resize(200)) == (400, False, True)
-
-
 @pytest.mark.parametrize(
     ("data", "answer", "logged"),
     [
@@ -260,17 +248,6 @@ async def test_idle_connections_give_way_when_descriptors_run_short(engine, monk
         engine.model.gate.set()
         assert await working == 200
         await until(lambda: "idle at the limit of 30 connections" in caplog.text)
-
-
-def test_every_launch_raises_the_descriptor_limit():
-    program = """
-from resource import *
-from mstar.launch import run_main
-async def main(): print(getrlimit(RLIMIT_NOFILE)[0])
-setrlimit(RLIMIT_NOFILE, (256, 1024))
-run_main(main)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program]) == b"1024\n"
 
 
 @contextlib.asynccontextmanager
@@ -375,3 +352,37 @@ async def test_large_text_that_is_not_utf8_closes_the_socket(http):
         await socket.send(b"\xff" + os.urandom(2**17), text=True)
         with pytest.raises(ConnectionClosed, match="1007"):
             await socket.recv()
+
+
+async def test_messages_that_share_a_deflate_stream_keep_their_order(engine, http):
+    noise, sizes = os.urandom(3000), [3000, 3 * MIB, 3000, 90_000, 20 * MIB, 3000]
+    engine.model.gate.set()
+    async with socket_to(http) as socket:
+        for size in sizes:
+            await socket.send(message_with((noise * (size // 3000 + 1))[:size]))
+        replies = [msgspec.msgpack.decode(await socket.recv()) for _ in range(2 * len(sizes))]
+    assert sum("finish" in reply for reply in replies) == len(sizes)
+    assert engine.model.sizes == sizes
+
+
+async def test_a_deflate_bomb_is_refused_without_holding_up_the_event_loop(engine):
+    longest = 0
+    async with client_of(engine, max_body_mb=100) as http, socket_to(http) as socket:
+        await socket.send(bytes(101 * MIB))
+        while socket.close_code is None:
+            before = time.thread_time()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.thread_time() - before)
+    assert (socket.close_code, longest < 0.05) == (1009, True)
+
+
+async def test_a_quiet_socket_keeps_nothing_of_its_last_message(engine, http):
+    engine.model.gate.set()
+    async with socket_to(http, compression=None) as socket:
+        tracemalloc.start()
+        try:
+            await socket.send(message_with(bytes(6 * MIB)))
+            assert b"finish" in await socket.recv() + await socket.recv()
+            await until(lambda: tracemalloc.get_traced_memory()[0] < MIB)
+        finally:
+            tracemalloc.stop()
