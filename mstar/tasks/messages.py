@@ -24,6 +24,11 @@ class _ImageUrl(_Url):
     detail: Detail | None = None
 
 
+class _VideoUrl(_Url):
+    # Dynamo's frontend adds this to every video.
+    detail: Literal["auto"] | None = None
+
+
 class _InlineAudio(Struct):
     data: str
     # The content decides the format, so this is only a label.
@@ -52,7 +57,7 @@ class AudioPart(_Part, tag="audio_url"):
 
 
 class VideoPart(_Part, tag="video_url"):
-    video_url: _Url
+    video_url: _VideoUrl
 
 
 class InlineAudioPart(_Part, tag="input_audio"):

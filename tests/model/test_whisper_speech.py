@@ -202,7 +202,11 @@ async def test_a_browsers_recording_is_taken_as_a_data_url(http, clips):
         frame.sample_rate = RATE
         container.mux(stream.encode(frame) + stream.encode(None))
     url = f"data:video/webm;codecs=vp8,opus;base64,{b64(file.getvalue())}"
-    for kind, value in [("video_url", {"url": url}), ("input_audio", {"data": url})]:
+    # Dynamo's frontend adds the `detail`.
+    for kind, value in [
+        ("video_url", {"url": url, "detail": None}),
+        ("input_audio", {"data": url}),
+    ]:
         body = {"messages": [{"role": "user", "content": [{"type": kind, kind: value}]}]}
         reply = (await http.post("/v1/chat/completions", json=body)).raise_for_status().json()
         assert missing(reply["choices"][0]["message"]["content"], 0) == []
