@@ -135,8 +135,8 @@ def _file_blocks(media: Media, data: memoryview, max_seconds: float) -> Iterator
         _as_file(data) as source,
         soundfile.SoundFile(source, closefd=False) as file,
     ):
-        # An Ogg file of a call has gaps in its clock, which libsndfile closes up.
-        has_clock = file.format == "OGG" and importlib.util.find_spec("av")
+        # An Opus file of a call has gaps in its clock, which libsndfile closes up.
+        has_clock = file.subtype == "OPUS" and importlib.util.find_spec("av")
         if not (file.format == "MP3" or has_clock):
             if file.frames < _UNKNOWN_FRAMES:
                 _check_size(media, file.frames, file.samplerate, max_seconds)
