@@ -19,7 +19,10 @@ arguments = parser.parse_args()
 samples, rate = soundfile.read(arguments.recording, dtype="float32")
 pieces = np.split(samples, range(rate * 80 // 1000, len(samples), rate * 80 // 1000))
 sequence, heard = secrets.token_hex(8), []
-shared = {"audio_sample_rate": np.array([rate], np.uint32), "output_modalities": "audio"}
+shared = {
+    "audio_sample_rate": np.array([rate], np.uint32),
+    "output_modalities": np.array(["audio"], object),
+}
 with InferenceServerClient(arguments.url) as client:
     for index, piece in enumerate(pieces):
         result = client.infer(
