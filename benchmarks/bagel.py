@@ -21,7 +21,7 @@ from mstar.bench.floor import measure_floor
 from mstar.bench.load import Load, Reads
 from mstar.bench.measure import connected
 from mstar.bench.workload import Figures, fresh_random
-from mstar.checkpoints import resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.launch import run_main
 from mstar.model.bagel.config import BagelConfig, read_config
 from mstar.model.bagel.model import Bagel

@@ -13,7 +13,7 @@ from websockets.asyncio.client import ClientConnection, connect
 
 from benchmarks.harness import Result, counts, parser_for, serving
 from mstar.bench.report import gpu_name
-from mstar.checkpoints import resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.errors import StartupError
 from mstar.graph import PagedCache
 from mstar.launch import run_main

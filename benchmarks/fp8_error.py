@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from mstar.layers import fp8
+from mstar.layers.quantization import fp8
 
 WINDOW = 512
 

@@ -8,7 +8,7 @@ from benchmarks.harness import Result, counts, parser_for, serving
 from mstar.bench.measure import connected, describe
 from mstar.bench.report import gpu_name
 from mstar.bench.speech import Speech
-from mstar.checkpoints import resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.launch import run_main
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.qwen3_omni.config import Config, read_config

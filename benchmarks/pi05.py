@@ -18,12 +18,12 @@ from PIL import Image
 
 from benchmarks.harness import Result, counts, parser_for, serving
 from mstar.bench.workload import Figures, medians, percentile
-from mstar.checkpoints import resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.errors import StartupError
 from mstar.launch import run_main
 from mstar.model.pi05.config import GemmaConfig, Pi05Config
 from mstar.model.pi05.model import Pi05
-from mstar.server import openpi_codec
+from mstar.server.routes import openpi_codec
 
 CAMERAS, SIDE, STATE = 2, 224, 8
 # Random weights have a token for each byte. With this task a prompt has about 60.

@@ -12,15 +12,15 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from mstar.checkpoints import resolve_weights
 from mstar.config.schema import load_config
 from mstar.deployment import Deployment
+from mstar.engine.download import resolve_weights
 from mstar.graph import Sampling, TextModel, TextOptions
 from mstar.registry import find_family
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.loading import Loaded, load_rank
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.loader import Loaded, load_rank
 
 CONTEXT, STEPS = 432, 40
 

@@ -11,7 +11,7 @@ from benchmarks.start_times import CACHES
 from mstar.bench.completions import Completions
 from mstar.bench.measure import connected, describe
 from mstar.bench.report import gpu_name
-from mstar.checkpoints import resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.graph import Checkpoint
 from mstar.launch import run_main
 from mstar.model.qwen3_5.config import Qwen35Config, TextConfig

@@ -16,8 +16,8 @@ from benchmarks.harness import ROOT, Result, parser_for, serving
 from mstar.bench.measure import describe, measure
 from mstar.bench.speech import Speech
 from mstar.bench.transcription import Transcription
-from mstar.checkpoints import resolve_weights
 from mstar.engine import load_config
+from mstar.engine.download import resolve_weights
 from mstar.errors import StartupError
 from mstar.launch import run_main
 from mstar.registry import find_family

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mstar.conductor import supervisor
+from mstar.engine.workers import supervisor
 from tests.support.forks import ForkedWorker
 
 

@@ -14,7 +14,7 @@ from mstar.bench.completions import Completions
 from mstar.bench.load import Load
 from mstar.bench.speech import Speech
 from mstar.bench.transcription import Transcription
-from mstar.checkpoints import fetch
+from mstar.engine.download import fetch
 from mstar.errors import StartupError
 
 log = logging.getLogger(__name__)

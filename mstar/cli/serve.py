@@ -8,12 +8,12 @@ import re
 import tempfile
 from pathlib import Path
 
+from mstar.api.openai.images import max_images
 from mstar.cli.welcome import welcome
 from mstar.config.schema import locating_faults
 from mstar.errors import StartupError
 from mstar.launch import add_engine_flags, resolve_launch
 from mstar.registry import find_family
-from mstar.tasks.images import max_images
 
 
 def add_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:

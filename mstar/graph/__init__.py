@@ -1,20 +1,16 @@
 """The model author's API. It imports no torch: tensors appear only in a node's module."""
 
 from mstar.errors import BadRequest, ConfigError, StartupError
-from mstar.graph.checkpoint import Checkpoint
 from mstar.graph.collected import Collected
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
-from mstar.graph.markdown import strip_markdown
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
 from mstar.graph.options import ChatOptions, Options, TextOptions
 from mstar.graph.policy import Policy
-from mstar.graph.preprocessing import PixelSettings, check_log_mel
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, ContextCache, PagedCache, RecurrentState, StateSlots
 from mstar.graph.speech import Voices, output_silence, split_passages, split_sentences
 from mstar.graph.text import TextModel, TextPrompt
-from mstar.graph.tokenizer import Tokenizer, write_toy_tokenizer
 from mstar.graph.transcription import (
     Recogniser,
     TimedSegment,
@@ -24,6 +20,10 @@ from mstar.graph.transcription import (
     TranscriptionSettings,
     find_loop,
 )
+from mstar.processing.checkpoint import Checkpoint
+from mstar.processing.markdown import strip_markdown
+from mstar.processing.preprocessing import PixelSettings, check_log_mel
+from mstar.processing.tokenizer import Tokenizer, write_toy_tokenizer
 from mstar.protocol import GenerateRequest, Media, Message
 from mstar.transport.messages import Sampling
 

@@ -7,11 +7,17 @@ from typing import Any
 
 from mstar.config.strict import describe_unknown
 from mstar.errors import BadRequest
-from mstar.graph.matchers import MAX_GRAMMAR_BYTES, Grammars
 from mstar.graph.options import ChatOptions, Function, NamedTool, ResponseFormat
-from mstar.graph.schemas import PatternCheck, compilable
-from mstar.graph.tokenizer import Tokenizer
-from mstar.graph.tools import BARE_OPENINGS, CLOSING_TAG, NO_TOOLS, OPENING_TAG, CallFormat
+from mstar.processing.grammar_compiler import MAX_GRAMMAR_BYTES, Grammars
+from mstar.processing.schemas import PatternCheck, compilable
+from mstar.processing.tokenizer import Tokenizer
+from mstar.processing.tool_format import (
+    BARE_OPENINGS,
+    CLOSING_TAG,
+    NO_TOOLS,
+    OPENING_TAG,
+    CallFormat,
+)
 
 # A space or one indented line break. Given a free hand, small models write white space for ever.
 _WHITESPACE = r"\x20|\n[\x20\t]{0,40}"

@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Literal, Protocol
 from msgspec import Struct
 
 from mstar.errors import BadRequest, ConfigError
-from mstar.graph.checkpoint import Checkpoint
 from mstar.graph.nodes import Node
 from mstar.graph.options import Options
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, Resource
 from mstar.graph.speech import Voices
-from mstar.graph.tokenizer import Tokenizer
-from mstar.graph.tokenizer_loader import has_tokenizer
+from mstar.processing.checkpoint import Checkpoint
+from mstar.processing.tokenizer import Tokenizer
+from mstar.processing.tokenizer_loader import has_tokenizer
 from mstar.protocol import GenerateRequest, Media
 
 

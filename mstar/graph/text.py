@@ -5,15 +5,15 @@ from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from mstar.errors import BadRequest
-from mstar.graph.checkpoint import Checkpoint
-from mstar.graph.generation import GenerationConfig, configured_end_tokens
 from mstar.graph.grammar import checked_grammar
-from mstar.graph.matchers import Grammars
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
 from mstar.graph.options import ChatOptions, Options, TextOptions
-from mstar.graph.tokenizer_loader import LoadedTokenizer, has_tokenizer
-from mstar.graph.tools import NO_TOOLS, CallFormat, find_call_format
+from mstar.processing.checkpoint import Checkpoint
+from mstar.processing.generation import GenerationConfig, configured_end_tokens
+from mstar.processing.grammar_compiler import Grammars
+from mstar.processing.tokenizer_loader import LoadedTokenizer, has_tokenizer
+from mstar.processing.tool_format import NO_TOOLS, CallFormat, find_call_format
 from mstar.protocol import GenerateRequest
 from mstar.transport.messages import Sampling
 

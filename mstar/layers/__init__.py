@@ -3,15 +3,15 @@
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.batch import Batch, Capture, Step
 from mstar.layers.encoder import EncoderLayer, FeedForward, encode
-from mstar.layers.expert_layers import ExpertLayers
-from mstar.layers.experts import MixtureOfExperts
 from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead, mark_as_decoder
+from mstar.layers.loading.weights import Weights
+from mstar.layers.moe.layer import MixtureOfExperts
+from mstar.layers.moe.monitor import ExpertLayers
 from mstar.layers.norm import CentredNorm, RMSNorm
 from mstar.layers.ops import swiglu
 from mstar.layers.recurrence import Recurrence
 from mstar.layers.rotary import Rotary, Rotation
 from mstar.layers.rules import TokenRules
-from mstar.layers.weights import Weights
 
 __all__ = [
     "Batch",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
-from mstar.layers.pieces import is_recording, run_in_gap
+from mstar.layers.piecewise import is_recording, run_in_gap
 from mstar.layers.recurrence import Recurrence
 from mstar.layers.staging import to_device
 from mstar.layers.storage import Storage

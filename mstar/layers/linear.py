@@ -7,10 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from mstar.distributed.parallel import Group, current_parallel
 from mstar.errors import StartupError
-from mstar.layers import fp8, products
-from mstar.layers.parallel import Group, current_parallel
-from mstar.layers.shard import Shard
+from mstar.layers import gemm
+from mstar.layers.loading.shard import Shard
+from mstar.layers.quantization import fp8
 
 # cuBLAS takes a much slower kernel when a product's width is not aligned.
 _VOCAB_ALIGNMENT = 64
@@ -96,13 +97,13 @@ class Linear(nn.Module):
         return total if self.bias is None else total + self.bias
 
     def _multiply(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-        if self.rounds_inputs and self.rounded is not None and products.suits_fp8(x, self.rounded):
-            return products.multiply_in_fp8(x, self.rounded, bias, gated)
+        if self.rounds_inputs and self.rounded is not None and gemm.suits_fp8(x, self.rounded):
+            return gemm.multiply_in_fp8(x, self.rounded, bias, gated)
         upcoming = self._next[0]._matrix if self._next else None
-        return products.multiply(x, self._matrix, bias, self._decodes, gated, upcoming)
+        return gemm.multiply(x, self._matrix, bias, self._decodes, gated, upcoming)
 
     @property
-    def _matrix(self) -> products.Matrix:
+    def _matrix(self) -> gemm.Matrix:
         return self.weight if self.rounded is None else self.rounded
 
 
@@ -162,7 +163,7 @@ class FusedLinear(Linear):
     def heads(self, x: Tensor, head_dim: int) -> tuple[Tensor, ...]:
         """Each part's output, as a view shaped [tokens, heads, head_dim]."""
         # Attention follows, and keeps the memory busy by itself.
-        fused = products.multiply(x, self._matrix, self.bias, self._decodes)
+        fused = gemm.multiply(x, self._matrix, self.bias, self._decodes)
         fused = fused.view(x.shape[0], -1, head_dim)
         return tuple(fused.split_with_sizes([width // head_dim for width in self._widths], dim=1))
 
@@ -215,5 +216,5 @@ class OutputHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         matrix = self._matrix if self.rounded is None else self.rounded
-        logits = products.multiply(hidden, matrix, decodes=True)
+        logits = gemm.multiply(hidden, matrix, decodes=True)
         return self._group.gather(logits, dim=1)[:, : self._size]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.cache.pages import Span
+from mstar.kv_cache.pool import Span
 from mstar.layers.attention.base import Replay
 from mstar.layers.staging import upload
 

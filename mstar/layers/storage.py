@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mstar.cache.pages import PADDING_PAGE
+from mstar.distributed.parallel import ALONE, Group
 from mstar.graph.resources import PagedCache, StateSlots
-from mstar.layers.parallel import ALONE, Group
+from mstar.kv_cache.pool import PADDING_PAGE
 from mstar.layers.staging import to_device
 
 

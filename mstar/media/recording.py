@@ -7,9 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from mstar.media.audio import PADDING_SECONDS, as_float, plain_samples, resampled, sound_blocks
-from mstar.media.loudness import STEP_SECONDS, Loudness, amplitudes
-from mstar.media.voice_activity import FRAME_SAMPLES, SAMPLE_RATE, find_speech
+from mstar.media.sound.decode import (
+    PADDING_SECONDS,
+    as_float,
+    plain_samples,
+    resampled,
+    sound_blocks,
+)
+from mstar.media.sound.loudness import STEP_SECONDS, Loudness, amplitudes
+from mstar.media.sound.voice_activity import FRAME_SAMPLES, SAMPLE_RATE, find_speech
 from mstar.protocol import Media
 
 FRAME_SECONDS, VOICE_FRAME_SECONDS = 0.02, FRAME_SAMPLES / SAMPLE_RATE

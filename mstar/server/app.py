@@ -14,23 +14,23 @@ from starlette.requests import ClientDisconnect
 from mstar import __version__
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
-from mstar.server import (
-    generate,
-    image_routes,
-    openai_routes,
-    openpi,
-    realtime_routes,
-    speech_routes,
-    timelines,
-    transcription_routes,
-    websocket,
-)
+from mstar.server import timelines
 from mstar.server.guards import OPEN_PATHS, CountRefusals, LimitBody, RequireKey
 from mstar.server.openapi import describe_api
 from mstar.server.origins import RefuseForeignOrigins
 from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
 from mstar.server.responses import error_response
+from mstar.server.routes import (
+    generate,
+    images,
+    openpi,
+    realtime,
+    speech,
+    text,
+    transcription,
+    websocket,
+)
 from mstar.server.uploads import AdmitBodies, Uploads
 
 _status = APIRouter()
@@ -39,11 +39,11 @@ _ROUTERS = (
     generate.router,
     websocket.router,
     openpi.router,
-    openai_routes.router,
-    realtime_routes.router,
-    image_routes.router,
-    speech_routes.router,
-    transcription_routes.router,
+    text.router,
+    realtime.router,
+    images.router,
+    speech.router,
+    transcription.router,
     timelines.router,
     description.router,
 )

@@ -13,7 +13,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from mstar.conductor import delivery
+from mstar.engine.outputs import delivery
 from mstar.errors import RequestError
 from mstar.heap import return_freed_memory
 from mstar.server.responses import CONNECTION, error_response

@@ -17,8 +17,8 @@ from websockets.http11 import Request
 from websockets.protocol import State
 from websockets.streams import StreamReader
 
+from mstar.api.encoded import as_base64, encode_json
 from mstar.server.responses import holding_unsent
-from mstar.tasks.encoded import as_base64, encode_json
 
 # An ASGI extension: a `websocket.send` event may have a frame in pieces under this key.
 _PIECES = "mstar.pieces"

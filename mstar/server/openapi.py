@@ -10,16 +10,16 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from msgspec import Struct, structs
 
+from mstar.api.openai import transcription
+from mstar.api.openai.chat import ChatBody
+from mstar.api.openai.completion import Json
+from mstar.api.openai.images import ImagesBody, ImageSources
+from mstar.api.openai.speech import SpeechBody
+from mstar.api.openai.spoken_chat import SpokenBody
+from mstar.api.openai.text import TextBody
 from mstar.graph import Model
-from mstar.media.audio_writer import MEDIA_TYPES
-from mstar.server.generate import GenerateForm
-from mstar.tasks import transcription
-from mstar.tasks.chat import ChatBody
-from mstar.tasks.completion import Json
-from mstar.tasks.images import ImagesBody, ImageSources
-from mstar.tasks.speech import SpeechBody
-from mstar.tasks.spoken_chat import SpokenBody
-from mstar.tasks.text import TextBody
+from mstar.media.sound.writer import MEDIA_TYPES
+from mstar.server.routes.generate import GenerateForm
 
 _JSON, _FORM, _EVENTS = "application/json", "multipart/form-data", "text/event-stream"
 _REFERENCE = "#/components/schemas/{name}"

@@ -10,8 +10,8 @@ from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from mstar.api.encoded import SLICE_BYTES, Encoded, encode_json, in_slices
 from mstar.errors import RequestError
-from mstar.tasks.encoded import SLICE_BYTES, Encoded, encode_json, in_slices
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import IO, TypeVar
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mstar.conductor.budget import Budget, Reservation
 from mstar.engine import Engine
+from mstar.engine.inputs.budget import Budget, Reservation
 from mstar.errors import RequestError
 
 # A smaller body or message is not counted, and never waits.

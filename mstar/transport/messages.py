@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from mstar.cache.pages import PageEvent
+from mstar.kv_cache.pool import PageEvent
 from mstar.protocol import TokenLogprobs
 
 CONDUCTOR = -1

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from mstar.config.placement import Placement
+from mstar.distributed.parallel import Parallel, building_for
 from mstar.errors import ConfigError
 from mstar.graph.nodes import Node
-from mstar.layers.fp8 import round_matrices
-from mstar.layers.parallel import Parallel, building_for
-from mstar.layers.weights import Weights
+from mstar.layers.loading.weights import Weights
+from mstar.layers.quantization.fp8 import round_matrices
 
 
 def build_module(

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from mstar.config.placement import Instance
 from mstar.deployment import Deployment
+from mstar.distributed.parallel import ALONE, Group, Parallel
 from mstar.errors import ConfigError, StartupError
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import Node, TokenNode
 from mstar.graph.resources import Attention, PagedCache, Resource, StateSlots
 from mstar.layers.attention.backends import check_backend
-from mstar.layers.parallel import ALONE, Group, Parallel
-from mstar.layers.weights import Weights
+from mstar.layers.loading.weights import Weights
 from mstar.worker.building import build_module
 from mstar.worker.memory import page_bytes
 

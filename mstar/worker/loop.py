@@ -2,19 +2,19 @@
 
 from torch import OutOfMemoryError, Tensor
 
+from mstar.distributed.kv_connector import Courier
 from mstar.heap import return_freed_memory
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.grammar_wait import GrammarWait
+from mstar.scheduler.output import Plan
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
-from mstar.worker.announcer import Announcer
-from mstar.worker.courier import Courier
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.grammar_wait import GrammarWait
-from mstar.worker.loading import Loaded
-from mstar.worker.observer import Observer
-from mstar.worker.plan import Plan
-from mstar.worker.runner import Launched
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.kv_events import Announcer
+from mstar.worker.loader import Loaded
+from mstar.worker.runner.executor import Launched
+from mstar.worker.step_metrics import Observer
 
 
 class Worker:

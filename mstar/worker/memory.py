@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import torch
 
-from mstar.cache.pages import PagePool, SlotPool
 from mstar.config.schema import EngineConfig
 from mstar.deployment import Deployment
+from mstar.distributed.parallel import Group
 from mstar.errors import StartupError
 from mstar.graph.resources import PagedCache, RecurrentState, Resource, StateSlots
-from mstar.layers.parallel import Group
+from mstar.kv_cache.pool import PagePool, SlotPool
 from mstar.layers.storage import KVStorage, SlotStorage, Storage
 from mstar.worker.cgroup import host_memory
 

@@ -9,17 +9,17 @@ import msgspec
 import torch
 
 from mstar.deployment import Deployment, WorkerSpec
+from mstar.distributed.kv_connector import Courier
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
 from mstar.transport import messages as wire
 from mstar.transport.codec import Codec
+from mstar.transport.cuda_ipc import CudaIpc
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
 from mstar.transport.mooncake import Mooncake
-from mstar.worker.bridge import Bridge
-from mstar.worker.courier import Courier
-from mstar.worker.cuda_ipc import CudaIpc
-from mstar.worker.loading import load_rank
+from mstar.transport.tensors import Bridge
+from mstar.worker.loader import load_rank
 from mstar.worker.loop import Worker
 from mstar.worker.memory import choose_device
 

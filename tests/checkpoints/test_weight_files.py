@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mstar.checkpoints import fetch
+from mstar.engine.download import fetch
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
 from tests.checkpoints.folders import CLASSES, edit, fresh_model, our_decoder, theirs, write_configs

@@ -7,8 +7,8 @@ import torch
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from mstar.cli.main import main
-from mstar.layers.parallel import building_for
-from mstar.layers.weights import Weights
+from mstar.distributed.parallel import building_for
+from mstar.layers.loading.weights import Weights
 from mstar.worker.estimate import estimate_rank, unconnected
 from mstar.worker.memory import allocate_state
 from tests.config.test_layouts import deploy, group

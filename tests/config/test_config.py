@@ -1,8 +1,8 @@
 import pytest
 
-from mstar.checkpoints import resolve_weights
 from mstar.config.schema import load_config
 from mstar.deployment import Deployment
+from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError
 from mstar.launch import shipped_configs
 from mstar.registry import find_family

@@ -2,10 +2,10 @@
 
 import pytest
 
-from mstar.checkpoints import resolve_weights
 from mstar.config.placement import NodeTraits, Placement
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
+from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError
 from mstar.registry import find_family
 

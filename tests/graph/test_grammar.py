@@ -15,13 +15,14 @@ import psutil
 import pydantic
 import pytest
 
+from mstar.api.parsers.tool_calls import CallReader
 from mstar.config.strict import convert
 from mstar.errors import BadRequest, RequestError
-from mstar.graph import ChatOptions, Tokenizer, grammar_trial
+from mstar.graph import ChatOptions, Tokenizer
 from mstar.graph.grammar import checked_grammar, reply_grammar
-from mstar.graph.matchers import Grammars, explain
-from mstar.graph.tools import CallFormat, find_call_format
-from mstar.tasks.tool_calls import CallReader
+from mstar.processing import grammar_trial
+from mstar.processing.grammar_compiler import Grammars, explain
+from mstar.processing.tool_format import CallFormat, find_call_format
 from tests.support.checkpoints import END_TOKEN
 from tests.support.tools import BARE, MARKERS, TAGGED, TOOLS, XML, closed, tool, write_tokenizer
 
@@ -246,7 +247,7 @@ def test_a_lost_or_stuck_checker_costs_at_most_one_request(tmp_path, monkeypatch
 def test_the_checker_gets_no_key_and_ends_with_its_parent():
     script = (
         "import sys; sys.executable = 'tritonserver'\n"
-        "from mstar.graph.grammar_trial import Trials\n"
+        "from mstar.processing.grammar_trial import Trials\n"
         "print((trials := Trials('missing.json', [0])).find_fault(''), flush=True); input()"
     )
     environment = os.environ | {"MSTAR_API_KEY": "secret", "MSTAR_PYTHON": sys.executable}

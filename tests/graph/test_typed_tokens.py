@@ -7,11 +7,11 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from mstar.api.openai.messages import ChatMessage, media_from_url, to_messages
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint, Tokenizer
 from mstar.protocol import Media, Message, ToolCall
-from mstar.tasks.messages import ChatMessage, media_from_url, to_messages
 from tests.support.checkpoints import END_TOKEN, SMOLVLM
 from tests.support.models import prepared, tiny_model
 from tests.support.samples import circle, encoded, recording, tone

@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import yaml
 
-from mstar.integrations.dynamo.duty import Duty, add_duty_flags
+from mstar.integrations.dynamo.roles import Duty, add_duty_flags
 from mstar.launch import add_engine_flags, resolve_launch
 from tests.conftest import ROOT
 from tests.support.namespace import isolated

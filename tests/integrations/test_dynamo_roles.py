@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from mstar.errors import StartupError
-from mstar.integrations.dynamo.duty import Duty
+from mstar.integrations.dynamo.roles import Duty
 from tests.support.dynamo import addresses, dynamo_frontend
 from tests.support.engines import engine_for
 from tests.support.http import client_of

@@ -6,8 +6,8 @@ import io
 import numpy as np
 
 from mstar.graph import Checkpoint
-from mstar.integrations.kserve.answer import Answer
-from mstar.integrations.kserve.question import Question
+from mstar.integrations.kserve.request import Question
+from mstar.integrations.kserve.response import Answer
 from mstar.media.encode import encode_item
 from tests.toys.studio import Robot
 

@@ -13,10 +13,10 @@ import pytest
 import soundfile
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
+from mstar.api.realtime.settings import is_duplex
 from mstar.engine import Engine, parse_config
 from mstar.errors import ConfigError
 from mstar.registry import families, find_family
-from mstar.tasks.realtime_settings import is_duplex
 from tests.support.asking import (
     DRAWING,
     OPTION_SETS,

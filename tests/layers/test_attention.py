@@ -3,10 +3,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mstar.cache.pages import Span
 from mstar.config.schema import AttentionSettings
 from mstar.errors import StartupError
 from mstar.graph import Attention, PagedCache
+from mstar.kv_cache.pool import Span
 from mstar.layers import Rotary
 from mstar.layers.attention import dense
 from mstar.layers.attention.backends import build_paged, build_ragged

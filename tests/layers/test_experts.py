@@ -10,12 +10,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 from mstar.config.schema import ExpertSettings
+from mstar.distributed.parallel import Group, Parallel, building_for
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
-from mstar.layers import ExpertLayers, MixtureOfExperts, Weights, expert_ops
-from mstar.layers.expert_ops import NO_EXPERT, HeldExperts, Routes
+from mstar.layers import ExpertLayers, MixtureOfExperts, Weights
 from mstar.layers.kernels import experts as kernels
-from mstar.layers.parallel import Group, Parallel, building_for
+from mstar.layers.moe import ops
+from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
 from tests.layers.test_kernels import DEVICE, ON_GPU, random, there
 
 WIDTH, INNER, EXPERTS, TOP_K = 80, 48, 6, 3
@@ -39,7 +40,7 @@ def assert_rows_close(actual, expected):
 def test_routing_kernel(experts, top_k, renormalise, shared):
     logits, wanted = distinct_logits(5, experts), torch.tensor([True, False, True, True, False])
     for mask in (None, wanted):
-        expected = expert_ops.route(logits, top_k, renormalise, mask, shared)
+        expected = ops.route(logits, top_k, renormalise, mask, shared)
         mask_there = None if mask is None else mask.to(DEVICE)
         [padded] = there(nn.functional.pad(logits, (0, 6)))
         actual = kernels.route(padded[:, :experts], top_k, renormalise, mask_there, shared)
@@ -52,7 +53,7 @@ def test_rows_that_are_not_finite_get_distinct_real_experts():
     logits[3:, 2] = 1.0
     for routes in (
         kernels.route(*there(logits), TOP_K, True),
-        expert_ops.route(logits, TOP_K, True),
+        ops.route(logits, TOP_K, True),
     ):
         for chosen in routes.experts.tolist():
             assert len(set(chosen) & set(range(EXPERTS))) == TOP_K
@@ -65,9 +66,9 @@ def test_rows_that_are_not_finite_get_distinct_real_experts():
 def test_grouped_kernels(tokens, first, count):
     x = random(tokens, WIDTH)
     matrices = random(count, 2 * INNER, WIDTH) / 8, random(count, WIDTH, INNER) / 8
-    routes = expert_ops.route(random(tokens, EXPERTS) + torch.arange(EXPERTS), TOP_K, True)
+    routes = ops.route(random(tokens, EXPERTS) + torch.arange(EXPERTS), TOP_K, True)
     routes.experts[4::5], x[4::5] = NO_EXPERT, float("nan")
-    expected = expert_ops.run_experts(x, routes, HeldExperts(*matrices, first, EXPERTS))
+    expected = ops.run_experts(x, routes, HeldExperts(*matrices, first, EXPERTS))
     actual = kernels.run_experts(
         *there(x),
         Routes(*(part.to(DEVICE) for part in routes)),
@@ -213,8 +214,8 @@ def test_a_published_size_layer_replays_in_a_graph():
             real.copy_(torch.arange(tokens) < count)
             layer.load.zero_()
             graph.replay()
-            routes = expert_ops.route(rows[:, :experts], top_k, True)
-            assert_rows_close(out[:count], expert_ops.run_experts(rows, routes, held))
+            routes = ops.route(rows[:, :experts], top_k, True)
+            assert_rows_close(out[:count], ops.run_experts(rows, routes, held))
             assert torch.equal(
                 layer.load.cpu(), routes.experts.flatten().bincount(minlength=experts)
             )

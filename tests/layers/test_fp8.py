@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from mstar.layers import expert_ops, fp8
-from mstar.layers.expert_ops import HeldExperts, Routes
 from mstar.layers.kernels import experts as expert_kernels
 from mstar.layers.kernels import fp8 as kernels
+from mstar.layers.moe import ops
+from mstar.layers.moe.ops import HeldExperts, Routes
+from mstar.layers.quantization import fp8
 from tests.layers.test_experts import assert_rows_close
 from tests.layers.test_kernels import DEVICE, DTYPE, random, there
 
@@ -66,8 +67,8 @@ def test_every_integer_survives_packing():
 @pytest.mark.parametrize("tokens", [3, 20, pytest.param(150, marks=pytest.mark.gpu)])
 def test_experts(tokens):
     x, matrices = random(tokens, 160), (uneven(4, 192, 160), uneven(4, 160, 96))
-    routes = expert_ops.route(random(tokens, 4), 2, True)
-    expected = expert_ops.run_experts(x, routes, HeldExperts(*map(fp8.rounded, matrices), 0, 4))
+    routes = ops.route(random(tokens, 4), 2, True)
+    expected = ops.run_experts(x, routes, HeldExperts(*map(fp8.rounded, matrices), 0, 4))
     actual = expert_kernels.run_experts(
         *there(x),
         Routes(*(part.to(DEVICE) for part in routes)),

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from mstar.graph import Sampling
-from mstar.layers import Rotary, Rotation, draws, ops
-from mstar.layers.kernels import convolution, decoding, fused, prefill, sampling
-from mstar.layers.sampler import sample_on_host
+from mstar.layers import Rotary, Rotation, ops
+from mstar.layers.kernels import convolution, decode_attention, fused, prefill_attention
+from mstar.sampling import kernels as sampling_kernels
+from mstar.sampling import metadata
+from mstar.sampling.sampler import sample_on_host
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -70,9 +72,9 @@ def test_attention_of_one_query_a_row(lengths, heads, kv_heads, dim):
             expected[row] = F.scaled_dot_product_attention(*heads_first, enable_gqa=True)[:, 0]
     finished = torch.zeros(len(lengths) * kv_heads)
     numbers = (torch.tensor(lengths), starts, pages, finished)
-    tables = decoding.PageTables(*(x.to(DEVICE, torch.int32) for x in numbers))
+    tables = decode_attention.PageTables(*(x.to(DEVICE, torch.int32) for x in numbers))
     q, cache = there(q, cache)
-    assert_close(decoding.attend(q[:, :heads], *cache, tables), expected)
+    assert_close(decode_attention.attend(q[:, :heads], *cache, tables), expected)
     assert not tables.finished.any()
 
 
@@ -94,11 +96,13 @@ def test_attention_of_many_queries_a_row(rows, heads, kv_heads, dim, causal):
         mask = torch.ones(new, past + new).tril(past if causal else past + new).bool()
         heads_first = (x.transpose(0, 1) for x in (queries[:, :heads], k, v))
         expected.append(F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True))
-    blocks = torch.tensor(prefill.list_blocks(news.numpy(), heads // kv_heads).copy())
+    blocks = torch.tensor(prefill_attention.list_blocks(news.numpy(), heads // kv_heads).copy())
     numbers = (pasts + news, starts, pages, F.pad(news.cumsum(0), (1, 0)), blocks)
-    tables = prefill.PrefillTables(*(x.to(DEVICE, torch.int32) for x in numbers))
+    tables = prefill_attention.PrefillTables(*(x.to(DEVICE, torch.int32) for x in numbers))
     q, cache = there(q, cache)
-    prefill.attend(q[:, :heads], *cache, tables, causal, out := q.new_empty(len(q), heads, dim))
+    prefill_attention.attend(
+        q[:, :heads], *cache, tables, causal, out := q.new_empty(len(q), heads, dim)
+    )
     assert_close(out, torch.cat(expected, 1).transpose(0, 1))
 
 
@@ -161,21 +165,24 @@ def test_sampling_picks_the_tokens_that_sorting_does(vocab, steps):
     size = len(settings)
     rows = torch.from_numpy(
         np.stack(
-            [draws.describe(s, size - 1 - i, 2**62 + i * 77, i % 2) for i, s in enumerate(settings)]
+            [
+                metadata.describe(s, size - 1 - i, 2**62 + i * 77, i % 2)
+                for i, s in enumerate(settings)
+            ]
         )
     )
     banned = torch.stack([torch.zeros(vocab), torch.rand(vocab) < 0.5]).to(torch.int8)
     host = [banned, torch.randint(6, (size, vocab)).short(), torch.zeros(size, dtype=torch.int32)]
     device = [table.to(DEVICE, copy=True) for table in host]
     for step in range(steps):
-        rows[:, draws.POSITION] = step
-        rows[:, draws.CHECKED] = step % 2 == 0
+        rows[:, metadata.POSITION] = step
+        rows[:, metadata.CHECKED] = step % 2 == 0
         # Rounding to bfloat16 makes many scores equal, as it does in service.
         logits = (torch.randn(size, vocab) * (1 + 3 * (step % 2))).bfloat16().float()
         logits[-1], logits[-2, 3:5] = torch.nan, torch.tensor([-torch.inf, torch.inf])
-        actual = sampling.sample(*there(logits), rows.to(DEVICE), *device)
+        actual = sampling_kernels.sample(*there(logits), rows.to(DEVICE), *device)
         assert actual.tolist() == sample_on_host(logits, rows, *host).tolist()
-        assert (actual == draws.NON_FINITE).sum() == 2 * (step % 2 == 0)
+        assert (actual == metadata.NON_FINITE).sum() == 2 * (step % 2 == 0)
     # The first two slots are those of the broken rows, which may hold any token.
     for ours, theirs in zip(device[1:], host[1:], strict=True):
         assert torch.equal(ours[2:].cpu(), theirs[2:])

@@ -7,7 +7,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 
-from mstar.checkpoints import resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.errors import StartupError
 from mstar.graph import Model
 from tests.layers.test_weights import convolutions, weights_in

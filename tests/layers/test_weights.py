@@ -6,7 +6,7 @@ import torch
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors.torch import save_file
 
-from mstar.checkpoints import fetch, resolve_weights
+from mstar.engine.download import fetch, resolve_weights
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint, Model
 from mstar.layers import FusedLinear, Weights

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from mstar.media import decode_audio
-from mstar.media.audio_writer import MEDIA_TYPES, AudioWriter
+from mstar.media.sound.writer import MEDIA_TYPES, AudioWriter
 from mstar.protocol import Media
 
 RATE = 24_000

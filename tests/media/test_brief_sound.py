@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mstar.media import SoundFrames, decode_audio
-from mstar.media.live_sound import brief_rate, pcm_file
 from mstar.media.raw import sound_file
+from mstar.media.sound.live import brief_rate, pcm_file
 from mstar.protocol import Media
 
 SAMPLES = np.linspace(-32768, 32767, 1280).astype(np.int16)

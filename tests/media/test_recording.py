@@ -6,12 +6,12 @@ import av
 import numpy as np
 import pytest
 
+from mstar.api.openai.subtitles import srt, vtt
 from mstar.errors import BadRequest
 from mstar.media import decode_audio
 from mstar.media.raw import sound_file
 from mstar.media.recording import Clip, Recording, ready_clip
 from mstar.protocol import Media
-from mstar.tasks.subtitles import srt, vtt
 from tests.support.samples import recording, tone
 
 SECONDS = 25

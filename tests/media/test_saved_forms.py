@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mstar.errors import BadRequest
-from mstar.media import audio, decode_audio, decode_frames, decode_image, decode_video
+from mstar.media import decode_audio, decode_frames, decode_image, decode_video
 from mstar.media.detect import detect_modality
+from mstar.media.sound import decode
 from mstar.protocol import Media
 from tests.media.saved import corners, film, heic, long_sound, pixel_bomb, quadrants, sound_in
 from tests.support.properties import examples
@@ -251,9 +252,9 @@ def test_a_long_recording_is_refused_before_any_of_it_is_decoded(form):
     media = Media("audio", LONG[form]())
     began = time.process_time()
     with pytest.raises(BadRequest, match="longer than the limit of 600 s"):
-        next(audio.sound_blocks(media, 600))
+        next(decode.sound_blocks(media, 600))
     assert time.process_time() - began < 1
-    assert len(next(audio.sound_blocks(media, 610))[1])
+    assert len(next(decode.sound_blocks(media, 610))[1])
 
 
 def frames_of(data, fps=1):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from mstar.media.voice_activity import FRAME_SAMPLES, SAMPLE_RATE, VoiceActivity
-from mstar.tasks.realtime_settings import ServerVad
-from mstar.tasks.realtime_turns import FRAME_MS, TurnDetector, Turns
+from mstar.api.realtime.settings import ServerVad
+from mstar.api.realtime.turns import FRAME_MS, TurnDetector, Turns
+from mstar.media.sound.voice_activity import FRAME_SAMPLES, SAMPLE_RATE, VoiceActivity
 from tests.support.speech import joined, read_clip
 
 
@@ -46,7 +46,7 @@ def test_speech_gets_the_makers_probabilities(clips):
 
 
 def test_the_detector_loads_no_torch():
-    code = "from mstar.server import realtime_routes; from mstar.tasks.realtime_turns import *; "
+    code = "from mstar.server import realtime_routes; from mstar.api.realtime.turns import *; "
     code += "TurnDetector(0); import sys; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 

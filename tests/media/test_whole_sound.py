@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mstar.errors import BadRequest
-from mstar.media import audio, decode_audio
+from mstar.media import decode_audio
+from mstar.media.sound import decode
 from mstar.protocol import Media
 from tests.media.saved import sound_in
 from tests.support.properties import examples
@@ -204,7 +205,7 @@ def test_a_damaged_file_is_decoded_or_refused_without_a_traceback(
         data[place % len(data) : place % len(data) + len(wrong)] = wrong
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sys.stderr", printed := io.StringIO())
-        patch.setattr(audio, "_MOST_COPIED_BYTES", 0 if is_large else 1 << 30)
+        patch.setattr(decode, "_MOST_COPIED_BYTES", 0 if is_large else 1 << 30)
         with contextlib.suppress(BadRequest):
             assert np.isfinite(decoded(bytes(data[:length]), 5)).all()
     assert not printed.getvalue()

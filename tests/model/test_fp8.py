@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import fp8_error
-from mstar.checkpoints import resolve_weights
 from mstar.deployment import Deployment
 from mstar.engine import load_config, parse_config
+from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError
-from mstar.layers import fp8
+from mstar.layers.quantization import fp8
 from mstar.registry import families, find_family
 from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT

@@ -17,10 +17,10 @@ from mstar.layers import Weights
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.llama.network import load_decoder
 from mstar.model.orpheus.network import CodeWriter
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.loading import load_rank
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.loader import load_rank
 from tests.conftest import ROOT
 from tests.model.test_llama import LLAMA3_ROPE
 from tests.support.checkpoints import write_tiny_decoder

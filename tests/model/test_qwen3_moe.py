@@ -6,9 +6,9 @@ import re
 import pytest
 import torch
 
-from mstar.checkpoints import resolve_weights
 from mstar.config.schema import load_config, parse_config
 from mstar.deployment import Deployment
+from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError, StartupError
 from mstar.graph import Checkpoint
 from mstar.layers import Weights

@@ -5,16 +5,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from mstar.cache.history import History
 from mstar.graph import BadRequest, Checkpoint, Media, Node
+from mstar.kv_cache.hashing import History
 from mstar.layers import Rotary, Weights
 from mstar.layers.attention.dense import DenseRaggedAttention
 from mstar.model.qwen_vision import network
 from mstar.model.qwen_vision.config import Areas, Preprocessing, VisionConfig
 from mstar.model.qwen_vision.positions import Positions, grid, line
 from mstar.model.qwen_vision.views import Viewer
-from mstar.worker.assembler import Assembler
-from mstar.worker.plan import Row
+from mstar.scheduler.output import Row
+from mstar.worker.runner.input_builder import Assembler
 from tests.support.samples import circle, encoded
 from tests.support.videos import video
 

@@ -6,8 +6,8 @@ import torch
 
 from mstar.errors import StartupError
 from mstar.model.orpheus.config import SNAC_24KHZ, SnacConfig
+from mstar.scheduler.state import Reader
 from mstar.transport import messages as wire
-from mstar.worker.state import Reader
 from tests.support.snac import Codec
 
 

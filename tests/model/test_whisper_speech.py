@@ -10,7 +10,7 @@ import numpy as np
 import openai
 import pytest
 
-from mstar.media.voice_activity import VoiceActivity
+from mstar.media.sound.voice_activity import VoiceActivity
 from mstar.protocol import Media
 from tests.support.checkpoints import WHISPER, real_reference
 from tests.support.engines import engine_for, reply_to, wait_until_idle

@@ -5,11 +5,11 @@ import time
 import pytest
 
 from mstar.cli.welcome import welcome
-from mstar.conductor.watch import Watch
+from mstar.engine.stats_collector import Watch
 from mstar.registry import find_family
 from mstar.server.playground.description import panels_of
 from mstar.server.timelines import KEPT
-from mstar.worker.observer import add_span
+from mstar.worker.step_metrics import add_span
 from tests.support.engines import engine_for
 from tests.support.http import client_of
 

@@ -3,7 +3,7 @@ import logging
 import subprocess
 import sys
 
-from mstar.conductor.budget import Budget, Reservation
+from mstar.engine.inputs.budget import Budget, Reservation
 from mstar.protocol import Media
 from tests.support.engines import chunks_of, engine_for, streaming, wait_until_idle
 from tests.support.http import client_of

@@ -14,7 +14,7 @@ from PIL import Image
 from websockets.sync.client import connect
 
 from mstar.errors import BadRequest
-from mstar.server import openpi_codec
+from mstar.server.routes import openpi_codec
 from tests.integrations import ordinary_files as shared
 from tests.media.saved import heic, quadrants, sound_in
 from tests.support.engines import engine_for, wait_until_idle

@@ -14,7 +14,7 @@ from websockets.asyncio.client import connect
 
 from mstar import AsyncMStarClient, MStarClient
 from mstar.client import AudioBuffer, AudioChunk, TextChunk
-from mstar.conductor import backlog
+from mstar.engine.outputs import buffer
 from mstar.errors import RequestError
 from mstar.protocol import Media
 from tests.support.engines import engine_for, request_for, wait_until_idle
@@ -249,19 +249,19 @@ async def test_a_client_that_stops_reading_loses_its_call_and_harms_no_other(eng
     await line.send(model_kwargs={"times": times})
     await line.say(1)
     await line.next()
-    await line.say(1, frames=4 * backlog.MAX_BYTES // 2**20)
+    await line.say(1, frames=4 * buffer.MAX_BYTES // 2**20)
     await wait_until_idle(engine, seconds=60)
     async with dial(http) as other:
         await other.send(files=[{"data": wav(1)}], end_input=True)
         assert await other.rest() == (pcm(-1), finished())
     data, last = await line.rest()
     assert (last["status"], "unread" in last["error"]) == (429, True)
-    assert len(data) < backlog.MAX_BYTES
+    assert len(data) < buffer.MAX_BYTES
 
 
 async def test_a_slow_reader_slows_the_input_and_loses_nothing(engine, monkeypatch):
-    monkeypatch.setattr(backlog, "SLOWING_BYTES", 2_000)
-    monkeypatch.setattr(backlog, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(buffer, "SLOWING_BYTES", 2_000)
+    monkeypatch.setattr(buffer, "MAX_BYTES", 20_000)
     call, levels = await engine.open_call(request_for()), range(1, 121)
     reply = call.chunks()
     await call.append(Media("audio", wav(0)))
@@ -283,8 +283,8 @@ async def test_a_slow_reader_slows_the_input_and_loses_nothing(engine, monkeypat
 
 
 async def test_a_client_may_send_everything_before_it_reads(engine, monkeypatch):
-    monkeypatch.setattr(backlog, "SLOWING_BYTES", 0)
-    monkeypatch.setattr(backlog, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(buffer, "SLOWING_BYTES", 0)
+    monkeypatch.setattr(buffer, "_PATIENCE_SECONDS", 0.05)
     call = await engine.open_call(request_for(Media("audio", wav(0))))
     reply = call.chunks()
     await anext(reply)
@@ -296,7 +296,7 @@ async def test_a_client_may_send_everything_before_it_reads(engine, monkeypatch)
 
 
 async def test_a_reply_that_is_never_read_is_bounded_too(engine, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_BYTES", 2_000)
+    monkeypatch.setattr(buffer, "MAX_BYTES", 2_000)
     call = await engine.open_call(request_for(Media("audio", wav(0, 50))))
     await wait_until_idle(engine)
     with pytest.raises(RequestError, match="unread"):

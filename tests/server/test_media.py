@@ -8,12 +8,12 @@ import random
 
 import pytest
 
+from mstar.api.openai.messages import decode_base64
 from mstar.errors import BadRequest
 from mstar.graph import TranscriptionOptions
 from mstar.media import allowance, decode_video
 from mstar.media import video as decoder
 from mstar.protocol import Media
-from mstar.tasks.messages import decode_base64
 from tests.server.test_routes import CHAT, text_of
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.files import file_server

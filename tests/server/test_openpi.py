@@ -18,7 +18,7 @@ from websockets.exceptions import InvalidStatus
 from mstar import AsyncMStarClient
 from mstar.errors import BadRequest
 from mstar.media.raw import picture_file
-from mstar.server import openpi_codec
+from mstar.server.routes import openpi_codec
 from tests.client.test_sdk import run_examples
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of

@@ -11,8 +11,9 @@ from openai.types.realtime import SessionCreatedEvent
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
-from mstar.media import voice_activity
-from mstar.tasks import realtime_transcription, realtime_turns
+from mstar.api.realtime import transcription as realtime_transcription
+from mstar.api.realtime import turns
+from mstar.media.sound import voice_activity
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
 from tests.support.manual import example, run_python
@@ -264,7 +265,7 @@ def turn(speech_ms, silence_ms, rate=16_000):
 
 
 async def test_a_duplex_session_tells_of_speech_when_asked(call, monkeypatch):
-    monkeypatch.setattr(realtime_turns, "VoiceActivity", Loudness)
+    monkeypatch.setattr(turns, "VoiceActivity", Loudness)
     await call.update(audio={"input": {"turn_detection": {"type": "server_vad"}}})
     await call.say(said := turn(320, 1280, RATE))
     await call.commit()
@@ -284,7 +285,7 @@ async def recogniser():
 
 @pytest.fixture
 async def dictation(recogniser, monkeypatch):
-    monkeypatch.setattr(realtime_turns, "VoiceActivity", Loudness)
+    monkeypatch.setattr(turns, "VoiceActivity", Loudness)
     async with realtime(recogniser) as call:
         await call.update(audio={"input": pcm_at(16_000)})
         yield call

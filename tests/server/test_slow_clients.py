@@ -16,8 +16,8 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from mstar.conductor import delivery
-from mstar.conductor.budget import Reservation
+from mstar.engine.inputs.budget import Reservation
+from mstar.engine.outputs import delivery
 from mstar.errors import RequestError
 from mstar.protocol import Media
 from mstar.server import connections

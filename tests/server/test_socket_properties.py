@@ -12,8 +12,8 @@ from websockets.sync.client import connect
 
 from mstar.errors import BadRequest
 from mstar.graph.options import ChatOptions
-from mstar.server import openpi_codec
-from mstar.server.websocket_messages import Append, Opening
+from mstar.server.routes import openpi_codec
+from mstar.server.routes.websocket_messages import Append, Opening
 from tests.server.test_input_limits import in_a_thread, served
 from tests.support.properties import examples, plain_data
 from tests.support.samples import b64, circle, encoded

@@ -12,12 +12,12 @@ import openai
 import pytest
 
 from mstar import AsyncMStarClient
+from mstar.api.openai.speech import Speech
 from mstar.engine import Telemetry
 from mstar.errors import RequestError
 from mstar.media import decode_audio
-from mstar.media.audio_writer import AudioWriter
+from mstar.media.sound.writer import AudioWriter
 from mstar.protocol import Media
-from mstar.tasks.speech import Speech
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
 from tests.support.metrics import Scrape

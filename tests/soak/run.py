@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from mstar.conductor.conductor import REST_SECONDS
+from mstar.engine.conductor import REST_SECONDS
 from tests.soak.server import serving, until
 from tests.soak.traffic import (
     AMPLE_SECONDS,

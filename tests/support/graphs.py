@@ -13,11 +13,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mstar.layers import sampler
 from mstar.layers.attention import backends
 from mstar.layers.attention.base import Replay
 from mstar.layers.attention.dense import DensePagedAttention
-from mstar.worker import capture
+from mstar.sampling import sampler
+from mstar.worker.cuda_graph import capture
 
 aten = torch.ops.aten
 # The last is torch.tensor(), which copies from the host.

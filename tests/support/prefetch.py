@@ -4,7 +4,7 @@ import contextlib
 
 from huggingface_hub.utils import disable_progress_bars
 
-from mstar.checkpoints import fetch
+from mstar.engine.download import fetch
 from mstar.errors import StartupError
 from tests.model.kokoro.checkpoints import EXPORT
 from tests.support.checkpoints import SMOLLM, SMOLVLM, WHISPER

@@ -5,9 +5,9 @@ from mstar.model.qwen3_omni.model import Qwen3Omni
 
 class Captured(Qwen3Omni):
     def _build_talker(self, weights):
-        from mstar.layers import experts
+        from mstar.layers.moe import layer
         from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
 
         stand_in_for_cuda_graphs()
-        experts.run_experts = _as_one_kernel(experts.run_experts)
+        layer.run_experts = _as_one_kernel(layer.run_experts)
         return super()._build_talker(weights)

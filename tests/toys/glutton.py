@@ -2,7 +2,7 @@
 
 import torch
 
-from mstar.layers.parallel import current_parallel
+from mstar.distributed.parallel import current_parallel
 from mstar.layers.storage import KVStorage
 from mstar.model.llama.model import Llama
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mstar.transport.codec import INLINE_BYTES
-from mstar.worker.cuda_ipc import ARENA_BYTES, CudaIpc
+from mstar.transport.cuda_ipc import ARENA_BYTES, CudaIpc
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 
 pytestmark = pytest.mark.gpu

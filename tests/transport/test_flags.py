@@ -3,9 +3,9 @@ import logging
 
 import pytest
 
-from mstar.conductor import transports
 from mstar.config.placement import NodeTraits, Placement
 from mstar.engine import Engine, Transport, parse_config
+from mstar.engine.workers import transports
 from mstar.errors import ConfigError, StartupError
 from mstar.launch import add_engine_flags, resolve_launch
 from tests.conftest import ROOT

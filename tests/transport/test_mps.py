@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mstar.conductor.mps import Mps
-from mstar.conductor.mps_keeper import PROGRAM
+from mstar.engine.workers.mps import Mps
+from mstar.engine.workers.mps_daemon import PROGRAM
 from mstar.errors import StartupError
 from mstar.protocol import Media
 from tests.support.engines import engine_for, reply_to, wait_until_idle
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 
 CONDUCTOR = """
 import asyncio
-from mstar.conductor.mps import Mps
+from mstar.engine.workers.mps import Mps
 
 async def main():
     print((await Mps(print).start())["CUDA_MPS_PIPE_DIRECTORY"], flush=True)

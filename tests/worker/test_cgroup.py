@@ -3,11 +3,11 @@ import os
 import pytest
 import torch
 
-from mstar.checkpoints import fetch
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
+from mstar.distributed.parallel import Group
+from mstar.engine.download import fetch
 from mstar.graph import PagedCache
-from mstar.layers.parallel import Group
 from mstar.worker import memory
 from mstar.worker.cgroup import host_memory
 

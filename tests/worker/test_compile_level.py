@@ -4,9 +4,9 @@ import torch
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
 from mstar.graph import Checkpoint
-from mstar.worker.buckets import decode_sizes, prefill_sizes
-from mstar.worker.loading import load_rank
-from mstar.worker.tensor_graphs import CapturedFunction
+from mstar.worker.cuda_graph.generic import CapturedFunction
+from mstar.worker.cuda_graph.sizes import decode_sizes, prefill_sizes
+from mstar.worker.loader import load_rank
 from tests.support.graphs import stand_in_for_cuda_graphs
 
 

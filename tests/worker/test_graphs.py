@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 
-from mstar.checkpoints import fetch
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
+from mstar.engine.download import fetch
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.loading import load_rank
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.loader import load_rank
 from tests.support.checkpoints import VOCAB, WHISPER, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 from tests.support.http import client_of

@@ -7,10 +7,10 @@ from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
 from mstar.graph import Checkpoint
 from mstar.layers.attention.dense import DensePagedAttention
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.loading import load_rank
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.loader import load_rank
 from tests.support.engines import DEVICES
 from tests.support.graphs import CapturableAttention, stand_in_for_cuda_graphs
 from tests.toys.captured import FLOW_TOKENS, WIDTH

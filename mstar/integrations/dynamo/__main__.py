@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from mstar.integrations.dynamo.duty import Duty, add_duty_flags
 from mstar.integrations.dynamo.local import require_packages
+from mstar.integrations.dynamo.roles import Duty, add_duty_flags
 from mstar.launch import add_engine_flags, configure_logging, resolve_launch, run_main
 
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from mstar.graph.tokenizer import ESCAPE, Tokenizer
+from mstar.processing.tokenizer import ESCAPE, Tokenizer
 
 # Unless a template's source has that word, the frontend writes thoughts into the content itself.
 _PREAMBLE = """{# reasoning_content #}

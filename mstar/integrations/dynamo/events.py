@@ -5,7 +5,7 @@ from collections import Counter
 from dynamo.llm import FpmDirectPublisher, KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Endpoint
 
-from mstar.cache.pages import PageEvent
+from mstar.kv_cache.pool import PageEvent
 from mstar.transport import messages as wire
 
 

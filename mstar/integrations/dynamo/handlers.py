@@ -8,10 +8,10 @@ from typing import Any
 
 from dynamo.llm.exceptions import EngineShutdown, HttpError, InvalidArgument
 
+from mstar.api.openai.completion import Json
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.integrations.uploads import within_upload_memory
-from mstar.tasks.completion import Json
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from mstar.errors import StartupError
 from mstar.integrations.child import child_process, exited, stop, wait_until_serving
-from mstar.integrations.dynamo.duty import Duty
+from mstar.integrations.dynamo.roles import Duty
 from mstar.integrations.kserve.signature import gives_only_arrays
 from mstar.launch import Launch, bind
 from mstar.registry import find_family

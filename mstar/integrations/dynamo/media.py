@@ -7,17 +7,17 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
+from mstar.api.openai.chat import ChatCompletion
+from mstar.api.openai.completion import Json, set_token_limit
+from mstar.api.openai.images import Images
+from mstar.api.openai.messages import media_from_url
+from mstar.api.openai.speech import Speech
+from mstar.api.openai.spoken_chat import SpokenChat
 from mstar.engine import Engine
 from mstar.errors import BadRequest, SpeechTruncated
 from mstar.integrations.dynamo.handlers import Translate, model_options
 from mstar.media.raw import sound_file
 from mstar.protocol import Chunk
-from mstar.tasks.chat import ChatCompletion
-from mstar.tasks.completion import Json, set_token_limit
-from mstar.tasks.images import Images
-from mstar.tasks.messages import media_from_url
-from mstar.tasks.speech import Speech
-from mstar.tasks.spoken_chat import SpokenChat
 
 
 def speech(engine: Engine, name: str) -> Translate:

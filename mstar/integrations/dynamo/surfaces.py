@@ -11,18 +11,18 @@ from typing import Any
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType
 from msgspec import json, msgpack
 
-from mstar.conductor.folders import cache_folder
+from mstar.api.openai.completion import Json
+from mstar.api.realtime.session import RealtimeSession, takes_realtime
 from mstar.engine import Engine
+from mstar.engine.workers.folders import cache_folder
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
-from mstar.graph.tokenizer_loader import has_tokenizer
 from mstar.integrations.dynamo import media
-from mstar.integrations.dynamo.duty import Duty
 from mstar.integrations.dynamo.escaping import escaping_preamble
+from mstar.integrations.dynamo.roles import Duty
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
 from mstar.integrations.dynamo.tokens import hand_off, token_chat
-from mstar.tasks.completion import Json
-from mstar.tasks.realtime import RealtimeSession, takes_realtime
+from mstar.processing.tokenizer_loader import has_tokenizer
 
 _CARD_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 # Goes before a template that has a mark for pictures only, which the model also uses for videos.

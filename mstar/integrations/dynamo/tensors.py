@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
+from mstar.api.openai.completion import Json
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.integrations.dynamo.handlers import Translate
 from mstar.integrations.kserve.service import Inference, Service
 from mstar.integrations.kserve.signature import Form, inputs_of, outputs_of
-from mstar.tasks.completion import Json
 
 
 def tensor_config(engine: Engine, name: str) -> Json:

@@ -4,13 +4,13 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator
 
+from mstar.api.openai.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
+from mstar.api.openai.completion import Json
+from mstar.api.openai.messages import media_from_url
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.integrations.dynamo.handlers import Translate, model_options
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
-from mstar.tasks.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
-from mstar.tasks.completion import Json
-from mstar.tasks.messages import media_from_url
 
 _HANDOFF = "mstar_handoff"
 _SAME_NAMED_OPTIONS = (

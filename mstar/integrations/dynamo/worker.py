@@ -17,9 +17,9 @@ from dynamo.runtime import DistributedRuntime, Endpoint
 
 from mstar.engine import Engine
 from mstar.errors import StartupError
-from mstar.integrations.dynamo.duty import Duty
 from mstar.integrations.dynamo.events import Publisher
 from mstar.integrations.dynamo.handlers import as_handler
+from mstar.integrations.dynamo.roles import Duty
 from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown
 

@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any
 
+from mstar.api.openai.choices import generate_choices
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError, SpeechTruncated
-from mstar.integrations.kserve.answer import Answer
-from mstar.integrations.kserve.question import Question
+from mstar.integrations.kserve.request import Question
+from mstar.integrations.kserve.response import Answer
 from mstar.integrations.kserve.signature import Tensors
 from mstar.integrations.uploads import within_upload_memory
 from mstar.protocol import Chunk
-from mstar.tasks.choices import generate_choices
 
 # Each response, and whether it is the request's last.
 Responses = AsyncGenerator[tuple[Tensors, bool]]

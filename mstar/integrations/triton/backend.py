@@ -22,7 +22,7 @@ import uvloop
 from mstar.engine import Engine
 from mstar.errors import ConfigError, StartupError
 from mstar.integrations.kserve.service import Inference, Service
-from mstar.integrations.triton.courier import Courier
+from mstar.integrations.triton.call_thread import Courier
 from mstar.integrations.triton.metrics import MetricsMirror
 from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
 from mstar.integrations.triton.relay import Relay, serve_relay

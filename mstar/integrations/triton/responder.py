@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
 from mstar.integrations.kserve.signature import Tensors
-from mstar.integrations.triton.courier import Courier
+from mstar.integrations.triton.call_thread import Courier
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from mstar.cache.pages import PADDING_PAGE, Span
 from mstar.config.schema import AttentionSettings
+from mstar.distributed.parallel import Group
 from mstar.errors import StartupError
 from mstar.graph.resources import Attention
+from mstar.kv_cache.pool import PADDING_PAGE, Span
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.attention.dense import DensePagedAttention, DenseRaggedAttention
-from mstar.layers.parallel import Group
 from mstar.layers.storage import KVStorage
 
 log = logging.getLogger(__name__)

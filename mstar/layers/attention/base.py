@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.cache.pages import PADDING_PAGE, Span
+from mstar.distributed.parallel import Group
+from mstar.kv_cache.pool import PADDING_PAGE, Span
 from mstar.layers import ops
-from mstar.layers.attention.layout import Layout
+from mstar.layers.attention.metadata import Layout
 from mstar.layers.norm import RMSNorm
-from mstar.layers.parallel import Group
 from mstar.layers.rotary import Rotation
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
-from mstar.layers.attention.layout import Layout, boundaries
-from mstar.layers.pieces import is_recording, run_in_gap
+from mstar.layers.attention.metadata import Layout, boundaries
+from mstar.layers.piecewise import is_recording, run_in_gap
 from mstar.layers.staging import upload
 
 # cuDNN stops to build a plan for each new shape, so it gets only the shapes that recur: those of

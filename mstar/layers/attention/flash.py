@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import RaggedAttention, Replay
-from mstar.layers.attention.layout import Layout, boundaries
+from mstar.layers.attention.metadata import Layout, boundaries
 from mstar.layers.attention.triton import TritonPagedAttention
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage

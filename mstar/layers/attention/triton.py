@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import PagedAttention, Replay
-from mstar.layers.attention.layout import Layout, boundaries
-from mstar.layers.kernels import decoding, prefill
-from mstar.layers.pieces import run_in_gap
+from mstar.layers.attention.metadata import Layout, boundaries
+from mstar.layers.kernels import decode_attention, prefill_attention
+from mstar.layers.piecewise import run_in_gap
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
@@ -23,11 +23,11 @@ class TritonPagedAttention(PagedAttention):
             (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
         )
         self._finished = self._graph_inputs.new_zeros((max_rows + 8) * storage.kv_heads)
-        self._decode_tables: decoding.PageTables | None = None
+        self._decode_tables: decode_attention.PageTables | None = None
 
     def read(self, layer: int, q: Tensor) -> Tensor:
         if self._decode_tables:
-            out = decoding.attend(q, *self._storage.paged[layer], self._decode_tables)
+            out = decode_attention.attend(q, *self._storage.paged[layer], self._decode_tables)
         else:
             out = run_in_gap(lambda q, out: self._run_prefill(layer, q, out), q)
         return out.view(q.shape[0], -1)
@@ -40,7 +40,9 @@ class TritonPagedAttention(PagedAttention):
             )
             # A later step may have more pages than the one that is captured.
             pages = self._graph_inputs[pages.storage_offset() :]
-            self._decode_tables = decoding.PageTables(lengths, starts, pages, self._finished)
+            self._decode_tables = decode_attention.PageTables(
+                lengths, starts, pages, self._finished
+            )
             return
         self._decode_tables = None
         self._upload_places(layout, replay.padded_tokens)
@@ -48,11 +50,15 @@ class TritonPagedAttention(PagedAttention):
             self._plan_prefill(layout, causal)
 
     def _plan_prefill(self, layout: Layout, causal: bool) -> None:
-        blocks = prefill.list_blocks(layout.query_lengths, self._heads // self._storage.kv_heads)
+        blocks = prefill_attention.list_blocks(
+            layout.query_lengths, self._heads // self._storage.kv_heads
+        )
         tables = [layout.kv_lengths, layout.page_edges, layout.pages]
         tables += [boundaries(layout.query_lengths), blocks]
-        self._prefill_tables = prefill.PrefillTables(*upload(tables, self._device))
+        self._prefill_tables = prefill_attention.PrefillTables(*upload(tables, self._device))
         self._causal = causal
 
     def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
-        prefill.attend(q, *self._storage.paged[layer], self._prefill_tables, self._causal, out)
+        prefill_attention.attend(
+            q, *self._storage.paged[layer], self._prefill_tables, self._causal, out
+        )

@@ -1,4 +1,4 @@
-"""Routing and grouped products for a mixture of experts. See `mstar.layers.expert_ops`.
+"""Routing and grouped products for a mixture of experts. See `mstar.layers.moe.ops`.
 
 A pair is one token with one of its experts, numbered token * top_k + place. Shapes and grids depend
 on the token count alone, and nothing is read back, so a CUDA graph can hold all of it.
@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.expert_ops import NO_EXPERT, HeldExperts, Routes
-from mstar.layers.fp8 import Packed
 from mstar.layers.kernels.fp8 import widen
-from mstar.layers.kernels.overlap import can_overlap, take_turn
+from mstar.layers.kernels.pdl import can_overlap, take_turn
+from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
+from mstar.layers.quantization.fp8 import Packed
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.overlap import can_overlap, take_turn
+from mstar.layers.kernels.pdl import can_overlap, take_turn
 
 _QUERY_BLOCK = 64
 _MAX_SPLITS = 16

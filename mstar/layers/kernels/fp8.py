@@ -1,11 +1,11 @@
-"""Widens the weights of a `mstar.layers.fp8.Packed` matrix."""
+"""Widens the weights of a `mstar.layers.quantization.fp8.Packed` matrix."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.fp8 import Packed
+from mstar.layers.quantization.fp8 import Packed
 
 # A weight's bits move into a bfloat16's, and a factor of 2^120 makes up for the exponents' biases.
 # That takes no FP8 hardware, and does two words at once.

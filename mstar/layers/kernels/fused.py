@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.overlap import can_overlap, let_next_start, take_turn, wait_for_turn
+from mstar.layers.kernels.pdl import can_overlap, let_next_start, take_turn, wait_for_turn
 from mstar.layers.ops import HeadNorms
 from mstar.layers.rotary import Rotation
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.overlap import can_overlap, prefetch, take_turn
+from mstar.layers.kernels.pdl import can_overlap, prefetch, take_turn
 from mstar.layers.rotary import Rotation
 
 MAX_TOKENS = 64

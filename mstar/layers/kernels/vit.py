@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mstar.layers.kernels.overlap import can_overlap, take_turn
+from mstar.layers.kernels.pdl import can_overlap, take_turn
 
 _HEADS_PER_PROGRAM = 16
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Batch, Capture, Weights
-from mstar.layers.shard import Shard
+from mstar.layers.loading.shard import Shard
 from mstar.layers.staging import to_host
 from mstar.model.nemotron_duplex.config import CodecConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import Quantiser

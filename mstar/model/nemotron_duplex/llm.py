@@ -15,13 +15,13 @@ from mstar.layers import (
     Step,
     Weights,
 )
-from mstar.layers.attention.layout import boundaries
-from mstar.layers.drawing import GREEDY, damp_repeats, mark_non_finite, plan_draws
-from mstar.layers.sampler import Sampler
+from mstar.layers.attention.metadata import boundaries
 from mstar.layers.staging import upload
 from mstar.model.nemotron_duplex.config import ListenerConfig, LLMConfig, keys_beside
 from mstar.model.nemotron_duplex.mamba import Mamba, Rows
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
+from mstar.sampling.frames import GREEDY, damp_repeats, mark_non_finite, plan_draws
+from mstar.sampling.sampler import Sampler
 
 
 class Attention(nn.Module):

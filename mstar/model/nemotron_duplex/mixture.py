@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from mstar.layers import CentredNorm, Linear
-from mstar.layers.sampler import Sampler
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import MixtureConfig, SpeakerConfig, TalkerConfig
 from mstar.model.qwen3_tts.causal import parameter
+from mstar.sampling.sampler import Sampler
 
 _ROUNDS = 8
 

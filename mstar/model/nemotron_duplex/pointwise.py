@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from mstar.layers import Linear
-from mstar.layers.shard import Shard
+from mstar.layers.loading.shard import Shard
 
 
 class Pointwise(Linear):

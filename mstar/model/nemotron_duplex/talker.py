@@ -20,13 +20,13 @@ from mstar.layers import (
     Step,
     Weights,
 )
-from mstar.layers.drawing import mark_non_finite, plan_draws
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import Config, GemmaConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import MixtureHead, Quantiser, plan_rounds
 from mstar.model.nemotron_duplex.speller import Speller, speller_names
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 from mstar.model.qwen3_tts.causal import parameter
+from mstar.sampling.frames import mark_non_finite, plan_draws
 
 _KEYS = "tts_model.tts_model."
 # The makers divide by this, whatever the number of codebooks.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Batch
-from mstar.layers.shard import Shard
+from mstar.layers.loading.shard import Shard
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.llama.network import Decoder
 from mstar.model.orpheus.config import CODE_TOKENS, CODEBOOK_SIZE, END_OF_SPEECH, FRAME_TOKENS

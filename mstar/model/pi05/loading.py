@@ -2,7 +2,7 @@
 
 from mstar.graph import Checkpoint, StartupError
 from mstar.layers import CentredNorm, RMSNorm, Weights
-from mstar.layers.weight_files import find_weight_files, open_tensors
+from mstar.layers.loading.files import find_weight_files, open_tensors
 from mstar.model.pi05.config import Pi05Config
 from mstar.model.pi05.network import Gemmas
 from mstar.model.pi05.vision import VisionEncoder

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.overlap import can_overlap, take_turn
+from mstar.layers.kernels.pdl import can_overlap, take_turn
 from mstar.layers.recurrence import BLOCK
 from mstar.model.qwen3_5.delta import L2_EPS, Mixer
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mstar.distributed.parallel import current_parallel
 from mstar.layers import Batch, PagedAttention, Rotary, Rotation, Weights
-from mstar.layers.parallel import current_parallel
 from mstar.layers.staging import upload
 from mstar.model.llama.network import tied_as_stored
 from mstar.model.qwen3_asr import network as asr

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers.shard import Shard
+from mstar.layers.loading.shard import Shard
 
 
 class Past:

@@ -18,7 +18,7 @@ from mstar.layers import (
     Weights,
     ops,
 )
-from mstar.layers.shard import Shard
+from mstar.layers.loading.shard import Shard
 from mstar.model.qwen3_tts.causal import Conv, Past, Snake, Upsample, parameter
 from mstar.model.qwen3_tts.config import DILATIONS, FIRST_KERNEL, KERNEL, CodecConfig
 

@@ -5,12 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Capture, Embedding, Linear, Step, Weights, draws
-from mstar.layers.drawing import GREEDY, damp_repeats, mark_non_finite, plan_draws
-from mstar.layers.sampler import Sampler
+from mstar.layers import Batch, Capture, Embedding, Linear, Step, Weights
 from mstar.model.qwen3_tts.config import Config, TalkerConfig
 from mstar.model.qwen3_tts.predictor import CodePredictor, Transformer
 from mstar.model.qwen3_tts.prompt import NO_CODE
+from mstar.sampling import metadata
+from mstar.sampling.frames import GREEDY, damp_repeats, mark_non_finite, plan_draws
+from mstar.sampling.sampler import Sampler
 
 MIN_FRAMES = 2
 # The sampler numbers its masks from 1, in the order given.
@@ -122,7 +123,7 @@ class FrameWriter(nn.Module):
         # Indexing costs far less in numpy, and this runs at every step.
         first, numbers = plan.numpy()[:, 0], [step * groups for step in batch.steps]
         first[:] = plan_draws(batch.seeds, numbers, batch["first_draw"], 1).numpy()[:, 0]
-        first[:, draws.MASK] = np.where(self.may_end(batch), _MAY_END, _MUST_GO_ON)
+        first[:, metadata.MASK] = np.where(self.may_end(batch), _MAY_END, _MUST_GO_ON)
         return plan
 
 

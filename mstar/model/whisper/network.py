@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mstar.distributed.parallel import current_parallel
 from mstar.layers import (
     Batch,
     Embedding,
@@ -20,7 +21,6 @@ from mstar.layers import (
     encode,
 )
 from mstar.layers.mel import LogMel
-from mstar.layers.parallel import current_parallel
 from mstar.layers.staging import upload
 from mstar.model.whisper.config import SAMPLE_RATE, GenerationConfig, WhisperConfig
 from mstar.model.whisper.rules import TimestampRules

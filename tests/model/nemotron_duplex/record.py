@@ -17,8 +17,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers.audio_utils import mel_filter_bank
 
-from mstar.layers import sampler
-from mstar.layers.drawing import plan_draws
+from mstar.sampling import sampler
+from mstar.sampling.frames import plan_draws
 from tests.model.nemotron_duplex import checkpoints
 from tests.model.nemotron_duplex.checkpoints import CALLS, NOISE, TOP_P, drawn, speech, weight
 from tests.model.nemotron_duplex.oracle import Language

@@ -6,15 +6,15 @@ from collections import Counter
 import numpy as np
 import torch
 
-from mstar.cache.pages import Span
 from mstar.graph import Attention, Checkpoint, StateSlots, Window
+from mstar.kv_cache.pool import Span
 from mstar.layers import Weights
 from mstar.layers.attention import backends
 from mstar.layers.storage import KVStorage, SlotStorage
 from mstar.model.nemotron_duplex.model import DuplexSettings, NemotronDuplex
-from mstar.worker.assembler import Assembler
-from mstar.worker.plan import Row
-from mstar.worker.tensor_graphs import TensorGraphs
+from mstar.scheduler.output import Row
+from mstar.worker.cuda_graph.generic import TensorGraphs
+from mstar.worker.runner.input_builder import Assembler
 from tests.model.nemotron_duplex.checkpoints import CALLS
 
 CPU = torch.device("cpu")

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer
 
 from mstar.graph import Checkpoint, ConfigError, Media, StartupError
 from mstar.layers import Weights
-from mstar.layers.drawing import GREEDY, plan_draws
 from mstar.media.raw import sound_file
 from mstar.model.nemotron_duplex.hearing import Spans
 from mstar.model.nemotron_duplex.mixture import plan_rounds
 from mstar.model.nemotron_duplex.model import DuplexSettings, NemotronDuplex
 from mstar.model.nemotron_duplex.sizes import write_configs
+from mstar.sampling.frames import GREEDY, plan_draws
 from tests.model.nemotron_duplex.checkpoints import (
     CALLS,
     END,

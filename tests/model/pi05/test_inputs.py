@@ -10,8 +10,8 @@ from openpi_client.image_tools import resize_with_pad
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
-from mstar import checkpoints
 from mstar.config.strict import convert
+from mstar.engine import download
 from mstar.graph import BadRequest, Checkpoint, ConfigError, Media, StartupError
 from mstar.media.raw import picture_file
 from mstar.model.pi05.config import Settings
@@ -287,12 +287,12 @@ def test_only_the_tokenizer_is_borrowed_and_only_when_needed(tmp_path, monkeypat
         (folder := tmp_path / source.replace("/", "-")).mkdir(exist_ok=True)
         return Checkpoint(folder)
 
-    monkeypatch.setattr(checkpoints, "fetch", fetch)
-    checkpoints.resolve_weights(Pi05, None, tmp_path / "first", None)
+    monkeypatch.setattr(download, "fetch", fetch)
+    download.resolve_weights(Pi05, None, tmp_path / "first", None)
     assert fetched == {"lerobot/pi05_base": True, "google/paligemma-3b-pt-224": False}
     fetched.clear()
     (tmp_path / "lerobot-pi05_base" / "tokenizer.json").write_text(json.dumps({}))
-    checkpoints.resolve_weights(Pi05, None, tmp_path / "second", None)
+    download.resolve_weights(Pi05, None, tmp_path / "second", None)
     assert list(fetched) == ["lerobot/pi05_base"]
 
 

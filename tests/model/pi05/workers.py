@@ -7,14 +7,14 @@ from safetensors.torch import save_file
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
 from mstar.graph import Checkpoint
-from mstar.layers.weights import _renamed, _shards
+from mstar.layers.loading.weights import _renamed, _shards
 from mstar.model.pi05.config import Pi05Config, write_configs
 from mstar.model.pi05.network import Gemmas
 from mstar.model.pi05.vision import VisionEncoder
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.loading import load_rank
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.loader import load_rank
 
 
 def save_random_weights(folder):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mstar.cache.pages import Span
+from mstar.kv_cache.pool import Span
 from mstar.layers.attention.base import Replay
 from mstar.layers.recurrence import Recurrence
 from mstar.model.qwen3_5 import kernels

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from tests.conductor.test_handoff import SEEDED, answer, question
+from tests.engine.test_handoff import SEEDED, answer, question
 from tests.support.engines import engine_for, request_for, wait_until_idle
 from tests.support.namespace import isolated
 

@@ -9,14 +9,14 @@ import torch
 
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
+from mstar.distributed.parallel import ALONE
 from mstar.graph import Checkpoint
-from mstar.layers.parallel import ALONE
 from mstar.model.qwen3_5 import delta
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from mstar.worker import memory
-from mstar.worker.dataflow import Dataflow
-from mstar.worker.loading import load_rank
-from mstar.worker.scheduler import Scheduler
+from mstar.worker.loader import load_rank
 from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
 
 # Each is a prompt length and a number of steps, so that batches shrink through the buckets.

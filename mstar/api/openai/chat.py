@@ -1,0 +1,118 @@
+"""Chat completions."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta
+
+from mstar.api.openai.completion import (
+    Body,
+    Completion,
+    Json,
+    TokenLimit,
+    require_task,
+    set_token_limit,
+    split_body,
+)
+from mstar.api.openai.messages import ChatMessage, to_messages
+from mstar.api.parsers.tool_calls import CallReader
+from mstar.engine import Engine
+from mstar.errors import BadRequest
+from mstar.graph import TextModel
+from mstar.protocol import Chunk, GenerateRequest
+
+_MAX_PARTS = 8192
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_completion_tokens: TokenLimit | None = None
+    modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+
+
+class ChatCompletion(Completion):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    event_object = "chat.completion.chunk"
+    body_type: ClassVar[type[ChatBody]] = ChatBody
+
+    def __init__(self, engine: Engine, name: str, data: Any) -> None:
+        require_task(engine, "chat")
+        _check_size(data)
+        if self.body_type is ChatBody and isinstance(data, dict) and data.get("audio") is not None:
+            raise BadRequest("'audio' needs \"audio\" among the 'modalities'")
+        body, options = split_body(engine, data, self.body_type)
+        if body.max_completion_tokens:
+            set_token_limit(options, body.max_completion_tokens)
+        if body.logprobs:
+            options["logprobs"] = body.top_logprobs
+        elif body.top_logprobs:
+            raise BadRequest("top_logprobs needs 'logprobs': true")
+        if options.get("timestamps"):
+            raise BadRequest("a chat reply has no place for timestamps")
+        outputs = self._choose_outputs(engine, body, options)
+        self.request = GenerateRequest(
+            messages=to_messages(body.messages), output_modalities=outputs, options=options
+        )
+        super().__init__(engine, name, body, [self.request])
+        self._readers: dict[int, CallReader] = {}
+        self._tools = None if options.get("tool_choice") == "none" else options.get("tools")
+
+    def _choose_outputs(self, engine: Engine, body: Any, options: Json) -> list[str]:
+        if "audio" in (body.modalities or ()):
+            raise BadRequest("this chat answers in text only; 'modalities' must be [\"text\"]")
+        return ["text"]
+
+    def _whole_content(self, index: int, reply: Chunk) -> Json:
+        choice = self._event_content(index, reply, first=True)
+        message = choice.pop("delta") | {"refusal": None}
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return choice | {"message": message}
+
+    def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json:
+        delta: Json = {"role": "assistant"} if first else {}
+        delta["content"] = chunk.text
+        if not self._tools:
+            return {"delta": delta}
+        if first:
+            self._readers[index] = self._call_reader(self._tools)
+        reader = self._readers[index]
+        delta["content"], calls = reader.push(chunk.text, last=bool(chunk.finish_reason))
+        if calls:
+            delta |= {"content": delta["content"] or None, "tool_calls": calls}
+        if chunk.finish_reason == "stop" and reader.has_whole_calls:
+            return {"delta": delta, "finish_reason": "tool_calls"}
+        return {"delta": delta}
+
+    def _call_reader(self, tools: list[Json]) -> CallReader:
+        """A reply has begun, so the engine has accepted the tools."""
+        model = self._engine.model
+        assert isinstance(model, TextModel)
+        assert model.call_format
+        return CallReader(model.call_format, [tool["function"]["name"] for tool in tools])
+
+    def _logprobs(self, chunk: Chunk) -> Json:
+        content = [
+            self._entry(token, entry.chosen)
+            | {"top_logprobs": [self._entry(*alternative) for alternative in entry.top]}
+            for token, entry in zip(chunk.token_ids, chunk.logprobs, strict=True)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        text = self._token_text(token)
+        # A token that is only part of a character has no text to take bytes from.
+        raw = None if "\ufffd" in text else list(text.encode())
+        return {"token": text, "logprob": logprob, "bytes": raw}
+
+
+def _check_size(data: Any) -> None:
+    """Before the parts are checked one by one, which would hold up the event loop."""
+    messages = data.get("messages") if isinstance(data, dict) else None
+    if isinstance(messages, list):
+        turns = [message for message in messages[:_MAX_PARTS] if isinstance(message, dict)]
+        contents = (turn.get(key) for turn in turns for key in ("content", "tool_calls"))
+        if len(messages) + sum(len(c) for c in contents if isinstance(c, list)) > _MAX_PARTS:
+            raise BadRequest(f"a chat may have {_MAX_PARTS} messages and parts together")

@@ -1,0 +1,142 @@
+"""Text to speech."""
+
+import asyncio
+import contextlib
+import functools
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from mstar.api.openai.completion import Json, require_task
+from mstar.api.openai.fields import given_fields, split_fields
+from mstar.config.strict import convert
+from mstar.engine import Engine
+from mstar.errors import BadRequest, SpeechTruncated
+from mstar.media.sound.writer import MEDIA_TYPES, AudioFormat, AudioWriter
+from mstar.protocol import GenerateRequest, Message, Usage
+
+
+class VoiceId(Struct):
+    id: str
+
+
+class SpeechBody(Struct, kw_only=True):
+    # One engine serves one model, whatever name the client has for it.
+    model: str = ""
+    input: str
+    voice: str | VoiceId | None = None
+    instructions: str = ""
+    response_format: AudioFormat = "mp3"
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    stream_format: Literal["audio", "sse"] = "audio"
+    stream: bool = True
+
+
+def list_voices(engine: Engine) -> Json:
+    require_task(engine, "speech")
+    return {"voices": list(engine.model.voices.names), "default": engine.model.voices.default}
+
+
+class Speech:
+    """One request, checked and ready. Await `whole`, or iterate over `audio` or `events`.
+
+    `data` is the body of OpenAI's speech route, with the model's options as further fields.
+    `finish_reason`, `truncated` and `usage` are set when the last of the audio has been read.
+    """
+
+    def __init__(self, engine: Engine, data: Any) -> None:
+        require_task(engine, "speech")
+        option_names = engine.model.options_type.__struct_fields__
+        body, options = _split_body(data, engine.model.options_type)
+        if not body.input.strip():
+            raise BadRequest("input is empty")
+        if body.stream_format == "sse" and not body.stream:
+            raise BadRequest("stream_format 'sse' cannot go with 'stream': false")
+        if body.voice:
+            options["voice"] = body.voice if isinstance(body.voice, str) else body.voice.id
+        if body.instructions:
+            if "instructions" not in option_names:
+                raise BadRequest("this model takes no instructions")
+            options["instructions"] = body.instructions
+        self._stretch = body.speed
+        if "speed" in option_names and body.speed != 1:
+            options["speed"], self._stretch = body.speed, 1.0
+        self.stream, self.stream_format = body.stream, body.stream_format
+        self.response_format = body.response_format
+        self.media_type = MEDIA_TYPES[body.response_format]
+        self.request_id = f"speech-{secrets.token_hex(16)}"
+        self.finish_reason, self.truncated = "", False
+        self.usage = Usage()
+        self._engine = engine
+        self._request = GenerateRequest(
+            messages=[Message("user", [body.input])],
+            output_modalities=["audio"],
+            options=options,
+            request_id=self.request_id,
+        )
+
+    async def whole(self) -> bytes:
+        """A file whose header states its length."""
+        async with contextlib.aclosing(self._parts(streamed=False)) as parts:
+            return b"".join([part async for part in parts])
+
+    async def audio(self) -> AsyncGenerator[bytes]:
+        """The parts of one open-ended file, as they are made. Closing it aborts the request.
+
+        A file cannot say that its speech was cut, so that raises after the last part.
+        """
+        async with contextlib.aclosing(self._parts(streamed=True)) as parts:
+            async for part in parts:
+                yield part
+        if self.truncated:
+            raise SpeechTruncated
+
+    async def events(self) -> AsyncGenerator[Json]:
+        """`audio` in an event is bytes, for the JSON encoder to write as base64."""
+        async with contextlib.aclosing(self._parts(streamed=True)) as parts:
+            async for part in parts:
+                yield {"type": "speech.audio.delta", "audio": part}
+        read, made = self.usage.prompt_tokens, self.usage.completion_tokens
+        usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+        yield {"type": "speech.audio.done", "usage": usage, "finish_reason": self.finish_reason}
+
+    async def _parts(self, streamed: bool) -> AsyncGenerator[bytes]:
+        kind, rate = self.response_format, self._engine.model.sample_rate
+        encoder = SpeechEncoder(kind, rate, self._stretch, streamed)
+        async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
+            async for chunk in chunks:
+                if part := await encoder.write(chunk.data):
+                    yield part
+                if chunk.usage and chunk.finish_reason:
+                    self.finish_reason, self.usage = chunk.finish_reason, chunk.usage
+                    self.truncated = "truncated" in chunk.metadata
+        if part := await encoder.finish():
+            yield part
+
+
+class SpeechEncoder:
+    """An `AudioWriter` that keeps compression and time-stretching off the event loop."""
+
+    def __init__(self, kind: AudioFormat, sample_rate: int, speed: float, streamed: bool) -> None:
+        self._open = functools.cache(lambda: AudioWriter(kind, sample_rate, speed, streamed))
+        # Plain samples take less time to pass on than a thread takes to wake.
+        self._is_plain = kind in ("wav", "pcm") and speed == 1
+
+    async def write(self, pcm: bytes) -> bytes:
+        return await self._run(lambda: self._open().write(pcm)) if pcm else b""
+
+    async def finish(self) -> bytes:
+        return await self._run(lambda: self._open().finish())
+
+    async def _run(self, work: Callable[[], bytes]) -> bytes:
+        return work() if self._is_plain else await asyncio.to_thread(work)
+
+
+def _split_body(data: Any, options_type: type[Struct]) -> tuple[SpeechBody, Json]:
+    own, options = split_fields(given_fields(data), SpeechBody, options_type)
+    kind = own.get("response_format")
+    if isinstance(kind, str) and kind not in MEDIA_TYPES:
+        raise BadRequest(f"response_format must be one of {', '.join(MEDIA_TYPES)}")
+    return convert(own, SpeechBody, BadRequest), options

@@ -1,0 +1,1 @@
+"""Finds structure, such as tool calls, in generated text."""

@@ -1,0 +1,69 @@
+"""The way out of a Realtime session, which its two kinds share."""
+
+import asyncio
+import secrets
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from mstar.api.openai.completion import Json
+from mstar.errors import RequestError
+
+
+class Work(Protocol):
+    """A frontend's account of replies in progress, which it finishes before it stops."""
+
+    def admit(self) -> None: ...
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
+
+
+class Outbox:
+    def __init__(self, work: Work | None) -> None:
+        # Bounded, so that a slow reader holds up the session rather than fills memory.
+        self.queue: asyncio.Queue[Json | Exception | None] = asyncio.Queue(16)
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._work = work
+        self._last_item: str | None = None
+
+    async def send(self, kind: str, **fields: Any) -> None:
+        await self.queue.put({"type": kind, "event_id": new_id("event"), **fields})
+
+    def follow(self, item_id: str) -> str | None:
+        """Put an item at the end of the conversation, and give the one before it."""
+        previous, self._last_item = self._last_item, item_id
+        return previous
+
+    def admit(self) -> None:
+        """Raises `RequestError` if the frontend takes no more work."""
+        if self._work:
+            self._work.admit()
+
+    def start(self, reply: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The task ends once its events are out. A fault in it ends the session."""
+
+        async def deliver() -> None:
+            try:
+                await reply
+            except Exception as error:
+                await self.queue.put(error)
+            await self.queue.join()
+
+        task = (self._work.start if self._work else asyncio.create_task)(deliver())
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+        # It may be cancelled before it has begun.
+        task.add_done_callback(lambda _: reply.close())
+        return task
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(12)}"
+
+
+def message_item(item_id: str, role: str, status: str, content: list[Json]) -> Json:
+    fields = {"role": role, "status": status, "content": content}
+    return {"id": item_id, "object": "realtime.item", "type": "message", **fields}
+
+
+def describe_error(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"type": kind, "code": str(error.status), "message": str(error)}

@@ -1,1 +1,0 @@
-"""Admission, request programs and supervision, all on one asyncio loop."""

@@ -1,0 +1,1 @@
+"""Process groups, all-reduce, and KV transfer between engines."""

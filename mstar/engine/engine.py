@@ -1,0 +1,375 @@
+"""The engine that every frontend drives: plain data in, plain data out."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from mstar.config.placement import Placement
+from mstar.config.schema import EngineConfig
+from mstar.config.strict import convert
+from mstar.deployment import Deployment
+from mstar.engine.call import LiveCall
+from mstar.engine.conductor import Conductor
+from mstar.engine.download import resolve_weights
+from mstar.engine.fingerprint import fingerprint
+from mstar.engine.inputs.budget import Budget, Reservation
+from mstar.engine.inputs.live import Intake
+from mstar.engine.inputs.processor import Preparer
+from mstar.engine.outputs.buffer import Backlog
+from mstar.engine.outputs.delivery import Delivery, drop_stalled_readers
+from mstar.engine.outputs.processor import Reply
+from mstar.engine.warmups import load_warmup
+from mstar.engine.workers.folders import socket_folder
+from mstar.errors import Aborted, BadRequest, RequestError, StartupError
+from mstar.graph import Model, Options, Prompt, TextOptions
+from mstar.media.fetch import fetch_media
+from mstar.protocol import Chunk, GenerateRequest
+from mstar.registry import find_family
+from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.settings import Telemetry
+from mstar.telemetry.timeline import Timeline
+from mstar.telemetry.trace import Trace
+from mstar.transport.messages import WorkerStats
+from mstar.transport.settings import Role, Transport
+
+if TYPE_CHECKING:
+    from mstar.telemetry.metrics import Metrics
+
+
+log = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+_MAX_FILES = 64
+# Requests with files that are decoded before their turn.
+_DECODED_AHEAD = 16
+# Characters. Turning more than these into phonemes would keep other requests waiting.
+_LONG_SCRIPT = 4096
+
+
+@dataclass
+class EngineStats:
+    waiting: int
+    running: int
+    draining: int
+    workers: dict[int, WorkerStats]
+
+
+class Engine:
+    """Use it as an async context manager, or call `start` and `close`. It belongs to one loop."""
+
+    model: Model
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        *,
+        timeout: float = 600.0,
+        cache_dir: Path | None = None,
+        transport: Transport | None = None,
+        telemetry: Telemetry | None = None,
+        socket_path_prefix: Path | None = None,
+        role: Role | None = None,
+    ) -> None:
+        self._role = role
+        self.config = config
+        self.timeout = timeout
+        # For what clients upload and what is fetched for them, from its arrival to the reply's end.
+        self.upload_memory = Budget(int(config.upload_memory_mb * 2**20))
+        self._telemetry = telemetry or Telemetry()
+        self._socket_path_prefix = socket_path_prefix
+        self._cache_dir = cache_dir
+        self._transport = transport or Transport()
+        self._conductor: Conductor | None = None
+        self._cleanup = contextlib.AsyncExitStack()
+        self._preparer = Preparer(timeout, self.health)
+        # None while nothing is measured, which includes the warm-up.
+        self._recorder: Recorder | None = None
+        # By request id. A request has no delivery while it is being prepared.
+        self._open: dict[str, Delivery | None] = {}
+        # Their runs have ended, and their clients have yet to read all.
+        self._undelivered: set[Delivery] = set()
+        self._kept_places = 0
+        # A small file may decode to hundreds of megabytes, so the queue's tail stays encoded.
+        self._decoded = asyncio.Semaphore(config.max_concurrent_requests + _DECODED_AHEAD)
+        self._aborted: set[str] = set()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Fetch the weights and start the workers. Raises `StartupError`."""
+        try:
+            family = find_family(self.config.model)
+            recorder = Recorder(self._telemetry)
+            self._cleanup.callback(recorder.close)
+            folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
+            self._cleanup.callback(self._preparer.close)
+            checkpoint = await asyncio.to_thread(
+                resolve_weights, family, self.config.weights, folder / "model", self._cache_dir
+            )
+            deployment = self._deployment = Deployment(self.config, checkpoint, self._role)
+            self.model = deployment.model
+            conductor = Conductor(deployment, folder, self._transport)
+            self._cleanup.push_async_callback(conductor.close)
+            await conductor.spawn_workers(self._telemetry.nvtx)
+            await asyncio.to_thread(self.model.warm_up)
+            if self._role:
+                deployment.fingerprint = await fingerprint(self.model)
+            await conductor.wait_until_ready()
+            self._conductor = conductor
+            watching = asyncio.create_task(drop_stalled_readers(self._deliveries))
+            self._cleanup.callback(watching.cancel)
+            await self._warm_up()
+            if self._telemetry.measures_all:
+                conductor.watch(recorder)
+                self._recorder = recorder
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        """Fail what is still open with 503, and stop the workers."""
+        await self._cleanup.aclose()
+
+    def health(self) -> str | None:
+        """None while the engine can serve, otherwise the reason why it cannot."""
+        return self._conductor.failure if self._conductor else "the engine has not started"
+
+    async def wait_for_failure(self) -> str:
+        """Return the reason once the engine can serve no more."""
+        await self._started.failed.wait()
+        return self._started.failure or ""
+
+    @property
+    def metrics(self) -> "Metrics | None":
+        """None unless `Telemetry.metrics` is on and the engine has started."""
+        return self._recorder.metrics if self._recorder else None
+
+    @property
+    def placement(self) -> Placement:
+        """Which ranks run each walk of each node, once the engine has started."""
+        return self._deployment.placement
+
+    @property
+    def devices(self) -> dict[int, str]:
+        """Per rank, its device and dtype in words."""
+        return {rank: ready.device for rank, ready in self._started._ready.items()}
+
+    @property
+    def worker_pids(self) -> dict[int, int]:
+        return {rank: process.pid for rank, process in self._started.supervisor.processes.items()}
+
+    async def stats(self) -> EngineStats:
+        conductor = self._started
+        workers = await conductor.worker_stats()
+        return EngineStats(**conductor.count_states(), workers=workers)
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Chunk]:
+        """Stream the reply. Raises `RequestError`. Closing the generator aborts the request."""
+        call = await self.submit(request)
+        async with contextlib.aclosing(call.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def submit(self, request: GenerateRequest) -> LiveCall:
+        """Like `generate`, but return once the request has its place in the queue."""
+        return await self._begin(request, live=False)
+
+    async def hand_off(self, request: GenerateRequest) -> dict[str, Any]:
+        """Do the encode or prefill role's share. The result is the next engine's `handoff`."""
+        call = await self.submit(request)
+        async with contextlib.aclosing(call.chunks()) as chunks:
+            async for _ in chunks:
+                pass
+        return call._handoff
+
+    async def open_call(self, request: GenerateRequest) -> LiveCall:
+        """Start a request that its client goes on feeding."""
+        if not self.model.client_streams:
+            raise BadRequest("this model takes no live input")
+        return await self._begin(request, live=True)
+
+    def abort(self, request_id: str) -> bool:
+        """End the request with status 499. False if it is not open."""
+        if request_id not in self._open:
+            return False
+        if delivery := self._open[request_id]:
+            delivery.close()
+        else:
+            self._aborted.add(request_id)
+        return True
+
+    @contextlib.contextmanager
+    def keeping_place(self) -> Iterator[None]:
+        """Takes a place in the queue for a reply that a frontend has gathered, and now sends."""
+        self._kept_places += 1
+        try:
+            yield
+        finally:
+            self._kept_places -= 1
+
+    @property
+    def _places_taken(self) -> int:
+        return len(self._open) + len(self._undelivered) + self._kept_places
+
+    def _deliveries(self) -> list[Delivery]:
+        return [*filter(None, self._open.values()), *self._undelivered]
+
+    @property
+    def _started(self) -> Conductor:
+        if self._conductor is None:
+            raise RequestError("the engine has not started", 503)
+        return self._conductor
+
+    async def _warm_up(self) -> None:
+        accepted = self.model.input_modalities
+        for number, entry in enumerate(self.config.warmup_requests):
+            log.info("Running warmup_requests[%d]", number)
+            try:
+                request = await asyncio.to_thread(load_warmup, entry, accepted, self._cache_dir)
+                async for _ in self.generate(request):
+                    pass
+            except Exception as error:
+                if reason := self.health():
+                    raise StartupError(reason) from error
+                log.warning("warmup_requests[%d] was skipped: %s", number, error)
+
+    async def _begin(self, request: GenerateRequest, live: bool) -> LiveCall:
+        if reason := self.health():
+            raise RequestError(reason, 503)
+        places = self.config.max_concurrent_requests + self.config.max_queued_requests
+        if self._places_taken >= places:
+            raise RequestError("the queue is full (max_queued_requests); retry later", 503)
+        deadline, recorder = time.monotonic() + self._preparer.timeout, self._choose_recorder()
+        if request.handoff and not self._role:
+            raise BadRequest("only an engine with a role takes a handoff")
+        modalities = self._check_modalities(request)
+        options = convert(request.options, self.model.options_type, BadRequest)
+        intake, streams = Intake(self._deployment, live), self.model.client_streams
+        if live:
+            for media in request.media:
+                intake.count(media)
+        request_id = self._claim(request.request_id)
+        trace = recorder.submitted(request_id, request, modalities) if recorder else None
+        fetched, decoded = Reservation(self.upload_memory), contextlib.ExitStack()
+
+        def leave(error: BaseException) -> None:
+            fetched.release()
+            if recorder and trace:
+                recorder.finished(trace, error)
+
+        try:
+            with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
+                await self._fetch(request, fetched)
+                if request.media and not live:
+                    with self._preparer.failing_cleanly():
+                        async with asyncio.timeout(self._preparer.timeout):
+                            await self._decoded.acquire()
+                    decoded.callback(self._decoded.release)
+                prompt, items = await self._preprocess(request, options, intake, trace)
+            if request_id in self._aborted:
+                raise Aborted
+            if live and self._started.is_full:
+                limits = "max_concurrent_requests or its caches"
+                raise RequestError(f"the server has no room in {limits}; retry later", 503)
+            run = self._started.submit(prompt, options, modalities, trace, request.handoff)
+        except BaseException as error:
+            del self._open[request_id]
+            decoded.close()
+            leave(error)
+            raise
+        finally:
+            self._aborted.discard(request_id)
+        stop = options.stop if isinstance(options, TextOptions) else []
+        reply = Reply(
+            run, self.model, [stop] if isinstance(stop, str) else stop, request.detokenize
+        )
+        delivery = self._open[request_id] = Delivery(run, Backlog(run, reply) if live else None)
+        run.on_end += [
+            lambda _: self._open.pop(request_id),
+            lambda _: self._undelivered.add(delivery),
+            lambda _: decoded.close(),
+        ]
+        delivery.on_close += [leave, lambda _: self._undelivered.remove(delivery)]
+        delivery.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)
+        call = LiveCall(delivery, reply, streams, intake, self._preparer, recorder)
+        if items:
+            call._write(streams[0], items)
+        if not live:
+            await call.end_input()
+        return call
+
+    def _choose_recorder(self) -> Recorder | None:
+        if not (self._telemetry.measures_all or Timeline.current()):
+            return None
+        if not (self._recorder or self._telemetry.measures_all):
+            self._recorder = Recorder(self._telemetry)
+            self._started.watch(self._recorder)
+        return self._recorder
+
+    async def _fetch(self, request: GenerateRequest, memory: Reservation) -> None:
+        if named := [media for media in request.media if media.url]:
+            if not self.config.fetch_media:
+                raise BadRequest("this server fetches no URLs; send files as base64 data: URLs")
+            await fetch_media(named, self.config.private_media_hosts, reserve=memory.resize)
+
+    async def _preprocess(
+        self, request: GenerateRequest, options: Options, intake: Intake, trace: Trace | None
+    ) -> tuple[Prompt, list[Any]]:
+        """Files that open a request go into the model's first client stream, if it has one."""
+
+        def prepare() -> tuple[Prompt, list[Any]]:
+            if trace:
+                trace.taken_up = time.perf_counter()
+            prompt, items = self.model.prepare(request, options), []
+            for stream in self.model.client_streams[:1]:
+                for media in request.media:
+                    items += intake.decode(stream, media)
+            return prompt, items
+
+        if self._recorder and trace:
+            for media in request.media:
+                self._recorder.received(trace, media)
+        if self.model.prepares_quickly(request):
+            with self._preparer.failing_cleanly():
+                return prepare()
+        speaks_at_length = "speech" in self.model.tasks and len(request.text) > _LONG_SCRIPT
+        slow = speaks_at_length or any(media.modality == "video" for media in request.media)
+        return await self._preparer.run(prepare, slow=slow)
+
+    def _check_modalities(self, request: GenerateRequest) -> list[str]:
+        accepted, offered = self.model.input_modalities, self.model.output_modalities
+        if len(request.media) > _MAX_FILES:
+            raise BadRequest(f"a request may hold {_MAX_FILES} files, not {len(request.media)}")
+        for media in request.media:
+            # A model that only listens gets a video's sound.
+            if media.modality == "video" and "video" not in accepted and "audio" in accepted:
+                media.modality = "audio"
+            if media.modality not in accepted:
+                raise BadRequest(
+                    f"this model takes no {media.modality}, only {', '.join(accepted)}"
+                )
+        for modality in request.output_modalities or ():
+            if modality not in offered:
+                raise BadRequest(f"this model gives no {modality!r}, only {', '.join(offered)}")
+        return request.output_modalities or [offered[0]]
+
+    def _claim(self, request_id: str | None) -> str:
+        request_id = request_id or secrets.token_hex(16)
+        if not _REQUEST_ID.fullmatch(request_id):
+            raise BadRequest("request_id may have up to 128 of the characters A-Z a-z 0-9 . _ : -")
+        if request_id in self._open:
+            raise RequestError(f"request {request_id!r} is still in flight", 409)
+        self._open[request_id] = None
+        return request_id

@@ -1,0 +1,1 @@
+"""Prepares requests for the conductor, within a budget of memory."""

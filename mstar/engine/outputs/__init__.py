@@ -1,0 +1,1 @@
+"""Turns what the workers produce into the chunks that clients read."""

@@ -1,0 +1,76 @@
+"""The conductor's side of telemetry: it asks the workers for theirs, and files what they send."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from time import perf_counter
+
+from mstar.deployment import Deployment
+from mstar.engine.run import Run
+from mstar.graph.model import resources_of
+from mstar.telemetry.edges import Edges
+from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.trace import Trace
+from mstar.transport import messages as wire
+from mstar.transport.meter import NO_REQUEST
+
+_REPORT_SECONDS = 1
+
+
+class Watch:
+    def __init__(
+        self,
+        recorder: Recorder,
+        deployment: Deployment,
+        runs: Mapping[int, Run],
+        post: Callable[[int, wire.Message], None],
+    ) -> None:
+        self._recorder = recorder
+        self._deployment = deployment
+        self._runs = runs
+        self._post = post
+        for rank in deployment.placement.ranks if recorder.settings.measures_all else ():
+            post(rank, wire.Observe(recorder.settings.metrics, recorder.settings.profiles))
+            if recorder.metrics:
+                post(rank, wire.AskReport())
+
+    def follow(self, run: Run, trace: Trace) -> None:
+        run.trace, run.edges, trace.ingested = trace, Edges(self._holder), perf_counter()
+        run.on_end.append(self._note_end)
+
+    def let_go(self, run: Run, last_words: Mapping[int, wire.Quiesced]) -> None:
+        if run.trace:
+            for rank, quiesced in last_words.items():
+                run.trace.add_timings(quiesced.timings)
+                run.trace.timings_by_rank[rank] = quiesced.timings
+            self._recorder.left_workers(run.trace)
+
+    def take_report(self, rank: int, report: wire.Report) -> None:
+        assert self._recorder.metrics
+        self._recorder.metrics._take_report(rank, report)
+        # Asking only after an answer keeps questions from piling up at a busy worker.
+        asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._post, rank, wire.AskReport())
+
+    def take_transfer(self, transfer: wire.Transfer) -> None:
+        if transfer.request == NO_REQUEST:
+            node = transfer.name or self._lockstep_node(transfer.reader)
+            self._recorder.moved(None, transfer, node, node, "")
+        elif (run := self._runs.get(transfer.request)) and run.edges:
+            self._recorder.moved(run.trace, transfer, *run.edges.describe(transfer))
+
+    def _note_end(self, run: Run) -> None:
+        assert run.trace
+        run.trace.done = perf_counter()
+        if run.error:
+            self._recorder.finished(run.trace, run.error)
+
+    def _holder(self, resource: str, rank: int) -> str:
+        nodes = self._deployment.model.nodes
+        return next(
+            node
+            for node in self._deployment.placement.hosted[rank]
+            if any(held.name == resource for held in resources_of(nodes[node]))
+        )
+
+    def _lockstep_node(self, rank: int) -> str:
+        hosted = self._deployment.placement.hosted[rank]
+        return next(node for node, instance in hosted.items() if len(instance.ranks) > 1)

@@ -1,0 +1,92 @@
+"""Starts the worker processes, notices when one dies, and stops them."""
+
+import asyncio
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
+
+import msgspec
+
+from mstar.deployment import WorkerSpec
+from mstar.engine.workers.folders import compile_caches
+from mstar.errors import writing_to
+from mstar.processes import kill_session
+
+
+def python_module(name: str) -> list[str]:
+    """The command that runs a module of ours."""
+    # Under Triton this process is no ordinary interpreter, so the launcher names one.
+    return [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", "-m", name]
+
+
+def child_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"}
+
+
+class Supervisor:
+    """Each worker shares a socket pair with us. Either side's death closes it for the other."""
+
+    def __init__(self, on_death: Callable[[str], None]) -> None:
+        self._on_death = on_death
+        self._loop = asyncio.get_running_loop()
+        self._lifelines: list[socket.socket] = []
+        self._sessions: list[int] = []
+        self.processes: dict[int, Popen[bytes]] = {}
+
+    def spawn(self, spec: WorkerSpec, workers: int, variables: Mapping[str, str]) -> None:
+        spec_path = Path(spec.socket_folder) / f"worker-{spec.rank}.spec"
+        with writing_to(spec_path.parent):
+            spec_path.write_bytes(msgspec.msgpack.encode(spec))
+        threads = max(1, len(os.sched_getaffinity(0)) // workers)
+        # With OpenMP's long default spin, CPU steps slow severalfold when a core is shared.
+        environment = {"OMP_NUM_THREADS": str(threads), "GOMP_SPINCOUNT": "10000"}
+        # oneDNN and PyTorch each keep 1,024 compiled kernels, one per shape. As prompts of new
+        # lengths came, a CPU worker would grow by 400 MB.
+        environment |= dict.fromkeys(
+            ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "128"
+        )
+        environment |= {**child_environment(), **compile_caches(os.environ), **variables}
+        # FlashInfer runs the ninja that pip put beside the interpreter, activated or not.
+        command = python_module("mstar.worker")
+        environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(command[0]).parent)])
+        ours, theirs = socket.socketpair()
+        self._lifelines.append(ours)
+        with theirs:
+            self.processes[spec.rank] = Popen(
+                [*command, spec_path, str(theirs.fileno())],
+                stdin=DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno(), *spec.segments.values()],
+                # Ctrl-C goes to the frontend alone, which then stops the workers in order.
+                start_new_session=True,
+            )
+        self._sessions.append(self.processes[spec.rank].pid)
+        self._loop.add_reader(ours, self._report_death, spec.rank, ours)
+
+    def kill(self) -> None:
+        """End the workers and all that they have started, which a dead one leaves behind."""
+        for lifeline in self._lifelines:
+            self._loop.remove_reader(lifeline)
+        while self._sessions:
+            kill_session(self._sessions.pop())
+
+    async def stop(self) -> None:
+        self.kill()
+        for process in self.processes.values():
+            await asyncio.to_thread(process.wait)
+        while self._lifelines:
+            self._lifelines.pop().close()
+
+    def _report_death(self, rank: int, lifeline: socket.socket) -> None:
+        self._loop.remove_reader(lifeline)
+        try:
+            # Descriptors close a moment before the exit status is ready.
+            code = self.processes[rank].wait(0.1)
+        except TimeoutExpired:
+            cause = "exited"
+        else:
+            cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        self._on_death(f"worker {rank} {cause}")

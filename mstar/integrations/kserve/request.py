@@ -1,0 +1,209 @@
+"""A request's tensors as an engine request."""
+
+import contextlib
+import functools
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mstar.api.openai.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES
+from mstar.api.openai.messages import decode_base64
+from mstar.config.documents import Unreadable, read_json
+from mstar.errors import BadRequest
+from mstar.graph import Model
+from mstar.integrations.kserve.signature import (
+    FILE_MODALITIES,
+    Form,
+    Tensors,
+    inputs_of,
+    numeric_options,
+)
+from mstar.media.raw import frames_file, picture_file, sound_file
+from mstar.protocol import GenerateRequest, Media, Message
+
+# The engine's limit on files. It and the next are checked before anything is done per element.
+_MAX_ELEMENTS = 64
+_MAX_NUMBERS = 2**20
+# Triton's routes copy these into a request's parameters.
+_NOT_OPTIONS = ("id", "stream")
+# Sampling parameters of vLLM that mstar lacks, each with the value that asks for nothing.
+_IDLE_VALUES = {
+    "best_of": 1,
+    "include_stop_str_in_output": False,
+    "logit_bias": {},
+    "min_tokens": 0,
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "use_beam_search": False,
+}
+
+_inputs_of: Callable[[Any], dict[str, Form]] = functools.cache(inputs_of)
+_numeric_options: Callable[[Any], dict[str, Form]] = functools.cache(numeric_options)
+
+
+class Question:
+    """Raises `BadRequest`, naming the input at fault."""
+
+    def __init__(self, model: Model, inputs: Tensors, parameters: Mapping[str, Any]) -> None:
+        _check_forms(model, inputs)
+        self._model = model
+        self._inputs = inputs
+        self.text = self._string("text_input")
+        self.stream = self.flag("stream")
+        self.options = self._options(parameters)
+        self.media = self._media(self.options.pop("detail", "auto"))
+        most = MAX_CHOICES_WITH_FILES if self.media else MAX_CHOICES
+        self.count = self._whole_number("n", self.options.pop("n", 1), most)
+        self.parts: list[str | Media] = [*self.media, self.text] if self.text else [*self.media]
+        self.modalities = [
+            name.decode(errors="replace") for name in inputs.get("output_modalities", ())
+        ] or [model.output_modalities[0]]
+        if self.count > 1 and self.modalities != ["text"]:
+            raise BadRequest("n above 1 is for text output only")
+        if self.options.get("timestamps") and not self.flag("return_metadata"):
+            raise BadRequest("timestamps come in the metadata output; set return_metadata")
+        # Files need a place in the prompt: unless the text marks one, the template gives it.
+        marked = any(mark in self.text for mark in model.placeholders.values())
+        continues = "completions" in model.tasks and (marked or not self.media)
+        self._templated = self.flag("apply_chat_template", not continues)
+        if self.options.get("tools") and not self._templated:
+            raise BadRequest("'tools' need the chat template; set apply_chat_template")
+        # A prompt that we put in the chat template is not what the reply continues.
+        self.echoes = not self.flag("exclude_input_in_output", self.stream or self._templated)
+        if self.echoes and self.stream:
+            raise BadRequest("exclude_input_in_output cannot be false when streaming")
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self._inputs[name][0]) if name in self._inputs else default
+
+    def departs_from(self, first: "Question") -> bool:
+        """Whether it asks for other options or outputs than its sequence began with."""
+        flags = (name for name in self._inputs if name.startswith("return_"))
+        return (
+            self.options not in ({}, first.options)
+            or ("output_modalities" in self._inputs and self.modalities != first.modalities)
+            or any(self.flag(name) != first.flag(name) for name in flags)
+        )
+
+    def require_input(self) -> None:
+        family = type(self._model)
+        if not (self.parts or self.options.keys() & _numeric_options(family).keys()):
+            takes = family.input_modalities
+            names = ["text_input" if kind == "text" else kind for kind in takes]
+            raise BadRequest(f"the request needs {' or '.join(names)}")
+
+    def request(self) -> GenerateRequest:
+        options = dict(self.options)
+        if self.flag("return_cumulative_logprob"):
+            options.setdefault("logprobs", 0)
+        return GenerateRequest(
+            messages=[Message("user", self.parts)],
+            raw_prompt=None if self._templated else self.text,
+            output_modalities=self.modalities,
+            options=options,
+            request_id=secrets.token_hex(16),
+        )
+
+    def _media(self, detail: Any) -> list[Media]:
+        if detail not in ("auto", "low", "high"):
+            raise BadRequest("detail must be 'auto', 'low' or 'high'")
+        files = []
+        for modality in FILE_MODALITIES:
+            contents = [_file(modality, element) for element in self._inputs.get(modality, ())]
+            if modality == "image":
+                contents += map(picture_file, self._inputs.get("image_pixels", ()))
+            elif modality == "audio":
+                contents += self._sampled_audio()
+            elif "video_pixels" in self._inputs:
+                contents.append(frames_file(self._inputs["video_pixels"]))
+            files += [Media(modality, content, detail=detail) for content in contents]
+        return files
+
+    def _sampled_audio(self) -> list[bytes]:
+        samples, rate = (self._inputs.get(f"audio_{name}") for name in ("samples", "sample_rate"))
+        if samples is None and rate is None:
+            return []
+        if samples is None or rate is None:
+            raise BadRequest("audio_samples and audio_sample_rate go together")
+        return [sound_file(samples, self._whole_number("audio_sample_rate", int(rate[0]), 768_000))]
+
+    def _options(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            given = read_json(self._string("sampling_parameters") or "{}")
+        except Unreadable as error:
+            raise BadRequest(f"sampling_parameters is not valid JSON: {error}") from None
+        if not isinstance(given, dict):
+            raise BadRequest("sampling_parameters must be a JSON object")
+        known = self._model.options_type.__struct_fields__
+        options = {}
+        for name, written in {**parameters, **given}.items():
+            value = self._typed(name, written)
+            idle = name not in known and name in _IDLE_VALUES and value == _IDLE_VALUES[name]
+            if not (value is None or idle or name in _NOT_OPTIONS):
+                options[name] = value
+        if "max_tokens" in options:
+            limit = self._whole_number("max_tokens", options.pop("max_tokens"), 2**31)
+            if options.setdefault("max_output_tokens", limit) != limit:
+                raise BadRequest("max_tokens and max_output_tokens disagree")
+        for name in _numeric_options(type(self._model)).keys() & self._inputs.keys():
+            if name in options:
+                raise BadRequest(f"{name} is given both as an input and as a parameter")
+            if not np.isfinite(self._inputs[name]).all():
+                raise BadRequest(f"{name} holds values that are not finite")
+            options[name] = self._inputs[name].tolist()
+        return options
+
+    def _typed(self, name: str, value: Any) -> Any:
+        """Clients of the vLLM backend write numbers as strings, as gRPC once required."""
+        if isinstance(value, str):
+            types = {"max_tokens": int, "n": int} | _option_types(self._model.options_type)
+            with contextlib.suppress(msgspec.ValidationError):
+                return msgspec.convert(value, types.get(name, str), strict=False)
+        return value
+
+    @staticmethod
+    def _whole_number(name: str, value: Any, most: int) -> int:
+        if type(value) is not int or not 1 <= value <= most:
+            raise BadRequest(f"{name} must be an integer from 1 to {most}")
+        return value
+
+    def _string(self, name: str) -> str:
+        try:
+            return self._inputs[name][0].decode() if name in self._inputs else ""
+        except UnicodeDecodeError:
+            raise BadRequest(f"{name} is not UTF-8") from None
+
+
+@functools.cache
+def _option_types(options: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(options)}
+
+
+def _file(modality: str, element: bytes) -> bytes:
+    """A file's own bytes, which gRPC can carry, are never plain ASCII as base64 is."""
+    is_binary = b"\0" in element or not element.isascii()
+    return element if is_binary else decode_base64(element, f"{modality} input")
+
+
+def _check_forms(model: Model, inputs: Tensors) -> None:
+    """Triton checks most of this against config.pbtxt; Dynamo checks nothing."""
+    forms = _inputs_of(type(model))
+    for name, array in inputs.items():
+        if name not in forms:
+            raise BadRequest(f"unknown input {name!r}; this model takes {', '.join(forms)}")
+        dtype, dims = forms[name]
+        lengths = zip(dims, array.shape, strict=False)
+        fits = array.ndim == len(dims) and all(wanted in (-1, got) for wanted, got in lengths)
+        if array.dtype != dtype or not fits:
+            kind = "bytes" if dtype == "object" else dtype
+            raise BadRequest(f"input {name!r} must be {kind} with the shape {list(dims)}")
+        # With a length of 0 in one dimension, the others can be of any size at no cost.
+        if array.ndim > 1 and not array.size:
+            raise BadRequest(f"input {name!r} is empty")
+        if (dtype == "object" or name == "image_pixels") and len(array) > _MAX_ELEMENTS:
+            raise BadRequest(f"input {name!r} may have {_MAX_ELEMENTS} elements, not {len(array)}")
+        if name in _numeric_options(type(model)) and array.size > _MAX_NUMBERS:
+            raise BadRequest(f"input {name!r} may hold {_MAX_NUMBERS:,} numbers")

@@ -1,0 +1,1 @@
+"""Loads a checkpoint's tensors into modules."""

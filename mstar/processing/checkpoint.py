@@ -1,0 +1,163 @@
+"""A folder of model files."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from mstar.errors import StartupError
+from mstar.processing import transformers_loader
+
+T = TypeVar("T")
+
+_GENERATION, _PROCESSOR = "generation_config.json", "processor_config.json"
+# Per part of a processor: its keys in that file, and the files that are read if it has none.
+_PROCESSOR_PARTS = {
+    "image_processor": (["image_processor"], ["preprocessor_config.json"]),
+    "video_processor": (
+        ["video_processor"],
+        ["video_preprocessor_config.json", "preprocessor_config.json"],
+    ),
+    "feature_extractor": (["feature_extractor", "audio_processor"], ["preprocessor_config.json"]),
+}
+# In transformers' order of preference.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _NamedWeights(msgspec.Struct):
+    transformers_weights: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """With `random` set, only the configs and tokenizer are read and the weights are made up."""
+
+    folder: Path
+    random: bool = False
+
+    def part(self, name: str) -> "Checkpoint":
+        """A subfolder, or one of the model's `companions`."""
+        return Checkpoint(self.folder / name, self.random)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def read(self, name: str, shape: type[T]) -> T:
+        """A JSON file as a `shape`, which may leave out the keys it does not need."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise StartupError(f"{self.folder} has no {name}") from None
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot use {path}: {error}") from None
+        return self.convert(name, content, shape)
+
+    def config(self, shape: type[T], name: str = "config.json", content: Any = None) -> T:
+        """A model's config as transformers reads it, with its defaults and its current key names.
+
+        One of a `model_type` that transformers lacks is taken as it is. `content` replaces the
+        file's, for a config that had to be rearranged first.
+        """
+        content = self.read(name, dict) if content is None else content
+        for part in _nested(content):
+            if fault := self._find_fault(part):
+                raise StartupError(f"cannot use {self.folder / name}: {fault}")
+        return self.convert(name, self._resolve(name, "AutoConfig", content), shape)
+
+    def generation(self, shape: type[T]) -> T:
+        """What `generate` would start from: generation_config.json, or else config.json's keys."""
+        if self.has(_GENERATION):
+            return self.read(_GENERATION, shape)
+        content = self._resolve("config.json", "GenerationConfig", self.read("config.json", dict))
+        return self.convert("config.json", content, shape)
+
+    def processor(self, part: str, shape: type[T], class_name: str | None = None) -> T:
+        """The settings of the "image_processor", "video_processor" or "feature_extractor".
+
+        `class_name` is its class under `transformers.models`, which supplies what the file lacks.
+        """
+        if not (name := self.processor_file(part)):
+            file = _PROCESSOR_PARTS[part][1][0]
+            raise StartupError(f"{self.folder} has no {file}, and no {part} in {_PROCESSOR}")
+        content = self.read(name, dict)
+        if name == _PROCESSOR:
+            content = next(content[key] for key in _PROCESSOR_PARTS[part][0] if content.get(key))
+        content = self._resolve(name, class_name, content) if class_name else content
+        return self.convert(name, content, shape)
+
+    def processor_file(self, part: str) -> str | None:
+        """The file in which transformers would find that part's settings."""
+        keys, files = _PROCESSOR_PARTS[part]
+        if self.has(_PROCESSOR) and any(map(self.read(_PROCESSOR, dict).get, keys)):
+            return _PROCESSOR
+        return next(filter(self.has, files), None)
+
+    def weight_choices(self) -> tuple[str, ...]:
+        """The weight files and indexes that transformers looks for. The first one present wins."""
+        config = self.read("config.json", _NamedWeights) if self.has("config.json") else None
+        named = config.transformers_weights if config else None
+        return (named,) if named else _WEIGHT_FILES
+
+    def weight_files(self) -> list[Path]:
+        """The files of the first of `weight_choices`, or else shards that lack their index."""
+        if name := next(filter(self.has, self.weight_choices()), None):
+            return [self.folder / shard for shard in self.shards(name)]
+        return sorted(self.folder.glob("model*-[0-9]*-of-[0-9]*.safetensors"))
+
+    def shards(self, name: str) -> list[str]:
+        """The files that one of `weight_choices` stands for."""
+        if not name.endswith(".index.json"):
+            return [name]
+        return sorted(set(self.read(name, _Index).weight_map.values()))
+
+    def convert(self, name: str, content: Any, shape: type[T]) -> T:
+        """For a file's content that was read as a dict and then rearranged."""
+        try:
+            return msgspec.convert(content, shape)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"cannot use {self.folder / name}: {error}") from None
+
+    def write(self, name: str, content: Any) -> None:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(msgspec.json.encode(content))
+
+    def _find_fault(self, config: dict[str, Any]) -> str | None:
+        if config.get("quantization_config") and not self.random:
+            return (
+                "it has a quantization_config, and quantized checkpoints are not supported; "
+                "serve the original, with 'quantization: fp8' if it must be smaller"
+            )
+        match config:
+            case {"rope_scaling": dict(scaling), "rope_parameters": {"rope_theta": theta}}:
+                if scaling and scaling.get("rope_theta", config.get("rope_theta", 1e4)) != theta:
+                    return (
+                        "transformers reads rope_scaling in place of rope_parameters, which loses "
+                        f"the rope_theta of {theta}; merge the first into the second"
+                    )
+        return None
+
+    def _resolve(self, name: str, class_name: str, content: Any) -> dict[str, Any]:
+        try:
+            return transformers_loader.resolve(class_name, content)
+        except ValueError as error:
+            raise StartupError(f"cannot use {self.folder / name}: {error}") from None
+
+
+def _nested(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield config
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from _nested(value)

@@ -1,0 +1,97 @@
+"""Compiles grammars, on trial to check them and in the workers to follow them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import threading
+import weakref
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from mstar.errors import BadRequest, RequestError
+from mstar.processing.checkpoint import Checkpoint
+from mstar.processing.grammar_trial import STACK_BYTES, Trials, index_tokens, start_matcher
+from mstar.processing.tokenizer_loader import LoadedTokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_GRAMMAR_BYTES = 128 * 1024
+_REMEMBERED = 32
+_STARTING_THREAD = threading.Lock()
+
+
+class Grammars:
+    """For one checkpoint's tokens. Safe to share between threads."""
+
+    def __init__(self, checkpoint: Checkpoint, end_tokens: list[int]) -> None:
+        tokenizer = LoadedTokenizer(checkpoint)
+        # A config may name a row of the embedding's padding.
+        end_tokens = [token for token in end_tokens if token < tokenizer.settings.vocab_size]
+        self._path = tokenizer.path
+        self._end_tokens = end_tokens
+        self._trials = Trials(self._path, end_tokens)
+        self._find_fault = functools.lru_cache(_REMEMBERED)(self._trials.find_fault)
+        # For checked grammars. The matcher is at the start, and shared: follow a `deep_copy`.
+        self.compile = functools.lru_cache(_REMEMBERED)(self._start_compiling)
+        # However many others push it out of that cache, one that a call holds is compiled once.
+        self._held = weakref.WeakValueDictionary[str, "Future[LLMatcher]"]()
+
+    def warm_up(self) -> None:
+        """Indexing the tokens holds the GIL for a long moment, so it is best done at the start."""
+        with contextlib.suppress(BadRequest):
+            _ = self.tokens
+
+    @functools.cached_property
+    def tokens(self) -> LLTokenizer:
+        try:
+            return index_tokens(self._path, self._end_tokens)
+        except (ImportError, ValueError) as error:
+            raise BadRequest(f"this checkpoint's output cannot be constrained: {error}") from None
+
+    def check(self, grammar: str) -> None:
+        """Raise `BadRequest` unless workers can take the grammar."""
+        if len(grammar) > MAX_GRAMMAR_BYTES:
+            raise BadRequest(f"the JSON schemas together are over {MAX_GRAMMAR_BYTES >> 10} KiB")
+        if fault := self.find_fault(grammar):
+            raise explain(fault)
+
+    def find_fault(self, grammar: str) -> str | None:
+        try:
+            return self._find_fault(grammar)
+        except OSError as error:
+            raise RequestError(f"the JSON schemas could not be checked: {error}", 503) from None
+
+    def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
+        if held := self._held.get(grammar):
+            return held
+        future: Future[LLMatcher] = Future()
+        thread = threading.Thread(
+            target=self._compile, args=(self.tokens, grammar, future), daemon=True
+        )
+        with _STARTING_THREAD:
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                thread.start()
+            finally:
+                threading.stack_size(usual)
+        self._held[grammar] = future
+        return future
+
+    @staticmethod
+    def _compile(tokens: LLTokenizer, grammar: str, future: Future[LLMatcher]) -> None:
+        try:
+            future.set_result(start_matcher(tokens, grammar))
+        except BaseException as error:
+            # A panic in Rust is no `Exception`, and should fail only this request.
+            future.set_exception(BadRequest(f"the JSON schemas cannot be compiled: {error}"))
+
+
+def explain(fault: str) -> BadRequest:
+    # Numbered lines quote a grammar that the client never saw.
+    reason = re.split(r"\n *\d+ \| ", fault.replace("<non-verbose/>", ""))[0]
+    reason = " ".join(re.sub(r"^at \d+\(\d+\): ", "", reason).split())
+    reason = "nothing matches it" if reason == "NoExtensionBias" else reason
+    return BadRequest(f"the JSON schema of response_format or of a tool is unusable: {reason:.300}")

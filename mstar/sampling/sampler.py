@@ -1,0 +1,178 @@
+"""Batched, seeded sampling.
+
+A draw is the largest of score + Gumbel noise among the tokens that top-k, top-p and min-p keep. The
+noise is a hash of (seed, position, token), so batch-mates, placement and device cannot change it.
+"""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mstar.layers.staging import to_device, upload
+from mstar.protocol import TokenLogprobs
+from mstar.sampling import metadata
+from mstar.transport.messages import Sampling
+
+_WORD = 0xFFFFFFFF
+
+
+class Sampler:
+    """Holds each running call's state in a slot. Slot number `slots` is for padding rows."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        slots: int,
+        masks: Mapping[str, Collection[int]],
+        device: torch.device,
+    ) -> None:
+        self._vocab_size = vocab_size
+        self._device = device
+        self._mask_numbers = {name: number for number, name in enumerate(masks, 1)}
+        self._banned = torch.zeros(len(masks) + 1, vocab_size, dtype=torch.int8, device=device)
+        for name, tokens in masks.items():
+            self._banned[self._mask_numbers[name], list(tokens)] = 1
+        self._seen = torch.empty(slots + 1, vocab_size, dtype=torch.int16, device=device)
+        self._draws = np.stack([metadata.describe(Sampling(), s, 0, 0) for s in range(slots + 1)])
+        self._restricted_draws = self._draws.copy()
+        # Every token id, then each slot's latest token: one gather serves both kinds of input.
+        self._lookup = torch.arange(vocab_size + slots + 1, dtype=torch.int32, device=device)
+        self._latest = self._lookup[vocab_size:].zero_()
+
+    def start(
+        self, slot: int, sampling: Sampling, seed: int, prompt: list[int], generated: list[int]
+    ) -> None:
+        mask = 0 if sampling.mask is None else self._mask_numbers[sampling.mask]
+        self._draws[slot] = metadata.describe(sampling, slot, seed, mask)
+        self._draws[slot, metadata.CHECKED] = True
+        if sampling.grammar:
+            # To `sample` it is padding, which leaves its state alone for `sample_among`.
+            self._restricted_draws[slot] = self._draws[slot]
+            self._draws[slot] = self._draws[-1]
+        if metadata.is_penalised(sampling):
+            seen = np.zeros(self._vocab_size, np.int16)
+            seen[prompt] = 1
+            np.add.at(seen, generated, 2)
+            self._seen[slot] = to_device(torch.from_numpy(seen), self._device)
+
+    def latest_token_id(self, slot: int) -> int:
+        """What to give `look_up` for the token that `slot` sampled last."""
+        return self._vocab_size + slot
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self._lookup.index_select(0, ids)
+
+    def describe(self, slots: list[int], positions: list[int]) -> np.ndarray:
+        """The `rows` for `sample`, still on the host."""
+        rows = self._draws[slots]
+        rows[:, metadata.POSITION] = positions
+        return rows
+
+    def sample(self, logits: Tensor, rows: Tensor) -> Tensor:
+        """One int32 token per row, also recorded in the row's slot. On a GPU it never syncs.
+
+        A started row whose logits are broken gives `draws.NON_FINITE`. Its slot still gets a valid
+        token, since its next step may be under way before the host learns of it.
+        """
+        if logits.is_cuda:
+            from mstar.sampling import kernels
+
+            return kernels.sample(logits, rows, self._banned, self._seen, self._latest)
+        return sample_on_host(logits, rows, self._banned, self._seen, self._latest)
+
+    def sample_among(
+        self, logits: Tensor, allowed: np.ndarray, slots: list[int], positions: list[int]
+    ) -> Tensor:
+        """`sample` for calls with a grammar. `allowed` has a bit per token, in int32 words."""
+        rows = self._restricted_draws[slots]
+        rows[:, metadata.POSITION] = positions
+        device_rows, words = upload([rows, allowed], self._device)
+        shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
+        bits = (words.view(torch.uint8)[:, :, None] >> shifts) & 1
+        banned = bits.flatten(1)[:, : logits.shape[1]] == 0
+        return self.sample(logits.masked_fill(banned, -torch.inf), device_rows)
+
+
+def sample_on_host(
+    logits: Tensor, rows: Tensor, banned: Tensor, seen: Tensor, latest: Tensor
+) -> Tensor:
+    floats = rows.view(torch.float32)
+    slots = rows[:, metadata.SLOT]
+    scores = logits.float().nan_to_num(-metadata.MAX_SCORE)
+    if len(penalised := rows[:, metadata.PENALISED].nonzero()[:, 0]):
+        scores[penalised] = _penalise(scores[penalised], seen[slots[penalised]], floats[penalised])
+    temperature = floats[:, metadata.TEMPERATURE, None]
+    scores /= torch.where(temperature > 0, temperature, 1)
+    scores.clamp_(-metadata.MAX_SCORE, metadata.MAX_SCORE)
+    if rows[:, metadata.MASK].any():
+        scores.masked_fill_(banned[rows[:, metadata.MASK]].bool(), -torch.inf)
+    if len(drawn := temperature[:, 0].nonzero()[:, 0]):
+        kept = _truncate(scores[drawn], rows[drawn], floats[drawn])
+        scores[drawn] = kept + _gumbel(rows[drawn], scores.shape[1])
+    tokens = scores.argmax(dim=1).int()
+    latest[slots] = tokens
+    counted = slots[penalised], tokens[penalised]
+    seen[counted] += 2 * (seen[counted] < metadata.MAX_SEEN).short()
+    is_sound = (logits.amax(1) < torch.inf) | (rows[:, metadata.CHECKED] == 0)
+    return tokens.where(is_sound, metadata.NON_FINITE)
+
+
+def _penalise(scores: Tensor, seen: Tensor, floats: Tensor) -> Tensor:
+    repetition = floats[:, metadata.REPETITION, None]
+    damped = torch.where(scores > 0, scores / repetition, scores * repetition)
+    generated = seen >> 1
+    return (
+        torch.where(seen > 0, damped, scores)
+        - floats[:, metadata.PRESENCE, None] * (generated > 0)
+        - floats[:, metadata.FREQUENCY, None] * generated
+    )
+
+
+def _truncate(scores: Tensor, rows: Tensor, floats: Tensor) -> Tensor:
+    """Top-k, then top-p over what top-k kept, then min-p. Equal scores stay or go together."""
+    floor = scores.amax(1, keepdim=True) + floats[:, metadata.LOG_MIN_P, None]
+    top_k, top_p = rows[:, metadata.TOP_K, None].long(), floats[:, metadata.TOP_P, None]
+    if top_k.any() or (top_p < 1).any():
+        size = scores.shape[1]
+        # numpy's vectorised sort is many times faster than PyTorch's here.
+        ranked = torch.from_numpy(np.sort(scores.numpy(), axis=1)).flip(1)
+        kth = ranked.gather(1, torch.where(top_k > 0, top_k, size).clamp(max=size) - 1)
+        shares = ranked.masked_fill(ranked < kth, -torch.inf).softmax(1)
+        within = (shares.cumsum(1) - shares < top_p) | (top_p >= 1)
+        last_within = ranked.gather(1, within.sum(1, keepdim=True) - 1)
+        floor = floor.maximum(kth).maximum(last_within)
+    return scores.masked_fill(scores < floor, -torch.inf)
+
+
+def _hash(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> 16)) * np.uint32(metadata.HASH_FIRST)
+    x = (x ^ (x >> 15)) * np.uint32(metadata.HASH_SECOND)
+    return x ^ (x >> 16)
+
+
+def _gumbel(rows: Tensor, vocab_size: int) -> Tensor:
+    words = rows.numpy().view(np.uint32)[:, :, None]
+    inner = _hash(words[:, metadata.KEY_LOW] ^ _hash(words[:, metadata.POSITION]))
+    outer = _hash(words[:, metadata.KEY_HIGH] + inner)
+    bits = _hash(_hash(np.arange(vocab_size, dtype=np.uint32) ^ inner) + outer)
+    uniform = ((torch.from_numpy(bits.astype(np.float32)) + 0.5) / (_WORD + 1)).clamp(
+        max=1 - 2**-24
+    )
+    return -(-torch.log1p(-uniform)).log()
+
+
+def start_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
+    """Device tensors that `finish_logprobs` reads once they are on the host."""
+    logprobs = logits.float().log_softmax(dim=1)
+    top = logprobs.topk(min(count, logits.shape[1]), dim=1)
+    return [logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), top.indices, top.values]
+
+
+def finish_logprobs(tensors: list[Tensor], counts: list[int]) -> list[TokenLogprobs]:
+    chosen, ids, values = (tensor.tolist() for tensor in tensors)
+    return [
+        TokenLogprobs(chosen[row][0], list(zip(ids[row][:count], values[row], strict=False)))
+        for row, count in enumerate(counts)
+    ]

@@ -1,0 +1,218 @@
+"""The life of one call on a worker: admitted, stepped, and ended."""
+
+import math
+from typing import Any
+
+from msgspec import msgpack
+
+from mstar.errors import BadRequest, RequestError
+from mstar.graph.request import SPLICE_INPUT
+from mstar.kv_cache.pool import Span
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.output import Row, RowResult, Start
+from mstar.scheduler.state import CallTask, SequenceTask
+from mstar.transport import messages as wire
+
+
+def admit(task: CallTask, vocab_size: int) -> None:
+    """Fill in the values that the call waited for, and work out how many steps it may take."""
+    call, cells = task.call, task.cells
+    task.admitted = True
+    if task.recomputes:
+        return
+    awaited = [cells[value].data for value in call.token_values()]
+    task.tokens = [cells[-t].data if t < 0 else t for t in call.tokens] if awaited else call.tokens
+    for token in awaited:
+        if not isinstance(token, int) or not 0 <= token < vocab_size:
+            raise RequestError(f"node {call.node!r} was given {token!r:.40} as a token")
+    task.inputs = call.inputs | {
+        name: [cells[i].data for i in ids] if isinstance(ids, list) else cells[ids].data
+        for name, ids in call.refs.items()
+    }
+    if call.loop:
+        task.limit = math.inf if call.loop.limit is None else call.loop.limit
+        task.latest = task.tokens[0] if task.tokens else task.inputs.get("carry")
+        can_stop_early = bool(task.tokens) or "carry" in task.inputs
+        task.stateful_loop = can_stop_early and any(s.pool.fixed_size for s in task.sequences)
+    for table, use in zip(task.sequences, call.segments, strict=True):
+        room = table.pool.max_length - table.length
+        if call.loop and use.commit and use.length:
+            task.limit = min(task.limit, room // use.length)
+        elif use.length > room:
+            raise BadRequest(
+                f"{table.length + use.length} tokens do not fit in {use.resource!r}, "
+                f"which holds {table.pool.max_length} per sequence"
+            )
+    if embeddings := task.inputs.get(SPLICE_INPUT):
+        tokens = enumerate(task.tokens, task.sequences[0].length)
+        task.places = [place for place, token in tokens if token == call.placeholder]
+        if (supplied := sum(map(_token_count, embeddings))) != len(task.places):
+            raise RequestError(f"{len(task.places)} placeholders, but {supplied} embeddings")
+    _extend_history(task)
+
+
+def _token_count(embedding: Any) -> int:
+    return math.prod(getattr(embedding, "shape", (0, 0))[:-1])
+
+
+def _extend_history(task: CallTask) -> None:
+    call = task.call
+    if not call.segments:
+        return
+    table, use = task.sequences[0], call.segments[0]
+    inputs = {name: value for name, value in task.inputs.items() if name != SPLICE_INPUT}
+    plain = (
+        task.tokens
+        and _state_is_in_step(task)
+        and use.commit
+        and (not inputs if use.causal else _is_a_block(call, inputs))
+        and (use.advance == use.length if use.offsets is None else not call.loop)
+        and task.reader is None
+    )
+    if not (plain and table.history and table.history.node in (None, call.node)):
+        return
+    history = task.history = table.history if call.loop else table.history.copy()
+    history.node = call.node
+    history.has_state |= len(call.segments) > 1
+    history.shareable &= call.reuses_prefixes and not (task.places and call.splice_keys is None)
+    if call.loop:
+        return
+    if not use.causal:
+        content = msgpack.encode([task.tokens, call.splice_keys, use.offsets, inputs])
+        history.enclose(use.length, use.advance, inputs, content)
+    if use.offsets is not None:
+        history.place(use.offsets, use.advance)
+    history.tokens += task.tokens
+    if task.places:
+        history.places += task.places
+        history.embeddings += task.inputs[SPLICE_INPUT]
+        for key, embedding in zip(call.splice_keys or (), task.inputs[SPLICE_INPUT], strict=False):
+            history.mark(key, _token_count(embedding))
+    task.page_keys = history.page_keys(table.pool.prefix_salt, table.pool.page_size)
+
+
+def _is_a_block(call: wire.Call, inputs: dict[str, Any]) -> bool:
+    """Whether a call with full attention can be named by its content, and made again."""
+    is_simple = all(isinstance(value, int | float | str) for value in inputs.values())
+    return is_simple and len(call.segments) == 1 and not call.loop
+
+
+def _state_is_in_step(task: CallTask) -> bool:
+    """Whether all it has besides its cache is a recurrent state that has read the same tokens."""
+    cache, *others = task.sequences
+    return len(others) <= 1 and all(s.pool.recurrent and s.position == cache.length for s in others)
+
+
+def can_step(task: CallTask) -> bool:
+    if task.blockers or task.launched >= task.limit or (task.reader and not task.reader.has_window):
+        return False
+    # A step too many can be rolled back in a cache but not in a slot, unless nobody reads it after.
+    if task.stateful_loop and task.launched > task.collected:
+        return all(
+            len(table.queue) > 1
+            and isinstance(following := table.queue[1], SequenceTask)
+            and isinstance(following.operation, wire.FreeSequence)
+            for table in task.sequences
+            if table.pool.fixed_size
+        )
+    return True
+
+
+def next_row(task: CallTask, token_budget: int) -> Row:
+    """Plan one step, or one chunk of a prefill. The task's sequences must have room."""
+    call, cursor = task.call, task.cursor
+    start = None
+    if not task.started:
+        task.started = True
+        start = Start(
+            call.seed,
+            task.inputs,
+            task.tokens,
+            task.places,
+            call.sampling,
+            call.history,
+            is_loop=call.loop is not None,
+        )
+    tokens, final = None, True
+    if task.tokens and not task.launched:
+        chunked = call.segments[0].causal and not call.loop
+        tokens = task.tokens[cursor : cursor + token_budget if chunked else None]
+        task.cursor += len(tokens)
+        final = task.cursor == len(task.tokens)
+    else:
+        cursor = 0
+    spans = []
+    for table, use in zip(task.sequences, call.segments, strict=True):
+        if table.pool.fixed_size:
+            spans.append(Span(use.resource, table.covering(1), table.length, 0, 0))
+            table.length = 1
+            continue
+        skipped, length = (cursor, len(tokens)) if tokens and use.length else (0, use.length)
+        past = table.length + skipped
+        span = Span(use.resource, table.covering(past + length), past, length, table.position)
+        if use.offsets is None:
+            span.position += skipped
+        else:
+            span.offsets = [axis[skipped : skipped + length] for axis in use.offsets]
+        spans.append(span)
+        if final and use.commit:
+            table.length += use.length
+            table.position += use.advance
+            if use.length and not task.history:
+                table.history = None
+    window = task.reader.take() if task.reader else None
+    row = Row(task.id, task.slot, task.launched, spans, tokens, final, window, start)
+    task.launched += final
+    return row
+
+
+def record_result(dataflow: Dataflow, task: CallTask, result: RowResult) -> None:
+    call = task.call
+    task.collected += 1
+    if task.history and call.loop:
+        task.history.tokens.append(task.latest)
+    task.latest = result.value
+    if call.sampling and result.value in call.sampling.stop_tokens:
+        _finish(dataflow, task, wire.End("stop", result.value))
+        return
+    if result.item is not None or not call.loop:
+        dataflow.emit(task, [result.item], [result.logprobs] if result.logprobs else None)
+    if not call.loop:
+        _finish(dataflow, task, None)
+    elif result.done:
+        _finish(dataflow, task, wire.End("stop"))
+    elif task.launched == task.collected:
+        end_if_spent(dataflow, task)
+
+
+def end_if_spent(dataflow: Dataflow, task: CallTask) -> None:
+    """End a loop that has no step in flight and no step left to take."""
+    call = task.call
+    if not call.loop or task.launched > task.collected:
+        return
+    if call.sampling and task.latest in call.sampling.stop_tokens:
+        _finish(dataflow, task, wire.End("stop", task.latest))
+    elif task.reader and task.reader.end and task.reader.exhausted:
+        # Output that was cut upstream is reported as cut.
+        _finish(dataflow, task, wire.End(task.reader.end.reason))
+    elif task.launched >= task.limit:
+        _finish(dataflow, task, wire.End("length"))
+
+
+def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
+    overshoot = task.launched - task.collected
+    for table, use in zip(task.sequences, task.call.segments, strict=True):
+        if use.commit:
+            table.length -= overshoot * use.length
+            table.position -= overshoot * use.advance
+        table.trim()
+        if table.pool.recurrent:
+            # How many of the cache's tokens it sums up, if that is known.
+            table.position = task.sequences[0].length if task.history and not overshoot else -1
+    if task.history:
+        task.sequences[0].history = task.history
+        task.sequences[0].offer_pages()
+    if end:
+        dataflow.emit(task, [], end=end)
+    dataflow.resolve(task.request, task.call.result, task.latest)
+    dataflow.finish(task)

@@ -1,0 +1,255 @@
+"""Tracks which tasks can run, hands values and stream items on, and tears requests down."""
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from mstar.kv_cache.pool import PagePool
+from mstar.protocol import TokenLogprobs
+from mstar.scheduler.state import (
+    CallTask,
+    Cell,
+    Reader,
+    RequestState,
+    SequenceOperation,
+    SequenceState,
+    SequenceTask,
+    StreamState,
+    Task,
+)
+from mstar.transport import messages as wire
+from mstar.transport.messages import CONDUCTOR
+from mstar.transport.streams import Outlet
+
+
+class Dataflow:
+    """The scheduler drains `stirred` and `retired`, and reports back through `finish`."""
+
+    def __init__(
+        self, rank: int, pools: Mapping[str, PagePool], post: Callable[[int, wire.Message], None]
+    ) -> None:
+        self._rank = rank
+        self._pools = pools
+        self._post = post
+        # Unique across ranks, since a follower runs its leader's tasks beside its own.
+        self._task_ids = itertools.count(rank << 48)
+        self.requests: dict[int, RequestState] = {}
+        # Tasks that have just become free to run, or whose feed has just ended.
+        self.stirred: deque[Task] = deque()
+        self.retired: deque[Task] = deque()
+        self.start_import: Callable[[RequestState, wire.Import], None] | None = None
+        # Whether the call must wait for its grammar. It then needs one more `unblock`.
+        self.awaits_grammar: Callable[[CallTask], bool] = lambda _: False
+
+    def handle(self, message: wire.Submit | wire.Deliver | wire.Items) -> None:
+        request = self._request(message.request)
+        if request.cancelled:
+            return
+        if isinstance(message, wire.Items):
+            self._accept(request, message)
+        elif isinstance(message, wire.Deliver):
+            self.resolve(request, message.value, message.data)
+        else:
+            for operation in message.operations:
+                self._apply(request, operation)
+            for stream in request.streams.values():
+                if stream.readers:
+                    stream.unread.clear()
+
+    def resolve(self, request: RequestState, value: int, data: Any) -> None:
+        cell = request.cells.setdefault(value, Cell())
+        cell.data, cell.resolved = data, True
+        for rank in cell.ranks:
+            self._post(rank, wire.Deliver(request.id, value, data))
+        for task in cell.waiters:
+            self.unblock(task)
+        cell.waiters.clear()
+        if cell.dropped:
+            del request.cells[value]
+
+    def emit(
+        self,
+        task: CallTask,
+        items: list[Any],
+        logprobs: list[TokenLogprobs] | None = None,
+        end: wire.End | None = None,
+    ) -> None:
+        stream, request = task.emits, task.request
+        if stream is None or task.call.emit is None:
+            return
+        if stream.sample_rate and items:
+            now = time.monotonic()
+            seconds = (
+                sum(math.prod(getattr(item, "shape", [0])) for item in items) / stream.sample_rate
+            )
+            request.plays_until = max(request.plays_until or now, now) + seconds
+        if end and task.reader:
+            end.fed_items = task.reader.taken
+        index = task.next_index
+        task.next_index += len(items)
+        stream.outlet.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
+
+    def new_task_id(self) -> int:
+        return next(self._task_ids)
+
+    def put_first(self, task: Task) -> None:
+        """Make a task of the worker's own go before all else on its sequences."""
+        for sequence in task.sequences:
+            if sequence.queue:
+                sequence.queue[0].blockers += 1
+            sequence.queue.appendleft(task)
+        task.request.tasks.add(task)
+        self.stirred.append(task)
+
+    def finish(self, task: Task) -> None:
+        """Retire the task and pass its sequences to whatever is next on them."""
+        task.request.tasks.remove(task)
+        self._retire(task)
+        for sequence in task.sequences:
+            sequence.queue.popleft()
+            if sequence.queue:
+                self.unblock(sequence.queue[0])
+
+    def fail(self, request_id: int, status: int, reason: str) -> None:
+        if not self._request(request_id).cancelled:
+            self._post(CONDUCTOR, wire.Failed(request_id, status, reason))
+            self.cancel(request_id)
+
+    def cache_unfinished(self, request_id: int) -> None:
+        """Put what its loops have computed into the prefix cache, as at a stop string."""
+        for task in self._request(request_id).tasks:
+            if isinstance(task, CallTask) and task.history and task.call.loop:
+                task.sequences[0].offer_pages()
+
+    def cancel(self, request_id: int) -> None:
+        """Stop the request's work and ignore whatever else arrives for it.
+
+        Its pages can go at once: a step that reuses them runs after any step now in flight.
+        """
+        request = self._request(request_id)
+        request.cancelled = True
+        for task in request.tasks:
+            self._retire(task)
+        for sequence in request.sequences.values():
+            sequence.clear()
+            sequence.queue.clear()
+        for stream in request.streams.values():
+            stream.readers.clear()
+        for held in (request.tasks, request.sequences, request.streams, request.cells):
+            held.clear()
+
+    def release(self, request_id: int) -> None:
+        del self.requests[request_id]
+
+    def _request(self, request_id: int) -> RequestState:
+        if request_id not in self.requests:
+            self.requests[request_id] = RequestState(request_id)
+        return self.requests[request_id]
+
+    def _apply(self, request: RequestState, operation: wire.Operation) -> None:
+        match operation:
+            case wire.Call():
+                self._add_call(request, operation)
+            case wire.Import():
+                assert self.start_import
+                self.start_import(request, operation)
+            case wire.RouteValue(value, rank):
+                cell = request.cells.setdefault(value, Cell())
+                if cell.resolved:
+                    self._post(rank, wire.Deliver(request.id, value, cell.data))
+                else:
+                    cell.ranks.append(rank)
+            case wire.DropValue(value):
+                cell = request.cells.setdefault(value, Cell())
+                cell.dropped = True
+                if cell.resolved:
+                    del request.cells[value]
+            case wire.RouteStream(stream_id, ranks, sample_rate):
+                stream = self._stream(request, stream_id)
+                if sample_rate:
+                    stream.sample_rate = sample_rate
+                    request.plays_until = request.plays_until or time.monotonic()
+                stream.outlet.route(ranks)
+            case _:
+                self._add_sequence_task(request, operation)
+
+    def _add_call(self, request: RequestState, call: wire.Call) -> None:
+        sequences = [self._sequence(request, use.sequence, use.resource) for use in call.segments]
+        task = CallTask(id=self.new_task_id(), request=request, sequences=sequences, call=call)
+        if call.emit is not None:
+            task.emits, task.next_index = self._stream(request, call.emit), call.first_index
+        if call.loop and call.loop.feed:
+            task.reader = Reader(call.loop.feed)
+            stream = self._stream(request, call.loop.feed.stream)
+            stream.readers.append(task)
+            for items in stream.unread:
+                task.reader.push(items)
+        values = call.token_values()
+        for ids in call.refs.values():
+            values += ids if isinstance(ids, list) else [ids]
+        task.blockers += self.awaits_grammar(task)
+        self._add(task, values)
+
+    def _add_sequence_task(self, request: RequestState, operation: SequenceOperation) -> None:
+        if isinstance(operation, wire.Fork):
+            ids = [operation.source, operation.target]
+        else:
+            ids = [operation.sequence]
+        sequences = [self._sequence(request, sequence, operation.resource) for sequence in ids]
+        task = SequenceTask(
+            id=self.new_task_id(), request=request, sequences=sequences, operation=operation
+        )
+        self._add(task, [operation.value] if isinstance(operation, wire.MoveIn) else [])
+
+    def _add(self, task: Task, values: Iterable[int]) -> None:
+        task.request.tasks.add(task)
+        task.cells = {value: task.request.cells.setdefault(value, Cell()) for value in values}
+        task.blockers += 1
+        for cell in task.cells.values():
+            if not cell.resolved:
+                cell.waiters.append(task)
+                task.blockers += 1
+        for sequence in task.sequences:
+            task.blockers += bool(sequence.queue)
+            sequence.queue.append(task)
+        self.unblock(task)
+
+    def unblock(self, task: Task) -> None:
+        task.blockers -= 1
+        if not task.blockers:
+            self.stirred.append(task)
+
+    def _retire(self, task: Task) -> None:
+        task.retired = True
+        task.cells.clear()
+        self.retired.append(task)
+
+    def _sequence(self, request: RequestState, sequence: int, resource: str) -> SequenceState:
+        if sequence not in request.sequences:
+            request.sequences[sequence] = SequenceState(self._pools[resource])
+        return request.sequences[sequence]
+
+    def _stream(self, request: RequestState, stream: int) -> StreamState:
+        if stream not in request.streams:
+            request.streams[stream] = StreamState(Outlet(self._send_items))
+        return request.streams[stream]
+
+    def _send_items(self, rank: int, items: wire.Items) -> None:
+        if rank == self._rank:
+            self.handle(items)
+        else:
+            self._post(rank, items)
+
+    def _accept(self, request: RequestState, arrived: wire.Items) -> None:
+        stream = self._stream(request, arrived.stream)
+        for items in stream.inlet.accept(arrived):
+            if not stream.readers:
+                stream.unread.append(items)
+            for task in stream.readers:
+                if task.reader and not task.retired:
+                    task.reader.push(items)
+                    if items.end and not task.blockers:
+                        self.stirred.append(task)

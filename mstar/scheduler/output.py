@@ -1,0 +1,94 @@
+"""What the scheduler tells the runner to do in one step, and what comes back. Plain data."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from mstar.errors import RequestError
+from mstar.graph.handles import Window
+from mstar.kv_cache.pool import Span
+from mstar.protocol import TokenLogprobs
+from mstar.transport.messages import Sampling
+
+
+class Start(Struct, array_like=True):
+    """Comes with a task's first row. The runner keeps it until told to forget the task."""
+
+    seed: int
+    inputs: dict[str, Any]
+    tokens: list[int]
+    # The cache indices of the tokens that a splice replaces.
+    places: list[int]
+    sampling: Sampling | None
+    history: list[int]
+    is_loop: bool
+
+
+class Row(Struct, array_like=True, gc=False):
+    task: int
+    # The row of the node's device tables; token walks only.
+    slot: int
+    step: int
+    spans: list[Span]
+    # None means the token that this task sampled last, which only the device knows yet.
+    tokens: list[int] | None
+    # False for all but the last chunk of a prefill.
+    gives_result: bool
+    window: Window | None = None
+    start: Start | None = None
+
+
+class CopyPage(Struct, tag=True):
+    resource: str
+    source: int
+    target: int
+
+
+class GatherPages(Struct, tag=True):
+    resource: str
+    pages: list[int]
+    request: int
+
+
+class ScatterPages(Struct, tag=True):
+    resource: str
+    pages: list[int]
+    data: Any
+    request: int
+
+
+class SwapPages(Struct, tag=True):
+    resource: str
+    pages: list[int]
+    host_pages: list[int]
+    to_host: bool
+
+
+Chore = CopyPage | GatherPages | ScatterPages | SwapPages
+
+
+class Plan(Struct):
+    """The runner forgets, then does the chores in order, then runs the rows as one batch."""
+
+    forget: list[int] = field(default_factory=list)
+    chores: list[Chore] = field(default_factory=list)
+    node: str = ""
+    forward: str | None = None
+    causal: bool = True
+    rows: list[Row] = field(default_factory=list)
+
+
+class RowResult(Struct, gc=False):
+    value: Any = None
+    item: Any = None
+    done: bool = False
+    logprobs: TokenLogprobs | None = None
+    error: Exception | None = None
+
+
+class StepResult(Struct):
+    rows: list[RowResult]
+    # One entry per GatherPages chore.
+    gathered: list[Any]
+    # By request, why its gather or scatter failed.
+    failed_moves: dict[int, RequestError] = field(default_factory=dict)

@@ -1,0 +1,278 @@
+"""Chooses what each step runs. It sees no tensors."""
+
+import itertools
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mstar.errors import RequestError
+from mstar.scheduler import calls
+from mstar.scheduler.cache_ops import Chores
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.kv_cache_manager import Paging
+from mstar.scheduler.output import Plan, Row, StepResult
+from mstar.scheduler.preemption import preempt, preempt_sibling
+from mstar.scheduler.state import CallTask, SequenceTask
+
+# A listener with less audio than this in hand is about to starve.
+_STARVING_SECONDS = 0.25
+# Starving work jumps this many turns. It is finite so that all other work still advances.
+_STARVING_TURNS = 3
+# The most turns that a walk gives up to gather a batch.
+_GATHERING_TURNS = 32
+
+
+@dataclass(frozen=True)
+class NodeLimits:
+    max_batch: int
+    # For token nodes: the rows of their device tables, and the size of their vocabulary.
+    slots: int = 0
+    vocab_size: int = 0
+
+
+@dataclass
+class _Lane:
+    """The calls that can share a batch."""
+
+    node: str
+    forward: str | None
+    causal: bool
+    resources: frozenset[str]
+    gathers: bool
+    max_rows: int
+    loops: dict[CallTask, None] = field(default_factory=dict)
+    single_calls: dict[CallTask, None] = field(default_factory=dict)
+    turns_waited: int = 0
+
+    def tasks(self) -> list[CallTask]:
+        return [*self.loops, *self.single_calls]
+
+    def holder_of(self, task: CallTask) -> dict[CallTask, None]:
+        return self.loops if task.call.loop else self.single_calls
+
+
+class Scheduler:
+    """`plan` may run one step ahead of `complete`. Both go in the same order.
+
+    `set_aside` moves a value off the device.
+    """
+
+    def __init__(
+        self,
+        dataflow: Dataflow,
+        limits: Mapping[str, NodeLimits],
+        max_batch_tokens: int,
+        set_aside: Callable[[Any], Any] = lambda data: data,
+    ) -> None:
+        self._dataflow = dataflow
+        self._limits = limits
+        self._max_batch_tokens = max_batch_tokens
+        self._paging = Paging()
+        self.counters = self._paging.counters
+        self._chores = Chores(dataflow, self._paging, set_aside)
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
+        self._in_flight: deque[list[tuple[CallTask, Row]]] = deque()
+
+    @property
+    def latest_batch(self) -> list[tuple[CallTask, Row]]:
+        return self._in_flight[-1]
+
+    def tasks_of(self, node: str) -> list[CallTask]:
+        return [task for lane in self._lanes.values() if lane.node == node for task in lane.tasks()]
+
+    def pending_requests(self) -> defaultdict[str, set[int]]:
+        """Per node, the requests that have a step ready and none under way."""
+        running = {task for batch in self._in_flight for task, _ in batch}
+        pending: defaultdict[str, set[int]] = defaultdict(set)
+        for lane in self._lanes.values():
+            for task in lane.tasks():
+                if task not in running and not task.retired and calls.can_step(task):
+                    pending[lane.node].add(task.request.id)
+        return pending
+
+    def plan(self) -> Plan | None:
+        """The next step, or None when nothing can run until a message or a result arrives."""
+        plan = Plan()
+        self._paging.chores = plan.chores
+        while True:
+            self._absorb_changes(plan)
+            batch, untried = self._choose_batch(plan)
+            if batch or plan.chores or plan.forget:
+                self._in_flight.append(batch)
+                if batch and self._paging.has_waiters:
+                    self._make_way(untried)
+                return plan
+            if self._in_flight or not self._make_way([]):
+                return None
+
+    def complete(self, result: StepResult) -> None:
+        self._chores.complete(result)
+        for (task, row), outcome in zip(self._in_flight.popleft(), result.rows, strict=True):
+            if task.retired:
+                continue
+            if outcome.error:
+                self._fail(task, outcome.error)
+            elif row.gives_result:
+                calls.record_result(self._dataflow, task, outcome)
+
+    def _absorb_changes(self, plan: Plan) -> None:
+        stirred, retired = self._dataflow.stirred, self._dataflow.retired
+        self._chores.plan()
+        while stirred or retired:
+            while stirred:
+                task = stirred.popleft()
+                if isinstance(task, SequenceTask):
+                    self._chores.tasks[task] = None
+                elif isinstance(task, CallTask) and not task.retired:
+                    self._review(task)
+            while retired:
+                self._paging.forget(task := retired.popleft())
+                self._paging.snapshots.settle(task)
+                if isinstance(task, CallTask) and task.admitted:
+                    self._remove(task, plan)
+            self._chores.plan()
+
+    def _review(self, task: CallTask) -> None:
+        if not task.admitted:
+            self._lane_of(task).holder_of(task)[task] = None
+            try:
+                calls.admit(task, self._limits[task.call.node].vocab_size)
+            except RequestError as error:
+                self._fail(task, error)
+                return
+        calls.end_if_spent(self._dataflow, task)
+
+    def _remove(self, task: CallTask, plan: Plan) -> None:
+        del self._lane_of(task).holder_of(task)[task]
+        task.inputs, task.history = {}, None
+        if task.slot >= 0:
+            self._free_slots[task.call.node].append(task.slot)
+        if task.started:
+            plan.forget.append(task.id)
+
+    def _lane_of(self, task: CallTask) -> _Lane:
+        call = task.call
+        causal = all(use.causal for use in call.segments)
+        resources = frozenset(use.resource for use in call.segments)
+        key = (call.node, call.forward, causal, resources, call.shares_steps)
+        if key not in self._lanes:
+            limits = self._limits[call.node]
+            most = limits.slots if call.forward is None else limits.max_batch
+            max_rows = most if call.shares_steps else 1
+            self._lanes[key] = _Lane(
+                call.node, call.forward, causal, resources, call.gathers, max_rows
+            )
+        return self._lanes[key]
+
+    def _choose_batch(self, plan: Plan) -> tuple[list[tuple[CallTask, Row]], list[_Lane]]:
+        """The batch, and the lanes with work that were not asked for one."""
+        lanes = [lane for lane in self._lanes.values() if lane.loops or lane.single_calls]
+        if len(lanes) > 1:
+            lanes.sort(key=self._urgency, reverse=True)
+        for lane in lanes:
+            lane.turns_waited += 1
+        # With a step in flight, a lane that gathers waits for the calls that it may free.
+        gathering = [] if any(self._in_flight) else list(filter(self._is_gathering, lanes))
+        for lane in [*itertools.filterfalse(self._is_gathering, lanes), *gathering]:
+            lanes.remove(lane)
+            if batch := self._fill(lane):
+                lane.turns_waited = 0
+                plan.node, plan.forward, plan.causal = lane.node, lane.forward, lane.causal
+                plan.rows = [row for _, row in batch]
+                return batch, lanes
+        return [], lanes
+
+    def _is_gathering(self, lane: _Lane) -> bool:
+        patient = lane.gathers and lane.turns_waited < _GATHERING_TURNS
+        return patient and len(lane.tasks()) < lane.max_rows
+
+    def _urgency(self, lane: _Lane) -> int:
+        soon = time.monotonic() + _STARVING_SECONDS
+        starving = any((task.request.plays_until or soon) < soon for task in lane.tasks())
+        return lane.turns_waited + _STARVING_TURNS * starving
+
+    def _fill(self, lane: _Lane) -> list[tuple[CallTask, Row]]:
+        tasks, max_rows, is_token_lane = lane.tasks(), lane.max_rows, lane.forward is None
+        if len(tasks) > max_rows:
+            soon = time.monotonic() + _STARVING_SECONDS
+            tasks.sort(key=lambda task: task.request.plays_until or soon)
+        free_slots, budget = self._free_slots[lane.node], self._max_batch_tokens
+        batch: list[tuple[CallTask, Row]] = []
+        for task in tasks:
+            prefills = is_token_lane and not task.call.loop
+            needs_slot = task.slot < 0 and task.call.sampling is not None
+            if (prefills and budget <= 0) or (needs_slot and not free_slots):
+                continue
+            if not calls.can_step(task) or not self._make_room(task):
+                continue
+            if needs_slot:
+                task.slot = free_slots.pop()
+            if prefills:
+                chunk = self._paging.snapshots.next_chunk(task, budget, self._paging.chores)
+                row = calls.next_row(task, chunk)
+                budget -= len(row.tokens or ())
+            else:
+                row = calls.next_row(task, budget)
+            batch.append((task, row))
+            if len(batch) == max_rows:
+                break
+        return batch
+
+    def _make_room(self, task: CallTask) -> bool:
+        """A prefill takes the pages for all its chunks at once, so that it never stops halfway."""
+        if not task.started and (task.page_keys or _is_recurrent_prefill(task)):
+            return self._paging.start_prefill(task)
+        for table, use in zip(task.sequences, task.call.segments, strict=True):
+            length = 1 if table.pool.fixed_size else table.length + use.length
+            if length > table.room and not (
+                self._paging.grow(task, table, length)
+                if task.history
+                else self._paging.enter(task, table, table.length, length)
+            ):
+                return False
+        return True
+
+    def _make_way(self, untried: list[_Lane]) -> bool:
+        """Preempt a request from a stalled pool, or fail one if that is the only way on.
+
+        A pool is stalled when tasks wait for its pages and no step uses it, whatever else runs.
+        """
+        running = [task for batch in self._in_flight for task, _ in batch[:1]]
+        in_use = {table.pool.name for task in running for table in task.sequences}
+        if not (stalled := self._paging.awaited(in_use.union(*(u.resources for u in untried)))):
+            return False
+        requests = self._dataflow.requests.values()
+        token_nodes = {node for node, limits in self._limits.items() if limits.slots}
+        for request, pool in self._paging.in_the_way(requests, stalled):
+            if preempt(self._dataflow, self._paging, request, pool, token_nodes):
+                return True
+        without_slots = {
+            task.request
+            for lane in self._lanes.values()
+            if not self._free_slots[lane.node]
+            for task in lane.tasks()
+            if task.call.sampling and task.slot < 0
+        }
+        busy = {task.request for batch in self._in_flight for task, _ in batch}
+        busy.update(t.request for lane in untried for t in lane.tasks() if calls.can_step(t))
+        busy.update(task.request for task in self._dataflow.stirred)
+        if deadlock := self._paging.find_deadlock(requests, without_slots, stalled, busy):
+            request, pool = deadlock
+            if not preempt_sibling(self._dataflow, self._paging, request, pool, token_nodes):
+                reason = f"{pool.name!r} ran out of memory; retry later"
+                self._dataflow.fail(request.id, 503, reason)
+        return deadlock is not None
+
+    def _fail(self, task: CallTask, error: Exception) -> None:
+        if isinstance(error, RequestError):
+            self._dataflow.fail(task.request.id, error.status, str(error))
+        else:
+            reason = f"node {task.call.node!r} failed: {type(error).__name__}: {error}"
+            self._dataflow.fail(task.request.id, 500, reason)
+
+
+def _is_recurrent_prefill(task: CallTask) -> bool:
+    return bool(task.history) and len(task.sequences) > 1 and not task.call.loop

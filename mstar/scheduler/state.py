@@ -1,0 +1,179 @@
+"""What a worker knows about a request. Values are opaque here."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from mstar.graph.handles import Window
+from mstar.kv_cache.hashing import History
+from mstar.kv_cache.pool import PagePool, PageTable
+from mstar.transport import messages as wire
+from mstar.transport.streams import Inlet, Outlet
+
+
+class Reload:
+    """Bring a preempted sequence back from the host."""
+
+
+SequenceOperation = wire.Fork | wire.MoveOut | wire.MoveIn | wire.FreeSequence
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    """A value, or the promise of one."""
+
+    data: Any = None
+    resolved: bool = False
+    dropped: bool = False
+    waiters: list[Task] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+
+
+class SequenceState(PageTable):
+    __slots__ = ("history", "host_pages", "queue")
+
+    def __init__(self, pool: PagePool) -> None:
+        super().__init__(pool)
+        # Only the task at the head may run.
+        self.queue: deque[Task] = deque()
+        self.history: History | None = None if pool.fixed_size else History()
+        self.host_pages: list[int] = []
+
+    def offer_pages(self) -> None:
+        """Put the full pages in the prefix cache. All of the sequence must have been computed."""
+        if self.history:
+            self.pool.offer(self.pages, self.history)
+
+    def queued_tokens(self) -> int:
+        """The most that the calls now queued add here. Loops with no limit do not count."""
+        total = 0
+        for task in self.queue:
+            if isinstance(task, CallTask):
+                use, loop = task.call.segments[task.sequences.index(self)], task.call.loop
+                total += use.commit * use.length * ((loop.limit or 0) if loop else 1)
+            elif isinstance(task, SequenceTask) and isinstance(task.operation, wire.MoveOut):
+                break
+        return total
+
+    def park(self, host_pages: list[int]) -> None:
+        self.pool.give_back(self.pages)
+        del self.pages[:]
+        self.host_pages = host_pages
+
+    def release_host_pages(self) -> None:
+        if self.pool.host:
+            self.pool.host.give_back(self.host_pages)
+        self.host_pages = []
+
+    def clear(self) -> None:
+        super().clear()
+        self.release_host_pages()
+        self.history = None if self.pool.fixed_size else History()
+
+
+class Reader:
+    """Cuts a stream into one task's windows. The cuts never depend on when items arrive."""
+
+    def __init__(self, feed: wire.Feed) -> None:
+        self._feed = feed
+        self._stride = feed.first or feed.stride
+        self._seen: deque[Any] = deque(maxlen=feed.size - feed.stride)
+        self._fresh: deque[Any] = deque()
+        self._gave_last = False
+        self.taken = 0
+        self.end: wire.End | None = None
+
+    def push(self, items: wire.Items) -> None:
+        self._fresh.extend(items.items)
+        self.end = items.end
+
+    @property
+    def exhausted(self) -> bool:
+        owes_flush = self._feed.flush and not self._gave_last
+        return bool(self.end) and not (self._fresh or owes_flush or self._feed.endless)
+
+    @property
+    def has_window(self) -> bool:
+        return len(self._fresh) >= self._stride or bool(self.end and not self.exhausted)
+
+    def take(self) -> Window:
+        last = len(self._fresh) < self._stride and not self._gave_last
+        fresh = [self._fresh.popleft() for _ in range(min(self._stride, len(self._fresh)))]
+        window = Window([*self._seen, *fresh], len(fresh), last)
+        self._seen.extend(fresh)
+        self.taken += len(fresh)
+        self._stride = min(2 * self._stride, self._feed.stride)
+        self._gave_last |= last
+        return window
+
+
+@dataclass(eq=False, slots=True)
+class StreamState:
+    outlet: Outlet
+    inlet: Inlet = field(default_factory=Inlet)
+    readers: list[CallTask] = field(default_factory=list)
+    # Items that came from a peer before the conductor's word on who reads them.
+    unread: list[wire.Items] = field(default_factory=list)
+    sample_rate: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class RequestState:
+    id: int
+    cells: dict[int, Cell] = field(default_factory=dict)
+    sequences: dict[int, SequenceState] = field(default_factory=dict)
+    streams: dict[int, StreamState] = field(default_factory=dict)
+    tasks: set[Task] = field(default_factory=set)
+    cancelled: bool = False
+    # When a listener runs out of the audio sent so far. None when nobody listens.
+    plays_until: float | None = None
+
+    def holds(self, pool: PagePool) -> bool:
+        return any(table.pool is pool and table.pages for table in self.sequences.values())
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Task:
+    """An operation that runs once its values exist and it heads all its sequences."""
+
+    id: int
+    request: RequestState
+    sequences: list[SequenceState]
+    cells: dict[int, Cell] = field(default_factory=dict)
+    blockers: int = 0
+    retired: bool = False
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class SequenceTask(Task):
+    operation: SequenceOperation | Reload
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class CallTask(Task):
+    call: wire.Call
+    reader: Reader | None = None
+    emits: StreamState | None = None
+    next_index: int = 0
+    # Keeps its compiled grammar in the cache.
+    grammar: object = None
+    # The rest is the scheduler's.
+    admitted: bool = False
+    inputs: dict[str, Any] = field(default_factory=dict)
+    tokens: list[int] = field(default_factory=list)
+    # The cache indices of the tokens that a splice replaces.
+    places: list[int] = field(default_factory=list)
+    # Its sequence's history once the call is done, and the keys of the pages in that.
+    history: History | None = None
+    page_keys: list[bytes] = field(default_factory=list)
+    recomputes: bool = False
+    started: bool = False
+    cursor: int = 0
+    slot: int = -1
+    limit: float = 1
+    launched: int = 0
+    collected: int = 0
+    latest: Any = None
+    stateful_loop: bool = False

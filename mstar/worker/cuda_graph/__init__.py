@@ -1,0 +1,1 @@
+"""Captures and replays CUDA graphs."""

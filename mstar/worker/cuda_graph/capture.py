@@ -1,0 +1,154 @@
+"""Measures a worker's steps, and captures the CUDA graphs that its memory has room for."""
+
+import functools
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from mstar.config.schema import EngineConfig
+from mstar.distributed.parallel import Group
+from mstar.errors import StartupError
+from mstar.worker.cuda_graph.generic import CapturedFunction, TensorGraphs
+from mstar.worker.cuda_graph.sizes import Ladder, choose, decode_sizes, prefill_sizes
+from mstar.worker.memory import room_on_gpu
+from mstar.worker.runner.autoregressive import TokenSteps
+
+log = logging.getLogger(__name__)
+
+# A pool's first segments, and the cuBLAS workspace of the stream that captures.
+_POOL_BYTES = 64 << 20
+# A pool also keeps outputs and the buffers between pieces, and cannot give back what fragments.
+_POOL_GROWTH = 2
+# Allowed per bucket for the graphs themselves, and what FlashInfer keeps per decode plan.
+_GRAPH_BYTES = _PLAN_BYTES = 8 << 20
+# Allowed for the steps that cannot be rehearsed without a request, such as an encoder's.
+_UNMEASURED_STEP_BYTES = 1 << 30
+
+
+@dataclass
+class Capturable:
+    steps: TokenSteps
+    paged_attentions: int
+    # The ranks that run it in lockstep.
+    group: Group
+
+
+@dataclass
+class TensorWalks:
+    graphs: TensorGraphs
+    max_batch: int
+    group: Group
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capture_graphs(
+    nodes: Mapping[str, Capturable],
+    has_other_nodes: bool,
+    config: EngineConfig,
+    max_batch_tokens: int,
+    device: torch.device,
+    report: Callable[[str], None],
+    tensor_walks: Mapping[str, TensorWalks] | None = None,
+) -> None:
+    rows = config.max_concurrent_requests
+    tokens = max_batch_tokens + rows
+    level = 1 if config.compile_level is None else config.compile_level
+    eager_bytes = _UNMEASURED_STEP_BYTES * has_other_nodes
+    walks = {
+        name: node
+        for name, node in (tensor_walks or {}).items()
+        if node.graphs.functions and has_graphs(device)
+    }
+    if not (nodes or walks):
+        return
+    ladders: dict[Hashable, Ladder] = {}
+    for name, node in nodes.items():
+        measure = functools.partial(_step_bytes, name, node.steps, device)
+        eager_bytes = max(eager_bytes, measure(tokens, rows))
+        decode, prefill = decode_sizes(rows, level), prefill_sizes(tokens, level)
+        per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
+        per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
+        plans = _PLAN_BYTES * node.paged_attentions
+        ladders[name, "decode"] = Ladder(decode, _POOL_BYTES, per_row, _GRAPH_BYTES + plans)
+        ladders[name, "prefill"] = Ladder(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
+    for walk in walks.values():
+        for function in walk.graphs.functions:
+            sizes = decode_sizes(min(rows, walk.max_batch), level)
+            sizes = prefill_sizes(max_batch_tokens, level) if function.capture.packed else sizes
+            sizes = sorted(function.capture.sizes) or sizes
+            ladders[function], peak = _measure_function(walk, function, sizes, device)
+            eager_bytes = max(eager_bytes, peak)
+    chosen = choose(list(ladders.values()), room_on_gpu(config, device), eager_bytes)
+    counts = dict(zip(ladders, chosen, strict=True))
+
+    def settle(name: str, group: Group, keys: Sequence[Hashable]) -> list[list[int]]:
+        agreed = agree([counts[key] for key in keys], group, device)
+        wanted = sum(len(ladders[key].sizes) for key in keys)
+        if group.rank == 0:
+            report(f"capturing {sum(agreed)} of the {wanted} CUDA graph buckets of {name}")
+            if sum(agreed) < wanted:
+                log.warning(
+                    "Memory is short, so the larger steps of %r run eagerly; "
+                    "raise gpu_memory_fraction or lower max_num_pages",
+                    name,
+                )
+        return [list(ladders[key].sizes[:n]) for key, n in zip(keys, agreed, strict=True)]
+
+    for name, node in nodes.items():
+        node.steps.capture(*settle(name, node.group, [(name, "decode"), (name, "prefill")]))
+        torch.cuda.empty_cache()
+    for name, walk in walks.items():
+        functions = walk.graphs.functions
+        settled = dict(zip(functions, settle(name, walk.group, functions), strict=True))
+        failed = walk.graphs.record(settled)
+        kept = agree([int(function not in failed) for function in functions], walk.group, device)
+        for function, by_all in zip(functions, kept, strict=True):
+            if not by_all:
+                function.discard()
+        torch.cuda.empty_cache()
+
+
+def _measure_function(
+    walk: TensorWalks, function: CapturedFunction, sizes: list[int], device: torch.device
+) -> tuple[Ladder, int]:
+    """Its ladder, which is empty if it cannot run, and the bytes of its largest eager step."""
+    try:
+        peak = _peak_bytes(functools.partial(function.warm_up, sizes[-1]), device)
+    except Exception as error:
+        if walk.group.size > 1:
+            # The other ranks may be waiting for this one in a collective.
+            raise
+        walk.graphs.give_up(function, error)
+        return Ladder([], 0, 0, 0), 0
+    inputs = sum(tensor.nbytes for tensor in function.capture.example)
+    plans = _PLAN_BYTES * function.is_whole * len(function.capture.state)
+    per_row = _POOL_GROWTH * peak / sizes[-1] + inputs
+    return Ladder(sizes, _POOL_BYTES, per_row, _GRAPH_BYTES + plans), peak
+
+
+def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int]:
+    """The least that any rank can take. A graph pads its step, so all must replay or none."""
+    return group.gather(torch.tensor([counts], device=device)).amin(0).tolist()
+
+
+def _step_bytes(name: str, steps: TokenSteps, device: torch.device, tokens: int, rows: int) -> int:
+    """The most that an eager step of `tokens`, which samples `rows`, holds at once."""
+    try:
+        return _peak_bytes(functools.partial(steps.warm_up, tokens, rows), device)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"a step of {tokens} tokens of {name!r} does not fit on the GPU; "
+            "lower max_num_pages, max_batch_tokens or max_concurrent_requests"
+        ) from None
+
+
+def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run()
+    return torch.cuda.max_memory_allocated(device) - before

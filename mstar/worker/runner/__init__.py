@@ -1,0 +1,1 @@
+"""Executes what the scheduler has decided."""

@@ -1,0 +1,98 @@
+"""Runs the steps of a node's tensor walks."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor, nn
+
+from mstar.layers.attention.metadata import Layout
+from mstar.layers.batch import Step
+from mstar.layers.staging import to_host, upload
+from mstar.layers.storage import KVStorage
+from mstar.sampling.metadata import NON_FINITE
+from mstar.scheduler.output import Row, RowResult, Start
+from mstar.worker.cuda_graph.generic import TensorGraphs
+from mstar.worker.runner.input_builder import Assembler, spans_by_resource
+
+# Reads a launched step's results, once the device has finished it.
+Collect = Callable[[], list[RowResult]]
+
+NON_FINITE_LOGITS = "its logits are NaN or infinite; under float16, try 'dtype: bfloat16'"
+
+
+class TensorSteps:
+    def __init__(self, module: nn.Module, assembler: Assembler) -> None:
+        self._module = module
+        self._assembler = assembler
+        self._tasks: dict[int, Start] = {}
+        self.graphs = TensorGraphs(module, assembler)
+
+    @property
+    def captured_steps(self) -> int:
+        return self.graphs.replays
+
+    def forget(self, task: int) -> None:
+        self._tasks.pop(task, None)
+
+    def launch(self, forward: str, rows: list[Row], causal: bool) -> Collect:
+        self._tasks.update((row.task, row.start) for row in rows if row.start)
+        tasks = [self._tasks[row.task] for row in rows]
+        batch = self._assembler.build(
+            rows, [task.inputs for task in tasks], [task.seed for task in tasks], causal
+        )
+        batch._find_graph = functools.partial(self.graphs.find, rows, causal)
+        batch._read_cache = functools.partial(self._read_cache, rows)
+        batch._write_cache = functools.partial(self._write_cache, rows)
+        returned = getattr(self._module, forward)(batch)
+        step = returned if isinstance(returned, Step) else Step(returned)
+        values = [None] * len(rows) if step.values is None else list(step.values)
+        items = values if step.items is None else list(step.items)
+        done = None if step.done is None else to_host(step.done.reshape(len(rows)))
+        codes = None if step.codes is None else to_host(step.codes)
+        if not len(rows) == len(values) == len(items if codes is None else codes):
+            raise ValueError(f"{forward}() must return one value for each of its {len(rows)} rows")
+        for task, value in zip(tasks, values, strict=True):
+            if "carry" in task.inputs and task.is_loop:
+                task.inputs["carry"] = value
+
+        def collect() -> list[RowResult]:
+            ended = [False] * len(rows) if done is None else done.tolist()
+            if codes is None:
+                return list(map(RowResult, values, items, ended))
+            return [
+                RowResult(error=FloatingPointError(NON_FINITE_LOGITS))
+                if NON_FINITE in row
+                else RowResult(value, None if end else row, end)
+                for value, row, end in zip(values, codes.tolist(), ended, strict=True)
+            ]
+
+        return collect
+
+    def _locate(self, rows: list[Row], name: str) -> tuple[KVStorage, Layout]:
+        storage, spans = self._assembler._storages[name], spans_by_resource(rows)[name]
+        assert isinstance(storage, KVStorage)
+        new = [span.length for span in spans]
+        return storage, Layout(spans, new, storage.page_size, storage.cache.position_axes)
+
+    def _write_cache(self, rows: list[Row], name: str, cached: Tensor) -> None:
+        storage, layout = self._locate(rows, name)
+        [slots] = upload([layout.write_slots], self._assembler.device)
+        storage.tensor.flatten(2, 3).index_copy_(2, slots.long(), cached)
+
+    def _read_cache(self, rows: list[Row], name: str, width: int) -> tuple[Tensor, Tensor]:
+        storage, layout = self._locate(rows, name)
+        lengths = layout.kv_lengths - layout.query_lengths
+        if not 0 < lengths.min() <= lengths.max() <= width:
+            raise ValueError(f"read_cache needs from 1 to {width} tokens of {name!r} in each row")
+        tokens = np.minimum(np.arange(width), lengths[:, None] - 1)
+        slots = layout.slots_of(np.arange(len(lengths))[:, None], tokens)
+        layers, _, pages, page_size, *head = storage.tensor.shape
+        # Each layer's keys and its values are one plane of slots.
+        planes = np.arange(2 * layers)
+        slots_there, planes_there, lengths_there = upload(
+            [slots, planes, lengths], self._assembler.device
+        )
+        places = slots_there[:, None] + planes_there[:, None].long() * (pages * page_size)
+        copy = storage.tensor.view(-1, head[0] * head[1]).index_select(0, places.view(-1))
+        return copy.view(len(lengths), layers, 2, width, *head), lengths_there

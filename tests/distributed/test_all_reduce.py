@@ -1,0 +1,138 @@
+"""Ranks in lockstep agree on their all-reduce and on their graphs."""
+
+import logging
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from mstar.distributed.all_reduce_setup import attach
+from mstar.distributed.custom_all_reduce import SymmetricSum
+from mstar.distributed.parallel import Group, Parallel
+from mstar.worker.cuda_graph.capture import agree
+from tests.support.engines import engine_for, reply_to, wait_until_idle
+
+pytestmark = pytest.mark.slow
+
+CPU = torch.device("cpu")
+
+
+def on_two_ranks(work):
+    """Each rank is a thread. One that waits alone in a collective fails the test."""
+    barrier, given = threading.Barrier(2, timeout=10), {}
+
+    class ThreadGroup(Group):
+        def gather(self, x, dim=0):
+            given[self.rank] = x
+            barrier.wait()
+            joined = torch.cat([given[0], given[1]], dim)
+            barrier.wait()
+            return joined
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(work, [ThreadGroup(rank, 2) for rank in (0, 1)]))
+
+
+def set_up(faults, stages):
+    """`faults` has, per rank, the stage at which its sum goes wrong."""
+
+    class Gathering:
+        def __init__(self, group):
+            self.group = group
+            self.reach("make")
+
+        def reach(self, stage):
+            stages.add(stage)
+            if faults.get(self.group.rank) == stage:
+                raise RuntimeError(f"rank {self.group.rank} cannot {stage}")
+
+        def connect(self):
+            self.reach("connect")
+
+        def __call__(self, x):
+            return self.group.gather(x[None]).sum(0) + (faults.get(self.group.rank) == "add")
+
+    return lambda group: attach(Parallel(group, whole=group), Gathering, CPU, "a fast sum").tensor
+
+
+def test_a_sum_that_works_on_every_rank_is_used(caplog):
+    totals = on_two_ranks(lambda group: set_up({}, set())(group).sum(torch.ones(1) + group.rank))
+    assert ([total.item() for total in totals], caplog.messages) == ([3, 3], [])
+
+
+@pytest.mark.parametrize(
+    ("faults", "reached", "reason"),
+    [
+        ({1: "make"}, {"make"}, "rank 1 cannot make"),
+        ({0: "make", 1: "make"}, {"make"}, "rank 0 cannot make"),
+        ({0: "connect"}, {"make", "connect"}, "rank 0 cannot connect"),
+        ({1: "add"}, {"make", "connect"}, "a trial sum came out wrong"),
+    ],
+)
+def test_a_fault_on_any_rank_makes_all_fall_back_with_one_warning(caplog, faults, reached, reason):
+    stages = set()
+    assert [group.fast_sum for group in on_two_ranks(set_up(faults, stages))] == [None, None]
+    assert stages == reached
+    [warning] = caplog.messages
+    assert warning.endswith(reason)
+
+
+def test_ranks_capture_only_the_buckets_that_all_have_room_for():
+    counts = [[5, 2], [3, 9]]
+    assert on_two_ranks(lambda group: agree(counts[group.rank], group, CPU)) == [[3, 2], [3, 2]]
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_the_symmetric_sum_replays_in_a_graph(tmp_path, monkeypatch):
+    """A group of one is all that one GPU allows: it checks the calls, not the exchange."""
+    device = torch.device("cuda", 0)
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", store=store, world_size=1, rank=0)
+    try:
+        fast_sum = SymmetricSum(Group(0, 1, dist.group.WORLD), 4096, device, multicast=False)
+        fast_sum.connect()
+        for dtype in (torch.bfloat16, torch.float32):
+            x = torch.randn(4, 96, dtype=dtype, device=device)
+            assert torch.equal(fast_sum(x), x)
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                total = fast_sum(x)
+            x.normal_()
+            graph.replay()
+            assert torch.equal(total, x)
+            assert [fast_sum(other) for other in (x.repeat(8, 1), x.T, x.half())] == [None] * 3
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+async def test_two_ranks_on_one_card_fall_back_and_capture_within_their_share(
+    tiny_llama, caplog, capfd
+):
+    folder, reference = tiny_llama
+    caplog.set_level(logging.INFO, "mstar")
+    engine = engine_for(
+        "llama",
+        folder,
+        device="cuda",
+        node_groups=[{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}],
+        rank_devices={1: 0},
+        tp_allreduce="symm_multimem",
+        gpu_memory_fraction=0.05,
+        max_batch_tokens=128,
+    )
+    ids = list(range(40))
+    async with engine:
+        reply = await reply_to(engine, raw=ids, max_output_tokens=20, logprobs=0, ignore_eos=True)
+        assert (await wait_until_idle(engine)).workers[0].captured_steps >= 20
+    assert capfd.readouterr().err.count("two of the ranks share a GPU") == 1
+    [(taken, wanted)] = re.findall(r"capturing (\d+) of the (\d+)", caplog.text)
+    assert taken == wanted
+    logits = reference(torch.tensor([ids + reply.token_ids])).logits[0, len(ids) - 1 : -1]
+    expected = logits.log_softmax(1).gather(1, torch.tensor(reply.token_ids)[:, None])[:, 0]
+    assert [entry.chosen for entry in reply.logprobs] == pytest.approx(expected.tolist(), abs=0.3)

@@ -1,0 +1,94 @@
+"""The kernel for a few tokens, and FP8 arithmetic for many, against PyTorch's product."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mstar.layers import gemm, ops
+from mstar.layers.kernels import fp8_gemm
+from mstar.layers.kernels import gemm as kernels
+from mstar.layers.quantization import fp8
+from tests.layers.test_experts import assert_rows_close
+from tests.layers.test_fp8 import uneven
+from tests.layers.test_kernels import ON_GPU, random, there
+
+PACKING = pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+
+
+def weights(packed, *shape):
+    """Values that both forms hold exactly, and the form that the kernel gets."""
+    matrix = fp8.rounded(uneven(*shape))
+    return matrix, fp8.Packed(*there(matrix)) if packed else there(matrix)[0]
+
+
+# Each tiling, with the inputs whole and in parts.
+@PACKING
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "biased"),
+    [(1, 1120, 80, 0), (16, 96, 70, 1), (20, 576, 64, 1), (70, 320, 144, 0)],
+)
+def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, packed):
+    x, bias = random(tokens, inputs), random(outputs) / 8 if biased else None
+    matrix, held = weights(packed, outputs, inputs)
+    expected = ops.swiglu(F.linear(x, matrix, bias)) if gated else F.linear(x, matrix, bias)
+    x, bias = there(x, bias)
+    # The second finds the counters as the first left them.
+    for upcoming in (None, held):
+        assert_rows_close(kernels.multiply(x, held, bias, gated, upcoming), expected)
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_the_kernel_reads_integers(tokens):
+    x, [matrix] = random(tokens, 320), there(uneven(144, 320))
+    expected = F.linear(x, fp8.rounded(matrix.float().cpu(), integers=True))
+    actual = kernels.multiply(*there(x), fp8.Packed(matrix, integers=True), None, False)
+    assert_rows_close(actual, expected)
+
+
+def as_the_kernel_rounds(x):
+    values, scales = fp8_gemm.pack_tokens(*there(x))
+    pairs = values.cpu().float().unflatten(1, (-1, 2))
+    return pairs.mT.flatten(1) * scales.cpu()[:, None]
+
+
+@pytest.mark.parametrize("inputs", [96, 1120])
+def test_tokens_are_packed_in_the_order_of_weights(inputs):
+    x = uneven(200 if ON_GPU else 20, inputs)
+    x[0] = 0
+    same = torch.isclose(as_the_kernel_rounds(x), fp8.rounded_tokens(x), atol=0).float().mean()
+    # A tie may fall either way, and Triton's interpreter loses the carry when it rounds up.
+    assert same > (0.99 if ON_GPU else 0.9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "biased"), [(513, 96, 32, 1), (2048, 8192, 3072, 0)]
+)
+def test_fp8_arithmetic_matches_pytorch(tokens, inputs, outputs, biased, gated):
+    x, bias = uneven(tokens, inputs) * 64, random(outputs) / 8 if biased else None
+    matrix, held = weights(True, outputs, inputs)
+    if not gemm.suits_fp8(*there(x), held):
+        pytest.skip("needs a Hopper card")
+    expected = gemm.multiply(as_the_kernel_rounds(x), matrix, bias, gated=gated)
+    x, bias = there(x, bias)
+    assert_rows_close(gemm.multiply_in_fp8(x, held, bias, gated), expected)
+
+
+@pytest.mark.gpu
+@PACKING
+@pytest.mark.parametrize("tokens", [1, 16, 32, 200, 300])
+def test_a_chain_of_real_size_repeats_exactly(tokens, packed):
+    """Each product starts while the one before it runs."""
+    (gate_up, first), (down, second) = weights(packed, 8192, 3072), weights(packed, 3072, 4096)
+    [x] = there(random(tokens, 3072))
+
+    def chain():
+        inner = gemm.multiply(x, first, decodes=True, gated=True, upcoming=second)
+        return inner, gemm.multiply(inner, second, decodes=True)
+
+    (inner, out), *others = (chain() for _ in range(50))
+    assert_rows_close(inner, ops.swiglu(F.linear(x.float().cpu(), gate_up)))
+    assert_rows_close(out, F.linear(inner.float().cpu(), down))
+    assert all(torch.equal(out, other) for _, other in others)

@@ -1,0 +1,116 @@
+"""Random traffic with a recurrent state, whose slots hold the tokens that went into them."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from mstar.kv_cache.pool import PagePool, SlotPool
+from mstar.scheduler import snapshots
+from mstar.scheduler.dataflow import Dataflow
+from mstar.scheduler.output import CopyPage, GatherPages, Row, ScatterPages
+from mstar.scheduler.scheduler import NodeLimits, Scheduler
+from mstar.transport import messages as wire
+from tests.scheduler.test_kv_cache_properties import PAGE, STOP, VOCAB, TokenRunner, continuation
+
+KV, STATE, RESOURCES = 1, 2, {1: "kv", 2: "state"}
+
+
+class StateRunner(TokenRunner):
+    """A row's state must hold just the tokens that its pages do."""
+
+    def __init__(self):
+        super().__init__()
+        self.states = {}
+
+    def _chore(self, chore):
+        if chore.resource == "kv":
+            yield from super()._chore(chore)
+        elif isinstance(chore, CopyPage):
+            self.states[chore.target] = self.states[chore.source]
+        elif isinstance(chore, GatherPages):
+            yield self.states[chore.pages[0]]
+        elif isinstance(chore, ScatterPages):
+            self.states[chore.pages[0]] = chore.data
+
+    def _row(self, row):
+        cache, state = row.spans
+        [slot], pages = array("i", state.pages), array("i", cache.pages)
+        before = self.states[slot] if state.past else ()
+        assert list(before) == [self.pages[pages[i // PAGE]][i % PAGE] for i in range(cache.past)]
+        self.states[slot] = (*before, *(row.tokens or [self.latest[row.slot]]))
+        return super()._row(Row(row.task, row.slot, row.step, [cache], row.tokens, True))
+
+
+def program(chance):
+    def call(result, tokens, **rest):
+        segments = [
+            wire.SegmentUse(KV, "kv", len(tokens), True, True, len(tokens), None),
+            wire.SegmentUse(STATE, "state", 0, True, True, 0, None),
+        ]
+        return wire.Call(
+            result=result, node="LLM", forward=None, seed=0, segments=segments, inputs={}, refs={},
+            tokens=tokens, reuses_prefixes=reuses, **rest,
+        )  # fmt: skip
+
+    reuses, count = chance.random() < 0.8, chance.randrange(1, 20)
+    prompt = [chance.randrange(1, 3)] * chance.randrange(1, 20)
+    prompt += chance.choices((1, 2), k=chance.randrange(1, 9))
+    # Some prompts come in two calls.
+    cut = chance.choice([0, 0, chance.randrange(len(prompt))])
+    shape = {"sampling": wire.Sampling(stop_tokens=frozenset([STOP])), "emit": 10}
+    operations = [call(3, prompt[:cut])] if cut else []
+    operations.append(call(4, prompt[cut:], **shape))
+    if chance.random() < 0.2:
+        for sequence, name in RESOURCES.items():
+            operations += [k(sequence, name, 6 + sequence) for k in (wire.MoveOut, wire.MoveIn)]
+    operations.append(call(5, [-4], loop=wire.Loop(count - 1, None), first_index=1, **shape))
+    operations += [wire.FreeSequence(*entry) for entry in RESOURCES.items()]
+    return [*operations, wire.RouteStream(10, [-1], None)], continuation(prompt, count)
+
+
+def simulate(seed):
+    chance, sent, runner = random.Random(seed), [], StateRunner()
+    pool = PagePool("kv", chance.randrange(12, 40), PAGE, 1000)
+    pool.prefix_salt = chance.choice([None, "", "", ""])
+    if host_pages := chance.choice([0, 0, 5, 60]):
+        pool.host = PagePool("kv", host_pages, PAGE, 1000)
+    slots = SlotPool("state", chance.choice([1, 2, 4, 12, 40]), recurrent=True)
+    dataflow = Dataflow(0, {"kv": pool, "state": slots}, lambda _, message: sent.append(message))
+    scheduler = Scheduler(dataflow, {"LLM": NodeLimits(4, 64, VOCAB)}, chance.randrange(1, 30))
+    expected, aborted, running, pace = [], set(), None, chance.choice([0.1, 0.5])
+    for _ in range(20_000):
+        if len(expected) < 25 and chance.random() < pace:
+            operations, tokens = program(chance)
+            dataflow.handle(wire.Submit(len(expected), operations))
+            expected.append(tokens)
+        if expected and chance.random() < 0.03:
+            aborted.add(victim := chance.randrange(len(expected)))
+            dataflow.cancel(victim)
+        plan = scheduler.plan()
+        launched = runner.run(plan) if plan else None
+        if running:
+            scheduler.complete(running)
+        if not (running or launched) and len(expected) == 25:
+            break
+        running = launched
+    else:
+        pytest.fail(f"seed {seed} never went idle")
+
+    assert not [message for message in sent if isinstance(message, wire.Failed)], seed
+    for request in set(range(25)) - aborted:
+        own = [message for message in sent if message.request == request]
+        assert [item for message in own for item in message.items] == expected[request], seed
+        assert own[-1].end, seed
+    for tier in filter(None, (pool, pool.host, slots)):
+        assert sorted(tier.take(tier.total)) == list(range(1, tier.total + 1)), seed
+    return scheduler.counters
+
+
+def test_every_state_is_right_and_every_slot_comes_back(monkeypatch):
+    monkeypatch.setattr(snapshots, "_LEAST_GAIN", PAGE)
+    monkeypatch.setattr(snapshots, "_TURN_OPENING", 2)
+    totals = sum(map(simulate, range(200)), Counter())
+    assert min(totals[name] for name in ("offloads", "recomputes", "prefix_resumed_tokens")) > 25
+    assert totals["prefix_resumed_tokens"] < totals["prefix_hit_tokens"]
