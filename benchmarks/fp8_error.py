@@ -19,15 +19,15 @@ def round_like_the_engine(model: PreTrainedModel) -> None:
     # A new parameter, since the embedding that it may be tied to stays as it is.
     head.weight = nn.Parameter(fp8.rounded(head.weight.data, integers=True), requires_grad=False)
     for layer in model.get_decoder().modules():
-        if isinstance(layer, nn.Linear) and fp8.can_round(layer.weight):
+        if isinstance(layer, nn.Linear) and fp8.can_quantize(layer.weight):
             layer.weight.data = fp8.rounded(layer.weight.data)
 
 
 def round_mlp_inputs(model: PreTrainedModel) -> None:
     """As the engine does in its long steps."""
     for name, layer in model.get_decoder().named_modules():
-        if ".mlp." in name and isinstance(layer, nn.Linear) and fp8.can_round(layer.weight):
-            layer.register_forward_pre_hook(lambda _, inputs: fp8.rounded_tokens(*inputs))
+        if ".mlp." in name and isinstance(layer, nn.Linear) and fp8.can_quantize(layer.weight):
+            layer.register_forward_pre_hook(lambda _, inputs: fp8.fake_quantize_tokens(*inputs))
 
 
 @torch.no_grad()

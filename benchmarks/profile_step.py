@@ -46,10 +46,10 @@ def report(loaded: Loaded, sampling: Sampling, rows: int) -> None:
     def run(steps: int) -> float:
         running, started = None, time.perf_counter()
         for step in range(steps + 1):
-            plan = scheduler.plan() if step < steps else None
+            plan = scheduler.schedule() if step < steps else None
             launched = runner.launch(plan) if plan else None
             if running:
-                scheduler.complete(runner.collect(running))
+                scheduler.update_from_output(runner.collect(running))
             running = launched
         return (time.perf_counter() - started) / steps
 

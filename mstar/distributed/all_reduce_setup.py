@@ -8,13 +8,17 @@ import torch
 
 from mstar.config.placement import Instance
 from mstar.config.schema import EngineConfig
-from mstar.distributed.custom_all_reduce import FastSum, FlashInferSum, SymmetricSum
+from mstar.distributed.custom_all_reduce import (
+    CustomAllReduce,
+    FlashInferAllReduce,
+    SymmetricAllReduce,
+)
 from mstar.distributed.parallel import Group, Parallel
 
 log = logging.getLogger(__name__)
 
 
-def with_fast_sums(
+def with_custom_all_reduce(
     parallel: Parallel,
     instance: Instance,
     config: EngineConfig,
@@ -25,23 +29,23 @@ def with_fast_sums(
         return parallel
     max_bytes = config.tp_allreduce_max_kb << 10
 
-    def make(group: Group) -> FastSum:
+    def make(group: Group) -> CustomAllReduce:
         _check_devices([config.device_of(rank) for rank in instance.ranks], device)
         if dtype == torch.half or (dtype == torch.float32 and config.tp_allreduce == "flashinfer"):
             raise RuntimeError(f"it does not take {dtype}")
         if config.tp_allreduce == "flashinfer":
-            return FlashInferSum(group, max_bytes)
-        return SymmetricSum(group, max_bytes, device, config.tp_allreduce == "symm_multimem")
+            return FlashInferAllReduce(group, max_bytes)
+        return SymmetricAllReduce(group, max_bytes, device, config.tp_allreduce == "symm_multimem")
 
     return attach(parallel, make, device, f"tp_allreduce: {config.tp_allreduce}")
 
 
 def attach(
-    parallel: Parallel, make: Callable[[Group], FastSum], device: torch.device, what: str
+    parallel: Parallel, make: Callable[[Group], CustomAllReduce], device: torch.device, what: str
 ) -> Parallel:
     """The ranks vote after each stage, so none enters a collective that another has given up on."""
     split = {"tensor": parallel.tensor, "sequence": parallel.sequence}
-    sums: dict[str, FastSum] = {}
+    sums: dict[str, CustomAllReduce] = {}
 
     def succeeds(stage: Callable[[str], object], kind: str) -> bool:
         reason = None
@@ -62,7 +66,9 @@ def attach(
     kinds = [kind for kind, group in split.items() if group.size > 1]
     if not all(succeeds(stage, kind) for stage in stages for kind in kinds):
         return parallel
-    tensor, sequence = (replace(group, fast_sum=sums.get(kind)) for kind, group in split.items())
+    tensor, sequence = (
+        replace(group, custom_all_reduce=sums.get(kind)) for kind, group in split.items()
+    )
     return replace(parallel, tensor=tensor, sequence=sequence)
 
 
@@ -76,8 +82,10 @@ def _check_devices(indices: list[int], device: torch.device) -> None:
             raise RuntimeError(f"GPU {device.index} cannot reach the memory of GPU {peer}")
 
 
-def _rehearse(fast_sum: FastSum, group: Group, device: torch.device) -> None:
+def _rehearse(custom_all_reduce: CustomAllReduce, group: Group, device: torch.device) -> None:
     """One sum with a known answer, which also loads the kernel before any capture."""
-    total = fast_sum(torch.full((2, 256), group.rank + 1.0, dtype=torch.bfloat16, device=device))
+    total = custom_all_reduce(
+        torch.full((2, 256), group.rank + 1.0, dtype=torch.bfloat16, device=device)
+    )
     if total is None or not (total == group.size * (group.size + 1) // 2).all():
         raise RuntimeError("a trial sum came out wrong")

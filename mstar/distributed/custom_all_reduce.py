@@ -17,7 +17,7 @@ _VECTOR_BYTES = 16
 _MAX_FLASHINFER_WIDTH = 8192
 
 
-class FastSum(Protocol):
+class CustomAllReduce(Protocol):
     def connect(self) -> None: ...
 
     def __call__(self, x: Tensor) -> Tensor | None: ...
@@ -27,7 +27,7 @@ def _fits(x: Tensor, max_bytes: int) -> bool:
     return 0 < x.nbytes <= max_bytes and not x.nbytes % _VECTOR_BYTES and x.is_contiguous()
 
 
-class SymmetricSum:
+class SymmetricAllReduce:
     """On PyTorch's symmetric memory: each rank reads its peers, or the switch adds for them."""
 
     def __init__(self, group: Group, max_bytes: int, device: torch.device, multicast: bool) -> None:
@@ -53,7 +53,7 @@ class SymmetricSum:
         return torch.ops.symm_mem.one_shot_all_reduce(staged, "sum", self._name).view(x.shape)
 
 
-class FlashInferSum:
+class FlashInferAllReduce:
     def __init__(self, group: Group, max_bytes: int) -> None:
         if group.size not in (2, 4, 8, 16):
             raise RuntimeError(f"FlashInfer has no kernel for {group.size} ranks")

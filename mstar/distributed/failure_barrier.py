@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import torch
 
-from mstar.distributed.parallel import calling_the_roll
+from mstar.distributed.parallel import using_failure_barrier
 from mstar.errors import RequestError
 
 T = TypeVar("T")
@@ -23,19 +23,19 @@ _HERE, _DONE, _FAILED, _NO_MEMORY = b"h", b"d", b"f", b"m"
 _SPIN_SECONDS = 200e-6
 
 
-class GivenUp(RequestError):
+class StepAborted(RequestError):
     """The ranks may have got unequally far, so the work cannot be tried again."""
 
 
-def out_of_memory() -> GivenUp:
-    return GivenUp("the GPU ran out of memory; retry later", 503)
+def out_of_memory() -> StepAborted:
+    return StepAborted("the GPU ran out of memory; retry later", 503)
 
 
-class RollCall:
+class FailureBarrier:
     def __init__(self, peers: list[socket.socket], spins: bool) -> None:
         self._peers = peers
         self._spin_seconds = _SPIN_SECONDS * spins
-        self._given_up: GivenUp | None = None
+        self._given_up: StepAborted | None = None
 
     @classmethod
     def join(
@@ -45,7 +45,7 @@ class RollCall:
         folder: Path,
         meet: Callable[[], object],
         spins: bool,
-    ) -> "RollCall":
+    ) -> "FailureBarrier":
         """`meet` returns once all the ranks have called it."""
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(folder / f"r{rank}"))
@@ -59,10 +59,10 @@ class RollCall:
         return cls(peers, spins)
 
     def run(self, work: Callable[[], T]) -> T:
-        """All ranks return, or all raise `GivenUp`, or all raise the error that each has met."""
+        """All ranks return, or all raise `StepAborted`, or each raises its own error."""
         self._given_up = None
         try:
-            with calling_the_roll(self._answer):
+            with using_failure_barrier(self._answer):
                 result = work()
         except Exception as error:
             if self._given_up:
@@ -100,9 +100,9 @@ class RollCall:
                 return b""
 
 
-def _verdict(marks: set[bytes]) -> GivenUp:
+def _verdict(marks: set[bytes]) -> StepAborted:
     if b"" in marks:
-        return GivenUp("a worker in lockstep has exited", 503)
+        return StepAborted("a worker in lockstep has exited", 503)
     if _NO_MEMORY in marks:
         return out_of_memory()
-    return GivenUp("a step failed on only some of the ranks in lockstep; their log says why")
+    return StepAborted("a step failed on only some of the ranks in lockstep; their log says why")

@@ -15,7 +15,7 @@ from msgspec import msgpack
 
 from mstar.transport.arena import TransferError
 from mstar.transport.codec import HostArray, describe_array, typed_array
-from mstar.transport.messages import Parcel
+from mstar.transport.messages import TransferDescriptor
 from mstar.transport.mooncake import Mooncake
 
 _SEAL_BYTES = 16
@@ -26,7 +26,7 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-class Ring:
+class KVBuffer:
     """A parcel is its seal, its arrays, and last the msgpack of the value that holds them."""
 
     def __init__(self, link: Mooncake, size: int, to_host: Callable[[Any], HostArray]) -> None:
@@ -37,7 +37,7 @@ class Ring:
         # Where each parcel starts, oldest first.
         self._starts: deque[int] = deque()
 
-    def put(self, value: Any) -> Parcel | None:
+    def put(self, value: Any) -> TransferDescriptor | None:
         """None when it is larger than the ring."""
         pieces: list[tuple[int, memoryview | bytes]] = []
         end = _ALIGNMENT
@@ -56,7 +56,7 @@ class Ring:
         start = self._make_room(size)
         for offset, data in (*pieces, (end, contents), (0, seal)):
             self._memory[start + offset : start + offset + len(data)] = data
-        return Parcel(self._peer, self._base + start, size, end, seal.hex())
+        return TransferDescriptor(self._peer, self._base + start, size, end, seal.hex())
 
     def _make_room(self, size: int) -> int:
         if self._next + size > len(self._memory):
@@ -74,20 +74,22 @@ class Ring:
             self._memory[start : start + _SEAL_BYTES] = bytes(_SEAL_BYTES)
 
 
-def fetch(link: Mooncake, parcel: Parcel) -> np.ndarray:
+def fetch(link: Mooncake, descriptor: TransferDescriptor) -> np.ndarray:
     """Its bytes. It blocks, and raises `TransferError`."""
-    data, seal = np.empty(parcel.size, np.uint8), np.empty(_SEAL_BYTES, np.uint8)
-    link.read(parcel.peer, parcel.address, data)
+    data, seal = np.empty(descriptor.size, np.uint8), np.empty(_SEAL_BYTES, np.uint8)
+    link.read(descriptor.peer, descriptor.address, data)
     # A seal that is still whole now was whole throughout.
-    link.read(parcel.peer, parcel.address, seal)
-    if seal.tobytes().hex() != parcel.seal:
+    link.read(descriptor.peer, descriptor.address, seal)
+    if seal.tobytes().hex() != descriptor.seal:
         raise TransferError("newer parcels took its place; raise the sender's handoff_mb")
     return data
 
 
-def unpack(parcel: Parcel, data: np.ndarray, from_host: Callable[[HostArray], Any]) -> Any:
+def unpack(
+    descriptor: TransferDescriptor, data: np.ndarray, from_host: Callable[[HostArray], Any]
+) -> Any:
     def array(_: int, payload: memoryview) -> Any:
         dtype, shape, offset, size = msgpack.decode(payload)
         return from_host(typed_array(data[offset : offset + size], dtype, shape))
 
-    return msgpack.decode(data[parcel.contents :].data, ext_hook=array)
+    return msgpack.decode(data[descriptor.contents :].data, ext_hook=array)

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from mstar.distributed.kv_buffer import Ring, fetch, unpack
+from mstar.distributed.kv_buffer import KVBuffer, fetch, unpack
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.state import RequestState
 from mstar.transport import messages as wire
@@ -15,7 +15,7 @@ from mstar.transport.arena import TransferError
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR, OUTSIDE
 from mstar.transport.mooncake import Mooncake
-from mstar.transport.tensors import Bridge
+from mstar.transport.tensors import TensorConverter
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,16 @@ _READERS_PER_PEER = 2
 _Fetched = tuple[np.ndarray, float]
 
 
-class Courier:
+class KVConnector:
     """`ring_bytes` is 0 for a worker that only takes."""
 
-    def __init__(self, link: Mooncake, ring_bytes: int, mailbox: Mailbox, bridge: Bridge) -> None:
+    def __init__(
+        self, link: Mooncake, ring_bytes: int, mailbox: Mailbox, converter: TensorConverter
+    ) -> None:
         self._link = link
         self._mailbox = mailbox
-        self._bridge = bridge
-        self._ring = Ring(link, ring_bytes, bridge.to_host) if ring_bytes else None
+        self._converter = converter
+        self._ring = KVBuffer(link, ring_bytes, converter.to_host) if ring_bytes else None
         # Per peer, and only while it has reads, so that a frozen one holds up no other's.
         self._readers: dict[str, ThreadPoolExecutor] = {}
         self._reads: Counter[str] = Counter()
@@ -43,9 +45,9 @@ class Courier:
         if rank == OUTSIDE:
             assert self._ring is not None
             assert isinstance(message, wire.Deliver)
-            if not (parcel := self._ring.put(message.data)):
+            if not (descriptor := self._ring.put(message.data)):
                 log.warning("A prompt's state is larger than handoff_mb, and is not handed on")
-            rank, message = CONDUCTOR, wire.Deliver(message.request, message.value, parcel)
+            rank, message = CONDUCTOR, wire.Deliver(message.request, message.value, descriptor)
         self._mailbox.post(rank, message)
 
     def start_import(self, request: RequestState, asked: wire.Import) -> None:
@@ -53,13 +55,13 @@ class Courier:
             if request.cancelled:
                 raise TransferError("the request has ended")
             began = perf_counter()
-            return fetch(self._link, asked.parcel), perf_counter() - began
+            return fetch(self._link, asked.descriptor), perf_counter() - began
 
         def announce(future: Future[_Fetched]) -> None:
             self._arrived.append((request, asked, future))
             self._wake()
 
-        if (peer := asked.parcel.peer) not in self._readers:
+        if (peer := asked.descriptor.peer) not in self._readers:
             self._readers[peer] = ThreadPoolExecutor(_READERS_PER_PEER, "mstar-courier")
         self._reads[peer] += 1
         self._readers[peer].submit(read).add_done_callback(announce)
@@ -67,14 +69,14 @@ class Courier:
     def finish_imports(self, dataflow: Dataflow) -> None:
         while self._arrived:
             request, asked, future = self._arrived.popleft()
-            self._reads -= Counter([peer := asked.parcel.peer])
+            self._reads -= Counter([peer := asked.descriptor.peer])
             if peer not in self._reads:
                 self._readers.pop(peer).shutdown(wait=False)
             if request.cancelled:
                 continue
             try:
                 data, seconds = future.result()
-                value, fault = unpack(asked.parcel, data, self._bridge.from_host), ""
+                value, fault = unpack(asked.descriptor, data, self._converter.from_host), ""
             except (TransferError, MemoryError) as error:
                 value, fault = None, str(error) or "the host has no room for it"
             else:

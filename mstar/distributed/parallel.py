@@ -15,22 +15,22 @@ from mstar.errors import StartupError
 
 # PyTorch renamed it after 2.11.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_roll_call: ContextVar[Callable[[], object] | None] = ContextVar("roll_call", default=None)
+_barrier: ContextVar[Callable[[], object] | None] = ContextVar("roll_call", default=None)
 
 
-def answer_roll_call() -> None:
+def enter_failure_barrier() -> None:
     """Goes right before a collective, or a graph that may hold one. Raises if a rank has failed."""
-    if answer := _roll_call.get():
+    if answer := _barrier.get():
         answer()
 
 
 @contextlib.contextmanager
-def calling_the_roll(answer: Callable[[], object]) -> Iterator[None]:
-    restore = _roll_call.set(answer)
+def using_failure_barrier(answer: Callable[[], object]) -> Iterator[None]:
+    restore = _barrier.set(answer)
     try:
         yield
     finally:
-        _roll_call.reset(restore)
+        _barrier.reset(restore)
 
 
 @dataclass(frozen=True)
@@ -39,21 +39,21 @@ class Group:
     size: int = 1
     process_group: Any = None
     # A faster way to sum small tensors. It returns None for a tensor that it does not take.
-    fast_sum: Callable[[Tensor], Tensor | None] | None = None
+    custom_all_reduce: Callable[[Tensor], Tensor | None] | None = None
 
-    def share(self, units: int, what: str) -> range:
+    def partition(self, units: int, what: str) -> range:
         """This rank's part of `units`. With fewer units than ranks, neighbours share one."""
         if units % self.size and self.size % units:
             raise StartupError(f"{units} {what} cannot be divided among {self.size} ranks")
         first = self.rank * units // self.size
         return range(first, first + max(1, units // self.size))
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, perhaps in place. Every rank gets the same bits."""
         if self.size == 1:
             return x
-        answer_roll_call()
-        if self.fast_sum and (total := self.fast_sum(x)) is not None:
+        enter_failure_barrier()
+        if self.custom_all_reduce and (total := self.custom_all_reduce(x)) is not None:
             return total
         dist.all_reduce(x, group=self.process_group)
         return x
@@ -63,7 +63,7 @@ class Group:
         if self.size == 1:
             return x
         joined, own = x.new_empty(self.size * len(x), *x.shape[1:]), x.contiguous()
-        answer_roll_call()
+        enter_failure_barrier()
         _all_gather(joined, own, group=self.process_group)
         dim %= x.ndim
         return joined.view(self.size, *x.shape).movedim(0, dim).flatten(dim, dim + 1)
@@ -75,7 +75,7 @@ class Group:
     def join_tokens(self, x: Tensor, tokens: int) -> Tensor:
         return x if self.size == 1 else self.gather(x)[:tokens]
 
-    def trade_tokens_for_heads(self, x: Tensor, tokens: int) -> Tensor:
+    def all_to_all_heads(self, x: Tensor, tokens: int) -> Tensor:
         """From all heads of this rank's tokens, to this rank's heads of all `tokens`."""
         if self.size == 1:
             return x
@@ -85,7 +85,7 @@ class Group:
             :tokens
         ]
 
-    def trade_heads_for_tokens(self, x: Tensor) -> Tensor:
+    def all_to_all_tokens(self, x: Tensor) -> Tensor:
         """The way back, for attention's output of [tokens, width]."""
         if self.size == 1:
             return x
@@ -98,7 +98,7 @@ class Group:
 
     def _exchange(self, by_rank: Tensor) -> Tensor:
         received, sent = by_rank.new_empty(by_rank.shape), by_rank.contiguous()
-        answer_roll_call()
+        enter_failure_barrier()
         dist.all_to_all_single(received, sent, group=self.process_group)
         return received
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from mstar.config.placement import Instance
 from mstar.config.schema import EngineConfig
-from mstar.distributed.failure_barrier import RollCall
+from mstar.distributed.failure_barrier import FailureBarrier
 from mstar.distributed.parallel import Group, Parallel
 
 
@@ -60,13 +60,13 @@ def start_serving(
     config: EngineConfig,
     device: torch.device,
     folder: Path,
-) -> RollCall:
+) -> FailureBarrier:
     """`dist_timeout_s` covers start-up only."""
 
     def meet() -> None:
-        parallel.whole.sum(torch.zeros(1, device=device)).item()
+        parallel.whole.all_reduce(torch.zeros(1, device=device)).item()
 
-    roll_call = RollCall.join(instance.ranks, rank, folder, meet, spins=device.type == "cuda")
+    barrier = FailureBarrier.join(instance.ranks, rank, folder, meet, spins=device.type == "cuda")
     if config.dist_timeout_s:
         backend = dist.constants
         default = (
@@ -75,4 +75,4 @@ def start_serving(
         for group in (parallel.tensor, parallel.sequence, parallel.whole):
             if group.process_group and default:
                 dist.distributed_c10d._set_pg_timeout(default, group.process_group)
-    return roll_call
+    return barrier

@@ -5,37 +5,38 @@ from dataclasses import dataclass
 
 import msgspec
 
-from mstar.scheduler.output import Plan
+from mstar.scheduler.output import SchedulerOutput
 from mstar.transport.messages import Follow
 
 
 @dataclass
-class Team:
+class TPGroup:
     """Followers have no say over these nodes and states: they run what they are sent, in order."""
 
     # Empty unless this rank leads.
     followers: tuple[int, ...]
     nodes: Collection[str]
     states: Collection[str]
-    plans: int = 0
+    steps: int = 0
 
-    def share(self, plan: Plan) -> Follow | None:
+    def share(self, scheduled: SchedulerOutput) -> Follow | None:
         """The part of a plan that the followers must run too, if there is any."""
         if not self.followers:
             return None
-        shared = Plan(
-            plan.forget, [chore for chore in plan.chores if chore.resource in self.states]
+        shared = SchedulerOutput(
+            scheduled.forget,
+            [cache_op for cache_op in scheduled.cache_ops if cache_op.resource in self.states],
         )
-        if plan.node in self.nodes:
-            shared.node, shared.forward = plan.node, plan.forward
-            shared.causal, shared.rows = plan.causal, plan.rows
-        if not (shared.forget or shared.chores or shared.rows):
+        if scheduled.node in self.nodes:
+            shared.node, shared.forward = scheduled.node, scheduled.forward
+            shared.causal, shared.rows = scheduled.causal, scheduled.rows
+        if not (shared.forget or shared.cache_ops or shared.rows):
             return None
-        self.plans += 1
-        return Follow(self.plans, shared)
+        self.steps += 1
+        return Follow(self.steps, shared)
 
-    def adopt(self, message: Follow) -> Plan:
-        self.plans += 1
-        if message.number != self.plans:
-            raise RuntimeError(f"expected plan {self.plans} from the leader, not {message.number}")
-        return msgspec.convert(message.plan, Plan)
+    def adopt(self, message: Follow) -> SchedulerOutput:
+        self.steps += 1
+        if message.number != self.steps:
+            raise RuntimeError(f"expected plan {self.steps} from the leader, not {message.number}")
+        return msgspec.convert(message.plan, SchedulerOutput)

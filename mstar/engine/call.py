@@ -8,10 +8,10 @@ from typing import Any
 
 from mstar.config.strict import describe_unknown
 from mstar.engine.handoff import DividedRequest
-from mstar.engine.inputs.live import Intake
-from mstar.engine.inputs.processor import Preparer
+from mstar.engine.inputs.live import LiveInput
+from mstar.engine.inputs.processor import InputProcessor
 from mstar.engine.outputs.delivery import Delivery
-from mstar.engine.outputs.processor import Reply
+from mstar.engine.outputs.processor import OutputProcessor
 from mstar.errors import BadRequest, RequestError
 from mstar.protocol import Chunk, Media
 from mstar.telemetry.recorder import Recorder
@@ -24,10 +24,10 @@ class LiveCall:
     def __init__(
         self,
         delivery: Delivery,
-        reply: Reply,
+        reply: OutputProcessor,
         streams: tuple[str, ...],
-        intake: Intake,
-        preparer: Preparer,
+        live_input: LiveInput,
+        preparer: InputProcessor,
         recorder: Recorder | None,
     ) -> None:
         self._delivery = delivery
@@ -35,8 +35,8 @@ class LiveCall:
         self._reply = self._backlog or reply
         self._streams = streams
         self._open_streams = list(streams)
-        self._intake = intake
-        self._preparer = preparer
+        self._live_input = live_input
+        self._input_processor = preparer
         self._recorder = recorder
         # Keeps input in the order given, though it is decoded in a pool.
         self._turn = asyncio.Lock()
@@ -69,23 +69,23 @@ class LiveCall:
         Input that comes too late is dropped, and gives False. Bad input ends the call and raises.
         This waits while a slow reader of `chunks` catches up.
         """
-        run, preparer = self._run, self._preparer
+        run, preparer = self._run, self._input_processor
         async with self._turn:
             if self._backlog:
                 await self._backlog.wait_for_reader()
             try:
-                name = self._known(stream or self._intake.usual_stream(part))
+                name = self._known(stream or self._live_input.usual_stream(part))
                 if run.ended or name not in self._open_streams:
                     return False
                 if self._recorder and run.trace:
                     self._recorder.received(run.trace, part)
-                self._intake.count(part)
+                self._live_input.count(part)
                 self._delivery.expire_after(preparer.timeout, preparer.timeout_reason)
-                if self._intake.is_quick(name, part):
+                if self._live_input.is_quick(name, part):
                     with preparer.failing_cleanly():
-                        items = self._intake.decode(name, part)
+                        items = self._live_input.decode(name, part)
                 else:
-                    items = await preparer.run(self._intake.decode, name, part)
+                    items = await preparer.run(self._live_input.decode, name, part)
             except RequestError as error:
                 run.end(error)
                 raise
@@ -113,8 +113,8 @@ class LiveCall:
 
     async def _held_input(self, stream: str) -> list[Any]:
         try:
-            if self._intake.holds_input(stream) and not self._run.ended:
-                return await self._preparer.run(self._intake.finish, stream)
+            if self._live_input.holds_input(stream) and not self._run.ended:
+                return await self._input_processor.run(self._live_input.finish, stream)
         except RequestError as error:
             self._run.end(error)
         except asyncio.CancelledError:

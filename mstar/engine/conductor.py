@@ -13,7 +13,7 @@ from typing import Any
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.engine.router import Router
 from mstar.engine.run import Run
-from mstar.engine.stats_collector import Watch
+from mstar.engine.stats_collector import StatsCollector
 from mstar.engine.workers.heartbeat import Heartbeat
 from mstar.engine.workers.mps import Mps
 from mstar.engine.workers.supervisor import Supervisor
@@ -32,7 +32,7 @@ from mstar.transport.settings import Transport
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[int, wire.PageNews | wire.StepLoad], None]
+Listener = Callable[[int, wire.KVEvents | wire.StepLoad], None]
 
 # How long the engine is idle before it gives freed memory back.
 REST_SECONDS = 3
@@ -60,7 +60,7 @@ class Conductor:
             folder, CONDUCTOR, Codec(CONDUCTOR, self._segments, _refuse, _as_numpy)
         )
         self._router = Router()
-        self._watch: Watch | None = None
+        self._stats: StatsCollector | None = None
         self._heartbeat: Heartbeat | None = None
         self._resting: asyncio.TimerHandle | None = None
         self._listener: Listener | None = None
@@ -97,9 +97,9 @@ class Conductor:
         deployment = self._deployment
         usual_output = deployment.model.output_modalities[0]
         recorder.start(deployment.config.model, self._ranks, usual_output, self.count_states)
-        self._watch = Watch(recorder, deployment, self.admitted, self._post)
+        self._stats = StatsCollector(recorder, deployment, self.admitted, self._post)
         if recorder.settings.measures_all:
-            self._mailbox.meter(self._watch.take_transfer, recorder.settings.profiles)
+            self._mailbox.meter(self._stats.take_transfer, recorder.settings.profiles)
 
     def announce(self, listener: Listener) -> None:
         """Pass on the news of the cache that prompts go into, from now on."""
@@ -108,7 +108,7 @@ class Conductor:
         replicas = self._deployment.placement.replicas
         prefilling = {instance.leader for instance in replicas[node.name, node.prefill.name]}
         for rank in {i.leader for walk in node.walk_names for i in replicas[node.name, walk]}:
-            self._post(rank, wire.Announce(node.name, cache.name, rank in prefilling))
+            self._post(rank, wire.SubscribeKVEvents(node.name, cache.name, rank in prefilling))
 
     async def spawn_workers(self, nvtx: bool) -> None:
         variables = await self._mps.start() if self._deployment.config.mps else {}
@@ -173,8 +173,8 @@ class Conductor:
             self._tear_down,
             handoff,
         )
-        if self._watch and trace:
-            self._watch.follow(run, trace)
+        if self._stats and trace:
+            self._stats.follow(run, trace)
         self.waiting[number] = run
         self._admit()
         return run
@@ -232,8 +232,8 @@ class Conductor:
             frames = {peer: reply.last_frames.get(rank, 0) for peer, reply in replies.items()}
             self._post(rank, wire.Release(run.number, frames))
         del self._quiesced[run.number], self.admitted[run.number]
-        if self._watch:
-            self._watch.let_go(run, replies)
+        if self._stats:
+            self._stats.let_go(run, replies)
         self._admit()
         if not self.admitted:
             if self._resting:
@@ -276,12 +276,12 @@ class Conductor:
                 case wire.WorkerStats():
                     if not (future := self._stats_waiters[rank].popleft()).done():
                         future.set_result(message)
-                case wire.PageNews() | wire.StepLoad() if self._listener:
+                case wire.KVEvents() | wire.StepLoad() if self._listener:
                     self._listener(rank, message)
-                case wire.Report() if self._watch:
-                    self._watch.take_report(rank, message)
-                case wire.Transfer() if self._watch:
-                    self._watch.take_transfer(message)
+                case wire.Report() if self._stats:
+                    self._stats.take_report(rank, message)
+                case wire.Transfer() if self._stats:
+                    self._stats.take_transfer(message)
                 case _:
                     self._follow_startup(rank, message)
         # Acknowledges any tensors that were pulled.
@@ -314,8 +314,8 @@ class Conductor:
             self._heartbeat.stop()
         for run in [*self.waiting.values(), *self.admitted.values()]:
             run.end(RequestError(self.failure, 503))
-            if self._watch:
-                self._watch.let_go(run, {})
+            if self._stats:
+                self._stats.let_go(run, {})
         for waiters in self._stats_waiters.values():
             while waiters:
                 if not (future := waiters.pop()).done():

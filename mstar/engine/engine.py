@@ -20,11 +20,11 @@ from mstar.engine.conductor import Conductor
 from mstar.engine.download import resolve_weights
 from mstar.engine.fingerprint import fingerprint
 from mstar.engine.inputs.budget import Budget, Reservation
-from mstar.engine.inputs.live import Intake
-from mstar.engine.inputs.processor import Preparer
-from mstar.engine.outputs.buffer import Backlog
+from mstar.engine.inputs.live import LiveInput
+from mstar.engine.inputs.processor import InputProcessor
+from mstar.engine.outputs.buffer import OutputBuffer
 from mstar.engine.outputs.delivery import Delivery, drop_stalled_readers
-from mstar.engine.outputs.processor import Reply
+from mstar.engine.outputs.processor import OutputProcessor
 from mstar.engine.warmups import load_warmup
 from mstar.engine.workers.folders import socket_folder
 from mstar.errors import Aborted, BadRequest, RequestError, StartupError
@@ -88,7 +88,7 @@ class Engine:
         self._transport = transport or Transport()
         self._conductor: Conductor | None = None
         self._cleanup = contextlib.AsyncExitStack()
-        self._preparer = Preparer(timeout, self.health)
+        self._input_processor = InputProcessor(timeout, self.health)
         # None while nothing is measured, which includes the warm-up.
         self._recorder: Recorder | None = None
         # By request id. A request has no delivery while it is being prepared.
@@ -114,7 +114,7 @@ class Engine:
             recorder = Recorder(self._telemetry)
             self._cleanup.callback(recorder.close)
             folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
-            self._cleanup.callback(self._preparer.close)
+            self._cleanup.callback(self._input_processor.close)
             checkpoint = await asyncio.to_thread(
                 resolve_weights, family, self.config.weights, folder / "model", self._cache_dir
             )
@@ -251,15 +251,18 @@ class Engine:
         places = self.config.max_concurrent_requests + self.config.max_queued_requests
         if self._places_taken >= places:
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
-        deadline, recorder = time.monotonic() + self._preparer.timeout, self._choose_recorder()
+        deadline, recorder = (
+            time.monotonic() + self._input_processor.timeout,
+            self._choose_recorder(),
+        )
         if request.handoff and not self._role:
             raise BadRequest("only an engine with a role takes a handoff")
         modalities = self._check_modalities(request)
         options = convert(request.options, self.model.options_type, BadRequest)
-        intake, streams = Intake(self._deployment, live), self.model.client_streams
+        live_input, streams = LiveInput(self._deployment, live), self.model.client_streams
         if live:
             for media in request.media:
-                intake.count(media)
+                live_input.count(media)
         request_id = self._claim(request.request_id)
         trace = recorder.submitted(request_id, request, modalities) if recorder else None
         fetched, decoded = Reservation(self.upload_memory), contextlib.ExitStack()
@@ -273,11 +276,11 @@ class Engine:
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request, fetched)
                 if request.media and not live:
-                    with self._preparer.failing_cleanly():
-                        async with asyncio.timeout(self._preparer.timeout):
+                    with self._input_processor.failing_cleanly():
+                        async with asyncio.timeout(self._input_processor.timeout):
                             await self._decoded.acquire()
                     decoded.callback(self._decoded.release)
-                prompt, items = await self._preprocess(request, options, intake, trace)
+                prompt, items = await self._preprocess(request, options, live_input, trace)
             if request_id in self._aborted:
                 raise Aborted
             if live and self._started.is_full:
@@ -292,18 +295,20 @@ class Engine:
         finally:
             self._aborted.discard(request_id)
         stop = options.stop if isinstance(options, TextOptions) else []
-        reply = Reply(
+        reply = OutputProcessor(
             run, self.model, [stop] if isinstance(stop, str) else stop, request.detokenize
         )
-        delivery = self._open[request_id] = Delivery(run, Backlog(run, reply) if live else None)
+        delivery = self._open[request_id] = Delivery(
+            run, OutputBuffer(run, reply) if live else None
+        )
         run.on_end += [
             lambda _: self._open.pop(request_id),
             lambda _: self._undelivered.add(delivery),
             lambda _: decoded.close(),
         ]
         delivery.on_close += [leave, lambda _: self._undelivered.remove(delivery)]
-        delivery.expire_after(deadline - time.monotonic(), self._preparer.timeout_reason)
-        call = LiveCall(delivery, reply, streams, intake, self._preparer, recorder)
+        delivery.expire_after(deadline - time.monotonic(), self._input_processor.timeout_reason)
+        call = LiveCall(delivery, reply, streams, live_input, self._input_processor, recorder)
         if items:
             call._write(streams[0], items)
         if not live:
@@ -325,7 +330,7 @@ class Engine:
             await fetch_media(named, self.config.private_media_hosts, reserve=memory.resize)
 
     async def _preprocess(
-        self, request: GenerateRequest, options: Options, intake: Intake, trace: Trace | None
+        self, request: GenerateRequest, options: Options, live_input: LiveInput, trace: Trace | None
     ) -> tuple[Prompt, list[Any]]:
         """Files that open a request go into the model's first client stream, if it has one."""
 
@@ -335,18 +340,18 @@ class Engine:
             prompt, items = self.model.prepare(request, options), []
             for stream in self.model.client_streams[:1]:
                 for media in request.media:
-                    items += intake.decode(stream, media)
+                    items += live_input.decode(stream, media)
             return prompt, items
 
         if self._recorder and trace:
             for media in request.media:
                 self._recorder.received(trace, media)
         if self.model.prepares_quickly(request):
-            with self._preparer.failing_cleanly():
+            with self._input_processor.failing_cleanly():
                 return prepare()
         speaks_at_length = "speech" in self.model.tasks and len(request.text) > _LONG_SCRIPT
         slow = speaks_at_length or any(media.modality == "video" for media in request.media)
-        return await self._preparer.run(prepare, slow=slow)
+        return await self._input_processor.run(prepare, slow=slow)
 
     def _check_modalities(self, request: GenerateRequest) -> list[str]:
         accepted, offered = self.model.input_modalities, self.model.output_modalities

@@ -50,7 +50,7 @@ class Handoff(Struct):
     # It is for the first `length` tokens of a prompt with this digest.
     length: int
     digest: str
-    parcels: list[wire.Parcel]
+    parcels: list[wire.TransferDescriptor]
     # Identifies the weights that made the parcels, and how they were rounded.
     weights: str = ""
 
@@ -90,10 +90,12 @@ class DividedRequest(Request):
             return None
         rank = self._link.rank_of(handoff.node, handoff.walk)
         values, faults = ([self._new_ref(rank) for _ in handoff.parcels] for _ in range(2))
-        for parcel, value, fault in zip(handoff.parcels, values, faults, strict=True):
-            self._send(rank, wire.Import(value.id, fault.id, parcel, handoff.source, handoff.node))
+        for descriptor, value, fault in zip(handoff.parcels, values, faults, strict=True):
+            self._send(
+                rank, wire.Import(value.id, fault.id, descriptor, handoff.source, handoff.node)
+            )
             self._route(fault, CONDUCTOR)
-        size = sum(parcel.size for parcel in handoff.parcels)
+        size = sum(descriptor.size for descriptor in handoff.parcels)
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
                 reason = next(filter(None, [await fault for fault in faults]), "")
@@ -112,7 +114,7 @@ class DividedRequest(Request):
         parcels = [await answer for answer in answers]
         if not all(parcels):
             return {}
-        handoff.parcels = msgspec.convert(parcels, list[wire.Parcel])
+        handoff.parcels = msgspec.convert(parcels, list[wire.TransferDescriptor])
         return msgspec.to_builtins(handoff)
 
     def _enqueue(self, call: Invocation) -> Ref:

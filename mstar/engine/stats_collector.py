@@ -16,7 +16,7 @@ from mstar.transport.meter import NO_REQUEST
 _REPORT_SECONDS = 1
 
 
-class Watch:
+class StatsCollector:
     def __init__(
         self,
         recorder: Recorder,

@@ -8,7 +8,7 @@ from typing import Any, Self
 from msgspec import Struct, field, structs
 
 
-class Block(Struct, array_like=True):
+class BidirectionalSpan(Struct, array_like=True):
     """The tokens of one call with full attention. What is cached for each depends on all."""
 
     start: int
@@ -20,7 +20,7 @@ class Block(Struct, array_like=True):
     mark: int
 
 
-class History(Struct, array_like=True):
+class TokenHistory(Struct, array_like=True):
     """Kept only while a sequence is made of token calls through one node."""
 
     node: str | None = None
@@ -39,7 +39,7 @@ class History(Struct, array_like=True):
     # The tokens went into a recurrent state as well.
     has_state: bool = False
     # Like `positions`, this list is replaced.
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[BidirectionalSpan] = field(default_factory=list)
 
     def copy(self) -> Self:
         return structs.replace(
@@ -59,7 +59,10 @@ class History(Struct, array_like=True):
         """The next `length` tokens form a block, all of whose content is in `key`."""
         start = len(self.tokens)
         positions = (start + self.shift, start + self.shift + advance)
-        self.blocks = [*self.blocks, Block(start, start + length, positions, inputs, _mark(key))]
+        self.blocks = [
+            *self.blocks,
+            BidirectionalSpan(start, start + length, positions, inputs, _mark(key)),
+        ]
 
     def stages(self) -> list[Self]:
         """It after each of the fewest calls that would make it again. A block needs its own."""
@@ -101,7 +104,7 @@ class History(Struct, array_like=True):
         ]
         return given if any(axis != list(range(start, end)) for axis in given) else None
 
-    def page_keys(self, salt: str | None, page_size: int) -> list[bytes]:
+    def block_hashes(self, salt: str | None, page_size: int) -> list[bytes]:
         """A key per full page, which covers all that comes before it too."""
         if salt is None or not self.shareable:
             return []

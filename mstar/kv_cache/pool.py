@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from mstar.kv_cache.hashing import History
+from mstar.kv_cache.hashing import TokenHistory
 
 # Rows that pad a captured batch write here, so it is never handed out.
 PADDING_PAGE = 0
@@ -25,7 +25,7 @@ class Span(Struct, array_like=True, gc=False):
     offsets: list[list[int]] | None = None
 
 
-class PageEvent(Struct, array_like=True, gc=False):
+class KVEvent(Struct, array_like=True, gc=False):
     """The prefix cache gained a page of these tokens or, with none, lost one."""
 
     key: bytes
@@ -51,12 +51,12 @@ class PagePool:
         # None turns the prefix cache off.
         self.prefix_salt: str | None = None
         self.host: PagePool | None = None
-        # Pages that lost their key to `take` and still have their contents, for the host to save.
+        # Pages that lost their key to `allocate` but not yet their contents, for the host to save.
         self.evicted: list[tuple[int, bytes]] = []
         # Kept only for a router outside the engine.
-        self.events: list[PageEvent] | None = None
+        self.events: list[KVEvent] | None = None
         # Last in, first out, so that lazily mapped memory stays small.
-        self._free = list(range(total, PADDING_PAGE, -1))
+        self._free_pages = list(range(total, PADDING_PAGE, -1))
         self._references = [0] * (total + 1)
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -67,13 +67,13 @@ class PagePool:
         return len(self._idle)
 
     @property
-    def labelled(self) -> int:
-        """Pages that `find` can give, whether or not a request holds them."""
+    def cached_blocks(self) -> int:
+        """Pages that `get_cached_block` can give, whether or not a request holds them."""
         return len(self._key_of)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free_pages) + len(self._idle)
 
     @property
     def used(self) -> int:
@@ -82,21 +82,23 @@ class PagePool:
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def take(self, count: int) -> list[int] | None:
+    def allocate(self, count: int) -> list[int] | None:
         """`count` pages, or None when there are not that many."""
         if count > self.available:
             return None
-        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        pages = [
+            self._free_pages.pop() if self._free_pages else self._evict() for _ in range(count)
+        ]
         for page in pages:
             self._references[page] = 1
         return pages
 
-    def share(self, pages: Sequence[int]) -> None:
+    def incref(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
             self._references[page] += 1
 
-    def give_back(self, pages: Sequence[int]) -> None:
+    def free(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix outlives its continuations.
         for page in reversed(pages):
             self._references[page] -= 1
@@ -105,37 +107,37 @@ class PagePool:
             if page in self._key_of:
                 self._idle[page] = None
             else:
-                self._free.append(page)
+                self._free_pages.append(page)
 
-    def find(self, key: bytes) -> int | None:
+    def get_cached_block(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
     def can_supply(self, key: bytes) -> bool:
-        return key in self._page_of or bool(self.host and self.host.find(key))
+        return key in self._page_of or bool(self.host and self.host.get_cached_block(key))
 
-    def label(self, page: int, key: bytes) -> bool:
+    def cache_block(self, page: int, key: bytes) -> bool:
         """Offer a held, full page to later requests. False if its contents were already here."""
         if is_new := key not in self._page_of and page not in self._key_of:
             self._page_of[key], self._key_of[page] = page, key
         return is_new
 
-    def offer(self, pages: Sequence[int], history: History) -> None:
+    def cache_blocks(self, pages: Sequence[int], history: TokenHistory) -> None:
         """Label the full pages of a sequence, all of which must have been computed."""
-        keys, size = history.page_keys(self.prefix_salt, self.page_size), self.page_size
+        keys, size = history.block_hashes(self.prefix_salt, self.page_size), self.page_size
         # A router compares tokens alone, so it is told of no page from the first picture on.
         starts = [*history.places[:1], *(block.start for block in history.blocks[:1])]
         plain_pages = min(starts) // size if starts else len(keys)
         for index, (page, key) in enumerate(zip(pages, keys, strict=False)):
-            if self.label(page, key) and self.events is not None and index < plain_pages:
+            if self.cache_block(page, key) and self.events is not None and index < plain_pages:
                 tokens = history.tokens[index * size : (index + 1) * size]
-                self.events.append(PageEvent(key, keys[index - 1] if index else None, tokens))
+                self.events.append(KVEvent(key, keys[index - 1] if index else None, tokens))
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         key = self._key_of.pop(page)
         del self._page_of[key]
         if self.events is not None:
-            self.events.append(PageEvent(key))
+            self.events.append(KVEvent(key))
         if self.host:
             self.evicted.append((page, key))
         return page
@@ -182,13 +184,13 @@ class PageTable:
     def inherit(self, source: "PageTable") -> None:
         """Share the source's full pages. A partial last page is for the caller to add and copy."""
         self.pages = source.pages[: source.length // self.pool.page_size]
-        self.pool.share(self.pages)
+        self.pool.incref(self.pages)
         self.length, self.position = source.length, source.position
 
     def trim(self) -> None:
         """Return the pages past the committed length."""
         kept = self.pool.pages_for(max(self.length, self.reserved))
-        self.pool.give_back(self.pages[kept:])
+        self.pool.free(self.pages[kept:])
         del self.pages[kept:]
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead, mark
 from mstar.layers.loading.weights import Weights
 from mstar.layers.moe.layer import MixtureOfExperts
 from mstar.layers.moe.monitor import ExpertLayers
-from mstar.layers.norm import CentredNorm, RMSNorm
+from mstar.layers.norm import GemmaRMSNorm, RMSNorm
 from mstar.layers.ops import swiglu
 from mstar.layers.recurrence import Recurrence
 from mstar.layers.rotary import Rotary, Rotation
@@ -16,12 +16,12 @@ from mstar.layers.rules import TokenRules
 __all__ = [
     "Batch",
     "Capture",
-    "CentredNorm",
     "Embedding",
     "EncoderLayer",
     "ExpertLayers",
     "FeedForward",
     "FusedLinear",
+    "GemmaRMSNorm",
     "Linear",
     "MixtureOfExperts",
     "OutputHead",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
-from mstar.layers.piecewise import is_recording, run_in_gap
+from mstar.layers.piecewise import is_capturing, run_split_op
 from mstar.layers.recurrence import Recurrence
 from mstar.layers.staging import to_device
 from mstar.layers.storage import Storage
@@ -97,8 +97,8 @@ class Batch:
 
     def splice(self, embeddings: Tensor) -> Tensor:
         """`embeddings`, with those of placeholder tokens replaced by what their calls supplied."""
-        if self._spliced or is_recording():
-            return run_in_gap(self._overwrite, embeddings)
+        if self._spliced or is_capturing():
+            return run_split_op(self._overwrite, embeddings)
         return embeddings
 
     def _overwrite(self, embeddings: Tensor, out: Tensor) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mstar.layers import ops
 from mstar.layers.quantization import fp8
-from mstar.layers.quantization.fp8 import Packed
+from mstar.layers.quantization.fp8 import QuantizedWeight
 
-Matrix = Tensor | Packed
+Matrix = Tensor | QuantizedWeight
 # The size of the largest decode step that is captured, so that those keep their inputs exact.
 _MOST_EXACT_TOKENS = 512
 _FP8_OUTPUT_ALIGNMENT = 16
@@ -43,11 +43,15 @@ def multiply(
 
     `upcoming` is the matrix of a product that comes straight after this one.
     """
-    if x.is_cuda and (decodes or isinstance(matrix, Packed)) and _kernels().suits(x, matrix):
+    if (
+        x.is_cuda
+        and (decodes or isinstance(matrix, QuantizedWeight))
+        and _kernels().suits(x, matrix)
+    ):
         flat = x.reshape(-1, x.shape[-1])
         out: Tensor = _kernels().multiply(flat, matrix, bias, gated, upcoming)
         return out.view(*x.shape[:-1], -1)
-    if isinstance(matrix, Packed):
+    if isinstance(matrix, QuantizedWeight):
         from mstar.layers.kernels.fp8 import unpack
 
         # Arithmetic sets the pace here, and cuBLAS is the best at that.
@@ -61,8 +65,8 @@ def multiply(
 
 def multiply_in_fp8(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
     """Rounds `x`, which is [tokens, inputs], as well. For steps that `suits_fp8` accepts."""
-    if not isinstance(matrix, Packed):
-        return multiply(fp8.rounded_tokens(x), matrix, bias, gated=gated)
+    if not isinstance(matrix, QuantizedWeight):
+        return multiply(fp8.fake_quantize_tokens(x), matrix, bias, gated=gated)
     out: Tensor = _fp8_kernels().multiply(x, matrix, bias)
     return ops.swiglu(out) if gated else out
 

@@ -28,11 +28,11 @@ def _packed(matrix: Tensor) -> Tensor:
     return matrix
 
 
-def _in_eight_bits(matrix: Tensor, integers: bool = False) -> Tensor | fp8.Packed:
+def _in_eight_bits(matrix: Tensor, integers: bool = False) -> Tensor | fp8.QuantizedWeight:
     """A CPU has no use for eight bits, so it gets the same values at their former size."""
     if matrix.is_cpu:
         return _packed(fp8.rounded(matrix.to_dense(), integers))
-    return fp8.Packed(matrix, integers)
+    return fp8.QuantizedWeight(matrix, integers)
 
 
 def _padded_size(size: int) -> int:
@@ -61,12 +61,12 @@ class Linear(nn.Module):
             raise StartupError(
                 f"a width of {self._shape[self._dim]} cannot be divided among {group.size} ranks"
             )
-        self._own = group.share(self._shape[self._dim], "channels")
+        self._own = group.partition(self._shape[self._dim], "channels")
         own_shape = (outputs, len(self._own)) if self._dim else (len(self._own), inputs)
         self.weight = _parameter(torch.empty(own_shape))
         self.bias = _parameter(torch.zeros(own_shape[0])) if bias else None
         # Takes the place of `weight` under `quantization: fp8`.
-        self.rounded: Tensor | fp8.Packed | None = None
+        self.rounded: Tensor | fp8.QuantizedWeight | None = None
         # Whether long steps may then round their inputs too, for the sake of FP8 arithmetic.
         self.rounds_inputs = False
         self._decodes = False
@@ -84,8 +84,8 @@ class Linear(nn.Module):
     def after_load(self) -> None:
         self.weight = _parameter(_packed(self.weight))
 
-    def round_to_fp8(self) -> bool:
-        if self.rounded is None and fp8.can_round(self.weight):
+    def quantize_fp8(self) -> bool:
+        if self.rounded is None and fp8.can_quantize(self.weight):
             self.rounded = _in_eight_bits(self.weight.data)
             del self.weight
         return self.rounded is not None
@@ -93,7 +93,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self._summed_over is None:
             return self._multiply(x, self.bias)
-        total = self._summed_over.sum(self._multiply(x, None))
+        total = self._summed_over.all_reduce(self._multiply(x, None))
         return total if self.bias is None else total + self.bias
 
     def _multiply(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
@@ -136,7 +136,9 @@ class FusedLinear(Linear):
         split_unit: int | None = None,
     ) -> None:
         group, unit = current_parallel().tensor if split_unit else Group(), split_unit or 1
-        shares = [group.share(width // unit, f"outputs of {name}") for name, width in parts.items()]
+        shares = [
+            group.partition(width // unit, f"outputs of {name}") for name, width in parts.items()
+        ]
         super().__init__(inputs, unit * sum(map(len, shares)), bool(bias))
         self._parts = dict(parts)
         self._biased_parts = set(parts if bias is True else bias or ())
@@ -189,12 +191,12 @@ class OutputHead(nn.Module):
         super().__init__()
         self._size, self._width, self._tied = size, width, tied_to is not None
         self._group = current_parallel().tensor
-        self._own = self._group.share(_padded_size(size), "tokens")
+        self._own = self._group.partition(_padded_size(size), "tokens")
         if tied_to is None:
             self._matrix = torch.zeros(len(self._own), width)
         else:
             self._matrix = tied_to.table[self._own.start : self._own.stop]
-        self.rounded: Tensor | fp8.Packed | None = None
+        self.rounded: Tensor | fp8.QuantizedWeight | None = None
 
     def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
         if not self._tied:
@@ -207,9 +209,9 @@ class OutputHead(nn.Module):
     def after_load(self) -> None:
         self._matrix = _packed(self._matrix)
 
-    def round_to_fp8(self) -> bool:
+    def quantize_fp8(self) -> bool:
         """To integers, since E4M3 here would cost more accuracy than in all the layers together."""
-        if self.rounded is None and fp8.can_round(self._matrix):
+        if self.rounded is None and fp8.can_quantize(self._matrix):
             self.rounded = _in_eight_bits(self._matrix, integers=True)
             del self._matrix
         return self.rounded is not None

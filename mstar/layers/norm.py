@@ -17,7 +17,7 @@ class RMSNorm(nn.Module):
         return ops.add_rms_norm(x, residual, self.weight, self.eps)
 
 
-class CentredNorm(RMSNorm):
+class GemmaRMSNorm(RMSNorm):
     """Its checkpoint holds each weight less one, as Gemma's do."""
 
     def after_load(self) -> None:

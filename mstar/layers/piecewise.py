@@ -11,28 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mstar.distributed.parallel import answer_roll_call
+from mstar.distributed.parallel import enter_failure_barrier
 
 # Reads its first argument and fills its second, which has the same shape.
-Gap = Callable[[Tensor, Tensor], object]
+SplitOp = Callable[[Tensor, Tensor], object]
 
-_recording: ContextVar["Pieces | None"] = ContextVar("recording", default=None)
+_capturing: ContextVar["PiecewiseGraph | None"] = ContextVar("recording", default=None)
 
 
-def run_in_gap(gap: Gap, x: Tensor) -> Tensor:
-    """Run `gap` on [tokens, ...], outside the graphs if this forward is being captured."""
-    if pieces := _recording.get():
-        return pieces.leave_gap(gap, x)
+def run_split_op(op: SplitOp, x: Tensor) -> Tensor:
+    """Run `op` on [tokens, ...], outside the graphs if this forward is being captured."""
+    if piecewise := _capturing.get():
+        return piecewise.split_at(op, x)
     out = x.new_empty(x.shape)
-    gap(x, out)
+    op(x, out)
     return out
 
 
-def is_recording() -> bool:
-    return _recording.get() is not None
+def is_capturing() -> bool:
+    return _capturing.get() is not None
 
 
-class SharedMemory:
+class GraphMemory:
     """What the captures of one node share. Capture the largest size first."""
 
     def __init__(self) -> None:
@@ -48,15 +48,15 @@ class SharedMemory:
         return source[: len(x)], target[: len(x)]
 
 
-class Pieces:
+class PiecewiseGraph:
     """`forward` must read its inputs from fixed addresses, and return [tokens, ...]."""
 
-    def __init__(self, forward: Callable[[], Tensor], memory: SharedMemory) -> None:
+    def __init__(self, forward: Callable[[], Tensor], memory: GraphMemory) -> None:
         self._memory = memory
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        self._gaps: list[tuple[Gap, Tensor, Tensor]] = []
+        self._split_ops: list[tuple[SplitOp, Tensor, Tensor]] = []
         memory.stream.wait_stream(torch.cuda.current_stream())
-        restore = _recording.set(self)
+        restore = _capturing.set(self)
         try:
             with torch.cuda.stream(memory.stream):
                 # A rehearsal compiles kernels and allocates buffers, which a capture cannot.
@@ -68,26 +68,26 @@ class Pieces:
                     # A stream that is left capturing would fail all later work.
                     self._graphs[-1].capture_end()
         finally:
-            _recording.reset(restore)
+            _capturing.reset(restore)
         torch.cuda.current_stream().wait_stream(memory.stream)
 
-    def leave_gap(self, gap: Gap, x: Tensor) -> Tensor:
+    def split_at(self, op: SplitOp, x: Tensor) -> Tensor:
         source, target = self._memory.buffers_like(x)
         source.copy_(x)
         if self._graphs:
             self._graphs[-1].capture_end()
-            self._gaps.append((gap, source, target))
+            self._split_ops.append((op, source, target))
             self._begin()
         # The next gap reuses the buffer.
         return target.clone()
 
     def replay(self, tokens: int) -> Tensor:
         """The gaps see only the first `tokens`. The result lasts until the node's next step."""
-        for graph, (gap, source, target) in zip(self._graphs, self._gaps, strict=False):
-            answer_roll_call()
+        for graph, (op, source, target) in zip(self._graphs, self._split_ops, strict=False):
+            enter_failure_barrier()
             graph.replay()
-            gap(source[:tokens], target[:tokens])
-        answer_roll_call()
+            op(source[:tokens], target[:tokens])
+        enter_failure_barrier()
         self._graphs[-1].replay()
         return self._output
 

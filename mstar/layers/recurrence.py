@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mstar.kv_cache.pool import Span
-from mstar.layers.attention.base import Replay
+from mstar.layers.attention.base import GraphMode
 from mstar.layers.staging import upload
 
 BLOCK = 64
@@ -32,7 +32,7 @@ class Recurrence:
         self._buffers: dict[int, Tensor] = {}
         self._decoding_slots = b""
 
-    def plan(self, spans: list[Span], lengths: list[int], replay: Replay) -> None:
+    def plan(self, spans: list[Span], lengths: list[int], replay: GraphMode) -> None:
         packed = b"".join([span.pages for span in spans])
         slots = np.frombuffer(packed, np.int32)
         for row in [row for row, span in enumerate(spans) if not span.past]:

@@ -64,7 +64,7 @@ class KVStorage(Storage):
         dtype: torch.dtype,
         group: Group = ALONE.whole,
     ) -> None:
-        self._group, self._heads = group, group.share(cache.kv_heads, "KV heads")
+        self._group, self._heads = group, group.partition(cache.kv_heads, "KV heads")
         self.cache, self.pages, self.page_size = cache, pages, page_size
         self.kv_heads = len(self._heads)
         shape = (cache.layers, 2, pages + 1, page_size, self.kv_heads, cache.head_dim)

@@ -37,7 +37,7 @@ def mark_non_finite(codes: Tensor, source: Tensor) -> Tensor:
     )
 
 
-def damp_repeats(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
+def apply_repetition_penalty(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
     """The repetition penalty, for a walk that keeps its own flags in `seen`."""
     damped = torch.where(logits > 0, logits / penalty, logits * penalty)
     return torch.where(seen > 0, damped, logits)

@@ -60,7 +60,7 @@ class _Call:
         return drawn if (drawn := token[0].values[token[1]]) >= 0 else None
 
 
-class Constraints(dict[int, _Call]):
+class StructuredOutput(dict[int, _Call]):
     """The calls that have a grammar, by task."""
 
     def __init__(self, grammars: Grammars | None, vocab_size: int) -> None:

@@ -6,21 +6,30 @@ from typing import Any
 
 import msgspec
 
-from mstar.kv_cache.hashing import History
+from mstar.kv_cache.hashing import TokenHistory
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.kv_cache_manager import Paging
-from mstar.scheduler.output import Chore, CopyPage, GatherPages, ScatterPages, StepResult, SwapPages
+from mstar.scheduler.kv_cache_manager import KVCacheManager
+from mstar.scheduler.output import (
+    CacheOp,
+    CopyPage,
+    GatherPages,
+    ModelRunnerOutput,
+    ScatterPages,
+    SwapPages,
+)
 from mstar.scheduler.state import Reload, RequestState, SequenceTask
 from mstar.transport import messages as wire
 
 
-class Chores:
+class CacheOpPlanner:
     """A chore runs before any later step, so its task can finish as soon as it is planned."""
 
-    def __init__(self, dataflow: Dataflow, paging: Paging, set_aside: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, dataflow: Dataflow, manager: KVCacheManager, set_aside: Callable[[Any], Any]
+    ) -> None:
         self._set_aside = set_aside
         self._dataflow = dataflow
-        self._paging = paging
+        self._manager = manager
         self._moving_out: deque[tuple[RequestState, int, dict[str, Any]]] = deque()
         self.tasks: dict[SequenceTask, None] = {}
 
@@ -30,12 +39,12 @@ class Chores:
         for task in tasks:
             if task.retired or task.blockers:
                 continue
-            if self._plan_one(task, self._paging.chores):
+            if self._plan_one(task, self._manager.cache_ops):
                 self._dataflow.finish(task)
             else:
                 self.tasks[task] = None
 
-    def complete(self, result: StepResult) -> None:
+    def complete(self, result: ModelRunnerOutput) -> None:
         for number, error in result.failed_moves.items():
             if number in self._dataflow.requests:
                 self._dataflow.fail(number, error.status, str(error))
@@ -44,18 +53,20 @@ class Chores:
             if not request.cancelled:
                 self._dataflow.resolve(request, value, header | {"data": data})
 
-    def _plan_one(self, task: SequenceTask, chores: list[Chore]) -> bool:
+    def _plan_one(self, task: SequenceTask, cache_ops: list[CacheOp]) -> bool:
         table = task.sequences[0]
         match task.operation:
             case wire.Fork(resource=resource):
                 fork = task.sequences[1]
-                if not self._paging.branch(task, table, fork):
+                if not self._manager.branch(task, table, fork):
                     return False
                 if table.length % table.pool.page_size:
-                    chores.append(CopyPage(resource, table.filled_pages[-1], fork.filled_pages[-1]))
+                    cache_ops.append(
+                        CopyPage(resource, table.filled_pages[-1], fork.filled_pages[-1])
+                    )
                 fork.history = table.history and table.history.copy()
             case wire.MoveOut(_, resource, value):
-                chores.append(GatherPages(resource, table.filled_pages, task.request.id))
+                cache_ops.append(GatherPages(resource, table.filled_pages, task.request.id))
                 header = {
                     "length": table.length,
                     "position": table.position,
@@ -69,18 +80,18 @@ class Chores:
                     reason = f"{moved['length']} tokens do not fit in {resource!r}"
                     self._dataflow.fail(task.request.id, 400, reason)
                     return False
-                if not self._paging.receive(task, table, moved["length"], bool(moved["history"])):
+                if not self._manager.receive(task, table, moved["length"], bool(moved["history"])):
                     # Any number of arrivals may wait here, so they must not fill the device.
                     moved["data"] = self._set_aside(moved["data"])
                     return False
                 table.length, table.position = moved["length"], moved["position"]
-                table.history = msgspec.convert(moved["history"], History | None)
+                table.history = msgspec.convert(moved["history"], TokenHistory | None)
                 pages = table.filled_pages
-                chores.append(ScatterPages(resource, pages, moved["data"], task.request.id))
+                cache_ops.append(ScatterPages(resource, pages, moved["data"], task.request.id))
             case Reload():
-                if not self._paging.grow(task, table, table.length):
+                if not self._manager.grow(task, table, table.length):
                     return False
-                chores.append(
+                cache_ops.append(
                     SwapPages(table.pool.name, list(table.pages), table.host_pages, to_host=False)
                 )
                 table.release_host_pages()

@@ -9,7 +9,7 @@ from mstar.errors import BadRequest, RequestError
 from mstar.graph.request import SPLICE_INPUT
 from mstar.kv_cache.pool import Span
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import Row, RowResult, Start
+from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.scheduler.state import CallTask, SequenceTask
 from mstar.transport import messages as wire
 
@@ -88,7 +88,7 @@ def _extend_history(task: CallTask) -> None:
         history.embeddings += task.inputs[SPLICE_INPUT]
         for key, embedding in zip(call.splice_keys or (), task.inputs[SPLICE_INPUT], strict=False):
             history.mark(key, _token_count(embedding))
-    task.page_keys = history.page_keys(table.pool.prefix_salt, table.pool.page_size)
+    task.block_hashes = history.block_hashes(table.pool.prefix_salt, table.pool.page_size)
 
 
 def _is_a_block(call: wire.Call, inputs: dict[str, Any]) -> bool:
@@ -118,13 +118,13 @@ def can_step(task: CallTask) -> bool:
     return True
 
 
-def next_row(task: CallTask, token_budget: int) -> Row:
+def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
     """Plan one step, or one chunk of a prefill. The task's sequences must have room."""
     call, cursor = task.call, task.cursor
     start = None
     if not task.started:
         task.started = True
-        start = Start(
+        start = NewRequestData(
             call.seed,
             task.inputs,
             task.tokens,
@@ -161,12 +161,12 @@ def next_row(task: CallTask, token_budget: int) -> Row:
             if use.length and not task.history:
                 table.history = None
     window = task.reader.take() if task.reader else None
-    row = Row(task.id, task.slot, task.launched, spans, tokens, final, window, start)
+    row = ScheduledRequest(task.id, task.slot, task.launched, spans, tokens, final, window, start)
     task.launched += final
     return row
 
 
-def record_result(dataflow: Dataflow, task: CallTask, result: RowResult) -> None:
+def record_result(dataflow: Dataflow, task: CallTask, result: RowOutput) -> None:
     call = task.call
     task.collected += 1
     if task.history and call.loop:
@@ -211,7 +211,7 @@ def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
             table.position = task.sequences[0].length if task.history and not overshoot else -1
     if task.history:
         task.sequences[0].history = task.history
-        task.sequences[0].offer_pages()
+        task.sequences[0].cache_blocks()
     if end:
         dataflow.emit(task, [], end=end)
     dataflow.resolve(task.request, task.call.result, task.latest)

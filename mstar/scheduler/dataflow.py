@@ -26,7 +26,7 @@ from mstar.transport.streams import Outlet
 
 
 class Dataflow:
-    """The scheduler drains `stirred` and `retired`, and reports back through `finish`."""
+    """The scheduler drains `ready` and `retired`, and reports back through `finish`."""
 
     def __init__(
         self, rank: int, pools: Mapping[str, PagePool], post: Callable[[int, wire.Message], None]
@@ -38,7 +38,7 @@ class Dataflow:
         self._task_ids = itertools.count(rank << 48)
         self.requests: dict[int, RequestState] = {}
         # Tasks that have just become free to run, or whose feed has just ended.
-        self.stirred: deque[Task] = deque()
+        self.ready: deque[Task] = deque()
         self.retired: deque[Task] = deque()
         self.start_import: Callable[[RequestState, wire.Import], None] | None = None
         # Whether the call must wait for its grammar. It then needs one more `unblock`.
@@ -102,7 +102,7 @@ class Dataflow:
                 sequence.queue[0].blockers += 1
             sequence.queue.appendleft(task)
         task.request.tasks.add(task)
-        self.stirred.append(task)
+        self.ready.append(task)
 
     def finish(self, task: Task) -> None:
         """Retire the task and pass its sequences to whatever is next on them."""
@@ -122,7 +122,7 @@ class Dataflow:
         """Put what its loops have computed into the prefix cache, as at a stop string."""
         for task in self._request(request_id).tasks:
             if isinstance(task, CallTask) and task.history and task.call.loop:
-                task.sequences[0].offer_pages()
+                task.sequences[0].cache_blocks()
 
     def cancel(self, request_id: int) -> None:
         """Stop the request's work and ignore whatever else arrives for it.
@@ -220,7 +220,7 @@ class Dataflow:
     def unblock(self, task: Task) -> None:
         task.blockers -= 1
         if not task.blockers:
-            self.stirred.append(task)
+            self.ready.append(task)
 
     def _retire(self, task: Task) -> None:
         task.retired = True
@@ -252,4 +252,4 @@ class Dataflow:
                 if task.reader and not task.retired:
                     task.reader.push(items)
                     if items.end and not task.blockers:
-                        self.stirred.append(task)
+                        self.ready.append(task)

@@ -5,24 +5,24 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterator
 
 from mstar.kv_cache.pool import PagePool, PageTable
-from mstar.scheduler.output import Chore, SwapPages
+from mstar.scheduler.output import CacheOp, SwapPages
 from mstar.scheduler.snapshots import Snapshots, resumable
 from mstar.scheduler.state import CallTask, RequestState, SequenceState, Task
 
 
-class Paging:
+class KVCacheManager:
     """Requests that hold pages in a pool grow first. Newcomers then enter in order of arrival."""
 
     def __init__(self) -> None:
         self._waiting: dict[Task, PagePool] = {}
         # For the plan being made, in the order they must run.
-        self.chores: list[Chore] = []
+        self.cache_ops: list[CacheOp] = []
         self.counters: Counter[str] = Counter()
         self.snapshots = Snapshots()
 
-    def take(self, task: Task, pool: PagePool, count: int) -> list[int] | None:
+    def allocate(self, task: Task, pool: PagePool, count: int) -> list[int] | None:
         """`count` pages, or None after putting the task among those waiting."""
-        pages = None if self._must_yield(task.request, pool) else pool.take(count)
+        pages = None if self._must_yield(task.request, pool) else pool.allocate(count)
         if pages is None:
             self._waiting[task] = pool
         else:
@@ -33,7 +33,7 @@ class Paging:
     def grow(self, task: Task, table: PageTable, length: int) -> bool:
         """Make room for `length` tokens in all."""
         missing = table.pool.pages_for(length) - len(table.pages)
-        pages = self.take(task, table.pool, missing) if missing > 0 else []
+        pages = self.allocate(task, table.pool, missing) if missing > 0 else []
         table.pages.extend(pages or ())
         return pages is not None
 
@@ -57,7 +57,7 @@ class Paging:
         if not (source.history or pool.host or pool.fixed_size):
             reserved = min(pool.max_length, source.length + fork.queued_tokens())
         count = pool.pages_for(max(source.length, reserved)) - source.length // pool.page_size
-        if (own := self.take(task, pool, count) if count else []) is None:
+        if (own := self.allocate(task, pool, count) if count else []) is None:
             return False
         fork.inherit(source)
         fork.pages.extend(own)
@@ -94,36 +94,40 @@ class Paging:
                 return False
         # The last token always runs, since its output is wanted.
         first, last = table.length // pool.page_size, (length - 1) // pool.page_size
-        keys = list(itertools.takewhile(pool.can_supply, task.page_keys[first:last]))
+        keys = list(itertools.takewhile(pool.can_supply, task.block_hashes[first:last]))
         cached = (first + len(keys)) * pool.page_size - table.length if keys else 0
         if states:
             keys = resumable(states[0].pool, keys)
-        hits = [pool.find(key) for key in keys]
+        hits = [pool.get_cached_block(key) for key in keys]
         on_device = [page for page in hits if page]
         on_host = [
-            host.find(k) or 0 for k, page in zip(keys, hits, strict=True) if host and not page
+            host.get_cached_block(k) or 0
+            for k, page in zip(keys, hits, strict=True)
+            if host and not page
         ]
         # The hits are held first, so that taking the rest cannot evict them.
-        pool.share(on_device)
+        pool.incref(on_device)
         if host:
-            host.share(on_host)
+            host.incref(on_host)
         kept = first if hits else len(table.pages)
-        fresh = self.take(task, pool, pool.pages_for(length) - kept - len(on_device))
+        fresh = self.allocate(task, pool, pool.pages_for(length) - kept - len(on_device))
         if host:
-            host.give_back(on_host)
+            host.free(on_host)
         if fresh is None:
-            pool.give_back(on_device)
+            pool.free(on_device)
             return False
         if on_host:
-            self.chores.append(SwapPages(pool.name, fresh[: len(on_host)], on_host, to_host=False))
-        pool.give_back(table.pages[kept:])
+            self.cache_ops.append(
+                SwapPages(pool.name, fresh[: len(on_host)], on_host, to_host=False)
+            )
+        pool.free(table.pages[kept:])
         unused = iter(fresh)
         del table.pages[kept:]
         table.pages.extend([page or next(unused) for page in hits] + list(unused))
         task.cursor = (first + len(hits)) * pool.page_size - table.length if hits else 0
         if states:
-            self.snapshots.start(task, cached, self.chores)
-        if task.page_keys and not task.recomputes:
+            self.snapshots.start(task, cached, self.cache_ops)
+        if task.block_hashes and not task.recomputes:
             self.counters.update(prefix_query_tokens=len(task.tokens), prefix_hit_tokens=cached)
             if states:
                 self.counters["prefix_resumed_tokens"] += task.cursor
@@ -196,15 +200,15 @@ class Paging:
         """A cached page goes to the host only as it leaves the device, so most are never copied."""
         if not (pool.evicted and (host := pool.host)):
             return
-        chore = SwapPages(pool.name, [], [], to_host=True)
+        cache_op = SwapPages(pool.name, [], [], to_host=True)
         for page, key in pool.evicted:
-            if not host.find(key) and (target := host.take(1)):
-                host.label(target[0], key)
-                host.give_back(target)
-                chore.pages.append(page)
-                chore.host_pages += target
+            if not host.get_cached_block(key) and (target := host.allocate(1)):
+                host.cache_block(target[0], key)
+                host.free(target)
+                cache_op.pages.append(page)
+                cache_op.host_pages += target
         pool.evicted.clear()
-        self.chores.append(chore)
+        self.cache_ops.append(cache_op)
 
 
 def _awaits_a_peer(request: RequestState, pool: PagePool) -> bool:

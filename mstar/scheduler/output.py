@@ -11,7 +11,7 @@ from mstar.protocol import TokenLogprobs
 from mstar.transport.messages import Sampling
 
 
-class Start(Struct, array_like=True):
+class NewRequestData(Struct, array_like=True):
     """Comes with a task's first row. The runner keeps it until told to forget the task."""
 
     seed: int
@@ -24,7 +24,7 @@ class Start(Struct, array_like=True):
     is_loop: bool
 
 
-class Row(Struct, array_like=True, gc=False):
+class ScheduledRequest(Struct, array_like=True, gc=False):
     task: int
     # The row of the node's device tables; token walks only.
     slot: int
@@ -35,7 +35,7 @@ class Row(Struct, array_like=True, gc=False):
     # False for all but the last chunk of a prefill.
     gives_result: bool
     window: Window | None = None
-    start: Start | None = None
+    start: NewRequestData | None = None
 
 
 class CopyPage(Struct, tag=True):
@@ -64,21 +64,21 @@ class SwapPages(Struct, tag=True):
     to_host: bool
 
 
-Chore = CopyPage | GatherPages | ScatterPages | SwapPages
+CacheOp = CopyPage | GatherPages | ScatterPages | SwapPages
 
 
-class Plan(Struct):
+class SchedulerOutput(Struct):
     """The runner forgets, then does the chores in order, then runs the rows as one batch."""
 
     forget: list[int] = field(default_factory=list)
-    chores: list[Chore] = field(default_factory=list)
+    cache_ops: list[CacheOp] = field(default_factory=list)
     node: str = ""
     forward: str | None = None
     causal: bool = True
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ScheduledRequest] = field(default_factory=list)
 
 
-class RowResult(Struct, gc=False):
+class RowOutput(Struct, gc=False):
     value: Any = None
     item: Any = None
     done: bool = False
@@ -86,8 +86,8 @@ class RowResult(Struct, gc=False):
     error: Exception | None = None
 
 
-class StepResult(Struct):
-    rows: list[RowResult]
+class ModelRunnerOutput(Struct):
+    rows: list[RowOutput]
     # One entry per GatherPages chore.
     gathered: list[Any]
     # By request, why its gather or scatter failed.

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Container
 
 from mstar.graph.request import SPLICE_INPUT
-from mstar.kv_cache.hashing import History
+from mstar.kv_cache.hashing import TokenHistory
 from mstar.kv_cache.pool import PagePool
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.kv_cache_manager import Paging
+from mstar.scheduler.kv_cache_manager import KVCacheManager
 from mstar.scheduler.output import SwapPages
 from mstar.scheduler.state import CallTask, Cell, Reload, RequestState, SequenceState, SequenceTask
 from mstar.transport import messages as wire
@@ -18,7 +18,7 @@ _UNUSED_VALUE = 0
 
 def preempt(
     dataflow: Dataflow,
-    paging: Paging,
+    manager: KVCacheManager,
     request: RequestState,
     pool: PagePool,
     token_nodes: Container[str | None],
@@ -32,15 +32,15 @@ def preempt(
     if not _can_evict([sequence for _, sequence in held], token_nodes):
         return False
     for task in request.tasks:
-        paging.forget(task)
+        manager.forget(task)
     for number, _ in sorted(held, key=lambda entry: _can_recompute(entry[1], token_nodes)):
-        _evict(dataflow, paging, request, number)
+        _evict(dataflow, manager, request, number)
     return True
 
 
 def preempt_sibling(
     dataflow: Dataflow,
-    paging: Paging,
+    manager: KVCacheManager,
     request: RequestState,
     pool: PagePool,
     token_nodes: Container[str | None],
@@ -49,7 +49,7 @@ def preempt_sibling(
     waiting = [
         (number, sequence)
         for number, sequence in request.sequences.items()
-        if sequence.pool is pool and sequence.queue and paging.is_waiting(sequence.queue[0])
+        if sequence.pool is pool and sequence.queue and manager.is_waiting(sequence.queue[0])
     ]
     calls = [t for _, s in waiting[:1] for t in s.queue if isinstance(t, CallTask)]
     favoured = next((task for task in calls if not task.recomputes), None)
@@ -59,8 +59,8 @@ def preempt_sibling(
     for number, sequence in reversed(waiting[1:]):
         is_apart = sequence.length and sequence.pages and sequence not in favoured.sequences
         if is_apart and _can_evict([sequence], token_nodes):
-            paging.forget(sequence.queue[0])
-            _evict(dataflow, paging, request, number)
+            manager.forget(sequence.queue[0])
+            _evict(dataflow, manager, request, number)
             sequence.queue[0].blockers += 1
             request.cells.setdefault(favoured.call.result, Cell()).waiters.append(sequence.queue[0])
             return True
@@ -87,27 +87,29 @@ def _can_evict(sequences: list[SequenceState], token_nodes: Container[str | None
     return sum(len(s.filled_pages) for s in must_offload) <= (host.available if host else 0)
 
 
-def _evict(dataflow: Dataflow, paging: Paging, request: RequestState, number: int) -> None:
+def _evict(dataflow: Dataflow, manager: KVCacheManager, request: RequestState, number: int) -> None:
     sequence = request.sequences[number]
     pool, sequence.reserved = sequence.pool, 0
     sequence.trim()
     if not sequence.pages:
         return
-    sequence.offer_pages()
-    if pool.host and (host_pages := pool.host.take(len(sequence.pages))):
-        paging.chores.append(SwapPages(pool.name, list(sequence.pages), host_pages, to_host=True))
-        paging.counters["offloads"] += 1
+    sequence.cache_blocks()
+    if pool.host and (host_pages := pool.host.allocate(len(sequence.pages))):
+        manager.cache_ops.append(
+            SwapPages(pool.name, list(sequence.pages), host_pages, to_host=True)
+        )
+        manager.counters["offloads"] += 1
         sequence.park(host_pages)
         task_id = dataflow.new_task_id()
         dataflow.put_first(
             SequenceTask(id=task_id, request=request, sequences=[sequence], operation=Reload())
         )
     elif history := sequence.history:
-        paging.counters["recomputes"] += 1
+        manager.counters["recomputes"] += 1
         sequence.clear()
         if state := _state_of(sequence):
             state[0].clear()
-        for stage, before in itertools.pairwise([*reversed(history.stages()), History()]):
+        for stage, before in itertools.pairwise([*reversed(history.stages()), TokenHistory()]):
             task = _recomputation(dataflow.new_task_id(), request, number, sequence, before, stage)
             if state:
                 task.sequences.append(state[0])
@@ -120,8 +122,8 @@ def _recomputation(
     request: RequestState,
     number: int,
     sequence: SequenceState,
-    before: History,
-    history: History,
+    before: TokenHistory,
+    history: TokenHistory,
 ) -> CallTask:
     """The call that takes the sequence from `before` to `history`."""
     start, end = len(before.tokens), len(history.tokens)
@@ -151,5 +153,5 @@ def _recomputation(
         places=history.places,
         inputs=inputs | block.inputs if block else inputs,
         history=history,
-        page_keys=history.page_keys(sequence.pool.prefix_salt, sequence.pool.page_size),
+        block_hashes=history.block_hashes(sequence.pool.prefix_salt, sequence.pool.page_size),
     )

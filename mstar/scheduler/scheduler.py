@@ -9,10 +9,10 @@ from typing import Any
 
 from mstar.errors import RequestError
 from mstar.scheduler import calls
-from mstar.scheduler.cache_ops import Chores
+from mstar.scheduler.cache_ops import CacheOpPlanner
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.kv_cache_manager import Paging
-from mstar.scheduler.output import Plan, Row, StepResult
+from mstar.scheduler.kv_cache_manager import KVCacheManager
+from mstar.scheduler.output import ModelRunnerOutput, ScheduledRequest, SchedulerOutput
 from mstar.scheduler.preemption import preempt, preempt_sibling
 from mstar.scheduler.state import CallTask, SequenceTask
 
@@ -54,7 +54,7 @@ class _Lane:
 
 
 class Scheduler:
-    """`plan` may run one step ahead of `complete`. Both go in the same order.
+    """`schedule` may run one step ahead of `update_from_output`. Both go in the same order.
 
     `set_aside` moves a value off the device.
     """
@@ -69,15 +69,15 @@ class Scheduler:
         self._dataflow = dataflow
         self._limits = limits
         self._max_batch_tokens = max_batch_tokens
-        self._paging = Paging()
-        self.counters = self._paging.counters
-        self._chores = Chores(dataflow, self._paging, set_aside)
+        self._manager = KVCacheManager()
+        self.counters = self._manager.counters
+        self._cache_ops = CacheOpPlanner(dataflow, self._manager, set_aside)
         self._lanes: dict[Hashable, _Lane] = {}
         self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
-        self._in_flight: deque[list[tuple[CallTask, Row]]] = deque()
+        self._in_flight: deque[list[tuple[CallTask, ScheduledRequest]]] = deque()
 
     @property
-    def latest_batch(self) -> list[tuple[CallTask, Row]]:
+    def latest_batch(self) -> list[tuple[CallTask, ScheduledRequest]]:
         return self._in_flight[-1]
 
     def tasks_of(self, node: str) -> list[CallTask]:
@@ -93,23 +93,23 @@ class Scheduler:
                     pending[lane.node].add(task.request.id)
         return pending
 
-    def plan(self) -> Plan | None:
+    def schedule(self) -> SchedulerOutput | None:
         """The next step, or None when nothing can run until a message or a result arrives."""
-        plan = Plan()
-        self._paging.chores = plan.chores
+        scheduled = SchedulerOutput()
+        self._manager.cache_ops = scheduled.cache_ops
         while True:
-            self._absorb_changes(plan)
-            batch, untried = self._choose_batch(plan)
-            if batch or plan.chores or plan.forget:
+            self._absorb_changes(scheduled)
+            batch, untried = self._choose_batch(scheduled)
+            if batch or scheduled.cache_ops or scheduled.forget:
                 self._in_flight.append(batch)
-                if batch and self._paging.has_waiters:
+                if batch and self._manager.has_waiters:
                     self._make_way(untried)
-                return plan
+                return scheduled
             if self._in_flight or not self._make_way([]):
                 return None
 
-    def complete(self, result: StepResult) -> None:
-        self._chores.complete(result)
+    def update_from_output(self, result: ModelRunnerOutput) -> None:
+        self._cache_ops.complete(result)
         for (task, row), outcome in zip(self._in_flight.popleft(), result.rows, strict=True):
             if task.retired:
                 continue
@@ -118,22 +118,22 @@ class Scheduler:
             elif row.gives_result:
                 calls.record_result(self._dataflow, task, outcome)
 
-    def _absorb_changes(self, plan: Plan) -> None:
-        stirred, retired = self._dataflow.stirred, self._dataflow.retired
-        self._chores.plan()
-        while stirred or retired:
-            while stirred:
-                task = stirred.popleft()
+    def _absorb_changes(self, scheduled: SchedulerOutput) -> None:
+        ready, retired = self._dataflow.ready, self._dataflow.retired
+        self._cache_ops.plan()
+        while ready or retired:
+            while ready:
+                task = ready.popleft()
                 if isinstance(task, SequenceTask):
-                    self._chores.tasks[task] = None
+                    self._cache_ops.tasks[task] = None
                 elif isinstance(task, CallTask) and not task.retired:
                     self._review(task)
             while retired:
-                self._paging.forget(task := retired.popleft())
-                self._paging.snapshots.settle(task)
+                self._manager.forget(task := retired.popleft())
+                self._manager.snapshots.settle(task)
                 if isinstance(task, CallTask) and task.admitted:
-                    self._remove(task, plan)
-            self._chores.plan()
+                    self._remove(task, scheduled)
+            self._cache_ops.plan()
 
     def _review(self, task: CallTask) -> None:
         if not task.admitted:
@@ -145,13 +145,13 @@ class Scheduler:
                 return
         calls.end_if_spent(self._dataflow, task)
 
-    def _remove(self, task: CallTask, plan: Plan) -> None:
+    def _remove(self, task: CallTask, scheduled: SchedulerOutput) -> None:
         del self._lane_of(task).holder_of(task)[task]
         task.inputs, task.history = {}, None
         if task.slot >= 0:
             self._free_slots[task.call.node].append(task.slot)
         if task.started:
-            plan.forget.append(task.id)
+            scheduled.forget.append(task.id)
 
     def _lane_of(self, task: CallTask) -> _Lane:
         call = task.call
@@ -167,7 +167,9 @@ class Scheduler:
             )
         return self._lanes[key]
 
-    def _choose_batch(self, plan: Plan) -> tuple[list[tuple[CallTask, Row]], list[_Lane]]:
+    def _choose_batch(
+        self, scheduled: SchedulerOutput
+    ) -> tuple[list[tuple[CallTask, ScheduledRequest]], list[_Lane]]:
         """The batch, and the lanes with work that were not asked for one."""
         lanes = [lane for lane in self._lanes.values() if lane.loops or lane.single_calls]
         if len(lanes) > 1:
@@ -180,8 +182,12 @@ class Scheduler:
             lanes.remove(lane)
             if batch := self._fill(lane):
                 lane.turns_waited = 0
-                plan.node, plan.forward, plan.causal = lane.node, lane.forward, lane.causal
-                plan.rows = [row for _, row in batch]
+                scheduled.node, scheduled.forward, scheduled.causal = (
+                    lane.node,
+                    lane.forward,
+                    lane.causal,
+                )
+                scheduled.rows = [row for _, row in batch]
                 return batch, lanes
         return [], lanes
 
@@ -194,13 +200,13 @@ class Scheduler:
         starving = any((task.request.plays_until or soon) < soon for task in lane.tasks())
         return lane.turns_waited + _STARVING_TURNS * starving
 
-    def _fill(self, lane: _Lane) -> list[tuple[CallTask, Row]]:
+    def _fill(self, lane: _Lane) -> list[tuple[CallTask, ScheduledRequest]]:
         tasks, max_rows, is_token_lane = lane.tasks(), lane.max_rows, lane.forward is None
         if len(tasks) > max_rows:
             soon = time.monotonic() + _STARVING_SECONDS
             tasks.sort(key=lambda task: task.request.plays_until or soon)
         free_slots, budget = self._free_slots[lane.node], self._max_batch_tokens
-        batch: list[tuple[CallTask, Row]] = []
+        batch: list[tuple[CallTask, ScheduledRequest]] = []
         for task in tasks:
             prefills = is_token_lane and not task.call.loop
             needs_slot = task.slot < 0 and task.call.sampling is not None
@@ -211,7 +217,7 @@ class Scheduler:
             if needs_slot:
                 task.slot = free_slots.pop()
             if prefills:
-                chunk = self._paging.snapshots.next_chunk(task, budget, self._paging.chores)
+                chunk = self._manager.snapshots.next_chunk(task, budget, self._manager.cache_ops)
                 row = calls.next_row(task, chunk)
                 budget -= len(row.tokens or ())
             else:
@@ -223,14 +229,14 @@ class Scheduler:
 
     def _make_room(self, task: CallTask) -> bool:
         """A prefill takes the pages for all its chunks at once, so that it never stops halfway."""
-        if not task.started and (task.page_keys or _is_recurrent_prefill(task)):
-            return self._paging.start_prefill(task)
+        if not task.started and (task.block_hashes or _is_recurrent_prefill(task)):
+            return self._manager.start_prefill(task)
         for table, use in zip(task.sequences, task.call.segments, strict=True):
             length = 1 if table.pool.fixed_size else table.length + use.length
             if length > table.room and not (
-                self._paging.grow(task, table, length)
+                self._manager.grow(task, table, length)
                 if task.history
-                else self._paging.enter(task, table, table.length, length)
+                else self._manager.enter(task, table, table.length, length)
             ):
                 return False
         return True
@@ -242,12 +248,12 @@ class Scheduler:
         """
         running = [task for batch in self._in_flight for task, _ in batch[:1]]
         in_use = {table.pool.name for task in running for table in task.sequences}
-        if not (stalled := self._paging.awaited(in_use.union(*(u.resources for u in untried)))):
+        if not (stalled := self._manager.awaited(in_use.union(*(u.resources for u in untried)))):
             return False
         requests = self._dataflow.requests.values()
         token_nodes = {node for node, limits in self._limits.items() if limits.slots}
-        for request, pool in self._paging.in_the_way(requests, stalled):
-            if preempt(self._dataflow, self._paging, request, pool, token_nodes):
+        for request, pool in self._manager.in_the_way(requests, stalled):
+            if preempt(self._dataflow, self._manager, request, pool, token_nodes):
                 return True
         without_slots = {
             task.request
@@ -258,10 +264,10 @@ class Scheduler:
         }
         busy = {task.request for batch in self._in_flight for task, _ in batch}
         busy.update(t.request for lane in untried for t in lane.tasks() if calls.can_step(t))
-        busy.update(task.request for task in self._dataflow.stirred)
-        if deadlock := self._paging.find_deadlock(requests, without_slots, stalled, busy):
+        busy.update(task.request for task in self._dataflow.ready)
+        if deadlock := self._manager.find_deadlock(requests, without_slots, stalled, busy):
             request, pool = deadlock
-            if not preempt_sibling(self._dataflow, self._paging, request, pool, token_nodes):
+            if not preempt_sibling(self._dataflow, self._manager, request, pool, token_nodes):
                 reason = f"{pool.name!r} ran out of memory; retry later"
                 self._dataflow.fail(request.id, 503, reason)
         return deadlock is not None

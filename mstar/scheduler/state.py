@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mstar.graph.handles import Window
-from mstar.kv_cache.hashing import History
+from mstar.kv_cache.hashing import TokenHistory
 from mstar.kv_cache.pool import PagePool, PageTable
 from mstar.transport import messages as wire
 from mstar.transport.streams import Inlet, Outlet
@@ -38,13 +38,13 @@ class SequenceState(PageTable):
         super().__init__(pool)
         # Only the task at the head may run.
         self.queue: deque[Task] = deque()
-        self.history: History | None = None if pool.fixed_size else History()
+        self.history: TokenHistory | None = None if pool.fixed_size else TokenHistory()
         self.host_pages: list[int] = []
 
-    def offer_pages(self) -> None:
+    def cache_blocks(self) -> None:
         """Put the full pages in the prefix cache. All of the sequence must have been computed."""
         if self.history:
-            self.pool.offer(self.pages, self.history)
+            self.pool.cache_blocks(self.pages, self.history)
 
     def queued_tokens(self) -> int:
         """The most that the calls now queued add here. Loops with no limit do not count."""
@@ -58,19 +58,19 @@ class SequenceState(PageTable):
         return total
 
     def park(self, host_pages: list[int]) -> None:
-        self.pool.give_back(self.pages)
+        self.pool.free(self.pages)
         del self.pages[:]
         self.host_pages = host_pages
 
     def release_host_pages(self) -> None:
         if self.pool.host:
-            self.pool.host.give_back(self.host_pages)
+            self.pool.host.free(self.host_pages)
         self.host_pages = []
 
     def clear(self) -> None:
         super().clear()
         self.release_host_pages()
-        self.history = None if self.pool.fixed_size else History()
+        self.history = None if self.pool.fixed_size else TokenHistory()
 
 
 class Reader:
@@ -166,8 +166,8 @@ class CallTask(Task):
     # The cache indices of the tokens that a splice replaces.
     places: list[int] = field(default_factory=list)
     # Its sequence's history once the call is done, and the keys of the pages in that.
-    history: History | None = None
-    page_keys: list[bytes] = field(default_factory=list)
+    history: TokenHistory | None = None
+    block_hashes: list[bytes] = field(default_factory=list)
     recomputes: bool = False
     started: bool = False
     cursor: int = 0

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from mstar.kv_cache.pool import PageEvent
+from mstar.kv_cache.pool import KVEvent
 from mstar.protocol import TokenLogprobs
 
 CONDUCTOR = -1
@@ -141,7 +141,7 @@ class DropValue(Tagged):
     value: int
 
 
-class Parcel(Struct):
+class TransferDescriptor(Struct):
     """Where another engine has left a value."""
 
     peer: str
@@ -157,7 +157,7 @@ class Import(Tagged):
 
     value: int
     fault: int
-    parcel: Parcel
+    descriptor: TransferDescriptor
     # The node that made it, and the one that it is for.
     source: str
     node: str
@@ -332,8 +332,8 @@ class Transfer(Tagged):
     seconds: float
 
 
-class Announce(Tagged):
-    """Start sending `StepLoad` for a token node, and `PageNews` for its cache."""
+class SubscribeKVEvents(Tagged):
+    """Start sending `StepLoad` for a token node, and `KVEvents` for its cache."""
 
     node: str
     resource: str
@@ -341,10 +341,10 @@ class Announce(Tagged):
     pages: bool
 
 
-class PageNews(Tagged):
+class KVEvents(Tagged):
     # Pages that requests hold.
     used: int
-    events: list[PageEvent]
+    events: list[KVEvent]
 
 
 class StepLoad(Tagged):
@@ -383,8 +383,8 @@ Message = (
     | AskReport
     | Report
     | Transfer
-    | Announce
-    | PageNews
+    | SubscribeKVEvents
+    | KVEvents
     | StepLoad
 )
 

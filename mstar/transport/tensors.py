@@ -10,7 +10,7 @@ from mstar.transport.arena import TransferError
 from mstar.transport.codec import BFloat16, HostArray
 
 
-class Bridge:
+class TensorConverter:
     """Copies run on a stream of their own, so that they never wait for the step in flight."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from mstar.distributed.parallel import Parallel, building_for
 from mstar.errors import ConfigError
 from mstar.graph.nodes import Node
 from mstar.layers.loading.weights import Weights
-from mstar.layers.quantization.fp8 import round_matrices
+from mstar.layers.quantization.fp8 import quantize_layers
 
 
 def build_module(
@@ -18,7 +18,7 @@ def build_module(
     parallel = replace(parallel, experts=placement.experts[node.name], fp8=fp8)
     with weights.as_default(), building_for(parallel):
         module = node.build(weights)
-    if fp8 and not round_matrices(module):
+    if fp8 and not quantize_layers(module):
         raise ConfigError(
             f"node {node.name!r} has no matrix that 'quantization: fp8' can round, which on a GPU "
             "takes bfloat16; move the node to a group without it"

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from time import perf_counter
 
 from mstar.kv_cache.pool import PagePool
-from mstar.scheduler.output import Plan
+from mstar.scheduler.output import SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.runner.executor import Launched, Runner
+from mstar.worker.runner.executor import Executor, PendingStep
 
 # Routers and planners only sample, so telling them of every step would waste the host's time.
 _SAMPLE_SECONDS = 0.05
 
 
-class Announcer:
+class KVEventPublisher:
     def __init__(
         self,
-        asked: wire.Announce,
+        asked: wire.SubscribeKVEvents,
         pool: PagePool,
         scheduler: Scheduler,
         tell: Callable[[wire.Message], None],
@@ -30,13 +30,13 @@ class Announcer:
         self._next_sample = self._last_end = 0.0
         self._told_pages = -1
         # The step being timed, when it began, and what is known of it so far.
-        self._sample: tuple[Launched, float, wire.StepLoad] | None = None
+        self._sample: tuple[PendingStep, float, wire.StepLoad] | None = None
 
-    def launch(self, runner: Runner, plan: Plan) -> Launched:
-        began, launched = perf_counter(), runner.launch(plan)
+    def launch(self, runner: Executor, scheduled: SchedulerOutput) -> PendingStep:
+        began, launched = perf_counter(), runner.launch(scheduled)
         if (
-            plan.node == self._node
-            and not plan.forward
+            scheduled.node == self._node
+            and not scheduled.forward
             and not self._sample
             and began >= self._next_sample
         ):
@@ -44,7 +44,7 @@ class Announcer:
             self._next_sample = began + _SAMPLE_SECONDS
         return launched
 
-    def after_step(self, launched: Launched) -> None:
+    def after_step(self, launched: PendingStep) -> None:
         now = perf_counter()
         if self._sample and self._sample[0] is launched:
             (_, began, load), self._sample = self._sample, None
@@ -54,10 +54,10 @@ class Announcer:
             self._tell(load)
         self._last_end = now
 
-    def tell_pages(self) -> None:
+    def publish_events(self) -> None:
         pool = self._pool
         if pool.events or pool.used != self._told_pages:
-            self._tell(wire.PageNews(pool.used, pool.events or []))
+            self._tell(wire.KVEvents(pool.used, pool.events or []))
             self._told_pages = pool.used
             if pool.events:
                 pool.events = []

@@ -11,9 +11,9 @@ import torch
 from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
 from mstar.distributed import process_groups
-from mstar.distributed.all_reduce_setup import with_fast_sums
+from mstar.distributed.all_reduce_setup import with_custom_all_reduce
 from mstar.distributed.parallel import ALONE, Parallel
-from mstar.distributed.tp_group import Team
+from mstar.distributed.tp_group import TPGroup
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenNode
 from mstar.graph.resources import Attention, PagedCache, Resource
@@ -29,10 +29,10 @@ from mstar.worker.building import build_module
 from mstar.worker.cuda_graph.capture import Capturable, TensorWalks, capture_graphs
 from mstar.worker.knobs import choose_core, tune_process
 from mstar.worker.memory import allocate_state, choose_device, room_on_gpu
-from mstar.worker.runner.autoregressive import TokenSteps
-from mstar.worker.runner.executor import Runner
-from mstar.worker.runner.generic import TensorSteps
-from mstar.worker.runner.input_builder import Assembler
+from mstar.worker.runner.autoregressive import AutoregressiveRunner
+from mstar.worker.runner.executor import Executor
+from mstar.worker.runner.generic import GenericRunner
+from mstar.worker.runner.input_builder import InputBuilder
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +43,11 @@ _DEFAULT_BATCH_TOKENS = {"cuda": 2048, "cpu": 512}
 class Loaded:
     device: torch.device
     description: str
-    runner: Runner
+    runner: Executor
     pools: dict[str, PagePool]
     limits: dict[str, NodeLimits]
     max_batch_tokens: int
-    team: Team
+    tp_group: TPGroup
     # The paged caches of each node that this rank schedules.
     caches: dict[str, list[PagePool]]
     grammars: Grammars | None
@@ -74,7 +74,7 @@ def load_rank(
     shared = ALONE
     if instance:
         shared = process_groups.join(instance, rank, config, device, folder)
-        shared = with_fast_sums(shared, instance, config, device, dtype)
+        shared = with_custom_all_reduce(shared, instance, config, device, dtype)
     nodes = [node for name, node in model.nodes.items() if name in hosted]
     weights, modules = Weights(model.checkpoint, device, dtype), {}
     resources: dict[Resource, Parallel] = {}
@@ -91,21 +91,21 @@ def load_rank(
     paged, ragged = _build_attention(deployment, resources, pools, storages, device, dtype)
     _explain_attention(deployment, rank, device, dtype)
 
-    tensor_steps, token_steps, limits, capturable, walks = {}, {}, {}, {}, {}
+    generic, autoregressive, limits, capturable, walks = {}, {}, {}, {}, {}
     slots = config.max_concurrent_requests
     max_batch_tokens = config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
     for node in nodes:
-        assembler = Assembler(node, device, storages, paged, ragged)
+        input_builder = InputBuilder(node, device, storages, paged, ragged)
         with weights.as_default():
-            tensor_steps[node.name] = TensorSteps(modules[node.name], assembler)
+            generic[node.name] = GenericRunner(modules[node.name], input_builder)
         max_batch = node.max_batch if on_gpu else node.max_cpu_batch
         limits[node.name] = NodeLimits(max_batch)
         group = shared.whole if hosted[node.name] == instance else ALONE.whole
-        walks[node.name] = TensorWalks(tensor_steps[node.name].graphs, max_batch, group)
+        walks[node.name] = TensorWalks(generic[node.name].graphs, max_batch, group)
         if isinstance(node, TokenNode):
             limits[node.name] = NodeLimits(max_batch, slots, node.vocab_size)
-            steps = TokenSteps(node, modules[node.name], assembler, slots, model)
-            token_steps[node.name] = steps
+            steps = AutoregressiveRunner(node, modules[node.name], input_builder, slots, model)
+            autoregressive[node.name] = steps
             if steps.capturable:
                 steps.warm_up()
                 attentions = sum(resource.name in paged for resource in node.resources)
@@ -117,23 +117,23 @@ def load_rank(
         # This raises if the worker has outgrown gpu_memory_fraction.
         room_on_gpu(config, device)
 
-    roll_call = None
+    barrier = None
     if instance:
-        roll_call = process_groups.start_serving(shared, instance, rank, config, device, folder)
+        barrier = process_groups.start_serving(shared, instance, rank, config, device, folder)
     tune_process(config.knobs, core)
     in_lockstep = {node.name for node in nodes if hosted[node.name] == instance}
     in_lockstep_states = {name for name, group in groups.items() if group.size > 1}
     followers = instance.ranks[1:] if instance and instance.leader == rank else ()
-    team = Team(followers, in_lockstep, in_lockstep_states)
+    tp_group = TPGroup(followers, in_lockstep, in_lockstep_states)
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     return Loaded(
         device,
         f"{name}, {str(dtype).removeprefix('torch.')}",
-        Runner(device, storages, tensor_steps, token_steps, team, roll_call),
+        Executor(device, storages, generic, autoregressive, tp_group, barrier),
         pools,
         limits,
         max_batch_tokens,
-        team,
+        tp_group,
         {
             node.name: [pools[r.name] for r in resources_of(node) if isinstance(r, PagedCache)]
             for node in nodes

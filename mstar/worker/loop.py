@@ -2,32 +2,32 @@
 
 from torch import OutOfMemoryError, Tensor
 
-from mstar.distributed.kv_connector import Courier
+from mstar.distributed.kv_connector import KVConnector
 from mstar.heap import return_freed_memory
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.grammar_wait import GrammarWait
-from mstar.scheduler.output import Plan
+from mstar.scheduler.output import SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
-from mstar.worker.kv_events import Announcer
+from mstar.worker.kv_events import KVEventPublisher
 from mstar.worker.loader import Loaded
-from mstar.worker.runner.executor import Launched
-from mstar.worker.step_metrics import Observer
+from mstar.worker.runner.executor import PendingStep
+from mstar.worker.step_metrics import StepMetrics
 
 
 class Worker:
     def __init__(
-        self, rank: int, mailbox: Mailbox, loaded: Loaded, courier: Courier | None
+        self, rank: int, mailbox: Mailbox, loaded: Loaded, connector: KVConnector | None
     ) -> None:
-        self._courier = courier
+        self._connector = connector
         self._mailbox = mailbox
-        self._runner = loaded.runner
+        self._executor = loaded.runner
         self._pools = loaded.pools
-        self._team = loaded.team
-        self._dataflow = Dataflow(rank, loaded.pools, (courier or mailbox).post)
-        self._dataflow.start_import = courier.start_import if courier else None
+        self._tp_group = loaded.tp_group
+        self._dataflow = Dataflow(rank, loaded.pools, (connector or mailbox).post)
+        self._dataflow.start_import = connector.start_import if connector else None
         self._grammar_wait = GrammarWait(loaded.grammars, mailbox.waker())
         self._dataflow.awaits_grammar = self._grammar_wait.begin
         self._scheduler = Scheduler(
@@ -35,8 +35,8 @@ class Worker:
         )
         self._caches = loaded.caches
         self._runs_ahead = loaded.runs_ahead
-        self._observer: Observer | None = None
-        self._announcer: Announcer | None = None
+        self._step_metrics: StepMetrics | None = None
+        self._kv_events: KVEventPublisher | None = None
         self._releases: list[wire.Release] = []
 
     def serve(self) -> None:
@@ -47,35 +47,35 @@ class Worker:
             launched = self._start_step() if self._runs_ahead or not running else None
             if running:
                 self._finish_step(running)
-            if self._announcer:
-                self._announcer.tell_pages()
+            if self._kv_events:
+                self._kv_events.publish_events()
             if self._send_mail() and not (running or launched):
                 self._mailbox.wait()
             running = launched
 
-    def _start_step(self) -> Launched | None:
-        if observer := self._observer:
-            return observer.start_step(self._launch)
-        plan = self._scheduler.plan()
-        return self._launch(plan) if plan else None
+    def _start_step(self) -> PendingStep | None:
+        if step_metrics := self._step_metrics:
+            return step_metrics.start_step(self._launch)
+        scheduled = self._scheduler.schedule()
+        return self._launch(scheduled) if scheduled else None
 
-    def _finish_step(self, launched: Launched) -> None:
-        result = self._runner.collect(launched)
-        if observer := self._observer:
-            observer.finish_step(launched, result)
+    def _finish_step(self, launched: PendingStep) -> None:
+        result = self._executor.collect(launched)
+        if step_metrics := self._step_metrics:
+            step_metrics.finish_step(launched, result)
         else:
-            self._scheduler.complete(result)
-        if self._announcer:
-            self._announcer.after_step(launched)
+            self._scheduler.update_from_output(result)
+        if self._kv_events:
+            self._kv_events.after_step(launched)
 
-    def _launch(self, plan: Plan) -> Launched:
-        if message := self._team.share(plan):
-            for rank in self._team.followers:
+    def _launch(self, scheduled: SchedulerOutput) -> PendingStep:
+        if message := self._tp_group.share(scheduled):
+            for rank in self._tp_group.followers:
                 self._mailbox.post(rank, message)
             self._send_mail()
-        if self._announcer:
-            return self._announcer.launch(self._runner, plan)
-        return self._runner.launch(plan)
+        if self._kv_events:
+            return self._kv_events.launch(self._executor, scheduled)
+        return self._executor.launch(scheduled)
 
     def _read_mail(self) -> None:
         for _, message in self._mailbox.receive():
@@ -83,21 +83,21 @@ class Worker:
                 case wire.Submit() | wire.Deliver() | wire.Items():
                     self._dataflow.handle(message)
                 case wire.Follow():
-                    self._runner.launch(self._team.adopt(message))
+                    self._executor.launch(self._tp_group.adopt(message))
                 case wire.Failed(request, status, reason):
                     self._dataflow.fail(request, status, reason)
                 case wire.Cancel(request):
                     self._dataflow.cache_unfinished(request)
                     self._dataflow.cancel(request)
-                    timings = self._observer.take_timings(request) if self._observer else []
+                    timings = self._step_metrics.take_timings(request) if self._step_metrics else []
                     self._tell(wire.Quiesced(request, self._mailbox.last_frames(), timings))
-                    if self._observer and not self._observer.is_needed:
-                        self._observer = None
+                    if self._step_metrics and not self._step_metrics.is_needed:
+                        self._step_metrics = None
                 case wire.Chart(request):
-                    self._observer = self._observer or Observer(
+                    self._step_metrics = self._step_metrics or StepMetrics(
                         wire.Observe(False, False), self._scheduler, self._dataflow, self._caches
                     )
-                    self._observer.chart(request)
+                    self._step_metrics.chart(request)
                 case wire.Release():
                     self._releases.append(message)
                 case wire.Ping():
@@ -110,17 +110,17 @@ class Worker:
                     self._release_drained()
                     self._tell(self._stats())
                 case wire.Observe():
-                    self._observer = Observer(
+                    self._step_metrics = StepMetrics(
                         message, self._scheduler, self._dataflow, self._caches
                     )
                     self._mailbox.meter(self._tell, message.profiles)
-                case wire.AskReport() if self._observer:
-                    self._tell(self._observer.report())
-                case wire.Announce():
+                case wire.AskReport() if self._step_metrics:
+                    self._tell(self._step_metrics.report())
+                case wire.SubscribeKVEvents():
                     pool = self._pools[message.resource]
-                    self._announcer = Announcer(message, pool, self._scheduler, self._tell)
-        if self._courier:
-            self._courier.finish_imports(self._dataflow)
+                    self._kv_events = KVEventPublisher(message, pool, self._scheduler, self._tell)
+        if self._connector:
+            self._connector.finish_imports(self._dataflow)
         self._grammar_wait.finish(self._dataflow)
         self._release_drained()
 
@@ -152,9 +152,9 @@ class Worker:
             pages_used={name: pool.used for name, pool in self._pools.items()},
             pages_total={name: pool.total for name, pool in self._pools.items()},
             arena_bytes=self._mailbox.arena_bytes,
-            steps=self._runner.steps,
-            captured_steps=self._runner.captured_steps,
-            largest_batch=dict(self._runner.largest_batch),
+            steps=self._executor.steps,
+            captured_steps=self._executor.captured_steps,
+            largest_batch=dict(self._executor.largest_batch),
             pages_cached={name: pool.cached for name, pool in self._pools.items()},
             host_pages_used={
                 name: pool.host.used for name, pool in self._pools.items() if pool.host

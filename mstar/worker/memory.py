@@ -94,7 +94,7 @@ def allocate_state(
 
 def page_bytes(cache: PagedCache, page_size: int, itemsize: int, group: Group) -> int:
     """Of one rank's part of a page."""
-    heads = len(group.share(cache.kv_heads, "KV heads"))
+    heads = len(group.partition(cache.kv_heads, "KV heads"))
     return cache.layers * 2 * page_size * heads * cache.head_dim * itemsize
 
 

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from mstar.deployment import Deployment, WorkerSpec
-from mstar.distributed.kv_connector import Courier
+from mstar.distributed.kv_connector import KVConnector
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
 from mstar.transport import messages as wire
@@ -18,7 +18,7 @@ from mstar.transport.cuda_ipc import CudaIpc
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
 from mstar.transport.mooncake import Mooncake
-from mstar.transport.tensors import Bridge
+from mstar.transport.tensors import TensorConverter
 from mstar.worker.loader import load_rank
 from mstar.worker.loop import Worker
 from mstar.worker.memory import choose_device
@@ -31,8 +31,8 @@ def run(spec_path: Path) -> None:
     spec = msgspec.msgpack.decode(spec_path.read_bytes(), type=WorkerSpec)
     logging.basicConfig(format=f"worker {spec.rank}: %(message)s", stream=sys.stderr)
     logging.getLogger("mstar").setLevel(spec.log_level)
-    bridge = Bridge()
-    codec = Codec(spec.rank, spec.segments, bridge.to_host, bridge.from_host)
+    converter = TensorConverter()
+    codec = Codec(spec.rank, spec.segments, converter.to_host, converter.from_host)
     mailbox = Mailbox(Path(spec.socket_folder), spec.rank, codec)
 
     def tell(message: wire.Message) -> None:
@@ -42,7 +42,7 @@ def run(spec_path: Path) -> None:
     try:
         checkpoint = Checkpoint(Path(spec.checkpoint_folder), spec.random_weights)
         deployment = Deployment(spec.config, checkpoint, spec.role)
-        courier = None
+        connector = None
         on_network = spec.transport if spec.transport and spec.transport.protocol != "SHM" else None
         if network := spec.handoff_transport or on_network:
             index = deployment.placement.ranks.index(spec.rank)
@@ -51,7 +51,7 @@ def run(spec_path: Path) -> None:
                 codec.use_mooncake(mooncake)
             if spec.role:
                 ring_bytes = 0 if spec.role == "decode" else spec.config.handoff_mb << 20
-                courier = Courier(mooncake, ring_bytes, mailbox, bridge)
+                connector = KVConnector(mooncake, ring_bytes, mailbox, converter)
             tell(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
         device, dtype = choose_device(spec.config, spec.rank)
         if spec.transport and spec.transport.protocol == "SHM" and device.type == "cuda":
@@ -69,7 +69,7 @@ def run(spec_path: Path) -> None:
         # Staying until the conductor ends us lets it report the reason rather than a bare exit.
         mailbox.wait()
         return
-    bridge.attach(loaded.device)
+    converter.attach(loaded.device)
     if spec.nvtx and loaded.device.type == "cuda":
         loaded.runner.mark = torch.cuda.nvtx.range
     elif spec.nvtx:
@@ -80,4 +80,4 @@ def run(spec_path: Path) -> None:
     capacity = {name: pool.max_length for name, pool in loaded.pools.items() if not pool.fixed_size}
     sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
     tell(wire.Ready(loaded.description, capacity, min(sequences, default=None), str(dtype)))
-    Worker(spec.rank, mailbox, loaded, courier).serve()
+    Worker(spec.rank, mailbox, loaded, connector).serve()

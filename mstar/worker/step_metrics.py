@@ -7,26 +7,26 @@ from time import perf_counter
 
 from mstar.kv_cache.pool import PagePool
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import Plan, StepResult
+from mstar.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.scheduler.state import CallTask
 from mstar.telemetry.ledger import Ledger
 from mstar.transport import messages as wire
-from mstar.worker.runner.executor import Launched
+from mstar.worker.runner.executor import PendingStep
 
 _MAX_SPANS = 256
 
 
 @dataclass(slots=True)
 class _Step:
-    launched: Launched
+    launched: PendingStep
     tasks: list[CallTask]
     began: float
     pre: float
     forward: float
 
 
-class Observer:
+class StepMetrics:
     """`caches` has only the nodes that this rank schedules, so ranks in lockstep count once."""
 
     def __init__(
@@ -53,26 +53,26 @@ class Observer:
     def chart(self, request: int) -> None:
         self._charted.add(request)
 
-    def start_step(self, launch: Callable[[Plan], Launched]) -> Launched | None:
+    def start_step(self, launch: Callable[[SchedulerOutput], PendingStep]) -> PendingStep | None:
         planning = perf_counter()
-        if not (plan := self._scheduler.plan()):
+        if not (scheduled := self._scheduler.schedule()):
             return None
         began = perf_counter()
-        launched = launch(plan)
+        launched = launch(scheduled)
         if batch := self._scheduler.latest_batch:
             tasks, forward = [task for task, _ in batch], perf_counter() - began
             self._steps.append(_Step(launched, tasks, began, began - planning, forward))
         for task, row in batch:
-            if row.start and task.page_keys and not task.recomputes:
+            if row.start and task.block_hashes and not task.recomputes:
                 # The first row starts where the cached tokens end.
                 asked, found = len(task.tokens), task.cursor - len(row.tokens or ())
-                self._increases.add("prefix_cache_query_tokens_total", asked, plan.node)
-                self._increases.add("prefix_cache_hit_tokens_total", found, plan.node)
+                self._increases.add("prefix_cache_query_tokens_total", asked, scheduled.node)
+                self._increases.add("prefix_cache_hit_tokens_total", found, scheduled.node)
         return launched
 
-    def finish_step(self, launched: Launched, result: StepResult) -> None:
+    def finish_step(self, launched: PendingStep, result: ModelRunnerOutput) -> None:
         collected = perf_counter()
-        self._scheduler.complete(result)
+        self._scheduler.update_from_output(result)
         if not (self._steps and self._steps[0].launched is launched):
             return
         step, now = self._steps.popleft(), perf_counter()
@@ -106,7 +106,7 @@ class Observer:
             for pool in pools:
                 gauges.add("kv_pages_total", pool.total, node, pool.name)
                 gauges.add("kv_pages_used", pool.used + pool.cached, node, pool.name)
-                gauges.add("kv_pages_cached", pool.labelled, node, pool.name)
+                gauges.add("kv_pages_cached", pool.cached_blocks, node, pool.name)
         increases, self._increases = self._increases, Ledger()
         return wire.Report(increases.series(), gauges.series(), in_flight)
 

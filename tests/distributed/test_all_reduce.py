@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mstar.distributed.all_reduce_setup import attach
-from mstar.distributed.custom_all_reduce import SymmetricSum
+from mstar.distributed.custom_all_reduce import SymmetricAllReduce
 from mstar.distributed.parallel import Group, Parallel
 from mstar.worker.cuda_graph.capture import agree
 from tests.support.engines import engine_for, reply_to, wait_until_idle
@@ -74,7 +74,10 @@ def test_a_sum_that_works_on_every_rank_is_used(caplog):
 )
 def test_a_fault_on_any_rank_makes_all_fall_back_with_one_warning(caplog, faults, reached, reason):
     stages = set()
-    assert [group.fast_sum for group in on_two_ranks(set_up(faults, stages))] == [None, None]
+    assert [group.custom_all_reduce for group in on_two_ranks(set_up(faults, stages))] == [
+        None,
+        None,
+    ]
     assert stages == reached
     [warning] = caplog.messages
     assert warning.endswith(reason)
@@ -94,18 +97,22 @@ def test_the_symmetric_sum_replays_in_a_graph(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", store=store, world_size=1, rank=0)
     try:
-        fast_sum = SymmetricSum(Group(0, 1, dist.group.WORLD), 4096, device, multicast=False)
-        fast_sum.connect()
+        custom_all_reduce = SymmetricAllReduce(
+            Group(0, 1, dist.group.WORLD), 4096, device, multicast=False
+        )
+        custom_all_reduce.connect()
         for dtype in (torch.bfloat16, torch.float32):
             x = torch.randn(4, 96, dtype=dtype, device=device)
-            assert torch.equal(fast_sum(x), x)
+            assert torch.equal(custom_all_reduce(x), x)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                total = fast_sum(x)
+                total = custom_all_reduce(x)
             x.normal_()
             graph.replay()
             assert torch.equal(total, x)
-            assert [fast_sum(other) for other in (x.repeat(8, 1), x.T, x.half())] == [None] * 3
+            assert [custom_all_reduce(other) for other in (x.repeat(8, 1), x.T, x.half())] == [
+                None
+            ] * 3
     finally:
         dist.destroy_process_group()
 

@@ -113,9 +113,9 @@ def test_a_reader_never_gets_a_parcel_that_was_overwritten():
     for _ in range(60):
         array = random.random((random.integers(0, 900), 3))
         left.append((ring.put({"data": [array, 7]}), array))
-        for age, (parcel, expected) in enumerate(reversed(left[-12:])):
+        for age, (descriptor, expected) in enumerate(reversed(left[-12:])):
             try:
-                found, number = unpack(parcel, fetch(taker, parcel), np.asarray)["data"]
+                found, number = unpack(descriptor, fetch(taker, descriptor), np.asarray)["data"]
             except TransferError:
                 outcomes.append(age)
             else:

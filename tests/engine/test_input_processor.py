@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mstar.engine.inputs.processor import Preparer
+from mstar.engine.inputs.processor import InputProcessor
 from mstar.errors import RequestError
 from mstar.fair_queue import charge
 from mstar.media.allowance import spend
@@ -15,7 +15,7 @@ from mstar.media.allowance import spend
 @pytest.fixture
 def preparer(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
-    preparer = Preparer(60, lambda: None)
+    preparer = InputProcessor(60, lambda: None)
     yield preparer
     preparer.close()
 

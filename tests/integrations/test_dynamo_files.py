@@ -13,7 +13,7 @@ import pytest
 import soundfile
 import yaml
 
-from mstar.integrations.dynamo.roles import Duty, add_duty_flags
+from mstar.integrations.dynamo.roles import WorkerRole, add_role_flags
 from mstar.launch import add_engine_flags, resolve_launch
 from tests.conftest import ROOT
 from tests.support.namespace import isolated
@@ -38,10 +38,10 @@ def duty_of(command, frontend_help):
     assert module == "mstar.integrations.dynamo"
     parser = argparse.ArgumentParser()
     add_engine_flags(parser, takes_model=True)
-    add_duty_flags(parser)
+    add_role_flags(parser)
     arguments = parser.parse_args(flags)
     resolve_launch(arguments)
-    return Duty(arguments.role, arguments.use_encoder, arguments.publish_events)
+    return WorkerRole(arguments.role, arguments.use_encoder, arguments.publish_events)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_the_compose_file_and_the_image_fit_the_project(frontend_help):
     text = (DEPLOY / "compose.yaml").read_text()
     services = yaml.safe_load(re.sub(r"\$\{\w+:-(.*?)\}", r"\1", text))["services"]
     assert duty_of(services["frontend"]["command"], frontend_help) is None
-    assert duty_of(services["worker"]["command"], frontend_help) == Duty(publish_events=True)
+    assert duty_of(services["worker"]["command"], frontend_help) == WorkerRole(publish_events=True)
     build = services["worker"]["build"]
     context = (DEPLOY / build["context"]).resolve()
     dockerfile = (context / build["dockerfile"]).read_text()

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from mstar.errors import StartupError
-from mstar.integrations.dynamo.roles import Duty
+from mstar.integrations.dynamo.roles import WorkerRole
 from tests.support.dynamo import addresses, dynamo_frontend
 from tests.support.engines import engine_for
 from tests.support.http import client_of
@@ -117,7 +117,7 @@ async def test_three_hosts_give_the_aggregated_reply_and_survive_a_kill(tmp_path
 )
 def test_flags_that_would_do_nothing_are_refused(duty):
     with pytest.raises(StartupError, match="--"):
-        Duty(**duty)
+        WorkerRole(**duty)
 
 
 def test_metrics_with_no_port_to_show_them_on_are_refused():

@@ -6,8 +6,8 @@ import io
 import numpy as np
 
 from mstar.graph import Checkpoint
-from mstar.integrations.kserve.request import Question
-from mstar.integrations.kserve.response import Answer
+from mstar.integrations.kserve.request import InferRequest
+from mstar.integrations.kserve.response import InferResponse
 from mstar.media.encode import encode_item
 from tests.toys.studio import Robot
 
@@ -16,7 +16,7 @@ STEPS = np.float16([[[1.5, -2]], [[0.25, 8]]])
 
 
 def test_frames_become_one_video(tmp_path):
-    [video] = Question(Robot(Checkpoint(tmp_path), None), {"video_pixels": FRAMES}, {}).media
+    [video] = InferRequest(Robot(Checkpoint(tmp_path), None), {"video_pixels": FRAMES}, {}).media
     assert video.modality == "video"
     np.testing.assert_array_equal(np.load(io.BytesIO(video.data)), FRAMES, strict=True)
 
@@ -24,7 +24,9 @@ def test_frames_become_one_video(tmp_path):
 async def test_half_precision_is_widened_when_typed_and_kept_in_base64(tmp_path):
     model, outputs = Robot(Checkpoint(tmp_path), None), {}
     for encoded in (False, True):
-        answer = Answer(model, Question(model, {"return_base64": np.array([encoded])}, {}))
+        answer = InferResponse(
+            model, InferRequest(model, {"return_base64": np.array([encoded])}, {})
+        )
         for step in STEPS:
             answer.add(0, encode_item("action", step, None, "float16"))
         outputs |= await answer.take()

@@ -36,7 +36,7 @@ def test_as_an_integer_it_moves_by_at_most_half_a_step():
 def test_a_tokens_largest_input_keeps_its_value():
     x = uneven(40, 64)
     x[3] = 0
-    largest, rounded = x.abs().amax(1, keepdim=True), fp8.rounded_tokens(x)
+    largest, rounded = x.abs().amax(1, keepdim=True), fp8.fake_quantize_tokens(x)
     assert torch.allclose(rounded.abs().amax(1, keepdim=True), largest, atol=0)
     assert ((rounded - x).abs() <= x.abs() / 16 + largest / 2**17).all()
     assert rounded.ne(x).any()
@@ -52,7 +52,7 @@ def test_a_ranks_part_of_a_row_rounds_as_the_whole():
 def test_every_value_of_a_byte_survives_packing():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
     matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
-    packed = fp8.Packed(*there(matrix))
+    packed = fp8.QuantizedWeight(*there(matrix))
     assert packed.words.nbytes == matrix.numel()
     assert torch.equal(kernels.unpack(packed, DTYPE).float().cpu(), matrix)
 
@@ -60,7 +60,7 @@ def test_every_value_of_a_byte_survives_packing():
 def test_every_integer_survives_packing():
     values = torch.arange(-128.0, 128).clamp(min=-127)
     matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
-    packed = fp8.Packed(*there(matrix), integers=True)
+    packed = fp8.QuantizedWeight(*there(matrix), integers=True)
     assert torch.allclose(kernels.unpack(packed, DTYPE).float().cpu(), matrix, 1e-6, 0)
 
 
@@ -72,6 +72,6 @@ def test_experts(tokens):
     actual = expert_kernels.run_experts(
         *there(x),
         Routes(*(part.to(DEVICE) for part in routes)),
-        HeldExperts(*map(fp8.Packed, there(*matrices)), 0, 4),
+        HeldExperts(*map(fp8.QuantizedWeight, there(*matrices)), 0, 4),
     )
     assert_rows_close(actual, expected)

@@ -18,7 +18,7 @@ PACKING = pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed
 def weights(packed, *shape):
     """Values that both forms hold exactly, and the form that the kernel gets."""
     matrix = fp8.rounded(uneven(*shape))
-    return matrix, fp8.Packed(*there(matrix)) if packed else there(matrix)[0]
+    return matrix, fp8.QuantizedWeight(*there(matrix)) if packed else there(matrix)[0]
 
 
 # Each tiling, with the inputs whole and in parts.
@@ -42,12 +42,12 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
 def test_the_kernel_reads_integers(tokens):
     x, [matrix] = random(tokens, 320), there(uneven(144, 320))
     expected = F.linear(x, fp8.rounded(matrix.float().cpu(), integers=True))
-    actual = kernels.multiply(*there(x), fp8.Packed(matrix, integers=True), None, False)
+    actual = kernels.multiply(*there(x), fp8.QuantizedWeight(matrix, integers=True), None, False)
     assert_rows_close(actual, expected)
 
 
 def as_the_kernel_rounds(x):
-    values, scales = fp8_gemm.pack_tokens(*there(x))
+    values, scales = fp8_gemm.quantize_tokens(*there(x))
     pairs = values.cpu().float().unflatten(1, (-1, 2))
     return pairs.mT.flatten(1) * scales.cpu()[:, None]
 
@@ -56,7 +56,9 @@ def as_the_kernel_rounds(x):
 def test_tokens_are_packed_in_the_order_of_weights(inputs):
     x = uneven(200 if ON_GPU else 20, inputs)
     x[0] = 0
-    same = torch.isclose(as_the_kernel_rounds(x), fp8.rounded_tokens(x), atol=0).float().mean()
+    same = (
+        torch.isclose(as_the_kernel_rounds(x), fp8.fake_quantize_tokens(x), atol=0).float().mean()
+    )
     # A tie may fall either way, and Triton's interpreter loses the carry when it rounds up.
     assert same > (0.99 if ON_GPU else 0.9)
 

@@ -115,7 +115,7 @@ async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name)
     # It needs PyAV, which the GPU test above does not.
     from tests.support.asking import DRAWING, OPTION_SETS, Ask, from_generate
 
-    def can_round(node):
+    def can_quantize(node):
         groups = [group(node), *[group(n, quantization=None) for n in nodes if n != node]]
         config = parse_config({"model": name, "node_groups": groups})
         with contextlib.suppress(ConfigError):
@@ -123,7 +123,7 @@ async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name)
 
     checkpoint = resolve_weights(family := find_family(name), "tiny", tmp_path / "model", None)
     nodes = Deployment(parse_config({"model": name}), checkpoint).placement.hosted[0]
-    groups = [group(node, quantization="fp8" if can_round(node) else None) for node in nodes]
+    groups = [group(node, quantization="fp8" if can_quantize(node) else None) for node in nodes]
     assert any(entry["quantization"] for entry in groups)
     ask = Ask.fitting(name, family, OPTION_SETS[1])
     async with engine_for(name, "tiny", node_groups=groups) as engine, client_of(engine) as http:

@@ -279,8 +279,8 @@ def test_every_codec_step_is_captured(oracle, cases, device, tmp_path, monkeypat
         )  # fmt: skip
         dataflow.handle(wire.Submit(request, [call, wire.RouteStream(3, [-1], None)]))
         dataflow.handle(wire.Items(request, 2, 0, tokens, None, wire.End("stop")))
-    while plan := scheduler.plan():
-        scheduler.complete(runner.collect(runner.launch(plan)))
+    while plan := scheduler.schedule():
+        scheduler.update_from_output(runner.collect(runner.launch(plan)))
     assert runner.captured_steps == runner.steps > 1
     for request, tokens in enumerate(utterances):
         samples = torch.cat([item for m in sent if m.request == request for item in m.items])

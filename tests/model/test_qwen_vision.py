@@ -6,15 +6,15 @@ import torch
 from safetensors.torch import save_file
 
 from mstar.graph import BadRequest, Checkpoint, Media, Node
-from mstar.kv_cache.hashing import History
+from mstar.kv_cache.hashing import TokenHistory
 from mstar.layers import Rotary, Weights
 from mstar.layers.attention.dense import DenseRaggedAttention
 from mstar.model.qwen_vision import network
 from mstar.model.qwen_vision.config import Areas, Preprocessing, VisionConfig
 from mstar.model.qwen_vision.positions import Positions, grid, line
 from mstar.model.qwen_vision.views import Viewer
-from mstar.scheduler.output import Row
-from mstar.worker.runner.input_builder import Assembler
+from mstar.scheduler.output import ScheduledRequest
+from mstar.worker.runner.input_builder import InputBuilder
 from tests.support.samples import circle, encoded
 from tests.support.videos import video
 
@@ -71,9 +71,11 @@ def test_the_tower_and_its_taps_match_transformers(tmp_path, monkeypatch):
     expected = reference(patches, torch.cat([grids, grids[2:3]]))
 
     node = Node("vit", None, [CONFIG.attention()])
-    assembler = Assembler(node, weights.device, {}, {}, {"vit_attn": DenseRaggedAttention()})
+    input_builder = InputBuilder(node, weights.device, {}, {}, {"vit_attn": DenseRaggedAttention()})
     inputs = [{"pixels": torch.from_numpy(view)} for view in views]
-    batch = assembler.build([Row(0, 0, 0, [], None, True)] * 5, inputs, [0] * 5, True)
+    batch = input_builder.build(
+        [ScheduledRequest(0, 0, 0, [], None, True)] * 5, inputs, [0] * 5, True
+    )
     torch.testing.assert_close(
         torch.cat(tower.encode(batch)),
         torch.cat([expected.pooler_output, *expected.deepstack_features], dim=1),
@@ -118,12 +120,12 @@ def test_rotation_on_three_axes_matches_transformers():
 
 def test_page_keys_cover_positions_however_the_calls_were_cut():
     def keys(*calls):
-        history = History()
+        history = TokenHistory()
         for block in calls:
             if not isinstance(block, int):
                 history.place(block.tolist(), int(block.max()) + 1)
             history.tokens += [7] * (block if isinstance(block, int) else block.shape[1])
-        return history.page_keys("", 4)
+        return history.block_hashes("", 4)
 
     whole = Positions()
     for block in (line(5), grid(2, 3), line(5)):

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from mstar.cli.welcome import welcome
-from mstar.engine.stats_collector import Watch
+from mstar.engine.stats_collector import StatsCollector
 from mstar.registry import find_family
 from mstar.server.playground.description import panels_of
 from mstar.server.timelines import KEPT
@@ -54,13 +54,13 @@ async def test_a_timeline_has_the_real_times_of_a_requests_steps(client):
 
 
 async def test_only_the_request_that_asks_is_timed(client, monkeypatch):
-    timed, let_go = [], Watch.let_go
+    timed, let_go = [], StatsCollector.let_go
 
     def note(watch, run, last_words):
         timed.append((run.trace is not None, bool(last_words[0].timings)))
         let_go(watch, run, last_words)
 
-    monkeypatch.setattr(Watch, "let_go", note)
+    monkeypatch.setattr(StatsCollector, "let_go", note)
     asking, other = await asyncio.gather(speak(client, 20, ASKING), speak(client, 10))
     await timeline_of(client, asking)
     assert "x-mstar-timeline" not in other.headers

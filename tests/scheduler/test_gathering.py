@@ -13,7 +13,7 @@ def ask(rig, request, gathers=True):
 
 
 def batches(rig):
-    return [len(plan.rows) for plan in rig.plans if plan.forward == "act"]
+    return [len(scheduled.rows) for scheduled in rig.steps if scheduled.forward == "act"]
 
 
 def test_it_runs_once_it_is_full_or_nothing_else_can():

@@ -12,7 +12,7 @@ import pytest
 
 from mstar.kv_cache.pool import PagePool
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import CopyPage, GatherPages, RowResult, ScatterPages, StepResult
+from mstar.scheduler.output import CopyPage, GatherPages, ModelRunnerOutput, RowOutput, ScatterPages
 from mstar.scheduler.scheduler import NodeLimits, Scheduler
 from mstar.transport import messages as wire
 
@@ -34,21 +34,21 @@ class TokenRunner:
     def __init__(self):
         self.pages, self.host, self.latest = {}, {}, {}
 
-    def run(self, plan):
-        gathered = [data for chore in plan.chores for data in self._chore(chore)]
-        rows = [self._row(row) for row in plan.rows]
-        return StepResult([RowResult(token, token) for token in rows], gathered)
+    def run(self, scheduled):
+        gathered = [data for cache_op in scheduled.cache_ops for data in self._chore(cache_op)]
+        rows = [self._row(row) for row in scheduled.rows]
+        return ModelRunnerOutput([RowOutput(token, token) for token in rows], gathered)
 
-    def _chore(self, chore):
-        if isinstance(chore, GatherPages):
-            yield [dict(self.pages[page]) for page in chore.pages]
-        elif isinstance(chore, ScatterPages):
-            self.pages.update(zip(chore.pages, chore.data, strict=True))
-        elif isinstance(chore, CopyPage):
-            self.pages[chore.target] = dict(self.pages[chore.source])
+    def _chore(self, cache_op):
+        if isinstance(cache_op, GatherPages):
+            yield [dict(self.pages[page]) for page in cache_op.pages]
+        elif isinstance(cache_op, ScatterPages):
+            self.pages.update(zip(cache_op.pages, cache_op.data, strict=True))
+        elif isinstance(cache_op, CopyPage):
+            self.pages[cache_op.target] = dict(self.pages[cache_op.source])
         else:
-            for page, host_page in zip(chore.pages, chore.host_pages, strict=True):
-                if chore.to_host:
+            for page, host_page in zip(cache_op.pages, cache_op.host_pages, strict=True):
+                if cache_op.to_host:
                     self.host[host_page] = dict(self.pages[page])
                 else:
                     self.pages[page] = dict(self.host[host_page])
@@ -115,10 +115,10 @@ def simulate(seed, slots=64):
         if expected and chance.random() < 0.03:
             aborted.add(victim := chance.randrange(len(expected)))
             dataflow.cancel(victim)
-        plan = scheduler.plan()
-        launched = runner.run(plan) if plan else None
+        scheduled = scheduler.schedule()
+        launched = runner.run(scheduled) if scheduled else None
         if running:
-            scheduler.complete(running)
+            scheduler.update_from_output(running)
         if not (running or launched) and len(expected) == 30:
             break
         running = launched
@@ -135,7 +135,7 @@ def simulate(seed, slots=64):
                 seed
             )
     for tier in filter(None, (pool, pool.host)):
-        assert sorted(tier.take(tier.total)) == list(range(1, tier.total + 1)), seed
+        assert sorted(tier.allocate(tier.total)) == list(range(1, tier.total + 1)), seed
     return scheduler.counters
 
 

@@ -9,7 +9,7 @@ import pytest
 from mstar.kv_cache.pool import PagePool, SlotPool
 from mstar.scheduler import snapshots
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import CopyPage, GatherPages, Row, ScatterPages
+from mstar.scheduler.output import CopyPage, GatherPages, ScatterPages, ScheduledRequest
 from mstar.scheduler.scheduler import NodeLimits, Scheduler
 from mstar.transport import messages as wire
 from tests.scheduler.test_kv_cache_properties import PAGE, STOP, VOCAB, TokenRunner, continuation
@@ -24,15 +24,15 @@ class StateRunner(TokenRunner):
         super().__init__()
         self.states = {}
 
-    def _chore(self, chore):
-        if chore.resource == "kv":
-            yield from super()._chore(chore)
-        elif isinstance(chore, CopyPage):
-            self.states[chore.target] = self.states[chore.source]
-        elif isinstance(chore, GatherPages):
-            yield self.states[chore.pages[0]]
-        elif isinstance(chore, ScatterPages):
-            self.states[chore.pages[0]] = chore.data
+    def _chore(self, cache_op):
+        if cache_op.resource == "kv":
+            yield from super()._chore(cache_op)
+        elif isinstance(cache_op, CopyPage):
+            self.states[cache_op.target] = self.states[cache_op.source]
+        elif isinstance(cache_op, GatherPages):
+            yield self.states[cache_op.pages[0]]
+        elif isinstance(cache_op, ScatterPages):
+            self.states[cache_op.pages[0]] = cache_op.data
 
     def _row(self, row):
         cache, state = row.spans
@@ -40,7 +40,9 @@ class StateRunner(TokenRunner):
         before = self.states[slot] if state.past else ()
         assert list(before) == [self.pages[pages[i // PAGE]][i % PAGE] for i in range(cache.past)]
         self.states[slot] = (*before, *(row.tokens or [self.latest[row.slot]]))
-        return super()._row(Row(row.task, row.slot, row.step, [cache], row.tokens, True))
+        return super()._row(
+            ScheduledRequest(row.task, row.slot, row.step, [cache], row.tokens, True)
+        )
 
 
 def program(chance):
@@ -88,10 +90,10 @@ def simulate(seed):
         if expected and chance.random() < 0.03:
             aborted.add(victim := chance.randrange(len(expected)))
             dataflow.cancel(victim)
-        plan = scheduler.plan()
-        launched = runner.run(plan) if plan else None
+        scheduled = scheduler.schedule()
+        launched = runner.run(scheduled) if scheduled else None
         if running:
-            scheduler.complete(running)
+            scheduler.update_from_output(running)
         if not (running or launched) and len(expected) == 25:
             break
         running = launched
@@ -104,7 +106,7 @@ def simulate(seed):
         assert [item for message in own for item in message.items] == expected[request], seed
         assert own[-1].end, seed
     for tier in filter(None, (pool, pool.host, slots)):
-        assert sorted(tier.take(tier.total)) == list(range(1, tier.total + 1)), seed
+        assert sorted(tier.allocate(tier.total)) == list(range(1, tier.total + 1)), seed
     return scheduler.counters
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from mstar.kv_cache.pool import PagePool
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import RowResult, StepResult
+from mstar.scheduler.output import ModelRunnerOutput, RowOutput
 from mstar.scheduler.scheduler import NodeLimits, Scheduler
 from mstar.transport import messages as wire
 
@@ -16,7 +16,7 @@ PAGE = 4
 
 class Rig:
     def __init__(self, pages=100, budget=8):
-        self.pool, self.sent, self.plans = PagePool("kv", pages, PAGE, 1000), [], []
+        self.pool, self.sent, self.steps = PagePool("kv", pages, PAGE, 1000), [], []
         self.dataflow = Dataflow(0, {"kv": self.pool}, lambda _, message: self.sent.append(message))
         limits = {"LLM": NodeLimits(4, 16, 1000), "codec": NodeLimits(1)}
         self.scheduler = Scheduler(self.dataflow, limits, budget)
@@ -46,13 +46,13 @@ class Rig:
         self.dataflow.handle(wire.Submit(request, [loop, route]))
 
     def step(self):
-        plan = self.scheduler.plan()
+        scheduled = self.scheduler.schedule()
         if self.running:
             results = [self._result(row) for row in self.running.rows]
-            self.scheduler.complete(StepResult(results, []))
-        busy, self.running = bool(self.running or plan), plan
-        if plan and plan.rows:
-            self.plans.append(plan)
+            self.scheduler.update_from_output(ModelRunnerOutput(results, []))
+        busy, self.running = bool(self.running or scheduled), scheduled
+        if scheduled and scheduled.rows:
+            self.steps.append(scheduled)
         return busy
 
     def run(self):
@@ -65,7 +65,7 @@ class Rig:
 
     def _result(self, row):
         value = row.spans[0].past + row.spans[0].length if row.spans else np.zeros(100)
-        return RowResult(value, value)
+        return RowOutput(value, value)
 
 
 FREE = [wire.FreeSequence(1, "kv")]
@@ -77,7 +77,7 @@ def test_a_call_that_shares_no_step_keeps_its_place_in_the_queue():
         call = wire.Call(result=1, node="LLM", forward="encode", shares_steps=shares, **shared)
         rig.dataflow.handle(wire.Submit(request, [call]))
     rig.run()
-    assert [len(plan.rows) for plan in rig.plans] == [1, 2, 1, 1]
+    assert [len(scheduled.rows) for scheduled in rig.steps] == [1, 2, 1, 1]
 
 
 def test_prefill_is_chunked_beside_running_streams():
@@ -87,7 +87,7 @@ def test_prefill_is_chunked_beside_running_streams():
         rig.step()
     rig.ask(1, prompt=20, limit=0)
     rig.run()
-    lengths = [[row.spans[0].length for row in plan.rows] for plan in rig.plans]
+    lengths = [[row.spans[0].length for row in scheduled.rows] for scheduled in rig.steps]
     assert [step for step in lengths if len(step) > 1] == [[1, 8], [1, 8], [1, 4]]
     assert (rig.tokens(0), rig.tokens(1)) == (list(range(2, 23)), [20])
 
@@ -96,7 +96,7 @@ def test_the_step_past_a_stop_is_dropped_and_rolled_back():
     rig = Rig()
     rig.ask(0, prompt=5, limit=20, stop=8)
     rig.run()
-    assert rig.plans[-1].rows[0].spans[0].past == 8
+    assert rig.steps[-1].rows[0].spans[0].past == 8
     assert rig.tokens(0) == [5, 6, 7]
     sequence = rig.dataflow.requests[0].sequences[1]
     assert (sequence.length, sequence.position, rig.pool.used) == (8, 8, 2)
@@ -200,7 +200,7 @@ def test_starving_work_jumps_the_turn_of_other_nodes_but_not_for_ever():
     rig.ask(0, prompt=1, limit=100)
     rig.play(1, seconds_per_item=0.0001, items=30)
     rig.run()
-    nodes = [plan.node for plan in rig.plans[:30]]
+    nodes = [scheduled.node for scheduled in rig.steps[:30]]
     assert 4 <= nodes.count("LLM") <= 10
 
 
@@ -241,4 +241,4 @@ def test_a_sequence_that_awaits_another_worker_is_not_stuck():
     rig.run()
     rig.dataflow.handle(wire.Deliver(0, 99, 0))
     rig.run()
-    assert (rig.sent, len(rig.plans)) == ([], 3)
+    assert (rig.sent, len(rig.steps)) == ([], 3)

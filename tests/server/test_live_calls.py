@@ -238,7 +238,7 @@ async def test_past_the_cap_a_call_gets_a_503_and_a_hang_up_makes_room(engine, h
 
 async def test_a_silent_client_gets_a_504(engine, line, monkeypatch):
     await line.send()
-    monkeypatch.setattr(engine._preparer, "timeout", 0.5)
+    monkeypatch.setattr(engine._input_processor, "timeout", 0.5)
     await line.say(1)
     assert (await line.rest())[1]["status"] == 504
 

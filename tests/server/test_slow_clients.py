@@ -60,7 +60,7 @@ async def http(engine):
 def brief_timeout(engine, monkeypatch):
     """Ask for it before `http`."""
     monkeypatch.setattr(engine, "timeout", 2)
-    monkeypatch.setattr(engine._preparer, "timeout", 2)
+    monkeypatch.setattr(engine._input_processor, "timeout", 2)
     monkeypatch.setattr(connections, "_GRACE_SECONDS", 0.2)
 
 

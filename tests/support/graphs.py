@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from mstar.layers.attention import backends
-from mstar.layers.attention.base import Replay
+from mstar.layers.attention.base import GraphMode
 from mstar.layers.attention.dense import DensePagedAttention
 from mstar.sampling import sampler
 from mstar.worker.cuda_graph import capture
@@ -85,7 +85,7 @@ class CapturableAttention(DensePagedAttention):
             assert (layout.query_lengths == 1).all()
             self._rows, replay = (
                 len(layout.kv_lengths),
-                Replay(padded_tokens=len(layout.kv_lengths)),
+                GraphMode(padded_tokens=len(layout.kv_lengths)),
             )
         super()._plan(layout, causal, replay)
 

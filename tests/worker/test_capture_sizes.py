@@ -14,14 +14,14 @@ from mstar.engine.download import fetch
 from mstar.errors import StartupError
 from mstar.worker import memory
 from mstar.worker.cuda_graph import capture
-from mstar.worker.cuda_graph.sizes import Ladder, choose, decode_sizes, prefill_sizes
+from mstar.worker.cuda_graph.sizes import CaptureSizes, choose, decode_sizes, prefill_sizes
 from mstar.worker.loader import load_rank
 from tests.config.test_layouts import deploy
 from tests.support.checkpoints import VOCAB, write_tiny_decoder
 from tests.worker.test_graphs import FLASHINFER, SHAPES, forced_logprobs, relative_error
 
 GIB = 1 << 30
-LIGHT, HEAVY = Ladder([1, 2, 4], 0, 10, 1), Ladder([1, 2, 4], 0, 25, 1)
+LIGHT, HEAVY = CaptureSizes([1, 2, 4], 0, 10, 1), CaptureSizes([1, 2, 4], 0, 25, 1)
 
 
 def test_the_largest_bucket_is_the_largest_step():
@@ -40,16 +40,19 @@ def test_the_cheapest_buckets_of_any_node_come_first(spare, counts):
 def test_a_choice_leaves_room_for_the_eager_step_and_for_no_further_bucket():
     draw = random.Random(0)
     for _ in range(300):
-        ladders = [
-            Ladder(decode_sizes(draw.randint(1, 99)), *draw.choices(range(50), k=3))
+        candidates = [
+            CaptureSizes(decode_sizes(draw.randint(1, 99)), *draw.choices(range(50), k=3))
             for _ in range(4)
         ]
         room = draw.randint(100, 9000)
-        chosen = list(zip(ladders, choose(ladders, room, 100), strict=True))
-        left = room - 100 - sum(ladder.cost(count) for ladder, count in chosen)
+        chosen = list(zip(candidates, choose(candidates, room, 100), strict=True))
+        left = room - 100 - sum(candidate.cost(count) for candidate, count in chosen)
         assert left >= 0
-        for ladder, count in chosen:
-            assert count == len(ladder.sizes) or ladder.cost(count + 1) - ladder.cost(count) > left
+        for candidate, count in chosen:
+            assert (
+                count == len(candidate.sizes)
+                or candidate.cost(count + 1) - candidate.cost(count) > left
+            )
 
 
 @pytest.fixture
@@ -82,7 +85,7 @@ def test_a_worker_beyond_its_fraction_does_not_start(card):
 def test_a_worker_short_of_room_captures_its_smaller_buckets(tmp_path, monkeypatch, caplog):
     """The rehearsals run for real; only the card's counters and the captures are stand-ins."""
     deployment, cpu = deploy(tmp_path, "llama", device="cpu"), torch.device("cpu")
-    steps, captured = load_rank(deployment, 0, tmp_path, print).runner._token_steps["LLM"], []
+    steps, captured = load_rank(deployment, 0, tmp_path, print).runner._autoregressive["LLM"], []
     monkeypatch.setattr(steps, "capture", lambda *sizes: captured.extend(sizes))
     for counter in ("reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, counter, lambda device: 0)

@@ -14,7 +14,7 @@ from tests.support.graphs import stand_in_for_cuda_graphs
 def test_a_higher_level_adds_buckets_and_drops_none(sizes):
     coarse, usual, fine = (sizes(10_000, level) for level in range(3))
     assert set(coarse) < set(usual) < set(fine)
-    assert all(ladder == sorted(set(ladder)) for ladder in (coarse, usual, fine))
+    assert all(candidate == sorted(set(candidate)) for candidate in (coarse, usual, fine))
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,8 @@ def forced_logprobs(folder, texts, **config):
             for index, ids in enumerate([prompt, *([token] for token in following)])
         ]  # fmt: skip
         dataflow.handle(wire.Submit(request, [*calls, wire.RouteStream(2, [-1], None)]))
-    while plan := scheduler.plan():
-        scheduler.complete(loaded.runner.collect(loaded.runner.launch(plan)))
+    while plan := scheduler.schedule():
+        scheduler.update_from_output(loaded.runner.collect(loaded.runner.launch(plan)))
     sent.sort(key=lambda items: (items.request, items.index))
     rows = [[value for _, value in sorted(items.logprobs[0].top)] for items in sent]
     return torch.tensor(rows), loaded.runner.captured_steps

@@ -66,8 +66,8 @@ def serve(device, backend, tmp_path, monkeypatch):
                 for index, (function, shape, *segments) in enumerate(program)
             ]  # fmt: skip
             dataflow.handle(wire.Submit(request, [*calls, wire.RouteStream(9, [-1], None)]))
-        while plan := scheduler.plan():
-            scheduler.complete(runner.collect(runner.launch(plan)))
+        while plan := scheduler.schedule():
+            scheduler.update_from_output(runner.collect(runner.launch(plan)))
         assert [message for message in sent if not isinstance(message, wire.Items)] == []
         # Read only now, when every graph has long overwritten its outputs.
         results = [m.items[0].float() for m in sorted(sent, key=lambda m: (m.request, m.index))]

@@ -10,7 +10,7 @@ from mstar.media.sound.live import brief_rate
 from mstar.protocol import Media
 
 
-class Intake:
+class LiveInput:
     """One call's. Only a live call's bytes are counted, since any other's fit in one body."""
 
     def __init__(self, deployment: Deployment, live: bool) -> None:

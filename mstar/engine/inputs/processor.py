@@ -23,7 +23,7 @@ _MAX_THREADS = 2**16
 _MIN_SLOW_THREADS = 8
 
 
-class Preparer:
+class InputProcessor:
     """`health` gives the reason why the engine cannot serve, if there is one."""
 
     def __init__(self, timeout: float, health: Callable[[], str | None]) -> None:

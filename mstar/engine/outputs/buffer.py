@@ -5,7 +5,7 @@ import contextlib
 from collections import deque
 from collections.abc import AsyncGenerator
 
-from mstar.engine.outputs.processor import Reply
+from mstar.engine.outputs.processor import OutputProcessor
 from mstar.engine.run import Run
 from mstar.errors import RequestError
 from mstar.protocol import Chunk
@@ -17,10 +17,10 @@ _PATIENCE_SECONDS = 2
 _BYTES_PER_CHUNK = 256
 
 
-class Backlog:
+class OutputBuffer:
     """Reads the reply as it comes, and stands in for it."""
 
-    def __init__(self, run: Run, reply: Reply) -> None:
+    def __init__(self, run: Run, reply: OutputProcessor) -> None:
         self._run = run
         self._unread: deque[Chunk] = deque()
         self.bytes = 0
@@ -50,7 +50,7 @@ class Backlog:
         self._unread.clear()
         self.bytes = 0
 
-    async def _fill(self, reply: Reply) -> RequestError | None:
+    async def _fill(self, reply: OutputProcessor) -> RequestError | None:
         try:
             async with contextlib.aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-from mstar.engine.outputs.buffer import Backlog
+from mstar.engine.outputs.buffer import OutputBuffer
 from mstar.engine.run import Run
 from mstar.errors import Aborted, RequestError
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 class Delivery:
     """The timeout and the place in the queue last as long as this, which outlasts the run."""
 
-    def __init__(self, run: Run, backlog: Backlog | None) -> None:
+    def __init__(self, run: Run, backlog: OutputBuffer | None) -> None:
         self.run = run
         self.backlog = backlog
         # Set at the close, also after a whole reply.

@@ -17,7 +17,7 @@ from mstar.transport import messages as wire
 _MAX_ENTRIES = 1024
 
 
-class Reply:
+class OutputProcessor:
     """Text that piled up while the reader was busy goes out in few chunks."""
 
     def __init__(self, run: Run, model: Model, stop_strings: list[str], detokenize: bool) -> None:

@@ -4,14 +4,14 @@ import argparse
 import sys
 
 from mstar.integrations.dynamo.local import require_packages
-from mstar.integrations.dynamo.roles import Duty, add_duty_flags
+from mstar.integrations.dynamo.roles import WorkerRole, add_role_flags
 from mstar.launch import add_engine_flags, configure_logging, resolve_launch, run_main
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m mstar.integrations.dynamo", description=__doc__)
     add_engine_flags(parser, takes_model=True)
-    add_duty_flags(parser)
+    add_role_flags(parser)
     arguments = parser.parse_args()
     configure_logging(arguments.log_level)
 
@@ -19,8 +19,8 @@ def main() -> int:
         require_packages("dynamo.runtime")
         from mstar.integrations.dynamo.worker import serve
 
-        duty = Duty(arguments.role, arguments.use_encoder, arguments.publish_events)
-        return await serve(resolve_launch(arguments), duty)
+        worker_role = WorkerRole(arguments.role, arguments.use_encoder, arguments.publish_events)
+        return await serve(resolve_launch(arguments), worker_role)
 
     return run_main(start)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dynamo.llm import FpmDirectPublisher, KvEventPublisher, WorkerMetricsPublisher
 from dynamo.runtime import Endpoint
 
-from mstar.kv_cache.pool import PageEvent
+from mstar.kv_cache.pool import KVEvent
 from mstar.transport import messages as wire
 
 
@@ -25,7 +25,7 @@ class Publisher:
     async def start(self) -> None:
         await self._load.create_endpoint(self._endpoint)
 
-    def hear(self, rank: int, news: wire.PageNews | wire.StepLoad) -> None:
+    def hear(self, rank: int, news: wire.KVEvents | wire.StepLoad) -> None:
         if isinstance(news, wire.StepLoad):
             self._publish_step(news)
             return
@@ -40,7 +40,7 @@ class Publisher:
             parent = _block_id(run[0].parent) if run[0].parent else None
             self._pages.publish_stored(tokens, [self._page_size] * len(run), keys, parent)
 
-    def _matters(self, rank: int, event: PageEvent) -> bool:
+    def _matters(self, rank: int, event: KVEvent) -> bool:
         """True when the first replica gains a page, or the last one loses it."""
         key = event.key
         if event.tokens is not None:
@@ -69,9 +69,9 @@ class Publisher:
         )
 
 
-def _runs(events: list[PageEvent]) -> list[list[PageEvent]]:
+def _runs(events: list[KVEvent]) -> list[list[KVEvent]]:
     """Neighbours that one message can carry: removals, or pages that each follow the last."""
-    runs: list[list[PageEvent]] = []
+    runs: list[list[KVEvent]] = []
     for event in events:
         last = runs[-1][-1] if runs else None
         stored = event.tokens is not None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from mstar.errors import StartupError
 from mstar.integrations.child import child_process, exited, stop, wait_until_serving
-from mstar.integrations.dynamo.roles import Duty
+from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.kserve.signature import gives_only_arrays
 from mstar.launch import Launch, bind
 from mstar.registry import find_family
@@ -106,7 +106,7 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
             try:
                 async with asyncio.timeout(None) as loading:
                     gone.add_done_callback(interrupt_loading)
-                    status = await worker.serve(launch, Duty(), watch_frontend)
+                    status = await worker.serve(launch, WorkerRole(), watch_frontend)
             except TimeoutError:
                 if not loading.expired():
                     raise

@@ -8,7 +8,7 @@ from mstar.transport.settings import Role
 
 
 @dataclass(frozen=True)
-class Duty:
+class WorkerRole:
     role: str = "aggregated"
     use_encoder: bool = False
     publish_events: bool = False
@@ -26,7 +26,7 @@ class Duty:
         return "decode" if self.role == "decode" or self.use_encoder else None
 
 
-def add_duty_flags(parser: argparse.ArgumentParser) -> None:
+def add_role_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     roles = ("aggregated", "encode", "prefill", "decode")
     flag("--role", choices=roles, default="aggregated", help="its share of each request")

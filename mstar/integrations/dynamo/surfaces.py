@@ -19,7 +19,7 @@ from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
 from mstar.integrations.dynamo.escaping import escaping_preamble
-from mstar.integrations.dynamo.roles import Duty
+from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
 from mstar.integrations.dynamo.tokens import hand_off, token_chat
 from mstar.processing.tokenizer_loader import has_tokenizer
@@ -58,19 +58,21 @@ class Surface:
     bidirectional: bool = False
 
 
-async def surfaces_of(engine: Engine, name: str, duty: Duty, scratch: Path) -> list[Surface]:
+async def surfaces_of(
+    engine: Engine, name: str, worker_role: WorkerRole, scratch: Path
+) -> list[Surface]:
     """At least one. `scratch` is a folder that lasts as long as the worker."""
     model, text, found = engine.model, ModelInput.Text, []
     no_files = {"skip_model_assets": True}
     has_tokens = bool({"chat", "completions"} & set(model.tasks)) and not _needs_the_body(engine)
-    if duty != Duty() and not has_tokens:
+    if worker_role != WorkerRole() and not has_tokens:
         raise StartupError(
             "roles and --publish-events need Dynamo's token mode, "
             "which is for models that chat or complete with no audio"
         )
     if has_tokens:
-        found.append(await _token_surface(engine, duty, scratch))
-        if duty.role != "aggregated":
+        found.append(await _token_surface(engine, worker_role, scratch))
+        if worker_role.role != "aggregated":
             return found
     elif "chat" in model.tasks:
         chat = media.text_chat(engine, name)
@@ -101,17 +103,17 @@ def _needs_the_body(engine: Engine) -> bool:
     return has_audio or not has_tokenizer(model.tokenizer_files)
 
 
-async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
+async def _token_surface(engine: Engine, worker_role: WorkerRole, scratch: Path) -> Surface:
     model, limits = engine.model, ModelRuntimeConfig()
     limits.context_length = max(model.capacity.values())
     limits.max_num_seqs = engine.config.max_concurrent_requests
     if isinstance(model, TextModel) and (calls := model.call_format):
         limits.tool_call_parser = "hermes" if calls.tagged else "llama3_json"
-    card: dict[str, Any] = {"runtime_config": limits, **_place_in_line(duty)}
-    if duty.use_encoder:
+    card: dict[str, Any] = {"runtime_config": limits, **_place_in_line(worker_role)}
+    if worker_role.use_encoder:
         # Without it the frontend would skip the encode workers, and not say so.
         limits.set_engine_specific("encoder_result_handoff", "true")
-    if duty.role != "encode":
+    if worker_role.role != "encode":
         deployment, workers = engine._deployment, (await engine.stats()).workers
         node, cache = deployment.prompt_cache()
         card["kv_cache_block_size"] = deployment.caches[cache.name].page_size
@@ -120,7 +122,7 @@ async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
         limits.total_kv_blocks = sum(workers[rank].pages_total[cache.name] for rank in leaders)
         if engine.config.max_batch_tokens:
             limits.max_num_batched_tokens = engine.config.max_batch_tokens
-        limits.enable_local_indexer = duty.publish_events
+        limits.enable_local_indexer = worker_role.publish_events
     kinds = ModelType.Completions
     if template := model.tokenizer.chat_template:
         # Passed as a file, so that the frontend renders the very template that we would.
@@ -134,14 +136,14 @@ async def _token_surface(engine: Engine, duty: Duty, scratch: Path) -> Surface:
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
     translate = token_chat(engine)
-    if duty.role in ("encode", "prefill"):
-        kinds, translate = ModelType.Empty, hand_off(engine, duty.role)
+    if worker_role.role in ("encode", "prefill"):
+        kinds, translate = ModelType.Empty, hand_off(engine, worker_role.role)
     return Surface("tokens", ModelInput.Tokens, kinds, translate, card, _lasting_folder(model))
 
 
-def _place_in_line(duty: Duty) -> dict[str, Any]:
+def _place_in_line(worker_role: WorkerRole) -> dict[str, Any]:
     """The worker's type, and each set of other types that would make the model whole."""
-    encode = [WorkerType.Encode] * duty.use_encoder
+    encode = [WorkerType.Encode] * worker_role.use_encoder
     kind, needs = {
         "aggregated": (WorkerType.Aggregated, [encode] if encode else None),
         "prefill": (WorkerType.Prefill, [[WorkerType.Decode, *encode]]),
@@ -150,7 +152,7 @@ def _place_in_line(duty: Duty) -> dict[str, Any]:
             WorkerType.Encode,
             [[WorkerType.Prefill, WorkerType.Decode], [WorkerType.Aggregated]],
         ),
-    }[duty.role]
+    }[worker_role.role]
     return {"worker_type": kind, "needs": needs}
 
 

@@ -19,7 +19,7 @@ from mstar.engine import Engine
 from mstar.errors import StartupError
 from mstar.integrations.dynamo.events import Publisher
 from mstar.integrations.dynamo.handlers import as_handler
-from mstar.integrations.dynamo.roles import Duty
+from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown
 
@@ -30,7 +30,7 @@ _DEREGISTER_SECONDS = 1
 
 
 async def serve(
-    launch: Launch, duty: Duty, companion: Callable[[], Awaitable[None]] | None = None
+    launch: Launch, worker_role: WorkerRole, companion: Callable[[], Awaitable[None]] | None = None
 ) -> int:
     """`companion` starts once the model is registered. If it returns, that is a failure."""
     if launch.telemetry.metrics and os.environ.get("DYN_SYSTEM_PORT", "-1") == "-1":
@@ -38,15 +38,15 @@ async def serve(
             "a Dynamo worker exports metrics on its system port; set DYN_SYSTEM_PORT"
         )
     shutdown = Shutdown()
-    async with launch.engine(duty.engine_role) as engine:
+    async with launch.engine(worker_role.engine_role) as engine:
         runtime = _connect()
         with tempfile.TemporaryDirectory(prefix="mstar-template-") as folder:
-            surfaces = await surfaces_of(engine, launch.name, duty, Path(folder))
+            surfaces = await surfaces_of(engine, launch.name, worker_role, Path(folder))
             # Dynamo's operator takes a worker's health from an endpoint called "generate".
             names = ["generate", *(surface.name for surface in surfaces[1:])]
-            component = _component(launch.name, duty.role)
+            component = _component(launch.name, worker_role.role)
             endpoints = [runtime.endpoint(f"{component}.{name}") for name in names]
-            if duty.publish_events:
+            if worker_role.publish_events:
                 publisher = Publisher(endpoints[0], surfaces[0].card["kv_cache_block_size"])
                 await publisher.start()
                 engine._started.announce(publisher.hear)

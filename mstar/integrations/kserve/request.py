@@ -44,7 +44,7 @@ _inputs_of: Callable[[Any], dict[str, Form]] = functools.cache(inputs_of)
 _numeric_options: Callable[[Any], dict[str, Form]] = functools.cache(numeric_options)
 
 
-class Question:
+class InferRequest:
     """Raises `BadRequest`, naming the input at fault."""
 
     def __init__(self, model: Model, inputs: Tensors, parameters: Mapping[str, Any]) -> None:
@@ -79,7 +79,7 @@ class Question:
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self._inputs[name][0]) if name in self._inputs else default
 
-    def departs_from(self, first: "Question") -> bool:
+    def departs_from(self, first: "InferRequest") -> bool:
         """Whether it asks for other options or outputs than its sequence began with."""
         flags = (name for name in self._inputs if name.startswith("return_"))
         return (

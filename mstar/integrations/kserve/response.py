@@ -12,7 +12,7 @@ from PIL import Image
 
 from mstar.errors import BadRequest
 from mstar.graph import Model
-from mstar.integrations.kserve.request import Question
+from mstar.integrations.kserve.request import InferRequest
 from mstar.integrations.kserve.signature import Tensors
 from mstar.media.raw import sound_file
 from mstar.protocol import Chunk, TokenLogprobs
@@ -29,10 +29,10 @@ class _Sequence:
     unsent_logprobs: list[str] = field(default_factory=list)
 
 
-class Answer:
+class InferResponse:
     """Collects chunks. Each `take` gives a response with what came since the one before."""
 
-    def __init__(self, model: Model, question: Question) -> None:
+    def __init__(self, model: Model, question: InferRequest) -> None:
         # Of several sequences, it is known only once one has ended.
         self.prompt_tokens: int | None = None
         self._model = model

@@ -9,8 +9,8 @@ from typing import Any
 from mstar.api.openai.choices import generate_choices
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError, SpeechTruncated
-from mstar.integrations.kserve.request import Question
-from mstar.integrations.kserve.response import Answer
+from mstar.integrations.kserve.request import InferRequest
+from mstar.integrations.kserve.response import InferResponse
 from mstar.integrations.kserve.signature import Tensors
 from mstar.integrations.uploads import within_upload_memory
 from mstar.protocol import Chunk
@@ -34,8 +34,8 @@ class Inference:
 
 @dataclass
 class _Live:
-    question: Question
-    answer: Answer
+    question: InferRequest
+    answer: InferResponse
     call: LiveCall | None = None
     # Unless the first request streams the reply, this collects it for the later ones.
     reader: asyncio.Task[None] | None = None
@@ -54,7 +54,7 @@ class Service:
     async def answer(self, inference: Inference) -> Responses:
         """Raises `RequestError`. Closing the generator aborts the request."""
         with within_upload_memory(self._engine, inference.inputs):
-            question = Question(self._engine.model, inference.inputs, inference.parameters)
+            question = InferRequest(self._engine.model, inference.inputs, inference.parameters)
             if not inference.sequence:
                 responses = self._answer_once(question)
             elif inference.starts:
@@ -65,9 +65,9 @@ class Service:
                 async for response in responses:
                     yield response
 
-    async def _answer_once(self, question: Question) -> Responses:
+    async def _answer_once(self, question: InferRequest) -> Responses:
         question.require_input()
-        answer = Answer(self._engine.model, question)
+        answer = InferResponse(self._engine.model, question)
         if question.count > 1:
             chunks = generate_choices(self._engine, [question.request()], question.count)
         else:
@@ -86,13 +86,13 @@ class Service:
                 if question.stream or answer.is_complete:
                     yield await answer.take(), answer.is_complete
 
-    async def _start(self, inference: Inference, question: Question) -> Responses:
+    async def _start(self, inference: Inference, question: InferRequest) -> Responses:
         key = inference.sequence
         if key in self._live:
             raise RequestError(f"sequence {key!r} is already open", 409)
         if question.count > 1:
             raise BadRequest("n must be 1 in a sequence")
-        live = self._live[key] = _Live(question, Answer(self._engine.model, question))
+        live = self._live[key] = _Live(question, InferResponse(self._engine.model, question))
         try:
             async with live.turn:
                 call = live.call = await self._engine.open_call(question.request())
@@ -119,7 +119,7 @@ class Service:
             raise
         yield outputs, True
 
-    async def _continue(self, inference: Inference, question: Question) -> Responses:
+    async def _continue(self, inference: Inference, question: InferRequest) -> Responses:
         key = inference.sequence
         if (live := self._live.get(key)) is None:
             raise BadRequest(f"sequence {key!r} is not open; begin it with sequence_start")
@@ -162,7 +162,7 @@ class Service:
             del self._live[key]
 
 
-async def _collect(answer: Answer, call: LiveCall) -> None:
+async def _collect(answer: InferResponse, call: LiveCall) -> None:
     async with contextlib.aclosing(call.chunks()) as chunks:
         async for chunk in chunks:
             answer.add(0, chunk)

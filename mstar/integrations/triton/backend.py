@@ -22,7 +22,7 @@ import uvloop
 from mstar.engine import Engine
 from mstar.errors import ConfigError, StartupError
 from mstar.integrations.kserve.service import Inference, Service
-from mstar.integrations.triton.call_thread import Courier
+from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.triton.metrics import MetricsMirror
 from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
 from mstar.integrations.triton.relay import Relay, serve_relay
@@ -54,7 +54,7 @@ class TritonPythonModel:
         parameters = {k: v["string_value"] for k, v in declared.get("parameters", {}).items()}
         self._decoupled = pb_utils.using_decoupled_model_transaction_policy(declared)
         self._open: set[concurrent.futures.Future[None]] = set()
-        self._courier = Courier()
+        self._call_thread = CallThread()
         self._cleanup = contextlib.AsyncExitStack()
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -78,7 +78,7 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             responses = self._service.answer(inference := _inference(request))
-            responder = Responder(request.get_response_sender(), self._courier, self._decoupled)
+            responder = Responder(request.get_response_sender(), self._call_thread, self._decoupled)
             answering = self._submit(responder.run(responses))
             self._open.add(answering)
             answering.add_done_callback(self._open.discard)

@@ -8,7 +8,7 @@ from typing import Any
 _Errand = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
-class Courier:
+class CallThread:
     """Calls run in order. Those of one turn of the loop, such as a step's, share one trip."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
 from mstar.integrations.kserve.signature import Tensors
-from mstar.integrations.triton.call_thread import Courier
+from mstar.integrations.triton.call_thread import CallThread
 
 log = logging.getLogger(__name__)
 
@@ -32,26 +32,26 @@ _ERROR_CODES = {
 class Responder:
     """Only the courier's one thread calls Triton, so no call can follow the final response."""
 
-    def __init__(self, sender: Any, courier: Courier, decoupled: bool) -> None:
+    def __init__(self, sender: Any, call_thread: CallThread, decoupled: bool) -> None:
         self._sender = sender
-        self._courier = courier
+        self._call_thread = call_thread
         self._decoupled = decoupled
 
     async def run(self, responses: Responses) -> None:
         work = asyncio.create_task(self._send_all(responses))
         while not (await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS))[0]:
-            if await self._courier.call(self._is_cancelled):
+            if await self._call_thread.call(self._is_cancelled):
                 work.cancel()
         if work.cancelled() and self._decoupled:
-            await self._courier.call(self._send, None, True)
+            await self._call_thread.call(self._send, None, True)
         elif error := Aborted() if work.cancelled() else work.exception():
-            await self._courier.call(self._send, _failure(error), True)
+            await self._call_thread.call(self._send, _failure(error), True)
 
     async def _send_all(self, responses: Responses) -> None:
         async with contextlib.aclosing(responses):
             async for outputs, last in responses:
                 # Tokens that come in the meantime go out together next time.
-                await self._courier.call(self._send, _response(outputs), last)
+                await self._call_thread.call(self._send, _response(outputs), last)
 
     def _is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()

@@ -81,7 +81,7 @@ def check_backend(
     if obstacle := find_obstacle(attention, on_gpu, dtype):
         _refuse_if_required(attention, settings, obstacle)
     elif attention.cache and not settings.decode_tensor_cores and settings.backend != "triton":
-        kv_heads = len(group.share(attention.cache.kv_heads, "KV heads"))
+        kv_heads = len(group.partition(attention.cache.kv_heads, "KV heads"))
         if (ratio := attention.heads // group.size // kv_heads) not in _PLAIN_DECODE_RATIOS:
             raise StartupError(
                 f"resources.{attention.name}: FlashInfer needs tensor cores for {ratio} query "

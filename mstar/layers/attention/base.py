@@ -10,14 +10,14 @@ from torch import Tensor
 from mstar.distributed.parallel import Group
 from mstar.kv_cache.pool import PADDING_PAGE, Span
 from mstar.layers import ops
-from mstar.layers.attention.metadata import Layout
+from mstar.layers.attention.metadata import AttentionMetadata
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import Rotation
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
 
-class Replay(NamedTuple):
+class GraphMode(NamedTuple):
     """Which kind of CUDA graph a plan is for. The default is none."""
 
     # One graph holds the step, attention included. Each row has one query.
@@ -26,7 +26,7 @@ class Replay(NamedTuple):
     padded_tokens: int = 0
 
 
-EAGER = Replay()
+EAGER = GraphMode()
 
 
 class PagedAttention(ABC):
@@ -38,7 +38,7 @@ class PagedAttention(ABC):
     # The new tokens' positions, [axes, tokens].
     positions: Tensor
     _write_slots: Tensor
-    _planned: Layout
+    _planned: AttentionMetadata
 
     def __init__(self, storage: KVStorage, heads: int) -> None:
         self._storage = storage
@@ -63,14 +63,14 @@ class PagedAttention(ABC):
         """Cache `k` and `v`, then attend. `head_norms` apply to `q` and `k` before the rotation."""
         if self.sequence.size > 1:
             tokens = self.positions.shape[1]
-            q, k, v = (self.sequence.trade_tokens_for_heads(x, tokens) for x in (q, k, v))
+            q, k, v = (self.sequence.all_to_all_heads(x, tokens) for x in (q, k, v))
         if rotation is None:
             if head_norms:
                 raise ValueError("head norms need a rotation")
             self.write(layer, k, v)
         else:
             q = self.rotate_and_write(layer, q, k, v, rotation, head_norms)
-        return self.sequence.trade_heads_for_tokens(self.read(layer, q))
+        return self.sequence.all_to_all_tokens(self.read(layer, q))
 
     def rotate_and_write(
         self,
@@ -103,23 +103,23 @@ class PagedAttention(ABC):
         """Attend to what is cached. Returns [tokens, heads * head_dim]."""
 
     def plan(
-        self, spans: list[Span], query_lengths: list[int], causal: bool, replay: Replay = EAGER
+        self, spans: list[Span], query_lengths: list[int], causal: bool, replay: GraphMode = EAGER
     ) -> None:
         axes = self._storage.cache.position_axes
-        self._planned = Layout(spans, query_lengths, self._storage.page_size, axes)
+        self._planned = AttentionMetadata(spans, query_lengths, self._storage.page_size, axes)
         self._plan(self._planned, causal, replay)
 
     @abstractmethod
-    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None: ...
+    def _plan(self, metadata: AttentionMetadata, causal: bool, replay: GraphMode) -> None: ...
 
-    def _upload_places(self, layout: Layout, padded_tokens: int) -> None:
+    def _upload_places(self, metadata: AttentionMetadata, padded_tokens: int) -> None:
         """With `padded_tokens`, they go to the addresses that pieces of that size read."""
-        positions, slots, into = layout.positions, layout.write_slots, None
+        positions, slots, into = metadata.positions, metadata.write_slots, None
         if padded_tokens:
             axes, real = positions.shape
             positions = np.zeros((axes, padded_tokens), np.int32)
-            slots = np.full(padded_tokens, PADDING_PAGE * layout.page_size)
-            positions[:, :real], slots[:real] = layout.positions, layout.write_slots
+            slots = np.full(padded_tokens, PADDING_PAGE * metadata.page_size)
+            positions[:, :real], slots[:real] = metadata.positions, metadata.write_slots
             if padded_tokens not in self._piece_inputs:
                 self._piece_inputs[padded_tokens] = torch.zeros(
                     (axes + 1) * (padded_tokens + 4), dtype=torch.int32, device=self._device
@@ -138,8 +138,8 @@ class RaggedAttention(ABC):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Returns [tokens, heads * head_dim]."""
-        q, k, v = (self.sequence.trade_tokens_for_heads(x, self._tokens) for x in (q, k, v))
-        return self.sequence.trade_heads_for_tokens(self._attend(q, k, v))
+        q, k, v = (self.sequence.all_to_all_heads(x, self._tokens) for x in (q, k, v))
+        return self.sequence.all_to_all_tokens(self._attend(q, k, v))
 
     @abstractmethod
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from mstar.layers.attention.base import PagedAttention, RaggedAttention, Replay
-from mstar.layers.attention.metadata import Layout, boundaries
-from mstar.layers.piecewise import is_recording, run_in_gap
+from mstar.layers.attention.base import GraphMode, PagedAttention, RaggedAttention
+from mstar.layers.attention.metadata import AttentionMetadata, boundaries
+from mstar.layers.piecewise import is_capturing, run_split_op
 from mstar.layers.staging import upload
 
 # cuDNN stops to build a plan for each new shape, so it gets only the shapes that recur: those of
@@ -35,21 +35,21 @@ class _Group(NamedTuple):
 class DensePagedAttention(PagedAttention):
     """All decoding rows form one group, padded to the longest. Each prefill is a group alone."""
 
-    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
-        self._upload_places(layout, replay.padded_tokens)
-        lengths = layout.query_lengths
+    def _plan(self, metadata: AttentionMetadata, causal: bool, replay: GraphMode) -> None:
+        self._upload_places(metadata, replay.padded_tokens)
+        lengths = metadata.query_lengths
         groups = [np.flatnonzero(lengths == 1), *np.flatnonzero(lengths > 1)[:, None]]
-        self._groups = [self._group(layout, rows, causal) for rows in groups if len(rows)]
+        self._groups = [self._group(metadata, rows, causal) for rows in groups if len(rows)]
 
-    def _group(self, layout: Layout, rows: np.ndarray, causal: bool) -> _Group:
-        count, kv_lengths = layout.query_lengths[rows[0]], layout.kv_lengths[rows, None]
+    def _group(self, metadata: AttentionMetadata, rows: np.ndarray, causal: bool) -> _Group:
+        count, kv_lengths = metadata.query_lengths[rows[0]], metadata.kv_lengths[rows, None]
         # Padding repeats a row's last key: unwritten memory may hold NaN, which no mask hides.
         indices = np.minimum(np.arange(kv_lengths.max()), kv_lengths - 1)
         keys_seen = kv_lengths - (np.arange(count)[::-1] if causal else 0)
         queries, slots, limits = upload(
             [
-                (boundaries(layout.query_lengths)[rows, None] + np.arange(count)).reshape(-1),
-                layout.slots_of(rows[:, None], indices),
+                (boundaries(metadata.query_lengths)[rows, None] + np.arange(count)).reshape(-1),
+                metadata.slots_of(rows[:, None], indices),
                 keys_seen,
             ],
             self._device,
@@ -60,8 +60,8 @@ class DensePagedAttention(PagedAttention):
         return _Group(queries, slots, keys < limits[:, None, :, None])
 
     def read(self, layer: int, q: Tensor) -> Tensor:
-        if is_recording():
-            out = run_in_gap(lambda q, out: out.copy_(self.read(layer, q).view_as(out)), q)
+        if is_capturing():
+            out = run_split_op(lambda q, out: out.copy_(self.read(layer, q).view_as(out)), q)
             return out.flatten(1)
         if len(self._groups) == 1:
             return self._attend(layer, q, self._groups[0])
@@ -105,7 +105,7 @@ def _attend_evenly(q: Tensor, k: Tensor, v: Tensor, segments: int) -> Tensor:
 
 def _choose_kernel(device: torch.device, recurs: bool) -> contextlib.AbstractContextManager[None]:
     """Left to itself, a recent PyTorch asks cuDNN first on Hopper, whatever the shape."""
-    if not _cudnn_is_faster(device) or (is_recording() and not recurs):
+    if not _cudnn_is_faster(device) or (is_capturing() and not recurs):
         return contextlib.nullcontext()
     if recurs:
         return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_WITHOUT_CUDNN], set_priority=True)

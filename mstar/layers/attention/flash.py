@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.layers.attention.base import RaggedAttention, Replay
-from mstar.layers.attention.metadata import Layout, boundaries
+from mstar.layers.attention.base import GraphMode, RaggedAttention
+from mstar.layers.attention.metadata import AttentionMetadata, boundaries
 from mstar.layers.attention.triton import TritonPagedAttention
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
@@ -30,8 +30,8 @@ def _pinned(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.int32)).pin_memory()
 
 
-def _last_page_lengths(layout: Layout) -> np.ndarray:
-    return (layout.kv_lengths - 1) % layout.page_size + 1
+def _last_page_lengths(metadata: AttentionMetadata) -> np.ndarray:
+    return (metadata.kv_lengths - 1) % metadata.page_size + 1
 
 
 class _Planned:
@@ -88,30 +88,30 @@ class FlashPagedAttention(TritonPagedAttention):
         self._bucket.wrapper.run(q, self._storage.paged[layer], out=(out := q.new_empty(q.shape)))
         return out.view(q.shape[0], -1)
 
-    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
+    def _plan(self, metadata: AttentionMetadata, causal: bool, replay: GraphMode) -> None:
         self._bucket = None
         if replay.whole and not self._decode_tensor_cores:
-            self._plan_bucket(layout, _last_page_lengths(layout))
+            self._plan_bucket(metadata, _last_page_lengths(metadata))
         else:
-            super()._plan(layout, causal, replay)
+            super()._plan(metadata, causal, replay)
 
-    def _plan_prefill(self, layout: Layout, causal: bool) -> None:
-        tables = [boundaries(layout.query_lengths), layout.page_edges, layout.pages]
-        tables.append(_last_page_lengths(layout))
+    def _plan_prefill(self, metadata: AttentionMetadata, causal: bool) -> None:
+        tables = [boundaries(metadata.query_lengths), metadata.page_edges, metadata.pages]
+        tables.append(_last_page_lengths(metadata))
         with self._general.replanning() as wrapper:
             wrapper.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
 
     def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
         self._general.wrapper.run(q, self._storage.paged[layer], out=out)
 
-    def _plan_bucket(self, layout: Layout, last_lengths: np.ndarray) -> None:
+    def _plan_bucket(self, metadata: AttentionMetadata, last_lengths: np.ndarray) -> None:
         """For FlashInfer's kernel without tensor cores."""
         tables = [
-            layout.positions,
-            layout.write_slots,
-            layout.page_edges,
+            metadata.positions,
+            metadata.write_slots,
+            metadata.page_edges,
             last_lengths,
-            layout.pages,
+            metadata.pages,
         ]
         self.positions, self._write_slots, edges_buffer, last_lengths_buffer, pages = upload(
             tables, self._device, self._graph_inputs
@@ -131,9 +131,9 @@ class FlashPagedAttention(TritonPagedAttention):
         bucket = self._buckets[size]
         self._bucket = bucket.planned
         # How the work is split depends on page counts alone. Kernels read the rest from buffers.
-        if bucket.planned_for != layout.page_edges.tobytes():
+        if bucket.planned_for != metadata.page_edges.tobytes():
             with bucket.planned.replanning() as wrapper:
-                edges, lengths = _pinned(layout.page_edges), _pinned(last_lengths)
+                edges, lengths = _pinned(metadata.page_edges), _pinned(last_lengths)
                 wrapper.plan(
                     edges,
                     pages,
@@ -142,7 +142,7 @@ class FlashPagedAttention(TritonPagedAttention):
                     disable_split_kv=size > self._most_split_rows,
                     **self._dtypes,
                 )
-            bucket.planned_for = layout.page_edges.tobytes()
+            bucket.planned_for = metadata.page_edges.tobytes()
 
 
 class FlashRaggedAttention(RaggedAttention):

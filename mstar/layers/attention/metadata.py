@@ -12,7 +12,7 @@ def boundaries(lengths: np.ndarray) -> np.ndarray:
     return edges
 
 
-class Layout:
+class AttentionMetadata:
     def __init__(
         self, spans: list[Span], query_lengths: list[int], page_size: int, axes: int
     ) -> None:

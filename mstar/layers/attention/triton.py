@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from mstar.layers.attention.base import PagedAttention, Replay
-from mstar.layers.attention.metadata import Layout, boundaries
+from mstar.layers.attention.base import GraphMode, PagedAttention
+from mstar.layers.attention.metadata import AttentionMetadata, boundaries
 from mstar.layers.kernels import decode_attention, prefill_attention
-from mstar.layers.piecewise import run_in_gap
+from mstar.layers.piecewise import run_split_op
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
@@ -29,14 +29,16 @@ class TritonPagedAttention(PagedAttention):
         if self._decode_tables:
             out = decode_attention.attend(q, *self._storage.paged[layer], self._decode_tables)
         else:
-            out = run_in_gap(lambda q, out: self._run_prefill(layer, q, out), q)
+            out = run_split_op(lambda q, out: self._run_prefill(layer, q, out), q)
         return out.view(q.shape[0], -1)
 
-    def _plan(self, layout: Layout, causal: bool, replay: Replay) -> None:
+    def _plan(self, metadata: AttentionMetadata, causal: bool, replay: GraphMode) -> None:
         if replay.whole:
-            tables = [layout.kv_lengths, layout.page_edges, layout.pages]
+            tables = [metadata.kv_lengths, metadata.page_edges, metadata.pages]
             self.positions, self._write_slots, lengths, starts, pages = upload(
-                [layout.positions, layout.write_slots, *tables], self._device, self._graph_inputs
+                [metadata.positions, metadata.write_slots, *tables],
+                self._device,
+                self._graph_inputs,
             )
             # A later step may have more pages than the one that is captured.
             pages = self._graph_inputs[pages.storage_offset() :]
@@ -45,16 +47,16 @@ class TritonPagedAttention(PagedAttention):
             )
             return
         self._decode_tables = None
-        self._upload_places(layout, replay.padded_tokens)
-        if layout.query_lengths.any():
-            self._plan_prefill(layout, causal)
+        self._upload_places(metadata, replay.padded_tokens)
+        if metadata.query_lengths.any():
+            self._plan_prefill(metadata, causal)
 
-    def _plan_prefill(self, layout: Layout, causal: bool) -> None:
+    def _plan_prefill(self, metadata: AttentionMetadata, causal: bool) -> None:
         blocks = prefill_attention.list_blocks(
-            layout.query_lengths, self._heads // self._storage.kv_heads
+            metadata.query_lengths, self._heads // self._storage.kv_heads
         )
-        tables = [layout.kv_lengths, layout.page_edges, layout.pages]
-        tables += [boundaries(layout.query_lengths), blocks]
+        tables = [metadata.kv_lengths, metadata.page_edges, metadata.pages]
+        tables += [boundaries(metadata.query_lengths), blocks]
         self._prefill_tables = prefill_attention.PrefillTables(*upload(tables, self._device))
         self._causal = causal
 

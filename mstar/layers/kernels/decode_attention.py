@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import can_overlap, prefetch, take_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync, prefetch
 
 _MAX_PARTS, _LEAST_TOKENS = tl.constexpr(16), 64
 # A part ends with its top score and its sum of weights, padded to keep the next one aligned.
@@ -95,7 +95,7 @@ def _attend(
         offsets = ((page * PAGE + early % PAGE) * KV_HEADS + head) * DIM
         both = tl.where(threads % 2 == 0, keys + offsets, values + offsets)
         prefetch(both, DIM * keys.dtype.element_ty.primitive_bitwidth // 8)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     group, channels = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM)[None, :]
     real, slot = group < GROUP, row * KV_HEADS + head
     query_at = q + row * Q_STRIDE + (head * GROUP + group[:, None]) * DIM + channels
@@ -141,7 +141,7 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, tables: PageTables) -> Tenso
     least_tokens = _LEAST_TOKENS * (1 if is_few else programs // 64 if programs < 384 else 16)
     out = q.new_empty(q.shape)
     parts = q.new_empty(rows * heads, most_parts, dim + _TAIL.value, dtype=torch.float32)
-    group_block, overlap = triton.next_power_of_2(group), can_overlap(q.device)
+    group_block, overlap = triton.next_power_of_2(group), has_pdl(q.device)
     _attend[(kv_heads, rows, most_parts)](
         q, keys, values, *tables, parts, out, least_tokens, dim**-0.5 * _LOG2_E, q.stride(0),
         kv_heads, group, max(group_block, 16), min(group_block, 512 // dim), dim, page_size,

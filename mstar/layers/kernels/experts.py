@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mstar.layers.kernels.fp8 import widen
-from mstar.layers.kernels.pdl import can_overlap, take_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
-from mstar.layers.quantization.fp8 import Packed
+from mstar.layers.quantization.fp8 import QuantizedWeight
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _route(
     token = tl.program_id(0).to(tl.int64)
     candidates, places = tl.arange(0, EXPERT_BLOCK), tl.arange(0, TOP_BLOCK)
     exists = candidates < EXPERTS
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     scores = tl.load(logits + token * STRIDE + candidates, exists, other=0.0).to(tl.float32)
     # A padding row may hold NaN or infinities. Finite scores always give distinct, real experts.
     scores = tl.where(tl.abs(scores) < 1e30, scores, 0.0)
@@ -74,7 +74,7 @@ def route(
     experts = logits.new_empty(tokens, places, dtype=torch.int32)
     weights = logits.new_empty(tokens, places, dtype=torch.float32)
     mask = experts if wanted is None else wanted.contiguous().view(torch.int8)
-    overlap = can_overlap(logits.device)
+    overlap = has_pdl(logits.device)
     _route[(tokens,)](
         logits, mask, experts, weights, logits.stride(0), shared,
         count, triton.next_power_of_2(count), top_k, triton.next_power_of_2(places),
@@ -98,7 +98,7 @@ def _queue_pairs(
     expert = tl.program_id(0)
     length = tl.zeros((), tl.int32)
     start = tl.zeros((), tl.int32)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     while start < tokens * TOP_K:
         pairs = start + tl.arange(0, BLOCK)
         own = tl.load(experts + pairs, pairs < tokens * TOP_K, other=-1) == FIRST + expert
@@ -144,7 +144,7 @@ def _project(
 ) -> None:
     """A tile is up to `ROWS` pairs of one queue. With `GATED`, two products and their SwiGLU."""
     tile, held = tl.program_id(1), tl.arange(0, HELD_BLOCK)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     all_lengths = tl.load(lengths + held, held < HELD, other=0)
     tiles = (all_lengths + ROWS - 1) // ROWS
     earlier = tl.cumsum(tiles, 0) <= tile
@@ -201,7 +201,7 @@ def _combine(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     for place in tl.static_range(TOP_K):
         pair = token * TOP_K + place
         expert = tl.load(experts + pair) - FIRST
@@ -232,7 +232,7 @@ def _tiling(pairs_per_expert: float) -> _Tiling:
 
 def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
     (tokens, top_k), (count, width, inner) = routes.experts.shape, held.down.shape
-    pairs, overlap = tokens * top_k, can_overlap(x.device)
+    pairs, overlap = tokens * top_k, has_pdl(x.device)
     queues, lengths = routes.experts.new_empty(count, tokens), routes.experts.new_empty(count)
     _queue_pairs[(count,)](
         routes.experts, queues, lengths, tokens, held.first, top_k, 256 if pairs <= 256 else 2048,
@@ -242,9 +242,15 @@ def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
     # Each queue ends in at most one tile that is not full.
     tiles = min(pairs, pairs // tiling.rows + count, count * triton.cdiv(tokens, tiling.rows))
 
-    def project(source: Tensor, matrices: Tensor | Packed, outputs: int, gated: bool) -> Tensor:
-        fp8 = int(isinstance(matrices, Packed))
-        parts = (matrices.words, matrices.scales) if isinstance(matrices, Packed) else (matrices, x)
+    def project(
+        source: Tensor, matrices: Tensor | QuantizedWeight, outputs: int, gated: bool
+    ) -> Tensor:
+        fp8 = int(isinstance(matrices, QuantizedWeight))
+        parts = (
+            (matrices.words, matrices.scales)
+            if isinstance(matrices, QuantizedWeight)
+            else (matrices, x)
+        )
         # Long queues' tiles would outgrow shared memory with twice the inputs to a step.
         depth = tiling.depth_bytes // x.itemsize >> (fp8 and tiling.rows > 16)
         target, columns = x.new_empty(pairs, outputs), tiling.columns // (1 + gated)

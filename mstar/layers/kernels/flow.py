@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import can_overlap, take_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 
 _QUERY_BLOCK = 64
 _MAX_SPLITS = 16
@@ -34,7 +34,7 @@ def _gated_add_norm(
     at = tl.program_id(0) * WIDTH + columns
     scales, shifts = tl.load(scale + columns, inside), tl.load(shift + columns, inside)
     gates = tl.load(gate + columns, inside, other=0.0)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     row = tl.load(residual + at, inside, other=0.0)
     if PARTS:
         for part in tl.static_range(PARTS):
@@ -61,7 +61,7 @@ def gated_add_norm(
         total, parts = torch.empty_like(residual), len(branch)
     else:
         branch, gate = residual, scale
-    overlap = can_overlap(residual.device)
+    overlap = has_pdl(residual.device)
     _gated_add_norm[(tokens,)](
         residual, branch, gate, scale, shift, normed, total, eps,
         width, triton.next_power_of_2(width), parts, overlap, num_warps=4, launch_pdl=overlap,
@@ -94,7 +94,7 @@ def _attend(
     split, splits, row = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
     queries = tl.program_id(0) * QUERY_BLOCK + tl.arange(0, QUERY_BLOCK)
     channels, real = tl.arange(0, HEAD_DIM)[None, :], queries < row_queries
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     count = tl.load(counts + row)
     query = tl.load(
         q + (row * row_queries + queries[:, None]) * HEAD_DIM + channels, real[:, None], 0.0
@@ -142,7 +142,7 @@ def _merge(
     # `_attend` has had its turn, so whatever wrote the counts has ended.
     count = tl.load(counts + query // row_queries)
     used, part = split * _keys_per_split(count, splits, KEY_BLOCK) < count, query * splits + split
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     logs = tl.load(log_sums + part, used, float("-inf"))
     mixed = tl.load(parts + part[:, None] * HEAD_DIM + channels[None, :], used[:, None], 0.0)
     weights = tl.exp2(logs - tl.max(logs))
@@ -163,7 +163,7 @@ def attend_to_shared_keys(q: Tensor, keys: Tensor, values: Tensor, counts: Tenso
     """A few rows cannot fill the GPU, so their keys are split and the parts merged."""
     rows, _, head_dim = keys.shape
     queries = q.shape[0] * q.shape[1] // rows
-    blocks, overlap = triton.cdiv(queries, _QUERY_BLOCK), can_overlap(q.device)
+    blocks, overlap = triton.cdiv(queries, _QUERY_BLOCK), has_pdl(q.device)
     processors, key_block = _processors_and_key_block(q.device)
     splits = min(max(processors // (rows * blocks), 1), _MAX_SPLITS)
     parts = q.new_empty(rows * queries, splits, head_dim)

@@ -1,11 +1,11 @@
-"""Widens the weights of a `mstar.layers.quantization.fp8.Packed` matrix."""
+"""Widens the weights of a `mstar.layers.quantization.fp8.QuantizedWeight` matrix."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.quantization.fp8 import Packed
+from mstar.layers.quantization.fp8 import QuantizedWeight
 
 # A weight's bits move into a bfloat16's, and a factor of 2^120 makes up for the exponents' biases.
 # That takes no FP8 hardware, and does two words at once.
@@ -77,7 +77,7 @@ def _unpack(
     tl.store(out + (row * 2 + 1) * half + columns, high * scale, inside)
 
 
-def unpack(matrix: Packed, dtype: torch.dtype) -> Tensor:
+def unpack(matrix: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     (outputs, half), block = matrix.words.shape, 2048
     out = matrix.words.new_empty(outputs, 2 * half, dtype=dtype)
     _unpack[(outputs, triton.cdiv(half, block))](

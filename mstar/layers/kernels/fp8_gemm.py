@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import can_overlap, take_turn
-from mstar.layers.quantization.fp8 import Packed
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync
+from mstar.layers.quantization.fp8 import QuantizedWeight
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
@@ -30,7 +30,7 @@ def _pack_tokens(
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, row = columns < HALF, x + token * 2 * HALF + columns
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     low, high = tl.load(row, inside, 0.0), tl.load(row + HALF, inside, 0.0)
     largest = tl.max(tl.maximum(tl.abs(low), tl.abs(high)).to(tl.float32))
     scale = tl.maximum(largest, 1e-30) / _LARGEST
@@ -40,12 +40,12 @@ def _pack_tokens(
     tl.store(values + token * 2 * HALF + places, pairs.to(tl.float8e4nv), places < 2 * HALF)
 
 
-def pack_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`fp8.rounded_tokens` as E4M3 values, in the order of a `Packed` row, and their scales."""
+def quantize_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
+    """E4M3 values, in the order of a `QuantizedWeight` row, and their scales."""
     tokens, half = len(x), x.shape[1] // 2
     values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(tokens, dtype=torch.float32)
-    block, overlap = triton.next_power_of_2(half), can_overlap(x.device)
+    block, overlap = triton.next_power_of_2(half), has_pdl(x.device)
     _pack_tokens[(tokens,)](
         x.contiguous(), values, scales, half, block, overlap,
         num_warps=min(max(block // 512, 1), 16), launch_pdl=overlap,
@@ -53,9 +53,9 @@ def pack_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def multiply(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
+def multiply(x: Tensor, matrix: QuantizedWeight, bias: Tensor | None) -> Tensor:
     """Both sides hold their inputs in the same shuffled order, which leaves the sums unchanged."""
-    values, scales = pack_tokens(x)
+    values, scales = quantize_tokens(x)
     return torch._scaled_mm(
         values,
         matrix.words.view(torch.float8_e4m3fn).T,

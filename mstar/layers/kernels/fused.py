@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import can_overlap, let_next_start, take_turn, wait_for_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_launch_dependents, pdl_sync, pdl_wait
 from mstar.layers.ops import HeadNorms
 from mstar.layers.rotary import Rotation
 
@@ -29,7 +29,7 @@ def _add_rms_norm(
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     row = tl.load(x + at, inside, other=0.0).to(tl.float32)
     if ADD:
         row += tl.load(residual + at, inside, other=0.0).to(tl.float32)
@@ -47,7 +47,7 @@ def add_rms_norm(
     other = x if residual is None else residual.contiguous()
     block = triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
-    overlap = can_overlap(x.device)
+    overlap = has_pdl(x.device)
     _add_rms_norm[(tokens,)](
         x, other, weight, normed, total, eps, width, block, residual is not None, overlap,
         num_warps=warps, launch_pdl=overlap,
@@ -67,7 +67,7 @@ def _swiglu(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     gate = tl.load(both + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(both + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
     # (1 + tanh(x)) / 2 is the sigmoid of 2x.
@@ -78,7 +78,7 @@ def _swiglu(
 def swiglu(gate_and_up: Tensor, gelu: bool = False) -> Tensor:
     tokens, width, block = gate_and_up.shape[0], gate_and_up.shape[1] // 2, 1024
     out = gate_and_up.new_empty(tokens, width)
-    overlap = can_overlap(out.device)
+    overlap = has_pdl(out.device)
     _swiglu[(tokens, triton.cdiv(width, block))](
         gate_and_up.contiguous(), out, width, block, gelu, overlap, launch_pdl=overlap
     )
@@ -187,8 +187,8 @@ def _rotate_and_store(
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     channels = tl.arange(0, HALF_BLOCK)[None, :]
     # This kernel is over too soon for attention to start up behind it.
-    let_next_start(OVERLAP)
-    wait_for_turn(OVERLAP)
+    pdl_launch_dependents(OVERLAP)
+    pdl_wait(OVERLAP)
     cos = tl.load(cosines + token * HALF + channels, channels < HALF)
     sin = tl.load(sines + token * HALF + channels, channels < HALF)
     cached = tl.load(slots + token).to(tl.int64) * KV_HEADS * DIM
@@ -224,7 +224,7 @@ def rotate_and_store(
     padded = [triton.next_power_of_2(size) for size in sizes]
     rotated_q = q.new_empty(q.shape)
     q_norm, k_norm, eps = norms or (q, k, 0.0)
-    warps, overlap = min(max(padded[0] * padded[3] // 512, 1), 8), can_overlap(q.device)
+    warps, overlap = min(max(padded[0] * padded[3] // 512, 1), 8), has_pdl(q.device)
     _rotate_and_store[(tokens, 3)](
         q, k, v, rotated_q, *rotation, q_norm, k_norm, keys, values, slots, eps,
         q.stride(0), k.stride(0), v.stride(0), *chain(*zip(sizes, padded, strict=True)),

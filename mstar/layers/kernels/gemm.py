@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mstar.layers.kernels.fp8 import widen
-from mstar.layers.kernels.pdl import can_overlap, let_next_start, prefetch, wait_for_turn
-from mstar.layers.quantization.fp8 import Packed
+from mstar.layers.kernels.pdl import has_pdl, pdl_launch_dependents, pdl_wait, prefetch
+from mstar.layers.quantization.fp8 import QuantizedWeight
 
 _MAX_TOKENS, _MAX_PACKED_TOKENS = 16, 256
 # A product's inputs are divided only while that makes no more programs than this.
@@ -90,10 +90,10 @@ def _multiply(
         half = tl.minimum(length, _EARLY_WORDS) // 2
         prefetch(rows_at[:, None] + tl.arange(0, 2)[None, :] * half, 2 * half)
     scale = tl.load(scales + rows)[:, None] if PACKED else 1.0
-    wait_for_turn(OVERLAP)
+    pdl_wait(OVERLAP)
     # Measured: after a long gated product, the next one is faster if it starts as this one ends.
     late: tl.constexpr = GATED and not PACKED
-    let_next_start(OVERLAP and not late)
+    pdl_launch_dependents(OVERLAP and not late)
     # The weights are the left side, which is the one that tensor cores take from registers.
     words_at = rows_at[:, None] + depths[None, :]
     x_at = x + own[None, :] * (1 + PACKED) * width + start + depths[:, None]
@@ -108,7 +108,7 @@ def _multiply(
             total = tl.dot(high, tl.load(x_at + width + first, real, 0.0), total, "ieee")
         else:
             total = tl.dot(weights, tl.load(x_at + first, real, 0.0), total, "ieee")
-    let_next_start(OVERLAP and late)
+    pdl_launch_dependents(OVERLAP and late)
     if OVERLAP:
         _fetch_pieces(upcoming, pieces, 2 * ROWS)
     total *= scale
@@ -147,30 +147,30 @@ def _finished(device: torch.device) -> Tensor:
     return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
 
 
-def suits(x: Tensor, matrix: Tensor | Packed) -> bool:
+def suits(x: Tensor, matrix: Tensor | QuantizedWeight) -> bool:
     tokens = x.numel() // x.shape[-1]
-    if isinstance(matrix, Packed):
+    if isinstance(matrix, QuantizedWeight):
         return 0 < tokens <= _MAX_PACKED_TOKENS
     is_aligned = x.shape[-1] % 16 == 0 and matrix.is_contiguous() and matrix.data_ptr() % 16 == 0
     fits = x.dtype == matrix.dtype == torch.bfloat16 and is_aligned
-    return 0 < tokens <= _MAX_TOKENS and fits and can_overlap(x.device)
+    return 0 < tokens <= _MAX_TOKENS and fits and has_pdl(x.device)
 
 
-def _words(matrix: Tensor | Packed) -> Tensor:
-    return matrix.words if isinstance(matrix, Packed) else matrix
+def _words(matrix: Tensor | QuantizedWeight) -> Tensor:
+    return matrix.words if isinstance(matrix, QuantizedWeight) else matrix
 
 
 def multiply(
     x: Tensor,
-    matrix: Tensor | Packed,
+    matrix: Tensor | QuantizedWeight,
     bias: Tensor | None,
     gated: bool,
-    upcoming: Tensor | Packed | None = None,
+    upcoming: Tensor | QuantizedWeight | None = None,
 ) -> Tensor:
     """`x` is [tokens, inputs]. Few outputs cannot fill the GPU, so the inputs are split as well."""
-    words, scales = _words(matrix), matrix.scales if isinstance(matrix, Packed) else x
-    packed, overlap = isinstance(matrix, Packed), can_overlap(x.device)
-    integers = isinstance(matrix, Packed) and matrix.integers
+    words, scales = _words(matrix), matrix.scales if isinstance(matrix, QuantizedWeight) else x
+    packed, overlap = isinstance(matrix, QuantizedWeight), has_pdl(x.device)
+    integers = isinstance(matrix, QuantizedWeight) and matrix.integers
     tokens, outputs, width = len(x), len(words) // (1 + gated), words.shape[1]
     tiling = _tiling(tokens, packed)
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)

@@ -8,29 +8,29 @@ import triton.language as tl
 
 
 @functools.cache
-def can_overlap(device: torch.device) -> bool:
+def has_pdl(device: torch.device) -> bool:
     """Whether a kernel may start up while the one before it ends, as it can from Hopper on."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
 @triton.jit
-def wait_for_turn(OVERLAP: tl.constexpr) -> None:
+def pdl_wait(OVERLAP: tl.constexpr) -> None:
     """Must come before the first read of another kernel's output, and before any write."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def let_next_start(OVERLAP: tl.constexpr) -> None:
+def pdl_launch_dependents(OVERLAP: tl.constexpr) -> None:
     """The next kernel may then run up to its own wait, which lasts until this one has ended."""
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr) -> None:
-    wait_for_turn(OVERLAP)
-    let_next_start(OVERLAP)
+def pdl_sync(OVERLAP: tl.constexpr) -> None:
+    pdl_wait(OVERLAP)
+    pdl_launch_dependents(OVERLAP)
 
 
 @triton.jit

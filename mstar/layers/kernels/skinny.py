@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import can_overlap, prefetch, take_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync, prefetch
 from mstar.layers.rotary import Rotation
 
 MAX_TOKENS = 64
@@ -28,7 +28,7 @@ def _await_turn(rows: tl.tensor, LENGTH: tl.constexpr, OVERLAP: tl.constexpr) ->
         PIECES: tl.constexpr = _THREADS // rows.shape[0]
         pieces = rows[:, None] + tl.arange(0, PIECES)[None, :] * (LENGTH // PIECES)
         prefetch(pieces, LENGTH // PIECES * rows.dtype.element_ty.primitive_bitwidth // 8)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def _project_in_parts(
 def project_in_parts(x: Tensor, weight: Tensor) -> Tensor:
     """There are too few outputs to fill the GPU, so the inputs are split as well."""
     outputs, inputs = weight.shape
-    count, overlap = math.gcd(inputs // TILE, _MAX_PARTS), can_overlap(x.device)
+    count, overlap = math.gcd(inputs // TILE, _MAX_PARTS), has_pdl(x.device)
     parts = x.new_empty(count, len(x), outputs, dtype=torch.float32)
     _project_in_parts[(outputs // TILE, count)](
         x, weight, parts, len(x), inputs, outputs, inputs // count, overlap,
@@ -109,7 +109,7 @@ def _project_geglu(
 
 
 def project_geglu(x: Tensor, weight: Tensor) -> Tensor:
-    outputs, pairs, overlap = len(weight) // 2, TILE // 2, can_overlap(x.device)
+    outputs, pairs, overlap = len(weight) // 2, TILE // 2, has_pdl(x.device)
     out = x.new_empty(len(x), outputs)
     _project_geglu[(outputs // pairs,)](
         x, weight, out, *x.shape, outputs, pairs, overlap, num_stages=5, launch_pdl=overlap
@@ -158,7 +158,7 @@ def _project_and_store(
 def project_and_store(
     x: Tensor, weight: Tensor, rotation: Rotation, keys: Tensor, values: Tensor, slots: Tensor
 ) -> Tensor:
-    head_dim, pairs, overlap = keys.shape[-1], 16, can_overlap(x.device)
+    head_dim, pairs, overlap = keys.shape[-1], 16, has_pdl(x.device)
     heads, half = len(weight) // head_dim - 2, head_dim // 2
     q = x.new_empty(len(x), heads, head_dim)
     _project_and_store[(half // pairs, heads + 2)](

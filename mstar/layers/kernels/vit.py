@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from mstar.layers.kernels.pdl import can_overlap, take_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 
 _HEADS_PER_PROGRAM = 16
 
@@ -29,7 +29,7 @@ def _add_layer_norm(
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     scale = tl.load(weight + columns, inside).to(tl.float32)
     shift = tl.load(bias + columns, inside).to(tl.float32)
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     row = tl.load(x + at, inside, other=0.0).to(tl.float32)
     if ADD:
         row += tl.load(residual + at, inside, other=0.0).to(tl.float32)
@@ -44,7 +44,7 @@ def add_layer_norm(
     x = x.contiguous()
     tokens, width = x.shape
     normed, total = torch.empty_like(x), torch.empty_like(x, dtype=dtype)
-    block, overlap = triton.next_power_of_2(width), can_overlap(x.device)
+    block, overlap = triton.next_power_of_2(width), has_pdl(x.device)
     _add_layer_norm[(tokens,)](
         x, total if residual is None else residual, norm.weight, norm.bias, normed, total,
         norm.eps, width, block, residual is not None, overlap,
@@ -70,7 +70,7 @@ def _rotate_neighbours(
     channels = tl.arange(0, DIM_BLOCK)[None, :]
     inside = (heads < HEADS) & (channels < DIM)
     at = x + token * STRIDE + heads * DIM + channels
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     cos = tl.load(cosines + token * DIM + channels, channels < DIM)
     sin = tl.load(sines + token * DIM + channels, channels < DIM)
     own = tl.load(at, inside, other=0.0).to(tl.float32)
@@ -82,7 +82,7 @@ def _rotate_neighbours(
 def rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     """In place. Each token's heads must be contiguous, as must `cos` and `sin`."""
     tokens, heads, head_dim = x.shape
-    overlap = can_overlap(x.device)
+    overlap = has_pdl(x.device)
     _rotate_neighbours[(tokens, triton.cdiv(heads, _HEADS_PER_PROGRAM))](
         x, cos, sin, x.stride(0), heads, _HEADS_PER_PROGRAM,
         head_dim, triton.next_power_of_2(head_dim), overlap, launch_pdl=overlap,

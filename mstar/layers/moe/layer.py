@@ -18,7 +18,7 @@ _ALIGNMENT = 8
 
 
 class _Router(Linear):
-    def round_to_fp8(self) -> bool:
+    def quantize_fp8(self) -> bool:
         """It is small, and a slight error in it changes which experts run."""
         return False
 
@@ -102,7 +102,7 @@ class MixtureOfExperts(nn.Module):
                 f"{units} {what} cannot be divided among {self._group.size} ranks; choose a "
                 f"tp_size that divides {units}, or set 'parallel: {other_mode}' in ep_config"
             )
-        return self._group.share(units, what)
+        return self._group.partition(units, what)
 
     def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
         width, start = self.down.shape[1], self._channels.start
@@ -132,17 +132,17 @@ class MixtureOfExperts(nn.Module):
             self.down[self._experts :] = down.mT
         del self._unsplit
 
-    def round_to_fp8(self) -> bool:
+    def quantize_fp8(self) -> bool:
         if self.packed is not None:
             return True
         matrices = self.gate_up.data, self.down.data
-        if not all(map(fp8.can_round, matrices)):
+        if not all(map(fp8.can_quantize, matrices)):
             return False
         if self.down.is_cpu:
             for matrix in matrices:
                 matrix.copy_(fp8.rounded(matrix))
         else:
-            self.packed = nn.ModuleList(map(fp8.Packed, matrices))
+            self.packed = nn.ModuleList(map(fp8.QuantizedWeight, matrices))
             del self.gate_up, self.down
         return True
 
@@ -159,7 +159,7 @@ class MixtureOfExperts(nn.Module):
             self.load.index_add_(0, routes.experts.clamp(min=0).flatten(), counted.flatten().long())
         gate_up, down = cast(Any, self.packed) or (self.gate_up, self.down)
         held = HeldExperts(gate_up, down, self._own.start, len(self.load))
-        return self._group.sum(run_experts(x, routes, held))
+        return self._group.all_reduce(run_experts(x, routes, held))
 
     def _of_real_tokens(self, flags: Tensor) -> Tensor:
         """Clears the padding's part of [..., tokens, top_k]."""

@@ -40,7 +40,7 @@ class ExpertLayers:
             return
         loads = [layer.load for layer in self._layers.values()]
         # A rank counts for all experts, but under sequence parallelism only its own tokens.
-        total = self._parallel.sequence.sum(torch.stack(loads))
+        total = self._parallel.sequence.all_reduce(torch.stack(loads))
         for load in loads:
             load.zero_()
         if self._parallel.whole.rank == 0:

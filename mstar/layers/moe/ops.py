@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.layers.ops import swiglu
-from mstar.layers.quantization.fp8 import Packed
+from mstar.layers.quantization.fp8 import QuantizedWeight
 
 NO_EXPERT = -1
 
@@ -27,9 +27,9 @@ class HeldExperts(NamedTuple):
     """The run of a layer's `total` experts that begins at `first`."""
 
     # [experts, 2 * inner, width]
-    gate_up: Tensor | Packed
+    gate_up: Tensor | QuantizedWeight
     # [experts, width, inner]
-    down: Tensor | Packed
+    down: Tensor | QuantizedWeight
     first: int
     total: int
 

@@ -8,7 +8,7 @@ _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _ALIGNMENT = 32
 
 
-def can_round(matrix: Tensor) -> bool:
+def can_quantize(matrix: Tensor) -> bool:
     """A GPU's kernels multiply in bfloat16, so a matrix that needs more precision keeps it."""
     has_kernel = matrix.is_cpu or matrix.dtype == torch.bfloat16
     return has_kernel and matrix.shape[-1] % _ALIGNMENT == 0
@@ -30,18 +30,18 @@ def _encode(matrix: Tensor, integers: bool) -> tuple[Tensor, Tensor]:
 
 
 def rounded(matrix: Tensor, integers: bool = False) -> Tensor:
-    """The values that a `Packed` holds, in the matrix's own dtype."""
+    """The values that a `QuantizedWeight` holds, in the matrix's own dtype."""
     values, scales = _encode(matrix, integers)
     return (values.float() * scales).to(matrix.dtype)
 
 
-def rounded_tokens(x: Tensor) -> Tensor:
+def fake_quantize_tokens(x: Tensor) -> Tensor:
     """Inputs in E4M3. One channel often dwarfs the rest, so each token's scale keeps that exact."""
     scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / _LARGEST
     return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
 
 
-class Packed(nn.Module):
+class QuantizedWeight(nn.Module):
     """[..., outputs, inputs] in a byte each, for the GPU's kernels.
 
     A word holds a weight from the first half of its row in the low byte, and one from the second
@@ -56,8 +56,8 @@ class Packed(nn.Module):
         self.shape, self.integers = matrix.shape, integers
 
 
-def round_matrices(module: object) -> bool:
-    """Rounds each layer that has a `round_to_fp8`. False if none of them could be."""
+def quantize_layers(module: object) -> bool:
+    """Rounds each layer that has a `quantize_fp8`. False if none of them could be."""
     layers = list(module.modules()) if isinstance(module, nn.Module) else []
-    done = [layer.round_to_fp8() for layer in layers if hasattr(layer, "round_to_fp8")]  # type: ignore[operator]
+    done = [layer.quantize_fp8() for layer in layers if hasattr(layer, "quantize_fp8")]  # type: ignore[operator]
     return any(done)

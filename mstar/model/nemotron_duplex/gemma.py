@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mstar.layers import CentredNorm, FusedLinear, Linear, ops
+from mstar.layers import FusedLinear, GemmaRMSNorm, Linear, ops
 from mstar.model.nemotron_duplex.config import GemmaConfig
 
 
@@ -35,12 +35,12 @@ class Layer(nn.Module):
     def __init__(self, attention: Projections) -> None:
         super().__init__()
         width, eps = attention.config.hidden_size, attention.config.rms_norm_eps
-        self.input_layernorm = CentredNorm(width, eps)
-        self.post_attention_layernorm = CentredNorm(width, eps)
+        self.input_layernorm = GemmaRMSNorm(width, eps)
+        self.post_attention_layernorm = GemmaRMSNorm(width, eps)
         self.self_attn = attention
-        self.pre_feedforward_layernorm = CentredNorm(width, eps)
+        self.pre_feedforward_layernorm = GemmaRMSNorm(width, eps)
         self.mlp = MLP(width, attention.config.intermediate_size)
-        self.post_feedforward_layernorm = CentredNorm(width, eps)
+        self.post_feedforward_layernorm = GemmaRMSNorm(width, eps)
 
     def forward(self, x: Tensor, residual: Tensor | None, *context: Any) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
@@ -53,7 +53,9 @@ class Stack(nn.Module):
     def __init__(self, attentions: list[Projections]) -> None:
         super().__init__()
         self.layers = nn.ModuleList(map(Layer, attentions))
-        self.norm = CentredNorm(attentions[0].config.hidden_size, attentions[0].config.rms_norm_eps)
+        self.norm = GemmaRMSNorm(
+            attentions[0].config.hidden_size, attentions[0].config.rms_norm_eps
+        )
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         """`x` is [tokens, width]. Each attention gets `context` after it."""

@@ -20,7 +20,7 @@ from mstar.layers.staging import upload
 from mstar.model.nemotron_duplex.config import ListenerConfig, LLMConfig, keys_beside
 from mstar.model.nemotron_duplex.mamba import Mamba, Rows
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
-from mstar.sampling.frames import GREEDY, damp_repeats, mark_non_finite, plan_draws
+from mstar.sampling.frames import GREEDY, apply_repetition_penalty, mark_non_finite, plan_draws
 from mstar.sampling.sampler import Sampler
 
 
@@ -123,7 +123,7 @@ class LLM(nn.Module):
         hidden = self.transform(batch, heard, last[:, 0], last[:, 1], edges)
         logits = self.heads(hidden).view(len(heard), 2, -1)
         tokens, words = logits.argmax(2), logits[:, 0].float()
-        drawn = self._sampler.sample(damp_repeats(words, said, penalty), plan)
+        drawn = self._sampler.sample(apply_repetition_penalty(words, said, penalty), plan)
         # When to speak is never left to chance, only what to say.
         tokens[:, 0] = torch.where(self._is_word[tokens[:, 0]], drawn, tokens[:, 0])
         text = tokens[:, :1]

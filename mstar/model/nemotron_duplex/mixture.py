@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mstar.layers import CentredNorm, Linear
+from mstar.layers import GemmaRMSNorm, Linear
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import MixtureConfig, SpeakerConfig, TalkerConfig
 from mstar.model.qwen3_tts.causal import parameter
@@ -28,8 +28,8 @@ def plan_rounds(config: TalkerConfig) -> list[range]:
 class HeadLayer(nn.Module):
     def __init__(self, config: MixtureConfig, width: int) -> None:
         super().__init__()
-        self.pre_norm = CentredNorm(width, config.eps)
-        self.post_norm = CentredNorm(width, config.eps)
+        self.pre_norm = GemmaRMSNorm(width, config.eps)
+        self.post_norm = GemmaRMSNorm(width, config.eps)
         self.mlp = gemma.MLP(width, config.intermediate_size)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -44,7 +44,7 @@ class MixtureHead(nn.Module):
         config, width = talker.mog_head_config, talker.backbone_config.hidden_size
         self._speaker, self._config = speaker, config
         layers = [HeadLayer(config, width) for _ in range(config.num_layers)]
-        self.mlp_stack = nn.ModuleList([*layers, CentredNorm(width, config.eps)])
+        self.mlp_stack = nn.ModuleList([*layers, GemmaRMSNorm(width, config.eps)])
         self.proj_logits = Linear(width, config.num_predictions)
         self.proj_mus = parameter(config.num_predictions * config.low_rank, width)
         self.low_mat = parameter(config.num_predictions, talker.latent_size, config.low_rank)

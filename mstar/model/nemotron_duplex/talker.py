@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mstar.layers import (
     Batch,
     Capture,
-    CentredNorm,
+    GemmaRMSNorm,
     Linear,
     PagedAttention,
     RMSNorm,
@@ -72,7 +72,7 @@ class Fusion(nn.Module):
         super().__init__()
         self.audio_proj, self.text_proj = Linear(width, width, True), Linear(width, width, True)
         self.gate, self.residual_scale = parameter(width), parameter()
-        self.final_norm = CentredNorm(width, 1e-6)
+        self.final_norm = GemmaRMSNorm(width, 1e-6)
 
     def forward(self, sound: Tensor, text: Tensor) -> Tensor:
         """[tokens, width] and [tokens, 2, width] to [tokens * 2, width]."""

@@ -1,7 +1,7 @@
 """Finds each part of Pi0.5 in a checkpoint, since each library nests them in its own way."""
 
 from mstar.graph import Checkpoint, StartupError
-from mstar.layers import CentredNorm, RMSNorm, Weights
+from mstar.layers import GemmaRMSNorm, RMSNorm, Weights
 from mstar.layers.loading.files import find_weight_files, open_tensors
 from mstar.model.pi05.config import Pi05Config
 from mstar.model.pi05.network import Gemmas
@@ -63,7 +63,7 @@ def load_gemmas(config: Pi05Config, checkpoint: Checkpoint, weights: Weights) ->
     }
     unused = (layout.vision, layout.projector, f"{prefix}norm.weight", *tables)
     # Random weights of a norm lie around one already.
-    norm = RMSNorm if checkpoint.random else CentredNorm
+    norm = RMSNorm if checkpoint.random else GemmaRMSNorm
     gemmas = weights.load(Gemmas(config, norm), names, unused)
     gemmas.expert.tabulate_times()
     return gemmas

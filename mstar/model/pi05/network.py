@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from mstar.layers import (
     Batch,
     Capture,
-    CentredNorm,
     Embedding,
     FusedLinear,
+    GemmaRMSNorm,
     Linear,
     RMSNorm,
     Rotary,
@@ -173,7 +173,7 @@ class Expert(nn.Module):
 
 
 class Gemmas(nn.Module):
-    def __init__(self, config: Pi05Config, norm: type[RMSNorm] = CentredNorm) -> None:
+    def __init__(self, config: Pi05Config, norm: type[RMSNorm] = GemmaRMSNorm) -> None:
         super().__init__()
         self._config = config
         self._cache_width = config.max_prefix + config.chunk_size

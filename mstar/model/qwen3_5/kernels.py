@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import can_overlap, take_turn
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 from mstar.layers.recurrence import BLOCK
 from mstar.model.qwen3_5.delta import L2_EPS, Mixer
 
@@ -147,7 +147,7 @@ def _step(
     sides, keys, values = tl.arange(0, 2)[:, None], tl.arange(0, K)[None, :], tl.arange(0, V)
     # As one tile, or the compiler has every warp work out all of both.
     qk_at = q_at + sides * (KEY_HEADS * K) + keys
-    take_turn(OVERLAP)
+    pdl_sync(OVERLAP)
     count = tl.load(table)
     for entry in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
         token = tl.load(table + 4 * entry + 4).to(tl.int64)
@@ -371,7 +371,7 @@ def mix(
     weights = mixer.convolution, mixer.log_rate, mixer.rate_bias
     # No kernel writes the tokens that pad a step with prompts.
     out = (projected.new_empty if only_decodes else projected.new_zeros)(tokens, heads * value_dim)
-    overlap = can_overlap(out.device)
+    overlap = has_pdl(out.device)
     # With no more registers than these, one program's loads overlap another's arithmetic.
     _step[(heads, tokens if only_decodes else min(tokens, _MOST_SINGLES))](
         projected, state, table, out, *weights, mixer.norm, mixer.eps, *sizes, overlap,

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from mstar.layers import (
     Batch,
-    CentredNorm,
     Embedding,
     FusedLinear,
+    GemmaRMSNorm,
     Linear,
     OutputHead,
     Rotary,
@@ -33,8 +33,8 @@ class GatedAttention(nn.Module):
         parts = {"q_proj": 2 * queries, "k_proj": keys, "v_proj": keys}
         self.qkv = FusedLinear(config.hidden_size, parts, config.attention_bias)
         self.o_proj = Linear(queries, config.hidden_size, config.attention_bias)
-        self.q_norm = CentredNorm(self._head_dim, config.rms_norm_eps)
-        self.k_norm = CentredNorm(self._head_dim, config.rms_norm_eps)
+        self.q_norm = GemmaRMSNorm(self._head_dim, config.rms_norm_eps)
+        self.k_norm = GemmaRMSNorm(self._head_dim, config.rms_norm_eps)
 
     def after_load(self) -> None:
         """Put all queries before all gates. A checkpoint has each head's two side by side."""
@@ -57,12 +57,12 @@ class HybridLayer(nn.Module):
         kind = config.layer_types[layer]
         among_kind = config.layer_types[:layer].count(kind)
         self._is_linear = kind == "linear_attention"
-        self.input_layernorm = CentredNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
         if self._is_linear:
             self.linear_attn = GatedDeltaNet(config, among_kind)
         else:
             self.self_attn = GatedAttention(config, among_kind)
-        self.post_attention_layernorm = CentredNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = GatedMLP(config)
 
     def forward(
@@ -83,7 +83,7 @@ class HybridDecoder(nn.Module):
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(HybridLayer(config, n) for n in range(config.num_hidden_layers))
         mark_as_decoder(self.layers)
-        self.norm = CentredNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
         self.lm_head = OutputHead(config.vocab_size, config.hidden_size, tied_to)
         self.rotary = Rotary(config.head_size, config.rope)

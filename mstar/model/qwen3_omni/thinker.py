@@ -47,7 +47,7 @@ class Thinker(SparseDecoder):
         self.rotary = FractionalRotary(text.head_size, text.rope)
         self._kept_after = config.talker_config.accept_hidden_layer
         self._group = current_parallel().tensor
-        self._own_heads = self._group.share(text.kv_heads, "KV heads")
+        self._own_heads = self._group.partition(text.kv_heads, "KV heads")
         self._spare = range(len(self.layers), len(self.layers) + thinker.spare_layers)
 
     def forward(self, batch: Batch) -> Tensor:

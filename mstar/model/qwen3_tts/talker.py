@@ -10,7 +10,7 @@ from mstar.model.qwen3_tts.config import Config, TalkerConfig
 from mstar.model.qwen3_tts.predictor import CodePredictor, Transformer
 from mstar.model.qwen3_tts.prompt import NO_CODE
 from mstar.sampling import metadata
-from mstar.sampling.frames import GREEDY, damp_repeats, mark_non_finite, plan_draws
+from mstar.sampling.frames import GREEDY, apply_repetition_penalty, mark_non_finite, plan_draws
 from mstar.sampling.sampler import Sampler
 
 MIN_FRAMES = 2
@@ -100,7 +100,7 @@ class FrameWriter(nn.Module):
         x, seen = carry.split([config.hidden_size, config.vocab_size], dim=1)
         state = self._transform(batch, x, text)
         logits = self.codec_head(state).float()
-        first = self._first_sampler.sample(damp_repeats(logits, seen, penalty), plan[0])
+        first = self._first_sampler.sample(apply_repetition_penalty(logits, seen, penalty), plan[0])
         embedding = self.codec_embedding(first)
         others, embeddings, last_logits = self.code_predictor(
             state, embedding, lambda group, logits: self._other_sampler.sample(logits, plan[group])

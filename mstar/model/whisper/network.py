@@ -123,7 +123,7 @@ class TextDecoder(nn.Module):
         self._group = current_parallel().tensor
         layers, heads = config.decoder_layers, config.decoder_attention_heads
         upper_half = list(itertools.product(range(layers // 2, layers), range(heads)))
-        aligning, own = tokens.alignment_heads or upper_half, self._group.share(heads, "heads")
+        aligning, own = tokens.alignment_heads or upper_half, self._group.partition(heads, "heads")
         # Per layer up to the last that has one, this rank's alignment heads.
         self._alignment_heads = [
             [head - own.start for layer, head in aligning if layer == number and head in own]
@@ -173,7 +173,7 @@ class TextDecoder(nn.Module):
                 keys = torch.stack([k[row, head, :positions] for head in heads]).float()
                 weights = (queries @ keys.mT * layer.head_dim**-0.5).softmax(-1)
                 match[row, :tokens, :positions] += self._sharpen(weights).sum(0)
-        rows = zip(self._group.sum(match), batch["first_row"], sizes, strict=True)
+        rows = zip(self._group.all_reduce(match), batch["first_row"], sizes, strict=True)
         return [row[first:stop, :positions].contiguous() for row, first, (stop, positions) in rows]
 
     def _sharpen(self, weights: Tensor) -> Tensor:

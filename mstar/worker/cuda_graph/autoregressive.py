@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.distributed.parallel import answer_roll_call
-from mstar.layers.attention.base import Replay
+from mstar.distributed.parallel import enter_failure_barrier
+from mstar.layers.attention.base import GraphMode
 from mstar.layers.batch import Batch, Spliced
-from mstar.layers.piecewise import Pieces, SharedMemory
+from mstar.layers.piecewise import GraphMemory, PiecewiseGraph
 from mstar.layers.staging import upload
 from mstar.sampling import metadata
-from mstar.scheduler.output import Row
+from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.cuda_graph.sizes import fit
-from mstar.worker.runner.input_builder import Assembler
+from mstar.worker.runner.input_builder import InputBuilder
 
 # From a batch and its token ids to each token's hidden state.
 Forward = Callable[[Batch, Tensor], Tensor]
@@ -26,23 +26,23 @@ class DecodeGraphs:
 
     def __init__(
         self,
-        assembler: Assembler,
-        padding: Row,
+        input_builder: InputBuilder,
+        padding: ScheduledRequest,
         sizes: list[int],
-        describe: Callable[[list[Row]], list[np.ndarray]],
+        describe: Callable[[list[ScheduledRequest]], list[np.ndarray]],
         forward: Forward,
         sample: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
-        self._assembler, self._padding, self._describe = assembler, padding, describe
+        self._input_builder, self._padding, self._describe = input_builder, padding, describe
         self._sizes = sizes
         words = (self._sizes[-1] + 4) * (metadata.WIDTH + 1)
-        self._inputs = torch.zeros(words, dtype=torch.int32, device=assembler.device)
+        self._inputs = torch.zeros(words, dtype=torch.int32, device=input_builder.device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(self._sizes):
             rows = [padding] * size
-            batch = assembler.build(rows, [{}] * size, [0] * size, True, Replay(whole=True))
-            ids, draw_rows = upload(describe(rows), assembler.device, self._inputs)
+            batch = input_builder.build(rows, [{}] * size, [0] * size, True, GraphMode(whole=True))
+            ids, draw_rows = upload(describe(rows), input_builder.device, self._inputs)
             # A rehearsal compiles kernels, which a capture cannot.
             sample(forward(batch, ids), draw_rows)
             graph = torch.cuda.CUDAGraph()
@@ -50,16 +50,16 @@ class DecodeGraphs:
                 hidden = forward(batch, ids)
                 self._graphs[size] = graph, hidden, sample(hidden, draw_rows)
 
-    def replay(self, rows: list[Row]) -> tuple[Tensor, Tensor] | None:
+    def replay(self, rows: list[ScheduledRequest]) -> tuple[Tensor, Tensor] | None:
         """Hidden states and tokens, valid until the next replay. None if no bucket fits."""
         size = fit(self._sizes, len(rows))
         if size is None:
             return None
         padded = rows + [self._padding] * (size - len(rows))
-        self._assembler.plan_attention(padded, True, Replay(whole=True))
-        upload(self._describe(padded), self._assembler.device, self._inputs)
+        self._input_builder.plan_attention(padded, True, GraphMode(whole=True))
+        upload(self._describe(padded), self._input_builder.device, self._inputs)
         graph, hidden, tokens = self._graphs[size]
-        answer_roll_call()
+        enter_failure_barrier()
         graph.replay()
         return hidden, tokens
 
@@ -68,27 +68,31 @@ class PrefillGraphs:
     """Steps with prompts in them, captured in pieces around attention."""
 
     def __init__(
-        self, assembler: Assembler, padding: Row, sizes: list[int], forward: Forward
+        self,
+        input_builder: InputBuilder,
+        padding: ScheduledRequest,
+        sizes: list[int],
+        forward: Forward,
     ) -> None:
-        self._assembler = assembler
+        self._input_builder = input_builder
         self._sizes = sizes
-        self._ids = torch.zeros(self._sizes[-1], dtype=torch.int32, device=assembler.device)
-        self._captures: dict[int, tuple[Pieces, Batch]] = {}
-        memory = SharedMemory()
+        self._ids = torch.zeros(self._sizes[-1], dtype=torch.int32, device=input_builder.device)
+        self._captures: dict[int, tuple[PiecewiseGraph, Batch]] = {}
+        memory = GraphMemory()
         for size in reversed(self._sizes):
-            batch = assembler.build([padding], [{}], [0], True, Replay(padded_tokens=size))
-            pieces = Pieces(functools.partial(forward, batch, self._ids[:size]), memory)
-            self._captures[size] = pieces, batch
+            batch = input_builder.build([padding], [{}], [0], True, GraphMode(padded_tokens=size))
+            piecewise = PiecewiseGraph(functools.partial(forward, batch, self._ids[:size]), memory)
+            self._captures[size] = piecewise, batch
 
     def replay(
-        self, rows: list[Row], causal: bool, ids: Tensor, spliced: Spliced | None
+        self, rows: list[ScheduledRequest], causal: bool, ids: Tensor, spliced: Spliced | None
     ) -> Tensor | None:
         """Hidden states, valid until the next replay. None if no bucket fits."""
         size = fit(self._sizes, len(ids))
         if size is None:
             return None
-        self._assembler.plan_attention(rows, causal, Replay(padded_tokens=size))
+        self._input_builder.plan_attention(rows, causal, GraphMode(padded_tokens=size))
         self._ids[: len(ids)] = ids
-        pieces, batch = self._captures[size]
+        piecewise, batch = self._captures[size]
         batch._spliced = spliced
-        return pieces.replay(len(ids))
+        return piecewise.replay(len(ids))

@@ -10,10 +10,10 @@ import torch
 from mstar.config.schema import EngineConfig
 from mstar.distributed.parallel import Group
 from mstar.errors import StartupError
-from mstar.worker.cuda_graph.generic import CapturedFunction, TensorGraphs
-from mstar.worker.cuda_graph.sizes import Ladder, choose, decode_sizes, prefill_sizes
+from mstar.worker.cuda_graph.generic import CapturedFunction, GenericGraphs
+from mstar.worker.cuda_graph.sizes import CaptureSizes, choose, decode_sizes, prefill_sizes
 from mstar.worker.memory import room_on_gpu
-from mstar.worker.runner.autoregressive import TokenSteps
+from mstar.worker.runner.autoregressive import AutoregressiveRunner
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _UNMEASURED_STEP_BYTES = 1 << 30
 
 @dataclass
 class Capturable:
-    steps: TokenSteps
+    steps: AutoregressiveRunner
     paged_attentions: int
     # The ranks that run it in lockstep.
     group: Group
@@ -37,7 +37,7 @@ class Capturable:
 
 @dataclass
 class TensorWalks:
-    graphs: TensorGraphs
+    graphs: GenericGraphs
     max_batch: int
     group: Group
 
@@ -66,7 +66,7 @@ def capture_graphs(
     }
     if not (nodes or walks):
         return
-    ladders: dict[Hashable, Ladder] = {}
+    candidates: dict[Hashable, CaptureSizes] = {}
     for name, node in nodes.items():
         measure = functools.partial(_step_bytes, name, node.steps, device)
         eager_bytes = max(eager_bytes, measure(tokens, rows))
@@ -74,21 +74,23 @@ def capture_graphs(
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
         plans = _PLAN_BYTES * node.paged_attentions
-        ladders[name, "decode"] = Ladder(decode, _POOL_BYTES, per_row, _GRAPH_BYTES + plans)
-        ladders[name, "prefill"] = Ladder(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
+        candidates[name, "decode"] = CaptureSizes(
+            decode, _POOL_BYTES, per_row, _GRAPH_BYTES + plans
+        )
+        candidates[name, "prefill"] = CaptureSizes(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
     for walk in walks.values():
         for function in walk.graphs.functions:
             sizes = decode_sizes(min(rows, walk.max_batch), level)
             sizes = prefill_sizes(max_batch_tokens, level) if function.capture.packed else sizes
             sizes = sorted(function.capture.sizes) or sizes
-            ladders[function], peak = _measure_function(walk, function, sizes, device)
+            candidates[function], peak = _measure_function(walk, function, sizes, device)
             eager_bytes = max(eager_bytes, peak)
-    chosen = choose(list(ladders.values()), room_on_gpu(config, device), eager_bytes)
-    counts = dict(zip(ladders, chosen, strict=True))
+    chosen = choose(list(candidates.values()), room_on_gpu(config, device), eager_bytes)
+    counts = dict(zip(candidates, chosen, strict=True))
 
     def settle(name: str, group: Group, keys: Sequence[Hashable]) -> list[list[int]]:
         agreed = agree([counts[key] for key in keys], group, device)
-        wanted = sum(len(ladders[key].sizes) for key in keys)
+        wanted = sum(len(candidates[key].sizes) for key in keys)
         if group.rank == 0:
             report(f"capturing {sum(agreed)} of the {wanted} CUDA graph buckets of {name}")
             if sum(agreed) < wanted:
@@ -97,7 +99,7 @@ def capture_graphs(
                     "raise gpu_memory_fraction or lower max_num_pages",
                     name,
                 )
-        return [list(ladders[key].sizes[:n]) for key, n in zip(keys, agreed, strict=True)]
+        return [list(candidates[key].sizes[:n]) for key, n in zip(keys, agreed, strict=True)]
 
     for name, node in nodes.items():
         node.steps.capture(*settle(name, node.group, [(name, "decode"), (name, "prefill")]))
@@ -115,7 +117,7 @@ def capture_graphs(
 
 def _measure_function(
     walk: TensorWalks, function: CapturedFunction, sizes: list[int], device: torch.device
-) -> tuple[Ladder, int]:
+) -> tuple[CaptureSizes, int]:
     """Its ladder, which is empty if it cannot run, and the bytes of its largest eager step."""
     try:
         peak = _peak_bytes(functools.partial(function.warm_up, sizes[-1]), device)
@@ -124,11 +126,11 @@ def _measure_function(
             # The other ranks may be waiting for this one in a collective.
             raise
         walk.graphs.give_up(function, error)
-        return Ladder([], 0, 0, 0), 0
+        return CaptureSizes([], 0, 0, 0), 0
     inputs = sum(tensor.nbytes for tensor in function.capture.example)
     plans = _PLAN_BYTES * function.is_whole * len(function.capture.state)
     per_row = _POOL_GROWTH * peak / sizes[-1] + inputs
-    return Ladder(sizes, _POOL_BYTES, per_row, _GRAPH_BYTES + plans), peak
+    return CaptureSizes(sizes, _POOL_BYTES, per_row, _GRAPH_BYTES + plans), peak
 
 
 def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int]:
@@ -136,7 +138,9 @@ def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int
     return group.gather(torch.tensor([counts], device=device)).amin(0).tolist()
 
 
-def _step_bytes(name: str, steps: TokenSteps, device: torch.device, tokens: int, rows: int) -> int:
+def _step_bytes(
+    name: str, steps: AutoregressiveRunner, device: torch.device, tokens: int, rows: int
+) -> int:
     """The most that an eager step of `tokens`, which samples `rows`, holds at once."""
     try:
         return _peak_bytes(functools.partial(steps.warm_up, tokens, rows), device)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from mstar.kv_cache.pool import PADDING_PAGE
-from mstar.layers.attention.base import EAGER, Replay
+from mstar.layers.attention.base import EAGER, GraphMode
 from mstar.layers.batch import Batch, Capture, Outputs
-from mstar.layers.piecewise import Pieces, SharedMemory
+from mstar.layers.piecewise import GraphMemory, PiecewiseGraph
 from mstar.layers.staging import to_device
-from mstar.scheduler.output import Row
+from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.cuda_graph.sizes import fit
-from mstar.worker.runner.input_builder import Assembler, spans_by_resource
+from mstar.worker.runner.input_builder import InputBuilder, spans_by_resource
 
 log = logging.getLogger(__name__)
 
@@ -49,28 +49,28 @@ def _refusing_syncs() -> Iterator[None]:
 
 @dataclass
 class _Graph:
-    pieces: Pieces
+    piecewise: PiecewiseGraph
     outputs: Outputs
 
 
 class CapturedFunction:
     """One `Capture` in its buckets. They read the same buffers, each from the start."""
 
-    def __init__(self, capture: Capture, assembler: Assembler) -> None:
-        self.capture, self._assembler = capture, assembler
+    def __init__(self, capture: Capture, input_builder: InputBuilder) -> None:
+        self.capture, self._input_builder = capture, input_builder
         self.name = getattr(capture.function, "__name__", type(capture.function).__name__)
-        self._padding = assembler.padding_row(capture.state, capture.tokens)
-        self._slot_names = [name for name in capture.state if name in assembler.slots]
+        self._padding = input_builder.padding_row(capture.state, capture.tokens)
+        self._slot_names = [name for name in capture.state if name in input_builder.slots]
         if capture.packed and self._slot_names:
             raise ValueError(f"the capture of {self.name} is packed, and so cannot use slots")
         # Otherwise attention runs eagerly, between the pieces of the graph.
         self.is_whole = (
-            capture.tokens == 1 and not capture.packed and assembler.can_capture(capture.state)
+            capture.tokens == 1 and not capture.packed and input_builder.can_capture(capture.state)
         )
         # One row of each input, and then of each index into slots.
         padding_slot = torch.tensor(PADDING_PAGE, dtype=torch.int32)
         fillers = [*capture.example, *(padding_slot for _ in self._slot_names)]
-        self._fillers = [filler.to(assembler.device) for filler in fillers]
+        self._fillers = [filler.to(input_builder.device) for filler in fillers]
         self._buffers: list[Tensor] = []
         self._graphs: dict[int, _Graph] = {}
         self._sizes: list[int] = []
@@ -80,7 +80,7 @@ class CapturedFunction:
         inputs = self._filled(size)[: len(self.capture.example)]
         self.capture.function(self._batch(size, EAGER), *inputs)
 
-    def record(self, size: int, memory: SharedMemory) -> None:
+    def record(self, size: int, memory: GraphMemory) -> None:
         """The largest size must come first."""
         self._buffers = self._buffers or self._filled(size)
         buffers, count = [buffer[:size] for buffer in self._buffers], len(self.capture.example)
@@ -97,10 +97,10 @@ class CapturedFunction:
             seeds=hidden,
             _inputs=hidden,
             _slots=slots,
-            _ragged=self._assembler.capturable_ragged(),
+            _ragged=self._input_builder.capturable_ragged(),
         )
         outputs: Outputs = None
-        nothing = torch.empty(0, device=self._assembler.device)
+        nothing = torch.empty(0, device=self._input_builder.device)
 
         def forward() -> Tensor:
             nonlocal outputs
@@ -110,15 +110,15 @@ class CapturedFunction:
                 outputs = self.capture.function(batch, *buffers[:count])
             return nothing
 
-        pieces = Pieces(forward, memory)
+        piecewise = PiecewiseGraph(forward, memory)
         _map(outputs, lambda output: _require_rows(output, size))
-        self._graphs[size] = _Graph(pieces, outputs)
+        self._graphs[size] = _Graph(piecewise, outputs)
         self._sizes = sorted(self._graphs)
 
     def discard(self) -> None:
         self._buffers, self._graphs, self._sizes = [], {}, []
 
-    def bucket_for(self, rows: list[Row], count: int) -> int | None:
+    def bucket_for(self, rows: list[ScheduledRequest], count: int) -> int | None:
         """None if there is none, or if the rows' state is not laid out as the graph expects."""
         spans, tokens = spans_by_resource(rows), count * self.capture.tokens
         for padding in self._padding.spans:
@@ -132,9 +132,14 @@ class CapturedFunction:
         return fit(self._sizes, count)
 
     def replay(
-        self, size: int, batch: Batch, rows: list[Row], causal: bool, inputs: Sequence[Tensor]
+        self,
+        size: int,
+        batch: Batch,
+        rows: list[ScheduledRequest],
+        causal: bool,
+        inputs: Sequence[Tensor],
     ) -> Outputs:
-        count, device = len(inputs[0]), self._assembler.device
+        count, device = len(inputs[0]), self._input_builder.device
         given = [*inputs, *(batch._slots[name][1] for name in self._slot_names)]
         for buffer, filler, tensor in zip(self._buffers, self._fillers, given, strict=True):
             buffer[:count] = to_device(tensor, device) if tensor.is_cpu else tensor
@@ -142,31 +147,35 @@ class CapturedFunction:
                 buffer[count:size] = filler
         if self.is_whole:
             rows = rows + [self._padding] * (size - count)
-        self._assembler.plan_attention(rows, causal, self._kind(size), self.capture.state)
+        self._input_builder.plan_attention(rows, causal, self._kind(size), self.capture.state)
         graph = self._graphs[size]
-        graph.pieces.replay(count * self.capture.tokens)
+        graph.piecewise.replay(count * self.capture.tokens)
         # The node's next replay overwrites the outputs, and starts before these are read.
         return _map(graph.outputs, lambda output: output[:count].clone())
 
-    def _kind(self, size: int) -> Replay:
+    def _kind(self, size: int) -> GraphMode:
         tokens = size * self.capture.tokens
-        return Replay(whole=True) if self.is_whole else Replay(padded_tokens=tokens)
+        return GraphMode(whole=True) if self.is_whole else GraphMode(padded_tokens=tokens)
 
-    def _batch(self, size: int, replay: Replay) -> Batch:
-        return self._assembler.build([self._padding] * size, [{}] * size, [0] * size, True, replay)
+    def _batch(self, size: int, replay: GraphMode) -> Batch:
+        return self._input_builder.build(
+            [self._padding] * size, [{}] * size, [0] * size, True, replay
+        )
 
     def _filled(self, size: int) -> list[Tensor]:
         return [filler.repeat(size, *[1] * filler.ndim) for filler in self._fillers]
 
 
-class TensorGraphs:
+class GenericGraphs:
     """All the captured functions of one node. They share one pool of memory."""
 
-    def __init__(self, module: Any, assembler: Assembler) -> None:
-        self._node = assembler.node
+    def __init__(self, module: Any, input_builder: InputBuilder) -> None:
+        self._node = input_builder.node
         captures: list[Capture] = getattr(module, "captures", list)()
         self._by_signature = {
-            _signature(capture.function, capture.example, 0): CapturedFunction(capture, assembler)
+            _signature(capture.function, capture.example, 0): CapturedFunction(
+                capture, input_builder
+            )
             for capture in captures
         }
         self.functions = list(self._by_signature.values())
@@ -177,7 +186,7 @@ class TensorGraphs:
         failed: set[CapturedFunction] = set()
         buckets = [(function, size) for function in sizes for size in sizes[function]]
         buckets.sort(key=lambda bucket: bucket[1] * bucket[0].capture.tokens, reverse=True)
-        memory = SharedMemory()
+        memory = GraphMemory()
         for function, size in buckets:
             try:
                 if function not in failed:
@@ -186,7 +195,7 @@ class TensorGraphs:
                 self.give_up(function, error)
                 failed.add(function)
                 # PyTorch cannot capture into a pool whose last graph is gone.
-                memory = SharedMemory()
+                memory = GraphMemory()
         return failed
 
     def give_up(self, function: CapturedFunction, error: Exception) -> None:
@@ -198,7 +207,7 @@ class TensorGraphs:
 
     def find(
         self,
-        rows: list[Row],
+        rows: list[ScheduledRequest],
         causal: bool,
         batch: Batch,
         function: Callable[..., Outputs],

@@ -37,7 +37,7 @@ def _up_to(buckets: tuple[int, ...], most: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Ladder:
+class CaptureSizes:
     """The buckets of one kind of step, smallest first. They share one pool."""
 
     sizes: Sequence[int]
@@ -54,17 +54,17 @@ class Ladder:
         return self.base_bytes + self.unit_bytes * self.sizes[count - 1] + self.bucket_bytes * count
 
 
-def choose(ladders: Sequence[Ladder], room: float, eager_bytes: float) -> list[int]:
+def choose(candidates: Sequence[CaptureSizes], room: float, eager_bytes: float) -> list[int]:
     """How many of each ladder's buckets to capture, so that an eager step still fits in `room`."""
-    counts = [0] * len(ladders)
+    counts = [0] * len(candidates)
     left = room - eager_bytes
     by_cost_alone = sorted(
-        (ladder.base_bytes + ladder.unit_bytes * size + ladder.bucket_bytes, index, place)
-        for index, ladder in enumerate(ladders)
-        for place, size in enumerate(ladder.sizes)
+        (candidate.base_bytes + candidate.unit_bytes * size + candidate.bucket_bytes, index, place)
+        for index, candidate in enumerate(candidates)
+        for place, size in enumerate(candidate.sizes)
     )
     for _, index, place in by_cost_alone:
-        added = ladders[index].cost(place + 1) - ladders[index].cost(place)
+        added = candidates[index].cost(place + 1) - candidates[index].cost(place)
         if counts[index] == place and added <= left:
             counts[index] += 1
             left -= added

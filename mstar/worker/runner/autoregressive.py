@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.distributed.parallel import answer_roll_call
+from mstar.distributed.parallel import enter_failure_barrier
 from mstar.graph import Model, TextModel
 from mstar.graph.nodes import TokenNode
 from mstar.graph.request import SPLICE_INPUT
@@ -16,16 +16,16 @@ from mstar.layers.rules import TokenRules
 from mstar.layers.staging import to_host, upload
 from mstar.sampling import metadata
 from mstar.sampling.sampler import Sampler, finish_logprobs, start_logprobs
-from mstar.sampling.structured_output import Constraints
-from mstar.scheduler.output import Row, RowResult, Start
+from mstar.sampling.structured_output import StructuredOutput
+from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.worker.cuda_graph.autoregressive import DecodeGraphs, PrefillGraphs
 from mstar.worker.runner.generic import NON_FINITE_LOGITS, Collect
-from mstar.worker.runner.input_builder import Assembler
+from mstar.worker.runner.input_builder import InputBuilder
 
 
 @dataclass(slots=True)
 class _Task:
-    start: Start
+    start: NewRequestData
     # It has every cache of the node, and no input that a graph would not see.
     capturable: bool
     # It is also one token per step, sampled.
@@ -35,18 +35,18 @@ class _Task:
     spliced: tuple[np.ndarray, Tensor] | None
 
 
-class TokenSteps:
+class AutoregressiveRunner:
     def __init__(
         self,
         node: TokenNode,
         module: Any,
-        assembler: Assembler,
+        input_builder: InputBuilder,
         slots: int,
         model: Model | None = None,
     ) -> None:
         self._module = module
-        self._assembler = assembler
-        self._device = assembler.device
+        self._input_builder = input_builder
+        self._device = input_builder.device
         self._slots = slots
         self._sampler = Sampler(node.vocab_size, slots, node.masks, self._device)
         self._tasks: dict[int, _Task] = {}
@@ -54,38 +54,42 @@ class TokenSteps:
         self._spoilt: dict[int, Exception] = {}
         self._has_drawn = False
         grammars = model.grammars if isinstance(model, TextModel) else None
-        self._constraints = Constraints(grammars, node.vocab_size)
+        self._structured_output = StructuredOutput(grammars, node.vocab_size)
         self._rules: TokenRules | None = None
         if hasattr(module, "token_rules"):
             self._rules = module.token_rules(slots + 1, self._device)
-        self._padding = Row(-1, slots, 0, assembler.padding_spans(), [0], gives_result=True)
+        self._padding = ScheduledRequest(
+            -1, slots, 0, input_builder.padding_spans(), [0], gives_result=True
+        )
         self._decode_graphs: DecodeGraphs | None = None
         self._prefill_graphs: PrefillGraphs | None = None
-        self.capturable = node.capture and assembler.capturable and self._device.type == "cuda"
+        self.capturable = node.capture and input_builder.capturable and self._device.type == "cuda"
         self.captured_steps = 0
 
     def warm_up(self, tokens: int = 1, sampled: int = 1) -> None:
         """Run one eager step of padding, so that no request waits for its kernels to compile."""
         rows = [self._padding] * tokens
         ids, draw_rows = upload(self._describe(rows), self._device)
-        batch = self._assembler.build(rows, [{}] * tokens, [0] * tokens, True)
+        batch = self._input_builder.build(rows, [{}] * tokens, [0] * tokens, True)
         self._sample(self._forward(batch, ids)[:sampled], draw_rows[:sampled])
 
     def capture(self, decode_sizes: list[int], prefill_sizes: list[int]) -> None:
-        assembler, padding = self._assembler, self._padding
+        input_builder, padding = self._input_builder, self._padding
         if decode_sizes:
             self._decode_graphs = DecodeGraphs(
-                assembler, padding, decode_sizes, self._describe, self._forward, self._sample
+                input_builder, padding, decode_sizes, self._describe, self._forward, self._sample
             )
         if prefill_sizes:
-            self._prefill_graphs = PrefillGraphs(assembler, padding, prefill_sizes, self._forward)
+            self._prefill_graphs = PrefillGraphs(
+                input_builder, padding, prefill_sizes, self._forward
+            )
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
         self._spoilt.pop(task, None)
-        self._constraints.forget(task)
+        self._structured_output.forget(task)
 
-    def launch(self, rows: list[Row], causal: bool) -> Collect:
+    def launch(self, rows: list[ScheduledRequest], causal: bool) -> Collect:
         for row in rows:
             if row.start:
                 self._start(row, row.start)
@@ -97,16 +101,16 @@ class TokenSteps:
             collect = self._launch(rows, causal)
         except Exception as error:
             # A step that has changed state in place cannot be tried again.
-            if self._has_drawn or self._assembler.recurrences:
+            if self._has_drawn or self._input_builder.recurrences:
                 self._spoilt |= {row.task: error for row in rows}
             raise
         if after_step := getattr(self._module, "after_step", None):
             # It may count steps, and ranks in lockstep must agree on the count.
-            answer_roll_call()
+            enter_failure_barrier()
             after_step()
         return collect
 
-    def _launch(self, rows: list[Row], causal: bool) -> Collect:
+    def _launch(self, rows: list[ScheduledRequest], causal: bool) -> Collect:
         tasks = [self._tasks[row.task] for row in rows]
         decoding = all(task.decodes for task in tasks)
         if decoding and self._decode_graphs and (replayed := self._decode_graphs.replay(rows)):
@@ -116,17 +120,17 @@ class TokenSteps:
             sampled = [i for i, r in enumerate(rows) if r.gives_result and tasks[i].start.sampling]
             hidden, tokens = self._run_mixed(rows, tasks, sampled, causal)
         self._has_drawn = True
-        errors = self._constrain(rows, sampled, hidden, tokens) if self._constraints else {}
+        errors = self._constrain(rows, sampled, hidden, tokens) if self._structured_output else {}
         return self._start_collecting(tasks, sampled, hidden, tokens, errors)
 
-    def _start(self, row: Row, start: Start) -> None:
+    def _start(self, row: ScheduledRequest, start: NewRequestData) -> None:
         if start.sampling:
             generated = start.tokens if start.is_loop else []
             if self._rules:
                 self._rules.start(row.slot, start.sampling.mask, generated)
             self._sampler.start(row.slot, start.sampling, start.seed, start.history, generated)
             if start.sampling.grammar:
-                self._constraints.start(row.task, start.sampling.grammar, generated)
+                self._structured_output.start(row.task, start.sampling.grammar, generated)
         spliced = None
         if embeddings := start.inputs.get(SPLICE_INPUT):
             spliced = (
@@ -155,7 +159,7 @@ class TokenSteps:
         self._rules.advance(slots, tokens.clamp(min=0))
         return tokens
 
-    def _describe(self, rows: list[Row]) -> list[np.ndarray]:
+    def _describe(self, rows: list[ScheduledRequest]) -> list[np.ndarray]:
         """The rows' input token ids, and how each row draws its next."""
         latest = self._sampler.latest_token_id
         ids = [token for row in rows for token in row.tokens or (latest(row.slot),)]
@@ -163,7 +167,7 @@ class TokenSteps:
         return [np.array(ids), self._sampler.describe([row.slot for row in rows], positions)]
 
     def _run_mixed(
-        self, rows: list[Row], tasks: list[_Task], sampled: list[int], causal: bool
+        self, rows: list[ScheduledRequest], tasks: list[_Task], sampled: list[int], causal: bool
     ) -> tuple[Tensor, Tensor]:
         """The hidden state and the next token of each row in `sampled`."""
         ends = np.cumsum([row.spans[0].length for row in rows])
@@ -179,32 +183,34 @@ class TokenSteps:
             self.captured_steps += hidden is not None
         if hidden is None:
             inputs, seeds = [t.start.inputs for t in tasks], [t.start.seed for t in tasks]
-            batch = self._assembler.build(rows, inputs, seeds, causal)
+            batch = self._input_builder.build(rows, inputs, seeds, causal)
             batch._spliced = spliced
             hidden = self._forward(batch, ids)
         hidden = hidden.index_select(0, last_tokens)
-        if all(rows[index].task in self._constraints for index in sampled):
+        if all(rows[index].task in self._structured_output for index in sampled):
             return hidden, torch.empty_like(last_tokens)
         return hidden, self._sample(hidden, draw_rows)
 
     def _constrain(
-        self, rows: list[Row], sampled: list[int], hidden: Tensor, tokens: Tensor
+        self, rows: list[ScheduledRequest], sampled: list[int], hidden: Tensor, tokens: Tensor
     ) -> dict[int, Exception]:
         """Overwrite the tokens of the rows that have a grammar. Gives the errors of those, by row.
 
         It follows the usual draw rather than changing it, so the graphs know nothing of grammars.
         """
-        bound = {p: rows[i] for p, i in enumerate(sampled) if rows[i].task in self._constraints}
+        bound = {
+            p: rows[i] for p, i in enumerate(sampled) if rows[i].task in self._structured_output
+        }
         if not bound:
             return {}
         [places] = upload([np.array(list(bound))], self._device)
         logits = self._module.logits(hidden.index_select(0, places))
         ids = [row.task for row in bound.values()]
-        allowed, errors = self._constraints.allowed(ids)
+        allowed, errors = self._structured_output.allowed(ids)
         slots = [row.slot for row in bound.values()]
         positions = [row.spans[0].past + row.spans[0].length for row in bound.values()]
         drawn = self._sampler.sample_among(logits, allowed, slots, positions)
-        self._constraints.record(ids, drawn)
+        self._structured_output.record(ids, drawn)
         tokens.index_copy_(0, places.long(), drawn)
         return {
             sampled[place]: errors[row.task] for place, row in bound.items() if row.task in errors
@@ -232,8 +238,8 @@ class TokenSteps:
             on_device = start_logprobs(logits, tokens[places], max(counts.values()))
             host_logprobs = [to_host(tensor) for tensor in on_device]
 
-        def collect() -> list[RowResult]:
-            results = [RowResult() for _ in tasks]
+        def collect() -> list[RowOutput]:
+            results = [RowOutput() for _ in tasks]
             for index, token in zip(sampled, host_tokens.tolist(), strict=False):
                 results[index].value = results[index].item = token
                 if token < 0:
@@ -250,7 +256,7 @@ class TokenSteps:
 
 
 def _spliced_in_step(
-    rows: list[Row], tasks: list[_Task], ends: np.ndarray
+    rows: list[ScheduledRequest], tasks: list[_Task], ends: np.ndarray
 ) -> tuple[list[int], list[Tensor]]:
     """Which of the step's tokens are placeholders, and their embeddings."""
     places, embeddings = [], []

@@ -11,22 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mstar.distributed.failure_barrier import GivenUp, RollCall, out_of_memory
-from mstar.distributed.tp_group import Team
+from mstar.distributed.failure_barrier import FailureBarrier, StepAborted, out_of_memory
+from mstar.distributed.tp_group import TPGroup
 from mstar.errors import RequestError
 from mstar.layers.storage import KVStorage, Storage
 from mstar.scheduler.output import (
     CopyPage,
     GatherPages,
-    Plan,
-    Row,
-    RowResult,
+    ModelRunnerOutput,
+    RowOutput,
     ScatterPages,
-    StepResult,
+    ScheduledRequest,
+    SchedulerOutput,
     SwapPages,
 )
-from mstar.worker.runner.autoregressive import TokenSteps
-from mstar.worker.runner.generic import Collect, TensorSteps
+from mstar.worker.runner.autoregressive import AutoregressiveRunner
+from mstar.worker.runner.generic import Collect, GenericRunner
 
 log = logging.getLogger(__name__)
 
@@ -34,33 +34,33 @@ _UNMARKED = nullcontext()
 
 
 @dataclass
-class Launched:
+class PendingStep:
     parts: list[Collect]
     gathered: list[Tensor | None]
     failed_moves: dict[int, RequestError]
     finished: torch.cuda.Event | None
 
 
-class Runner:
+class Executor:
     def __init__(
         self,
         device: torch.device,
         storages: Mapping[str, Storage],
-        tensor_steps: Mapping[str, TensorSteps],
-        token_steps: Mapping[str, TokenSteps],
-        team: Team,
-        roll_call: RollCall | None,
+        generic: Mapping[str, GenericRunner],
+        autoregressive: Mapping[str, AutoregressiveRunner],
+        tp_group: TPGroup,
+        barrier: FailureBarrier | None,
     ) -> None:
         self._on_gpu = device.type == "cuda"
         self._storages = storages
-        self._team, self._roll_call = team, roll_call
+        self._tp_group, self._barrier = tp_group, barrier
         # By task, until it is forgotten.
         self._failed: dict[int, Exception] = {}
-        self._tensor_steps = tensor_steps
-        self._token_steps = token_steps
-        self._all_steps: list[TensorSteps | TokenSteps] = [
-            *tensor_steps.values(),
-            *token_steps.values(),
+        self._generic = generic
+        self._autoregressive = autoregressive
+        self._runners: list[GenericRunner | AutoregressiveRunner] = [
+            *generic.values(),
+            *autoregressive.values(),
         ]
         # Wraps each step's launch, and is told the step's name.
         self.mark: Callable[[str], AbstractContextManager[Any]] | None = None
@@ -69,113 +69,119 @@ class Runner:
 
     @property
     def captured_steps(self) -> int:
-        return sum(steps.captured_steps for steps in self._all_steps)
+        return sum(steps.captured_steps for steps in self._runners)
 
-    def launch(self, plan: Plan) -> Launched:
+    def launch(self, scheduled: SchedulerOutput) -> PendingStep:
         """Queue the step on the device, without waiting for it."""
-        for task in plan.forget:
+        for task in scheduled.forget:
             self._failed.pop(task, None)
-            for steps in self._all_steps:
+            for steps in self._runners:
                 steps.forget(task)
         gathered = []
         failed_moves: dict[int, RequestError] = {}
-        for chore in plan.chores:
-            storage = self._storages[chore.resource]
-            match chore:
+        for cache_op in scheduled.cache_ops:
+            storage = self._storages[cache_op.resource]
+            match cache_op:
                 case CopyPage(_, source, target):
                     storage.copy_page(source, target)
                 case GatherPages():
-                    gathered.append(self._move(chore, failed_moves))
+                    gathered.append(self._move(cache_op, failed_moves))
                 case ScatterPages():
-                    self._move(chore, failed_moves)
+                    self._move(cache_op, failed_moves)
                 case SwapPages(_, pages, host_pages, to_host):
                     storage.swap(pages, host_pages, to_host)
         parts = []
-        if plan.rows:
-            with self.mark(_name(plan)) if self.mark else _UNMARKED:
-                parts = self._run_the_living(plan)
+        if scheduled.rows:
+            with self.mark(_name(scheduled)) if self.mark else _UNMARKED:
+                parts = self._run_the_living(scheduled)
             self.steps += 1
-            self.largest_batch[plan.node] = max(self.largest_batch[plan.node], len(plan.rows))
+            self.largest_batch[scheduled.node] = max(
+                self.largest_batch[scheduled.node], len(scheduled.rows)
+            )
         finished = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        return Launched(parts, gathered, failed_moves, finished)
+        return PendingStep(parts, gathered, failed_moves, finished)
 
-    def collect(self, launched: Launched) -> StepResult:
+    def collect(self, launched: PendingStep) -> ModelRunnerOutput:
         if launched.finished is not None:
             launched.finished.synchronize()
         rows = [row for part in launched.parts for row in part()]
-        return StepResult(rows, launched.gathered, launched.failed_moves)
+        return ModelRunnerOutput(rows, launched.gathered, launched.failed_moves)
 
     def _move(
-        self, chore: GatherPages | ScatterPages, failed: dict[int, RequestError]
+        self, cache_op: GatherPages | ScatterPages, failed: dict[int, RequestError]
     ) -> Tensor | None:
         """These copy whole sequences, and so may find no memory."""
-        storage = self._storages[chore.resource]
+        storage = self._storages[cache_op.resource]
 
         def move() -> Tensor | None:
-            if isinstance(chore, GatherPages):
-                return storage.gather(chore.pages)
-            storage.scatter(chore.pages, chore.data)
+            if isinstance(cache_op, GatherPages):
+                return storage.gather(cache_op.pages)
+            storage.scatter(cache_op.pages, cache_op.data)
             return None
 
         try:
-            if self._roll_call and chore.resource in self._team.states:
-                return self._roll_call.run(move)
+            if self._barrier and cache_op.resource in self._tp_group.states:
+                return self._barrier.run(move)
             return move()
-        except (torch.OutOfMemoryError, GivenUp) as error:
-            failed[chore.request] = _report(error, f"A move of {chore.resource!r}")
+        except (torch.OutOfMemoryError, StepAborted) as error:
+            failed[cache_op.request] = _report(error, f"A move of {cache_op.resource!r}")
             return None
 
-    def _run_the_living(self, plan: Plan) -> list[Collect]:
+    def _run_the_living(self, scheduled: SchedulerOutput) -> list[Collect]:
         """A step is planned before the one ahead is known to have failed."""
-        if not (self._failed and any(row.task in self._failed for row in plan.rows)):
-            return self._run(plan, plan.rows)
-        errors = [self._failed.get(row.task) for row in plan.rows]
-        living = [row for row, error in zip(plan.rows, errors, strict=True) if not error]
-        parts = self._run(plan, living) if living else []
+        if not (self._failed and any(row.task in self._failed for row in scheduled.rows)):
+            return self._run(scheduled, scheduled.rows)
+        errors = [self._failed.get(row.task) for row in scheduled.rows]
+        living = [row for row, error in zip(scheduled.rows, errors, strict=True) if not error]
+        parts = self._run(scheduled, living) if living else []
 
-        def collect() -> list[RowResult]:
+        def collect() -> list[RowOutput]:
             results = (result for part in parts for result in part())
-            return [RowResult(error=error) if error else next(results) for error in errors]
+            return [RowOutput(error=error) if error else next(results) for error in errors]
 
         return [collect]
 
-    def _run(self, plan: Plan, rows: list[Row]) -> list[Collect]:
+    def _run(self, scheduled: SchedulerOutput, rows: list[ScheduledRequest]) -> list[Collect]:
         """If the batch raises, each row runs alone where it can, so a bad one fails by itself."""
         try:
-            if self._roll_call and plan.node in self._team.nodes:
-                return [self._roll_call.run(lambda: self._launch_rows(plan, rows))]
-            return [self._launch_rows(plan, rows)]
+            if self._barrier and scheduled.node in self._tp_group.nodes:
+                return [self._barrier.run(lambda: self._launch_rows(scheduled, rows))]
+            return [self._launch_rows(scheduled, rows)]
         except Exception as error:
-            if len(rows) == 1 or not self._can_repeat(plan, rows, error):
-                return [self._fail(plan, rows, error)]
+            if len(rows) == 1 or not self._can_repeat(scheduled, rows, error):
+                return [self._fail(scheduled, rows, error)]
             # An error that is kept would keep the step's tensors alive.
             traceback.clear_frames(error.__traceback__)
-        return [part for row in rows for part in self._run(plan, [row])]
+        return [part for row in rows for part in self._run(scheduled, [row])]
 
-    def _launch_rows(self, plan: Plan, rows: list[Row]) -> Collect:
-        if plan.forward is None:
-            return self._token_steps[plan.node].launch(rows, plan.causal)
-        return self._tensor_steps[plan.node].launch(plan.forward, rows, plan.causal)
+    def _launch_rows(self, scheduled: SchedulerOutput, rows: list[ScheduledRequest]) -> Collect:
+        if scheduled.forward is None:
+            return self._autoregressive[scheduled.node].launch(rows, scheduled.causal)
+        return self._generic[scheduled.node].launch(scheduled.forward, rows, scheduled.causal)
 
-    def _can_repeat(self, plan: Plan, rows: list[Row], error: Exception) -> bool:
-        if plan.forward is None or not isinstance(error, torch.OutOfMemoryError):
-            return not isinstance(error, GivenUp)
+    def _can_repeat(
+        self, scheduled: SchedulerOutput, rows: list[ScheduledRequest], error: Exception
+    ) -> bool:
+        if scheduled.forward is None or not isinstance(error, torch.OutOfMemoryError):
+            return not isinstance(error, StepAborted)
         # Memory runs out anywhere in a forward, which may have changed a slot or a carry by then.
         storages = [self._storages[span.resource] for row in rows for span in row.spans]
         return not any(row.step for row in rows) and all(isinstance(s, KVStorage) for s in storages)
 
-    def _fail(self, plan: Plan, rows: list[Row], error: Exception) -> Collect:
-        if isinstance(error, torch.OutOfMemoryError | GivenUp):
-            error = _report(error, f"A step of node {plan.node!r}")
+    def _fail(
+        self, scheduled: SchedulerOutput, rows: list[ScheduledRequest], error: Exception
+    ) -> Collect:
+        if isinstance(error, torch.OutOfMemoryError | StepAborted):
+            error = _report(error, f"A step of node {scheduled.node!r}")
         elif not isinstance(error, RequestError):
-            log.exception("A step of node %r failed", plan.node)
+            log.exception("A step of node %r failed", scheduled.node)
         self._failed |= {row.task: error.with_traceback(None) for row in rows}
-        return lambda: [RowResult(error=error) for _ in rows]
+        return lambda: [RowOutput(error=error) for _ in rows]
 
 
-def _report(error: torch.OutOfMemoryError | GivenUp, work: str) -> RequestError:
+def _report(error: torch.OutOfMemoryError | StepAborted, work: str) -> RequestError:
     """Logs it, and gives the clients an error that holds on to no tensors."""
-    verdict, cause = error if isinstance(error, GivenUp) else out_of_memory(), error.__cause__
+    verdict, cause = error if isinstance(error, StepAborted) else out_of_memory(), error.__cause__
     is_a_bug = cause and verdict.status != 503
     log.warning("%s was given up: %s", work, cause or error, exc_info=cause if is_a_bug else None)
     for raised in filter(None, (error, cause)):
@@ -183,5 +189,5 @@ def _report(error: torch.OutOfMemoryError | GivenUp, work: str) -> RequestError:
     return RequestError(str(verdict), verdict.status)
 
 
-def _name(plan: Plan) -> str:
-    return f"{plan.node}.{plan.forward or 'forward'} x{len(plan.rows)}"
+def _name(scheduled: SchedulerOutput) -> str:
+    return f"{scheduled.node}.{scheduled.forward or 'forward'} x{len(scheduled.rows)}"

@@ -6,27 +6,27 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor, nn
 
-from mstar.layers.attention.metadata import Layout
+from mstar.layers.attention.metadata import AttentionMetadata
 from mstar.layers.batch import Step
 from mstar.layers.staging import to_host, upload
 from mstar.layers.storage import KVStorage
 from mstar.sampling.metadata import NON_FINITE
-from mstar.scheduler.output import Row, RowResult, Start
-from mstar.worker.cuda_graph.generic import TensorGraphs
-from mstar.worker.runner.input_builder import Assembler, spans_by_resource
+from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
+from mstar.worker.cuda_graph.generic import GenericGraphs
+from mstar.worker.runner.input_builder import InputBuilder, spans_by_resource
 
 # Reads a launched step's results, once the device has finished it.
-Collect = Callable[[], list[RowResult]]
+Collect = Callable[[], list[RowOutput]]
 
 NON_FINITE_LOGITS = "its logits are NaN or infinite; under float16, try 'dtype: bfloat16'"
 
 
-class TensorSteps:
-    def __init__(self, module: nn.Module, assembler: Assembler) -> None:
+class GenericRunner:
+    def __init__(self, module: nn.Module, input_builder: InputBuilder) -> None:
         self._module = module
-        self._assembler = assembler
-        self._tasks: dict[int, Start] = {}
-        self.graphs = TensorGraphs(module, assembler)
+        self._input_builder = input_builder
+        self._tasks: dict[int, NewRequestData] = {}
+        self.graphs = GenericGraphs(module, input_builder)
 
     @property
     def captured_steps(self) -> int:
@@ -35,10 +35,10 @@ class TensorSteps:
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
 
-    def launch(self, forward: str, rows: list[Row], causal: bool) -> Collect:
+    def launch(self, forward: str, rows: list[ScheduledRequest], causal: bool) -> Collect:
         self._tasks.update((row.task, row.start) for row in rows if row.start)
         tasks = [self._tasks[row.task] for row in rows]
-        batch = self._assembler.build(
+        batch = self._input_builder.build(
             rows, [task.inputs for task in tasks], [task.seed for task in tasks], causal
         )
         batch._find_graph = functools.partial(self.graphs.find, rows, causal)
@@ -56,42 +56,48 @@ class TensorSteps:
             if "carry" in task.inputs and task.is_loop:
                 task.inputs["carry"] = value
 
-        def collect() -> list[RowResult]:
+        def collect() -> list[RowOutput]:
             ended = [False] * len(rows) if done is None else done.tolist()
             if codes is None:
-                return list(map(RowResult, values, items, ended))
+                return list(map(RowOutput, values, items, ended))
             return [
-                RowResult(error=FloatingPointError(NON_FINITE_LOGITS))
+                RowOutput(error=FloatingPointError(NON_FINITE_LOGITS))
                 if NON_FINITE in row
-                else RowResult(value, None if end else row, end)
+                else RowOutput(value, None if end else row, end)
                 for value, row, end in zip(values, codes.tolist(), ended, strict=True)
             ]
 
         return collect
 
-    def _locate(self, rows: list[Row], name: str) -> tuple[KVStorage, Layout]:
-        storage, spans = self._assembler._storages[name], spans_by_resource(rows)[name]
+    def _locate(
+        self, rows: list[ScheduledRequest], name: str
+    ) -> tuple[KVStorage, AttentionMetadata]:
+        storage, spans = self._input_builder._storages[name], spans_by_resource(rows)[name]
         assert isinstance(storage, KVStorage)
         new = [span.length for span in spans]
-        return storage, Layout(spans, new, storage.page_size, storage.cache.position_axes)
+        return storage, AttentionMetadata(
+            spans, new, storage.page_size, storage.cache.position_axes
+        )
 
-    def _write_cache(self, rows: list[Row], name: str, cached: Tensor) -> None:
-        storage, layout = self._locate(rows, name)
-        [slots] = upload([layout.write_slots], self._assembler.device)
+    def _write_cache(self, rows: list[ScheduledRequest], name: str, cached: Tensor) -> None:
+        storage, metadata = self._locate(rows, name)
+        [slots] = upload([metadata.write_slots], self._input_builder.device)
         storage.tensor.flatten(2, 3).index_copy_(2, slots.long(), cached)
 
-    def _read_cache(self, rows: list[Row], name: str, width: int) -> tuple[Tensor, Tensor]:
-        storage, layout = self._locate(rows, name)
-        lengths = layout.kv_lengths - layout.query_lengths
+    def _read_cache(
+        self, rows: list[ScheduledRequest], name: str, width: int
+    ) -> tuple[Tensor, Tensor]:
+        storage, metadata = self._locate(rows, name)
+        lengths = metadata.kv_lengths - metadata.query_lengths
         if not 0 < lengths.min() <= lengths.max() <= width:
             raise ValueError(f"read_cache needs from 1 to {width} tokens of {name!r} in each row")
         tokens = np.minimum(np.arange(width), lengths[:, None] - 1)
-        slots = layout.slots_of(np.arange(len(lengths))[:, None], tokens)
+        slots = metadata.slots_of(np.arange(len(lengths))[:, None], tokens)
         layers, _, pages, page_size, *head = storage.tensor.shape
         # Each layer's keys and its values are one plane of slots.
         planes = np.arange(2 * layers)
         slots_there, planes_there, lengths_there = upload(
-            [slots, planes, lengths], self._assembler.device
+            [slots, planes, lengths], self._input_builder.device
         )
         places = slots_there[:, None] + planes_there[:, None].long() * (pages * page_size)
         copy = storage.tensor.view(-1, head[0] * head[1]).index_select(0, places.view(-1))

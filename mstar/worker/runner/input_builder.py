@@ -13,18 +13,18 @@ from mstar.graph.model import resources_of
 from mstar.graph.nodes import Node
 from mstar.graph.resources import Attention, ContextCache, PagedCache, RecurrentState, StateSlots
 from mstar.kv_cache.pool import PADDING_PAGE, Span
-from mstar.layers.attention.base import EAGER, PagedAttention, RaggedAttention, Replay
+from mstar.layers.attention.base import EAGER, GraphMode, PagedAttention, RaggedAttention
 from mstar.layers.attention.dense import DenseRaggedAttention
 from mstar.layers.batch import Batch
 from mstar.layers.recurrence import Recurrence
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage, Storage
-from mstar.scheduler.output import Row
+from mstar.scheduler.output import ScheduledRequest
 
 _PADDING = np.int32(PADDING_PAGE).tobytes()
 
 
-class Assembler:
+class InputBuilder:
     def __init__(
         self,
         node: Node,
@@ -72,7 +72,7 @@ class Assembler:
         """For a row of one token that touches only the padding page, its own cache first."""
         return self.padding_row([*self._caches, *self.recurrences], 1).spans
 
-    def padding_row(self, state: Collection[str], tokens: int) -> Row:
+    def padding_row(self, state: Collection[str], tokens: int) -> ScheduledRequest:
         """It reads the contexts among `state`, or writes them if there is no other cache."""
         if unknown := set(state) - {*self._caches, *self.slots}:
             raise ValueError(f"node {self.node!r} has no cache or slots named {min(unknown)!r}")
@@ -84,15 +84,15 @@ class Assembler:
             assert isinstance(storage, KVStorage)
             spans.append(Span(name, _PADDING * -(-tokens // storage.page_size), 0, tokens, 0))
         spans += [Span(name, _PADDING, 1, 0, 0) for name in state if name not in written]
-        return Row(-1, -1, 0, spans, None, gives_result=True)
+        return ScheduledRequest(-1, -1, 0, spans, None, gives_result=True)
 
     def build(
         self,
-        rows: list[Row],
+        rows: list[ScheduledRequest],
         inputs: Sequence[Mapping[str, Any]],
         seeds: list[int],
         causal: bool,
-        replay: Replay = EAGER,
+        replay: GraphMode = EAGER,
     ) -> Batch:
         spans = spans_by_resource(rows)
         copied = (self.slots - self.recurrences.keys()) & spans.keys()
@@ -115,7 +115,11 @@ class Assembler:
         )
 
     def plan_attention(
-        self, rows: list[Row], causal: bool, replay: Replay, only: Collection[str] | None = None
+        self,
+        rows: list[ScheduledRequest],
+        causal: bool,
+        replay: GraphMode,
+        only: Collection[str] | None = None,
     ) -> dict[str, PagedAttention]:
         spans, planned = spans_by_resource(rows), {}
         for name, cache, attention in self._paged:
@@ -133,7 +137,7 @@ class Assembler:
                 raise ValueError(f"each token call of {self.node!r} must name one {name!r}")
         return planned
 
-    def _context_queries(self, rows: list[Row], context: str) -> list[int]:
+    def _context_queries(self, rows: list[ScheduledRequest], context: str) -> list[int]:
         """All of a row's new tokens attend to its context."""
         return [
             sum(other.length for other in row.spans if other.resource not in self._contexts)
@@ -151,7 +155,7 @@ class Assembler:
         return storage, upload([slots], self.device)[0]
 
 
-def spans_by_resource(rows: list[Row]) -> dict[str, list[Span]]:
+def spans_by_resource(rows: list[ScheduledRequest]) -> dict[str, list[Span]]:
     spans: defaultdict[str, list[Span]] = defaultdict(list)
     for row in rows:
         for span in row.spans:

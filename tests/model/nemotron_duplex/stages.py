@@ -12,9 +12,9 @@ from mstar.layers import Weights
 from mstar.layers.attention import backends
 from mstar.layers.storage import KVStorage, SlotStorage
 from mstar.model.nemotron_duplex.model import DuplexSettings, NemotronDuplex
-from mstar.scheduler.output import Row
-from mstar.worker.cuda_graph.generic import TensorGraphs
-from mstar.worker.runner.input_builder import Assembler
+from mstar.scheduler.output import ScheduledRequest
+from mstar.worker.cuda_graph.generic import GenericGraphs
+from mstar.worker.runner.input_builder import InputBuilder
 from tests.model.nemotron_duplex.checkpoints import CALLS
 
 CPU = torch.device("cpu")
@@ -34,11 +34,11 @@ class Stage:
                 self._storages[resource.cache.name] = storage
             elif isinstance(resource, StateSlots):
                 self._storages[resource.name] = SlotStorage(resource, len(CALLS), CPU)
-        self._assembler = Assembler(node, CPU, self._storages, paged, {})
+        self._input_builder = InputBuilder(node, CPU, self._storages, paged, {})
         weights = Weights(checkpoint, CPU, dtype)
         with weights.as_default():
             self.module = node.build(weights)
-            self.graphs = TensorGraphs(self.module, self._assembler)
+            self.graphs = GenericGraphs(self.module, self._input_builder)
         self.captured = captured
         if captured:
             assert not self.graphs.record(dict.fromkeys(self.graphs.functions, (1, 4)))
@@ -54,8 +54,8 @@ class Stage:
                 spans.append(Span(name, page, past, length, past))
                 self._lengths[call, name] += length or 1
             window = Window([given["feed"]], 1, False) if "feed" in given else None
-            rows.append(Row(0, -1, step, spans, None, True, window))
-        batch = self._assembler.build(rows, list(inputs.values()), [7] * len(rows), True)
+            rows.append(ScheduledRequest(0, -1, step, spans, None, True, window))
+        batch = self._input_builder.build(rows, list(inputs.values()), [7] * len(rows), True)
         batch._find_graph = functools.partial(self.graphs.find, rows, True)
         return batch
 

@@ -65,8 +65,8 @@ class Worker:
             ]
             ends = [wire.RouteValue(3, wire.CONDUCTOR), wire.FreeSequence(9, "kv_cache")]
             self._dataflow.handle(wire.Submit(self._requests, calls + ends))
-        while plan := self._scheduler.plan():
-            self._scheduler.complete(self.runner.collect(self.runner.launch(plan)))
+        while plan := self._scheduler.schedule():
+            self._scheduler.update_from_output(self.runner.collect(self.runner.launch(plan)))
         return np.stack([message.data for message in self._sent])
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mstar.kv_cache.pool import Span
-from mstar.layers.attention.base import Replay
+from mstar.layers.attention.base import GraphMode
 from mstar.layers.recurrence import Recurrence
 from mstar.model.qwen3_5 import kernels
 from mstar.model.qwen3_5.delta import Mixer, mix_on_host
@@ -82,7 +82,7 @@ def test_rows_of_any_length_go_on_from_their_slots(mix, dtype, tolerance, samene
         padding = 0 if max(step.values()) == 1 else 5
         tokens = [texts[slot][done[slot] :][:count] for slot, count in step.items()]
         tokens = torch.cat([*tokens, torch.full((padding, width), torch.nan, dtype=dtype)])
-        replay = Replay(padded_tokens=len(tokens)) if padding else Replay(whole=True)
+        replay = GraphMode(padded_tokens=len(tokens)) if padding else GraphMode(whole=True)
         recurrence.plan(spans, list(step.values()), replay)
         out = mix(tokens.to(device), recurrence, mixer).float().cpu()
         for slot, rows in zip(step, out.split([*step.values(), padding]), strict=False):

@@ -60,8 +60,8 @@ def generate(worker, prompts):
     for request, (ids, steps) in enumerate(prompts):
         loop = call(4, [-3], loop=wire.Loop(steps, None), first_index=1)
         dataflow.handle(wire.Submit(request, [call(3, ids), loop, wire.RouteStream(5, [-1], None)]))
-    while plan := scheduler.plan():
-        scheduler.complete(worker.runner.collect(worker.runner.launch(plan)))
+    while plan := scheduler.schedule():
+        scheduler.update_from_output(worker.runner.collect(worker.runner.launch(plan)))
     replies = [[] for _ in prompts]
     for message in sent:
         replies[message.request] += getattr(message, "items", [type(message)])
@@ -69,7 +69,7 @@ def generate(worker, prompts):
 
 
 def test_captured_steps_of_any_mix_match_transformers(worker, tiny):
-    worker.runner._token_steps["LLM"].capture([1, 4, 8], [16, 48])
+    worker.runner._autoregressive["LLM"].capture([1, 4, 8], [16, 48])
     prompts = [(random.Random(n).choices(range(500), k=n), steps) for n, steps in SHAPES]
     for (ids, steps), reply in zip(prompts, generate(worker, prompts), strict=True):
         logits = tiny[1](torch.tensor([ids + reply])).logits[0, len(ids) - 1 : -1]
@@ -78,7 +78,7 @@ def test_captured_steps_of_any_mix_match_transformers(worker, tiny):
 
 
 def test_a_step_that_raises_is_not_run_again_on_the_changed_state(worker, monkeypatch):
-    module = worker.runner._token_steps["LLM"]._module
+    module = worker.runner._autoregressive["LLM"]._module
     prompts = [([1] * 20, 2), ([2] * 20, 2), ([3] * 20, 2)]
     logits = module.logits
 
