@@ -43,7 +43,7 @@ class Deployment:
             self.placement = self._encoders_alone(traits)
         resources = self.model.resources
         for name in config.resources:
-            if name not in resources:
+            if name not in resources and name not in self.model.former_resources:
                 raise ConfigError(f"resources: {describe_unknown('resource', name, resources)}")
         self.caches: dict[str, CacheSettings] = self._settings(PagedCache, CacheSettings)
         self.slots: dict[str, SlotSettings] = self._settings(StateSlots, SlotSettings)

@@ -2,6 +2,7 @@
 
 from mstar.errors import BadRequest, ConfigError, StartupError
 from mstar.graph.collected import Collected
+from mstar.graph.frames import FrameNode
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
@@ -25,9 +26,10 @@ from mstar.processing.markdown import strip_markdown
 from mstar.processing.preprocessing import PixelSettings, check_log_mel
 from mstar.processing.tokenizer import Tokenizer, write_toy_tokenizer
 from mstar.protocol import GenerateRequest, Media, Message
-from mstar.transport.messages import Sampling
+from mstar.transport.messages import NO_TOKEN, Sampling
 
 __all__ = [
+    "NO_TOKEN",
     "Attention",
     "BadRequest",
     "ChatOptions",
@@ -35,6 +37,7 @@ __all__ = [
     "Collected",
     "ConfigError",
     "ContextCache",
+    "FrameNode",
     "GenerateRequest",
     "Media",
     "Message",

@@ -62,6 +62,8 @@ class Model:
     settings_type: ClassVar[type[Struct]] = NoSettings
     # Per resource, settings that hold unless the config gives its own.
     resource_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Resources that stored configs may name, though their state is now kept elsewhere.
+    former_resources: ClassVar[tuple[str, ...]] = ()
     # Replaces the checkpoint's, for a model that was not trained on that one.
     chat_template: ClassVar[str | None] = None
     # For "speech", `declare` sets these, and the options have `voice`.

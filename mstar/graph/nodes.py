@@ -49,7 +49,8 @@ class Node:
         """Declare a tensor walk. Configs place it by `name`; it runs the method `forward`.
 
         One that `gathers` lets its worker's other work go first until it has a full batch. That
-        suits a request's last step, where a further row costs little.
+        suits a request's last step, where a further row costs little. It does not wait while one of
+        its listeners is short of audio.
         """
         self._declare(name)
         return Walk(self.name, name, forward or name, gathers)
@@ -59,12 +60,12 @@ class Node:
             self.walk_names.append(walk)
 
 
-class TokenNode(Node):
-    """A node that reads tokens and samples the next one.
+class AutoregressiveNode(Node):
+    """What token and frame nodes share. The engine samples for them, and keeps their history.
 
-    Its module has `forward(batch)`, giving each token's hidden state, and `logits(hidden)`.
     `masks` names sets of banned tokens for `Sampling.mask`. On a GPU, steps with no input but
-    tokens and splices run as CUDA graphs, unless `capture` is off.
+    tokens and splices run as CUDA graphs, unless `capture` is off. `max_prefill_tokens` lowers the
+    config's `max_batch_tokens`, for a node whose running streams must keep a clock.
     """
 
     def __init__(
@@ -75,16 +76,42 @@ class TokenNode(Node):
         *,
         vocab_size: int,
         masks: Mapping[str, Collection[int]] | None = None,
-        prefill: str = "prefill",
-        decode: str = "decode",
         capture: bool = True,
-        parallel: Collection[str] = (),
-        max_batch: int = 64,
+        max_prefill_tokens: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(name, build, resources, max_batch=max_batch, parallel=parallel)
+        super().__init__(name, build, resources, **options)
         self.capture = capture
         self.vocab_size = vocab_size
         self.masks = dict(masks or {})
+        self.max_prefill_tokens = max_prefill_tokens
+
+    def check_sampling(self, sampling: Sampling | None) -> None:
+        for mask in (sampling.mask, sampling.opening_mask) if sampling else ():
+            if mask is not None and mask not in self.masks:
+                raise ValueError(f"node {self.name!r} has no mask {mask!r}")
+
+
+class TokenNode(AutoregressiveNode):
+    """A node that reads tokens and samples the next one. Its module is a `layers.TokenModule`.
+
+    With `draft_tokens`, the module proposes that many tokens after each step. The next step checks
+    them, and advances by all that are right.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[Any], Any],
+        resources: Collection[Resource],
+        *,
+        prefill: str = "prefill",
+        decode: str = "decode",
+        draft_tokens: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, build, resources, **options)
+        self.draft_tokens = draft_tokens
         self.prefill = self.token_walk(prefill)
         self.decode = self.token_walk(decode)
 
@@ -198,8 +225,7 @@ class TokenWalk:
         literals = literal_tokens(tokens)
         if literals and (min(literals) < 0 or max(literals) >= self.node.vocab_size):
             raise ValueError(f"a token is outside the vocabulary of node {self.node.name!r}")
-        if sampling and sampling.mask is not None and sampling.mask not in self.node.masks:
-            raise ValueError(f"node {self.node.name!r} has no mask {sampling.mask!r}")
+        self.node.check_sampling(sampling)
         invocation = Invocation(
             self.node.name, self.name, None, state, inputs, tokens, sampling, **rest
         )

@@ -46,12 +46,13 @@ class Invocation:
     forward: str | None
     state: tuple[Sequence | Segment, ...]
     inputs: dict[str, Any]
-    tokens: list[int | Ref] = field(default_factory=list)
+    tokens: list[Any] = field(default_factory=list)
     sampling: wire.Sampling | None = None
     splice: Splice | None = None
     repeats: bool = False
     limit: int | None = None
     feed: Stream | Windows | None = None
+    conditions: list[int] = field(default_factory=list)
     emit: Stream | None = None
     gathers: bool = False
     shares_steps: bool = True
@@ -159,7 +160,8 @@ class Request:
             raise ValueError("a token walk adds tokens to its first sequence only")
         inputs, refs = self._split_inputs(call, rank)
         result = Ref(self, next(self._ids), rank)
-        tokens = literals = literal_tokens(call.tokens)
+        literals = literal_tokens(call.tokens)
+        tokens: list[Any] = literals
         if len(literals) < len(call.tokens):
             tokens = [-self._route(t, rank) if isinstance(t, Ref) else t for t in call.tokens]
         operation = wire.Call(
@@ -182,13 +184,13 @@ class Request:
             gathers=call.gathers,
             shares_steps=call.shares_steps,
         )
-        if call.tokens:
+        if call.tokens and not isinstance(call.tokens[0], tuple):
             prompt = segments[0].sequence.prompt_tokens
             prompt += literals
             if call.sampling and call.sampling.repetition_penalty != 1:
                 operation.history = list(prompt)
         if call.repeats:
-            operation.loop = wire.Loop(call.limit, self._feed(call.feed, rank))
+            operation.loop = wire.Loop(call.limit, self._feed(call.feed, rank), call.conditions)
         if call.emit:
             self._produce(call.emit, operation, rank)
         self._send(rank, operation)

@@ -3,9 +3,17 @@
 import bisect
 import hashlib
 from array import array
+from itertools import chain
 from typing import Any, Self
 
 from msgspec import Struct, field, structs
+
+# What one position holds: a token id, or a frame of several codes and then its condition.
+Token = int | tuple[int, ...]
+
+
+def first_code(token: Token | list[int]) -> int:
+    return token if isinstance(token, int) else token[0]
 
 
 class BidirectionalSpan(Struct, array_like=True):
@@ -24,7 +32,7 @@ class TokenHistory(Struct, array_like=True):
     """Kept only while a sequence is made of token calls through one node."""
 
     node: str | None = None
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
     # The tokens that embeddings replaced, a stand-in for the content at each, and the embeddings.
     places: list[int] = field(default_factory=list)
     marks: list[int] = field(default_factory=list)
@@ -109,16 +117,18 @@ class TokenHistory(Struct, array_like=True):
         if salt is None or not self.shareable:
             return []
         start = len(self.keys) * page_size
-        content = array("q", self.tokens[start:])
+        rest: list[Any] = self.tokens[start:]
+        codes = len(rest[0]) if rest and isinstance(rest[0], tuple) else 0
+        content, step = array("q", [*chain.from_iterable(rest)] if codes else rest), codes or 1
         for place, mark in zip(self.places, self.marks, strict=True):
             if place >= start:
-                content[place - start] = mark
+                content[(place - start + 1) * step - 1] = mark
         for block in self.blocks:
             if (count := block.end - max(block.start, start)) > 0:
                 content[block.end - start - count : block.end - start] = (
                     array("q", [block.mark]) * count
                 )
-        packed, width = content.tobytes(), page_size * content.itemsize
+        packed, width = content.tobytes(), page_size * step * content.itemsize
         key = (
             self.keys[-1] if self.keys else hashlib.sha256(f"{self.node}/{salt}".encode()).digest()
         )

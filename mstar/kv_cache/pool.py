@@ -3,6 +3,7 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -129,7 +130,7 @@ class PagePool:
         plain_pages = min(starts) // size if starts else len(keys)
         for index, (page, key) in enumerate(zip(pages, keys, strict=False)):
             if self.cache_block(page, key) and self.events is not None and index < plain_pages:
-                tokens = history.tokens[index * size : (index + 1) * size]
+                tokens: list[Any] = history.tokens[index * size : (index + 1) * size]
                 self.events.append(KVEvent(key, keys[index - 1] if index else None, tokens))
 
     def _evict(self) -> int:

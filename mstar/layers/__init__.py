@@ -5,25 +5,28 @@ from mstar.layers.batch import Batch, Capture, Step
 from mstar.layers.encoder import EncoderLayer, FeedForward, encode
 from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead, mark_as_decoder
 from mstar.layers.loading.weights import Weights
+from mstar.layers.module import CodeSampler, FrameModule, NodeModule, TokenModule, TokenRules
 from mstar.layers.moe.layer import MixtureOfExperts
 from mstar.layers.moe.monitor import ExpertLayers
 from mstar.layers.norm import GemmaRMSNorm, RMSNorm
 from mstar.layers.ops import swiglu
 from mstar.layers.recurrence import Recurrence
 from mstar.layers.rotary import Rotary, Rotation
-from mstar.layers.rules import TokenRules
 
 __all__ = [
     "Batch",
     "Capture",
+    "CodeSampler",
     "Embedding",
     "EncoderLayer",
     "ExpertLayers",
     "FeedForward",
+    "FrameModule",
     "FusedLinear",
     "GemmaRMSNorm",
     "Linear",
     "MixtureOfExperts",
+    "NodeModule",
     "OutputHead",
     "PagedAttention",
     "RMSNorm",
@@ -32,6 +35,7 @@ __all__ = [
     "Rotary",
     "Rotation",
     "Step",
+    "TokenModule",
     "TokenRules",
     "Weights",
     "encode",

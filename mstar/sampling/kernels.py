@@ -26,7 +26,6 @@ _PRESENCE, _FREQUENCY = tl.constexpr(metadata.PRESENCE), tl.constexpr(metadata.F
 _REPETITION, _WIDTH = tl.constexpr(metadata.REPETITION), tl.constexpr(metadata.WIDTH)
 _HASH_FIRST, _HASH_SECOND = tl.constexpr(metadata.HASH_FIRST), tl.constexpr(metadata.HASH_SECOND)
 _MAX_SEEN, _MAX_SCORE = tl.constexpr(metadata.MAX_SEEN), tl.constexpr(metadata.MAX_SCORE)
-_CHECKED, _NON_FINITE = tl.constexpr(metadata.CHECKED), tl.constexpr(metadata.NON_FINITE)
 _NEVER, _INFINITY = tl.constexpr(float("-inf")), tl.constexpr(float("inf"))
 # The noise spans less than this, so a token further below the best score can never win.
 _REACH = tl.constexpr(30.0)
@@ -80,7 +79,7 @@ def _score(
     ids = tile * TILE + tl.arange(0, TILE)
     allowed = ids < VOCAB
     x = tl.load(logits + row * LOGITS_STRIDE + ids, allowed, other=0.0).to(tl.float32)
-    broken = ((x != x) | (x == _INFINITY)) & (tl.load(draw + _CHECKED) != 0)
+    broken = (x != x) | (x == _INFINITY)
     x = tl.where(x == x, x, -_MAX_SCORE)
     if tl.load(draw + _PENALISED) != 0:
         slot = tl.load(draw + _SLOT).to(tl.int64)
@@ -218,7 +217,8 @@ def _pick(
                 score = tl.load(scores + token)
             undecided = (not kept) & (score < top)
     slot = tl.load(draw + _SLOT).to(tl.int64)
-    tl.store(tokens + row, tl.where(is_sound, token, _NON_FINITE))
+    tl.store(tokens + row, token)
+    tl.store(tokens + tl.num_programs(0) + row, is_sound.to(tl.int32))
     tl.store(latest + slot, token)
     if tl.load(draw + _PENALISED) != 0:
         times = tl.load(seen + slot * VOCAB + token)
@@ -231,7 +231,7 @@ def sample(logits: Tensor, rows: Tensor, banned: Tensor, seen: Tensor, latest: T
     padded = triton.cdiv(vocab, sweep) * sweep
     tiles, scores = padded // _TILE, rows.new_empty(size, padded, dtype=torch.float32)
     tops, bests = (rows.new_empty(size, tiles, dtype=torch.float32) for _ in range(2))
-    winners, tokens = rows.new_empty(size, tiles), rows.new_empty(size)
+    winners, tokens = rows.new_empty(size, tiles), rows.new_empty(2, size)
     _score[(size, tiles)](
         logits, rows, banned, seen, scores, tops, bests, winners,
         logits.stride(0), vocab, padded, _TILE, num_warps=8,

@@ -1,4 +1,4 @@
-"""The row of 32-bit words that tells the sampler how to draw one token."""
+"""The row of 32-bit words that tells the sampler how to sample one token."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 from mstar.transport.messages import Sampling
 
 # Integer columns.
-SLOT, KEY_LOW, KEY_HIGH, POSITION, TOP_K, MASK, PENALISED, CHECKED = range(8)
+SLOT, KEY_LOW, KEY_HIGH, POSITION, TOP_K, MASK, PENALISED = range(7)
 # Float columns.
 TEMPERATURE, TOP_P, LOG_MIN_P, REPETITION, PRESENCE, FREQUENCY = range(8, 14)
 WIDTH = 16
@@ -19,22 +19,14 @@ MAX_SEEN = 32_000
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
 # Scores are clamped to this size, so that no arithmetic on them overflows.
 MAX_SCORE = 1e30
-# What a CHECKED row gives in place of a token when one of its logits is NaN or +inf.
-NON_FINITE = -(2**31)
 # Below this temperature the draw is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
-
-
-def is_penalised(sampling: Sampling) -> bool:
-    return bool(
-        sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    )
 
 
 def describe(sampling: Sampling, slot: int, seed: int, mask: int) -> np.ndarray:
     row = np.zeros(WIDTH, np.int32)
     row[KEY_LOW : KEY_HIGH + 1] = np.array([seed], np.int64).view(np.int32)
-    row[[SLOT, TOP_K, MASK, PENALISED]] = slot, sampling.top_k, mask, is_penalised(sampling)
+    row[[SLOT, TOP_K, MASK, PENALISED]] = slot, sampling.top_k, mask, sampling.is_penalised
     row.view(np.float32)[TEMPERATURE : FREQUENCY + 1] = (
         sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0,
         max(sampling.top_p, 1e-30),

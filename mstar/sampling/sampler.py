@@ -4,13 +4,14 @@ A draw is the largest of score + Gumbel noise among the tokens that top-k, top-p
 noise is a hash of (seed, position, token), so batch-mates, placement and device cannot change it.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.layers.staging import to_device, upload
+from mstar.layers.module import LogitsProcessor
+from mstar.layers.staging import to_device
 from mstar.protocol import TokenLogprobs
 from mstar.sampling import metadata
 from mstar.transport.messages import Sampling
@@ -28,15 +29,14 @@ class Sampler:
         masks: Mapping[str, Collection[int]],
         device: torch.device,
     ) -> None:
+        self.device, self.padding_slot = device, slots
         self._vocab_size = vocab_size
-        self._device = device
-        self._mask_numbers = {name: number for number, name in enumerate(masks, 1)}
+        self.mask_numbers = {name: number for number, name in enumerate([None, *masks])}
         self._banned = torch.zeros(len(masks) + 1, vocab_size, dtype=torch.int8, device=device)
         for name, tokens in masks.items():
-            self._banned[self._mask_numbers[name], list(tokens)] = 1
-        self._seen = torch.empty(slots + 1, vocab_size, dtype=torch.int16, device=device)
-        self._draws = np.stack([metadata.describe(Sampling(), s, 0, 0) for s in range(slots + 1)])
-        self._restricted_draws = self._draws.copy()
+            self._banned[self.mask_numbers[name], list(tokens)] = 1
+        self.seen = torch.empty(slots + 1, vocab_size, dtype=torch.int16, device=device)
+        self._metadata = np.stack([metadata.describe(Sampling(), slots, 0, 0)] * (slots + 1))
         # Every token id, then each slot's latest token: one gather serves both kinds of input.
         self._lookup = torch.arange(vocab_size + slots + 1, dtype=torch.int32, device=device)
         self._latest = self._lookup[vocab_size:].zero_()
@@ -44,18 +44,13 @@ class Sampler:
     def start(
         self, slot: int, sampling: Sampling, seed: int, prompt: list[int], generated: list[int]
     ) -> None:
-        mask = 0 if sampling.mask is None else self._mask_numbers[sampling.mask]
-        self._draws[slot] = metadata.describe(sampling, slot, seed, mask)
-        self._draws[slot, metadata.CHECKED] = True
-        if sampling.grammar:
-            # To `sample` it is padding, which leaves its state alone for `sample_among`.
-            self._restricted_draws[slot] = self._draws[slot]
-            self._draws[slot] = self._draws[-1]
-        if metadata.is_penalised(sampling):
+        mask = self.mask_numbers[sampling.mask]
+        self._metadata[slot] = metadata.describe(sampling, slot, seed, mask)
+        if sampling.is_penalised:
             seen = np.zeros(self._vocab_size, np.int16)
             seen[prompt] = 1
             np.add.at(seen, generated, 2)
-            self._seen[slot] = to_device(torch.from_numpy(seen), self._device)
+            self.seen[slot] = to_device(torch.from_numpy(seen), self.device)
 
     def latest_token_id(self, slot: int) -> int:
         """What to give `look_up` for the token that `slot` sampled last."""
@@ -66,33 +61,29 @@ class Sampler:
 
     def describe(self, slots: list[int], positions: list[int]) -> np.ndarray:
         """The `rows` for `sample`, still on the host."""
-        rows = self._draws[slots]
+        rows = self._metadata[slots]
         rows[:, metadata.POSITION] = positions
         return rows
 
-    def sample(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """One int32 token per row, also recorded in the row's slot. On a GPU it never syncs.
+    def sample(
+        self, logits: Tensor, rows: Tensor, processors: Sequence[LogitsProcessor] = ()
+    ) -> Tensor:
+        """Int32 [2, rows]: each token, and whether its logits were finite. On a GPU it never syncs.
 
-        A started row whose logits are broken gives `draws.NON_FINITE`. Its slot still gets a valid
-        token, since its next step may be under way before the host learns of it.
+        A token is valid either way, since its next step may be under way before the host looks.
         """
+        slots = rows[:, metadata.SLOT].long() if processors else rows
+        for processor in processors:
+            logits = processor.restrict(logits, slots)
         if logits.is_cuda:
             from mstar.sampling import kernels
 
-            return kernels.sample(logits, rows, self._banned, self._seen, self._latest)
-        return sample_on_host(logits, rows, self._banned, self._seen, self._latest)
-
-    def sample_among(
-        self, logits: Tensor, allowed: np.ndarray, slots: list[int], positions: list[int]
-    ) -> Tensor:
-        """`sample` for calls with a grammar. `allowed` has a bit per token, in int32 words."""
-        rows = self._restricted_draws[slots]
-        rows[:, metadata.POSITION] = positions
-        device_rows, words = upload([rows, allowed], self._device)
-        shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
-        bits = (words.view(torch.uint8)[:, :, None] >> shifts) & 1
-        banned = bits.flatten(1)[:, : logits.shape[1]] == 0
-        return self.sample(logits.masked_fill(banned, -torch.inf), device_rows)
+            sampled = kernels.sample(logits, rows, self._banned, self.seen, self._latest)
+        else:
+            sampled = sample_on_host(logits, rows, self._banned, self.seen, self._latest)
+        for processor in processors:
+            processor.advance(slots, sampled[0])
+        return sampled
 
 
 def sample_on_host(
@@ -115,8 +106,7 @@ def sample_on_host(
     latest[slots] = tokens
     counted = slots[penalised], tokens[penalised]
     seen[counted] += 2 * (seen[counted] < metadata.MAX_SEEN).short()
-    is_sound = (logits.amax(1) < torch.inf) | (rows[:, metadata.CHECKED] == 0)
-    return tokens.where(is_sound, metadata.NON_FINITE)
+    return torch.stack([tokens, (logits.amax(1) < torch.inf).int()])
 
 
 def _penalise(scores: Tensor, seen: Tensor, floats: Tensor) -> Tensor:
@@ -167,7 +157,7 @@ def start_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
     """Device tensors that `finish_logprobs` reads once they are on the host."""
     logprobs = logits.float().log_softmax(dim=1)
     top = logprobs.topk(min(count, logits.shape[1]), dim=1)
-    return [logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), top.indices, top.values]
+    return [logprobs.gather(1, tokens.long()[:, None]), top.indices, top.values]
 
 
 def finish_logprobs(tensors: list[Tensor], counts: list[int]) -> list[TokenLogprobs]:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from mstar.errors import RequestError
-from mstar.layers.staging import to_host
+from mstar.layers.staging import to_host, upload
 from mstar.processing.grammar_compiler import Grammars, explain
 
 if TYPE_CHECKING:
@@ -54,10 +54,31 @@ class _Call:
 
     def take_unseen(self) -> int | None:
         token, self.unseen = self.unseen, None
-        if not isinstance(token, tuple):
-            return token
-        # A row that drew no token is about to fail.
-        return drawn if (drawn := token[0].values[token[1]]) >= 0 else None
+        return token[0].values[token[1]] if isinstance(token, tuple) else token
+
+
+@dataclass
+class GrammarMask:
+    """The logits processor of one step's rows with a grammar."""
+
+    calls: list[_Call]
+    # Per row, a bit for each token that may come next, in int32 words.
+    allowed: np.ndarray
+    # By row, why it cannot go on.
+    errors: dict[int, Exception]
+
+    def restrict(self, logits: Tensor, slots: Tensor) -> Tensor:
+        [words] = upload([self.allowed], logits.device)
+        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        bits = (words.view(torch.uint8)[:, :, None] >> shifts) & 1
+        return logits.masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def advance(self, slots: Tensor, tokens: Tensor) -> None:
+        on_host = to_host(tokens)
+        copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        drawn = _Drawn(on_host, copied)
+        for place, call in enumerate(self.calls):
+            call.unseen = drawn, place
 
 
 class StructuredOutput(dict[int, _Call]):
@@ -74,11 +95,7 @@ class StructuredOutput(dict[int, _Call]):
             raise RequestError("only a TextModel with ChatOptions can follow a grammar")
         self[task] = _Call(self._grammars.compile(grammar), generated[0] if generated else None)
 
-    def forget(self, task: int) -> None:
-        self.pop(task, None)
-
-    def allowed(self, tasks: list[int]) -> tuple[np.ndarray, dict[int, Exception]]:
-        """Per task, a bit for each token that may come next; and the tasks that cannot go on."""
+    def mask_for(self, tasks: list[int]) -> GrammarMask:
         from llguidance.numpy import fill_next_token_bitmask_par
 
         assert self._grammars
@@ -92,18 +109,11 @@ class StructuredOutput(dict[int, _Call]):
         # A model's table of tokens is often padded beyond its tokenizer's.
         padding = max(0, -(-self._vocab_size // 32) - words.shape[1])
         errors: dict[int, Exception] = {
-            task: explain(matcher.get_error())
-            for task, matcher in zip(tasks, matchers, strict=True)
+            row: explain(matcher.get_error())
+            for row, matcher in enumerate(matchers)
             if matcher.is_error()
         }
-        return np.pad(words, ((0, 0), (0, padding))), errors
-
-    def record(self, tasks: list[int], tokens: Tensor) -> None:
-        on_host = to_host(tokens)
-        copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        drawn = _Drawn(on_host, copied)
-        for place, task in enumerate(tasks):
-            self[task].unseen = drawn, place
+        return GrammarMask(calls, np.pad(words, ((0, 0), (0, padding))), errors)
 
     @cached_property
     def _executor(self) -> LLExecutor:

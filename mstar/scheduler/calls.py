@@ -1,12 +1,15 @@
 """The life of one call on a worker: admitted, stepped, and ended."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import msgpack
 
 from mstar.errors import BadRequest, RequestError
+from mstar.graph.handles import Window
 from mstar.graph.request import SPLICE_INPUT
+from mstar.kv_cache.hashing import Token, TokenHistory, first_code
 from mstar.kv_cache.pool import Span
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
@@ -14,16 +17,28 @@ from mstar.scheduler.state import CallTask, SequenceTask
 from mstar.transport import messages as wire
 
 
-def admit(task: CallTask, vocab_size: int) -> None:
+@dataclass(frozen=True)
+class NodeLimits:
+    max_batch: int
+    # The rest is for autoregressive nodes. `slots` are the rows of their sampler's tables.
+    slots: int = 0
+    vocab_size: int = 0
+    max_prefill_tokens: int | None = None
+    draft_tokens: int = 0
+    samples_frames: bool = False
+
+
+def admit(task: CallTask, limits: NodeLimits) -> None:
     """Fill in the values that the call waited for, and work out how many steps it may take."""
     call, cells = task.call, task.cells
     task.admitted = True
     if task.recomputes:
         return
     awaited = [cells[value].data for value in call.token_values()]
-    task.tokens = [cells[-t].data if t < 0 else t for t in call.tokens] if awaited else call.tokens
+    given: list[Any] = call.tokens
+    task.tokens = [cells[-t].data if t < 0 else t for t in given] if awaited else given
     for token in awaited:
-        if not isinstance(token, int) or not 0 <= token < vocab_size:
+        if not isinstance(token, int) or not 0 <= token < limits.vocab_size:
             raise RequestError(f"node {call.node!r} was given {token!r:.40} as a token")
     task.inputs = call.inputs | {
         name: [cells[i].data for i in ids] if isinstance(ids, list) else cells[ids].data
@@ -34,6 +49,7 @@ def admit(task: CallTask, vocab_size: int) -> None:
         task.latest = task.tokens[0] if task.tokens else task.inputs.get("carry")
         can_stop_early = bool(task.tokens) or "carry" in task.inputs
         task.stateful_loop = can_stop_early and any(s.pool.fixed_size for s in task.sequences)
+        task.speculates = bool(limits.draft_tokens) and _can_speculate(task)
     for table, use in zip(task.sequences, call.segments, strict=True):
         room = table.pool.max_length - table.length
         if call.loop and use.commit and use.length:
@@ -44,11 +60,20 @@ def admit(task: CallTask, vocab_size: int) -> None:
                 f"which holds {table.pool.max_length} per sequence"
             )
     if embeddings := task.inputs.get(SPLICE_INPUT):
-        tokens = enumerate(task.tokens, task.sequences[0].length)
+        ids = (token if isinstance(token, int) else token[-1] for token in task.tokens)
+        tokens = enumerate(ids, task.sequences[0].length)
         task.places = [place for place, token in tokens if token == call.placeholder]
         if (supplied := sum(map(_token_count, embeddings))) != len(task.places):
             raise RequestError(f"{len(task.places)} placeholders, but {supplied} embeddings")
     _extend_history(task)
+
+
+def _can_speculate(task: CallTask) -> bool:
+    """Drafts are checked all at once, so no draw may depend on the tokens of the same step."""
+    sampling = task.call.sampling
+    if not sampling or sampling.is_penalised or sampling.grammar or sampling.logprobs is not None:
+        return False
+    return not (task.stateful_loop or task.reader)
 
 
 def _token_count(embedding: Any) -> int:
@@ -67,7 +92,7 @@ def _extend_history(task: CallTask) -> None:
         and use.commit
         and (not inputs if use.causal else _is_a_block(call, inputs))
         and (use.advance == use.length if use.offsets is None else not call.loop)
-        and task.reader is None
+        and (task.reader is None or isinstance(task.tokens[0], tuple))
     )
     if not (plain and table.history and table.history.node in (None, call.node)):
         return
@@ -106,6 +131,9 @@ def _state_is_in_step(task: CallTask) -> bool:
 def can_step(task: CallTask) -> bool:
     if task.blockers or task.launched >= task.limit or (task.reader and not task.reader.has_window):
         return False
+    if task.speculates and task.launched > task.collected:
+        # Only the device knows yet how far the row has advanced.
+        return False
     # A step too many can be rolled back in a cache but not in a slot, unless nobody reads it after.
     if task.stateful_loop and task.launched > task.collected:
         return all(
@@ -132,15 +160,17 @@ def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
             call.sampling,
             call.history,
             is_loop=call.loop is not None,
+            speculates=task.speculates,
         )
-    tokens, final = None, True
+    tokens: list[Token] | None = None
+    final, drafts = True, len(task.drafts)
     if task.tokens and not task.launched:
         chunked = call.segments[0].causal and not call.loop
         tokens = task.tokens[cursor : cursor + token_budget if chunked else None]
         task.cursor += len(tokens)
         final = task.cursor == len(task.tokens)
     else:
-        cursor = 0
+        cursor, tokens = 0, [task.latest, *task.drafts] if task.speculates else None
     spans = []
     for table, use in zip(task.sequences, call.segments, strict=True):
         if table.pool.fixed_size:
@@ -156,24 +186,51 @@ def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
             span.offsets = [axis[skipped : skipped + length] for axis in use.offsets]
         spans.append(span)
         if final and use.commit:
-            table.length += use.length
-            table.position += use.advance
+            table.length += use.length * (1 + drafts)
+            table.position += use.advance * (1 + drafts)
             if use.length and not task.history:
                 table.history = None
     window = task.reader.take() if task.reader else None
     row = ScheduledRequest(task.id, task.slot, task.launched, spans, tokens, final, window, start)
-    task.launched += final
+    if call.loop and isinstance(task.latest, tuple) and call.sampling:
+        row.condition = _next_condition(task, call.loop, window)
+    task.launched += final + drafts
     return row
 
 
-def record_result(dataflow: Dataflow, task: CallTask, result: RowOutput) -> None:
+def _next_condition(task: CallTask, loop: wire.Loop, window: Window | None) -> int:
+    if window and window.fresh:
+        item = window.items[0]
+        return first_code(item) if isinstance(item, int | list | tuple) else wire.NO_TOKEN
+    after_feed = task.launched - (task.reader.taken if task.reader else 0)
+    return loop.conditions[min(after_feed, len(loop.conditions) - 1)]
+
+
+def record_result(
+    dataflow: Dataflow, task: CallTask, row: ScheduledRequest, result: RowOutput
+) -> None:
+    if result.accepted is None:
+        _record_step(dataflow, task, row, result)
+        return
+    _roll_back(task, 1 + len(task.drafts) - len(result.accepted))
+    task.drafts = (result.drafts or [])[: max(0, int(task.limit) - task.launched - 1)]
+    for token in result.accepted:
+        if not task.retired:
+            _record_step(dataflow, task, row, RowOutput(token, token))
+
+
+def _record_step(
+    dataflow: Dataflow, task: CallTask, row: ScheduledRequest, result: RowOutput
+) -> None:
     call = task.call
     task.collected += 1
     if task.history and call.loop:
-        task.history.tokens.append(task.latest)
+        if isinstance(task.latest, tuple):
+            _remember_frame(task.history, task.latest, row)
+        else:
+            task.history.tokens.append(task.latest)
     task.latest = result.value
-    if call.sampling and result.value in call.sampling.stop_tokens:
-        _finish(dataflow, task, wire.End("stop", result.value))
+    if _end_at_stop_token(dataflow, task):
         return
     if result.item is not None or not call.loop:
         dataflow.emit(task, [result.item], [result.logprobs] if result.logprobs else None)
@@ -185,26 +242,46 @@ def record_result(dataflow: Dataflow, task: CallTask, result: RowOutput) -> None
         end_if_spent(dataflow, task)
 
 
+def _remember_frame(history: TokenHistory, codes: tuple[int, ...], row: ScheduledRequest) -> None:
+    if row.window and row.window.fresh and row.condition == wire.NO_TOKEN:
+        # Nothing names a fed embedding, so it serves for recomputation but not for sharing.
+        history.places.append(len(history.tokens))
+        history.embeddings.append(row.window.items[0])
+        history.shareable = False
+    history.tokens.append((*codes, row.condition))
+
+
+def _end_at_stop_token(dataflow: Dataflow, task: CallTask) -> bool:
+    sampling = task.call.sampling
+    if stops := bool(sampling and first_code(task.latest) in sampling.stop_tokens):
+        token = task.latest if isinstance(task.latest, int) else None
+        _finish(dataflow, task, wire.End("stop", token))
+    return stops
+
+
 def end_if_spent(dataflow: Dataflow, task: CallTask) -> None:
     """End a loop that has no step in flight and no step left to take."""
-    call = task.call
-    if not call.loop or task.launched > task.collected:
+    loop, reader = task.call.loop, task.reader
+    if not loop or task.launched > task.collected or _end_at_stop_token(dataflow, task):
         return
-    if call.sampling and task.latest in call.sampling.stop_tokens:
-        _finish(dataflow, task, wire.End("stop", task.latest))
-    elif task.reader and task.reader.end and task.reader.exhausted:
+    if reader and reader.end and (reader.exhausted or (loop.conditions and reader.is_empty)):
         # Output that was cut upstream is reported as cut.
-        _finish(dataflow, task, wire.End(task.reader.end.reason))
+        _finish(dataflow, task, wire.End(reader.end.reason))
     elif task.launched >= task.limit:
         _finish(dataflow, task, wire.End("length"))
 
 
-def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
-    overshoot = task.launched - task.collected
+def _roll_back(task: CallTask, steps: int) -> None:
+    task.launched -= steps
     for table, use in zip(task.sequences, task.call.segments, strict=True):
         if use.commit:
-            table.length -= overshoot * use.length
-            table.position -= overshoot * use.advance
+            table.length -= steps * use.length
+            table.position -= steps * use.advance
+
+
+def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
+    _roll_back(task, overshoot := task.launched - task.collected)
+    for table in task.sequences:
         table.trim()
         if table.pool.recurrent:
             # How many of the cache's tokens it sums up, if that is known.

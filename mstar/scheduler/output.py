@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from mstar.errors import RequestError
 from mstar.graph.handles import Window
+from mstar.kv_cache.hashing import Token
 from mstar.kv_cache.pool import Span
 from mstar.protocol import TokenLogprobs
 from mstar.transport.messages import Sampling
@@ -16,12 +17,13 @@ class NewRequestData(Struct, array_like=True):
 
     seed: int
     inputs: dict[str, Any]
-    tokens: list[int]
+    tokens: list[Token]
     # The cache indices of the tokens that a splice replaces.
     places: list[int]
     sampling: Sampling | None
     history: list[int]
     is_loop: bool
+    speculates: bool = False
 
 
 class ScheduledRequest(Struct, array_like=True, gc=False):
@@ -31,11 +33,13 @@ class ScheduledRequest(Struct, array_like=True, gc=False):
     step: int
     spans: list[Span]
     # None means the token that this task sampled last, which only the device knows yet.
-    tokens: list[int] | None
+    tokens: list[Token] | None
     # False for all but the last chunk of a prefill.
     gives_result: bool
     window: Window | None = None
     start: NewRequestData | None = None
+    # For a step of a frame loop, what goes with the latest codes.
+    condition: int = 0
 
 
 class CopyPage(Struct, tag=True):
@@ -84,6 +88,9 @@ class RowOutput(Struct, gc=False):
     done: bool = False
     logprobs: TokenLogprobs | None = None
     error: Exception | None = None
+    # For a row that speculates: the tokens that it advances by, and the drafts that may follow.
+    accepted: list[int] | None = None
+    drafts: list[int] | None = None
 
 
 class ModelRunnerOutput(Struct):

@@ -10,6 +10,7 @@ from typing import Any
 from mstar.errors import RequestError
 from mstar.scheduler import calls
 from mstar.scheduler.cache_ops import CacheOpPlanner
+from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.kv_cache_manager import KVCacheManager
 from mstar.scheduler.output import ModelRunnerOutput, ScheduledRequest, SchedulerOutput
@@ -22,14 +23,6 @@ _STARVING_SECONDS = 0.25
 _STARVING_TURNS = 3
 # The most turns that a walk gives up to gather a batch.
 _GATHERING_TURNS = 32
-
-
-@dataclass(frozen=True)
-class NodeLimits:
-    max_batch: int
-    # For token nodes: the rows of their device tables, and the size of their vocabulary.
-    slots: int = 0
-    vocab_size: int = 0
 
 
 @dataclass
@@ -116,7 +109,7 @@ class Scheduler:
             if outcome.error:
                 self._fail(task, outcome.error)
             elif row.gives_result:
-                calls.record_result(self._dataflow, task, outcome)
+                calls.record_result(self._dataflow, task, row, outcome)
 
     def _absorb_changes(self, scheduled: SchedulerOutput) -> None:
         ready, retired = self._dataflow.ready, self._dataflow.retired
@@ -139,7 +132,7 @@ class Scheduler:
         if not task.admitted:
             self._lane_of(task).holder_of(task)[task] = None
             try:
-                calls.admit(task, self._limits[task.call.node].vocab_size)
+                calls.admit(task, self._limits[task.call.node])
             except RequestError as error:
                 self._fail(task, error)
                 return
@@ -157,10 +150,12 @@ class Scheduler:
         call = task.call
         causal = all(use.causal for use in call.segments)
         resources = frozenset(use.resource for use in call.segments)
-        key = (call.node, call.forward, causal, resources, call.shares_steps)
+        limits = self._limits[call.node]
+        # Sampling a frame takes too many kernels to run outside the graph of a pure decode step.
+        is_apart = limits.samples_frames and call.loop is not None
+        key = (call.node, call.forward, causal, resources, call.shares_steps, is_apart)
         if key not in self._lanes:
-            limits = self._limits[call.node]
-            most = limits.slots if call.forward is None else limits.max_batch
+            most = limits.max_batch if call.forward or limits.samples_frames else limits.slots
             max_rows = most if call.shares_steps else 1
             self._lanes[key] = _Lane(
                 call.node, call.forward, causal, resources, call.gathers, max_rows
@@ -192,13 +187,14 @@ class Scheduler:
         return [], lanes
 
     def _is_gathering(self, lane: _Lane) -> bool:
-        patient = lane.gathers and lane.turns_waited < _GATHERING_TURNS
-        return patient and len(lane.tasks()) < lane.max_rows
+        if not lane.gathers or lane.turns_waited >= _GATHERING_TURNS or _is_starving(lane):
+            return False
+        # Loops wait only for each other, but further single calls may yet arrive.
+        wanted = min(lane.max_rows, len(lane.loops) or lane.max_rows)
+        return len(lane.single_calls) + sum(map(calls.can_step, lane.loops)) < wanted
 
     def _urgency(self, lane: _Lane) -> int:
-        soon = time.monotonic() + _STARVING_SECONDS
-        starving = any((task.request.plays_until or soon) < soon for task in lane.tasks())
-        return lane.turns_waited + _STARVING_TURNS * starving
+        return lane.turns_waited + _STARVING_TURNS * _is_starving(lane)
 
     def _fill(self, lane: _Lane) -> list[tuple[CallTask, ScheduledRequest]]:
         tasks, max_rows, is_token_lane = lane.tasks(), lane.max_rows, lane.forward is None
@@ -206,6 +202,7 @@ class Scheduler:
             soon = time.monotonic() + _STARVING_SECONDS
             tasks.sort(key=lambda task: task.request.plays_until or soon)
         free_slots, budget = self._free_slots[lane.node], self._max_batch_tokens
+        budget = min(budget, self._limits[lane.node].max_prefill_tokens or budget)
         batch: list[tuple[CallTask, ScheduledRequest]] = []
         for task in tasks:
             prefills = is_token_lane and not task.call.loop
@@ -231,8 +228,9 @@ class Scheduler:
         """A prefill takes the pages for all its chunks at once, so that it never stops halfway."""
         if not task.started and (task.block_hashes or _is_recurrent_prefill(task)):
             return self._manager.start_prefill(task)
+        steps = 1 + len(task.drafts)
         for table, use in zip(task.sequences, task.call.segments, strict=True):
-            length = 1 if table.pool.fixed_size else table.length + use.length
+            length = 1 if table.pool.fixed_size else table.length + use.length * steps
             if length > table.room and not (
                 self._manager.grow(task, table, length)
                 if task.history
@@ -278,6 +276,11 @@ class Scheduler:
         else:
             reason = f"node {task.call.node!r} failed: {type(error).__name__}: {error}"
             self._dataflow.fail(task.request.id, 500, reason)
+
+
+def _is_starving(lane: _Lane) -> bool:
+    soon = time.monotonic() + _STARVING_SECONDS
+    return any((task.request.plays_until or soon) < soon for task in lane.tasks())
 
 
 def _is_recurrent_prefill(task: CallTask) -> bool:

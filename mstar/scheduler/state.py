@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mstar.graph.handles import Window
-from mstar.kv_cache.hashing import TokenHistory
+from mstar.kv_cache.hashing import Token, TokenHistory
 from mstar.kv_cache.pool import PagePool, PageTable
 from mstar.transport import messages as wire
 from mstar.transport.streams import Inlet, Outlet
@@ -95,6 +95,11 @@ class Reader:
         return bool(self.end) and not (self._fresh or owes_flush or self._feed.endless)
 
     @property
+    def is_empty(self) -> bool:
+        """Whether the stream has ended without a single item."""
+        return bool(self.end) and not (self.taken or self._fresh)
+
+    @property
     def has_window(self) -> bool:
         return len(self._fresh) >= self._stride or bool(self.end and not self.exhausted)
 
@@ -162,7 +167,7 @@ class CallTask(Task):
     # The rest is the scheduler's.
     admitted: bool = False
     inputs: dict[str, Any] = field(default_factory=dict)
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
     # The cache indices of the tokens that a splice replaces.
     places: list[int] = field(default_factory=list)
     # Its sequence's history once the call is done, and the keys of the pages in that.
@@ -177,3 +182,5 @@ class CallTask(Task):
     collected: int = 0
     latest: Any = None
     stateful_loop: bool = False
+    speculates: bool = False
+    drafts: list[int] = field(default_factory=list)

@@ -8,12 +8,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from mstar.kv_cache.hashing import Token
 from mstar.kv_cache.pool import KVEvent
 from mstar.protocol import TokenLogprobs
 
 CONDUCTOR = -1
 # Stands for another engine, where a value is routed to it or read from it.
 OUTSIDE = -2
+# In a frame: a code that it lacks, or a condition that an embedding replaces.
+NO_TOKEN = -1
 
 
 class Record(Struct, array_like=True):
@@ -41,6 +44,15 @@ class Sampling(Struct, array_like=True, kw_only=True, frozen=True):
     mask: str | None = None
     # What the reply must match, in llguidance's syntax. A loop's first token counts as its start.
     grammar: str | None = None
+    # For frames: how the codes after the first are sampled, if not as the first is.
+    residual: "Sampling | None" = None
+    # For frames: this mask takes the place of `mask` in a loop's first `opening_steps`.
+    opening_mask: str | None = None
+    opening_steps: int = 0
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
 class SegmentUse(Record):
@@ -67,6 +79,8 @@ class Feed(Record):
 class Loop(Record):
     limit: int | None
     feed: Feed | None
+    # For frames: the conditions that follow the feed's. The last is repeated.
+    conditions: list[int] = field(default_factory=list)
 
 
 class Call(Tagged, kw_only=True):
@@ -82,7 +96,7 @@ class Call(Tagged, kw_only=True):
     inputs: dict[str, Any]
     refs: dict[str, int | list[int]]
     # A negative entry stands for the value with that id, negated.
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
     placeholder: int | None = None
     splice_keys: list[bytes] | None = None
     reuses_prefixes: bool = False
@@ -97,7 +111,8 @@ class Call(Tagged, kw_only=True):
 
     def token_values(self) -> list[int]:
         """The ids of the values that stand among `tokens`."""
-        return [-t for t in self.tokens if t < 0] if min(self.tokens, default=0) < 0 else []
+        ids: list[Any] = self.tokens if self.tokens and isinstance(self.tokens[0], int) else []
+        return [-t for t in ids if t < 0] if min(ids, default=0) < 0 else []
 
 
 class Fork(Tagged):

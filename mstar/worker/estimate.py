@@ -11,7 +11,7 @@ from mstar.deployment import Deployment
 from mstar.distributed.parallel import ALONE, Group, Parallel
 from mstar.errors import ConfigError, StartupError
 from mstar.graph.model import resources_of
-from mstar.graph.nodes import Node, TokenNode
+from mstar.graph.nodes import AutoregressiveNode, Node
 from mstar.graph.resources import Attention, PagedCache, Resource, StateSlots
 from mstar.layers.attention.backends import check_backend
 from mstar.layers.loading.weights import Weights
@@ -44,7 +44,7 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
         module = _build_empty(deployment, node, parallel, dtype, on_gpu)
         estimate.weights[name] = tensor_bytes(module)
         resources |= dict.fromkeys(resources_of(node), parallel.whole)
-        if isinstance(node, TokenNode):
+        if isinstance(node, AutoregressiveNode):
             estimate.samplers[name] = (requests + 1) * node.vocab_size * torch.int16.itemsize
     # Each pool has one page more than it hands out, for padding.
     for resource, group in resources.items():

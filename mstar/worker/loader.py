@@ -15,7 +15,7 @@ from mstar.distributed.all_reduce_setup import with_custom_all_reduce
 from mstar.distributed.parallel import ALONE, Parallel
 from mstar.distributed.tp_group import TPGroup
 from mstar.graph.model import resources_of
-from mstar.graph.nodes import TokenNode
+from mstar.graph.nodes import AutoregressiveNode, TokenNode
 from mstar.graph.resources import Attention, PagedCache, Resource
 from mstar.graph.text import TextModel
 from mstar.kv_cache.pool import PagePool
@@ -24,7 +24,7 @@ from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.loading.weights import Weights
 from mstar.layers.storage import KVStorage, Storage
 from mstar.processing.grammar_compiler import Grammars
-from mstar.scheduler.scheduler import NodeLimits
+from mstar.scheduler.calls import NodeLimits
 from mstar.worker.building import build_module
 from mstar.worker.cuda_graph.capture import Capturable, TensorWalks, capture_graphs
 from mstar.worker.knobs import choose_core, tune_process
@@ -71,6 +71,8 @@ def load_rank(
     if worker == 0:
         for line in describe_inert(config, on_gpu):
             report(line)
+        for name in config.resources.keys() & model.former_resources:
+            report(f"resources.{name} changes nothing, as the model no longer needs that state")
     shared = ALONE
     if instance:
         shared = process_groups.join(instance, rank, config, device, folder)
@@ -93,6 +95,7 @@ def load_rank(
 
     generic, autoregressive, limits, capturable, walks = {}, {}, {}, {}, {}
     slots = config.max_concurrent_requests
+    grammars = model.grammars if isinstance(model, TextModel) else None
     max_batch_tokens = config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
     for node in nodes:
         input_builder = InputBuilder(node, device, storages, paged, ragged)
@@ -102,14 +105,20 @@ def load_rank(
         limits[node.name] = NodeLimits(max_batch)
         group = shared.whole if hosted[node.name] == instance else ALONE.whole
         walks[node.name] = TensorWalks(generic[node.name].graphs, max_batch, group)
-        if isinstance(node, TokenNode):
-            limits[node.name] = NodeLimits(max_batch, slots, node.vocab_size)
-            steps = AutoregressiveRunner(node, modules[node.name], input_builder, slots, model)
+        if isinstance(node, AutoregressiveNode):
+            own = limits[node.name] = _limits_of(node, max_batch, slots)
+            steps = AutoregressiveRunner(node, modules[node.name], input_builder, slots, grammars)
             autoregressive[node.name] = steps
             if steps.capturable:
                 steps.warm_up()
                 attentions = sum(resource.name in paged for resource in node.resources)
-                capturable[node.name] = Capturable(steps, attentions, group)
+                tokens = min(max_batch_tokens, own.max_prefill_tokens or max_batch_tokens)
+                most = (
+                    (min(slots, max_batch), tokens)
+                    if own.samples_frames
+                    else (slots, tokens + slots)
+                )
+                capturable[node.name] = Capturable(steps, attentions, group, *most)
     if config.cuda_graphs:
         has_others = len(capturable) < len(nodes)
         capture_graphs(capturable, has_others, config, max_batch_tokens, device, report, walks)
@@ -139,9 +148,16 @@ def load_rank(
             for node in nodes
             if hosted[node.name].leader == rank
         },
-        model.grammars if isinstance(model, TextModel) else None,
+        grammars,
         config.run_ahead,
     )
+
+
+def _limits_of(node: AutoregressiveNode, max_batch: int, slots: int) -> NodeLimits:
+    limits = NodeLimits(max_batch, slots, node.vocab_size, node.max_prefill_tokens)
+    if isinstance(node, TokenNode):
+        return replace(limits, draft_tokens=node.draft_tokens)
+    return replace(limits, samples_frames=True)
 
 
 def _build_attention(

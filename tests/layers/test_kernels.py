@@ -176,13 +176,14 @@ def test_sampling_picks_the_tokens_that_sorting_does(vocab, steps):
     device = [table.to(DEVICE, copy=True) for table in host]
     for step in range(steps):
         rows[:, metadata.POSITION] = step
-        rows[:, metadata.CHECKED] = step % 2 == 0
         # Rounding to bfloat16 makes many scores equal, as it does in service.
         logits = (torch.randn(size, vocab) * (1 + 3 * (step % 2))).bfloat16().float()
         logits[-1], logits[-2, 3:5] = torch.nan, torch.tensor([-torch.inf, torch.inf])
         actual = sampling_kernels.sample(*there(logits), rows.to(DEVICE), *device)
-        assert actual.tolist() == sample_on_host(logits, rows, *host).tolist()
-        assert (actual == metadata.NON_FINITE).sum() == 2 * (step % 2 == 0)
+        expected = sample_on_host(logits, rows, *host)
+        assert actual[0, :-2].tolist() == expected[0, :-2].tolist()
+        assert actual[1].tolist() == expected[1].tolist() == [1] * (size - 2) + [0, 0]
+        assert 0 <= actual.min() <= actual.max() < vocab
     # The first two slots are those of the broken rows, which may hold any token.
     for ours, theirs in zip(device[1:], host[1:], strict=True):
         assert torch.equal(ours[2:].cpu(), theirs[2:])

@@ -319,6 +319,38 @@ async def test_a_designed_voice_from_a_small_pool(tmp_path):
         assert_same(said, frames, reference.decode(frames))
 
 
+async def test_a_repeated_prompt_hits_the_prefix_cache(engine):
+    async def hits():
+        return (await wait_until_idle(engine)).workers[0].counters.get("prefix_hit_tokens", 0)
+
+    text, before = "One two three four five six seven", await hits()
+    first = await say(engine, text, seed=3)
+    assert await hits() == before
+    assert_same(await say(engine, text, seed=3), first.frames, first.audio)
+    assert await hits() - before == (first.usage.prompt_tokens - 1) // 16 * 16 > 0
+    before = await hits()
+    await say(engine, text, voice="ryan", seed=3)
+    assert await hits() == before
+
+
+async def test_32_requests_finish_in_a_pool_for_4(engine, reference):
+    async def crowd(engine):
+        asked = (
+            say(engine, f"No. {n}", seed=n, ignore_eos=True, max_output_tokens=30)
+            for n in range(32)
+        )
+        return await asyncio.gather(*asked)
+
+    expected = await crowd(engine)
+    pages = -(-(max(said.usage.prompt_tokens for said in expected) + 30) // 16)
+    config = SMALL | {"max_concurrent_requests": 32}
+    resources = {"talker_kv": {"max_num_pages": 4 * pages}}
+    async with engine_for(OPEN, reference.folder, resources=resources, **config) as small:
+        for said, roomy in zip(await crowd(small), expected, strict=True):
+            assert_same(said, roomy.frames, roomy.audio)
+        assert (await wait_until_idle(small)).workers[0].counters["recomputes"] > 4
+
+
 async def test_a_talker_that_overflows_fails_rather_than_speaks(tmp_path):
     Reference(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

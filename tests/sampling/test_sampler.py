@@ -10,7 +10,6 @@ from transformers import (
 )
 
 from mstar.graph import Sampling
-from mstar.sampling.metadata import NON_FINITE
 from mstar.sampling.sampler import Sampler
 
 CPU = torch.device("cpu")
@@ -18,7 +17,7 @@ LOGITS = 2 * torch.randn(1, 40, generator=torch.Generator().manual_seed(0))
 
 
 def draw(sampler, logits, slots, positions):
-    return sampler.sample(logits, torch.from_numpy(sampler.describe(slots, positions)))
+    return sampler.sample(logits, torch.from_numpy(sampler.describe(slots, positions)))[0]
 
 
 @pytest.mark.parametrize(
@@ -80,9 +79,16 @@ def test_masks_ban_tokens():
 
 
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf])
-def test_a_row_with_a_non_finite_logit_gives_no_token(broken):
+def test_a_row_with_a_non_finite_logit_is_flagged(broken):
     sampler = Sampler(3, 3, {}, CPU)
     for slot, temperature in enumerate((0.0, 1.0, 0.0)):
         sampler.start(slot, Sampling(temperature=temperature), 0, [], [])
     logits = torch.tensor([[9, 1, broken], [broken, 1, 2], [-torch.inf, 1, 2]])
-    assert draw(sampler, logits, [0, 1, 2], [0] * 3).tolist() == [NON_FINITE, NON_FINITE, 2]
+    tokens, is_finite = sampler.sample(
+        logits, torch.from_numpy(sampler.describe([0, 1, 2], [0] * 3))
+    )
+    assert (is_finite.tolist(), tokens[2], set(tokens.tolist()) <= {0, 1, 2}) == (
+        [0, 0, 1],
+        2,
+        True,
+    )

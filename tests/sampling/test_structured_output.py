@@ -13,6 +13,7 @@ import torch
 from mstar.errors import BadRequest, RequestError
 from mstar.graph import ChatOptions, Sampling
 from mstar.sampling.sampler import Sampler
+from mstar.sampling.structured_output import GrammarMask
 from tests.support.checkpoints import SMOLLM, VOCAB
 from tests.support.engines import DEVICES, engine_for, reply_to, request_for, wait_until_idle
 from tests.support.tools import closed
@@ -176,7 +177,8 @@ def test_the_gpu_kernel_draws_the_same_allowed_tokens(monkeypatch):
         sampler = Sampler(100, 4, {}, device)
         for slot in range(4):
             sampler.start(slot, Sampling(grammar="any", **SAMPLED), slot, [], [])
-        return sampler.sample_among(logits.to(device), allowed, [0, 1, 2, 3], [9] * 4).tolist()
+        rows = torch.from_numpy(sampler.describe([0, 1, 2, 3], [9] * 4)).to(device)
+        return sampler.sample(logits.to(device), rows, [GrammarMask([], allowed, {})])[0].tolist()
 
     on_host = draw(torch.device("cpu"))
     assert all(allowed[row, token // 32] >> token % 32 & 1 for row, token in enumerate(on_host))

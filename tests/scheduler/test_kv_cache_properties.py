@@ -11,9 +11,10 @@ from collections import Counter
 import pytest
 
 from mstar.kv_cache.pool import PagePool
+from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import CopyPage, GatherPages, ModelRunnerOutput, RowOutput, ScatterPages
-from mstar.scheduler.scheduler import NodeLimits, Scheduler
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 
 PAGE, VOCAB, STOP = 4, 30, 0

@@ -8,9 +8,10 @@ import pytest
 
 from mstar.kv_cache.pool import PagePool, SlotPool
 from mstar.scheduler import snapshots
+from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import CopyPage, GatherPages, ScatterPages, ScheduledRequest
-from mstar.scheduler.scheduler import NodeLimits, Scheduler
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from tests.scheduler.test_kv_cache_properties import PAGE, STOP, VOCAB, TokenRunner, continuation
 

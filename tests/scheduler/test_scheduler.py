@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from mstar.kv_cache.pool import PagePool
+from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ModelRunnerOutput, RowOutput
-from mstar.scheduler.scheduler import NodeLimits, Scheduler
+from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 
 PAGE = 4

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from mstar.layers.attention import backends
 from mstar.layers.attention.base import GraphMode
 from mstar.layers.attention.dense import DensePagedAttention
-from mstar.sampling import sampler
+from mstar.sampling import frames, sampler, tokens
 from mstar.worker.cuda_graph import capture
 
 aten = torch.ops.aten
@@ -62,6 +62,15 @@ class Graph(TorchDispatchMode):
         return self.run(function, args, kwargs or {})
 
 
+@contextlib.contextmanager
+def _capturing(graph, pool):
+    graph.capture_begin(pool)
+    try:
+        yield
+    finally:
+        graph.capture_end()
+
+
 def _as_one_kernel(function):
     """For host code that has a kernel in its place on a GPU."""
 
@@ -105,6 +114,7 @@ def stand_in_for_cuda_graphs(replace=setattr, attention=CapturableAttention):
     """`replace` is `monkeypatch.setattr` in a test, and the default in a worker."""
     stand_ins = {
         "CUDAGraph": Graph,
+        "graph": _capturing,
         "stream": lambda stream: contextlib.nullcontext(),
         "Stream": mock.Mock,
         "current_stream": mock.Mock,
@@ -115,6 +125,9 @@ def stand_in_for_cuda_graphs(replace=setattr, attention=CapturableAttention):
         stand_ins[name] = lambda *_: 0
     for name, stand_in in stand_ins.items():
         replace(torch.cuda, name, stand_in)
+    # On a GPU this is a copy, which the next replay leaves alone.
+    for module in (frames, tokens):
+        replace(module, "to_host", torch.clone)
     replace(backends, "DensePagedAttention", attention)
     replace(capture, "has_graphs", lambda device: True)
     replace(capture, "room_on_gpu", lambda *_: 64 << 30)

@@ -90,7 +90,11 @@ def test_a_worker_short_of_room_captures_its_smaller_buckets(tmp_path, monkeypat
     for counter in ("reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, counter, lambda device: 0)
     monkeypatch.setattr(capture, "room_on_gpu", lambda *_: GIB + (100 << 20))
-    nodes = {"LLM": capture.Capturable(steps, 1, ALONE.whole)}
+    nodes = {
+        "LLM": capture.Capturable(
+            steps, 1, ALONE.whole, rows := deployment.config.max_concurrent_requests, 64 + rows
+        )
+    }
     capture.capture_graphs(nodes, True, deployment.config, 64, cpu, print)
     assert captured == [[], [16, 32, 64, 96]]
     assert "the larger steps of 'LLM' run eagerly" in caplog.text

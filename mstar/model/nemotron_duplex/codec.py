@@ -81,7 +81,7 @@ class Codec(nn.Module):
         return [Capture(self.sound, (codes,), state=("codec_state",))]
 
     def codec_chunk(self, batch: Batch) -> Tensor:
-        codes = torch.tensor([window.items[0] for window in batch["feed"]])
+        codes = torch.tensor([window.items[0][:-1] for window in batch["feed"]])
         return to_host(batch.replay(self.sound, codes))
 
     def sound(self, batch: Batch, codes: Tensor) -> Tensor:

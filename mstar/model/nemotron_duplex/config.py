@@ -15,6 +15,16 @@ INPUT_RATE, FRAME_SAMPLES, FRAME_SECONDS = 16_000, 1280, 0.08
 _Positive = Annotated[int, Meta(ge=1)]
 
 
+class Flags:
+    """The bits of the last code in a frame of the talker."""
+
+    # The next step is told that this one made silence.
+    SILENT = 1
+    IN_TURN = 2
+    # The call has `hush_between_turns`.
+    HUSHES = 4
+
+
 class LLMConfig(Struct, kw_only=True):
     """The defaults are those of Nemotron Nano 9B v2."""
 

@@ -1,25 +1,13 @@
 """Mamba-2. A call's state is over 100 MiB, so each step changes it where it lies in its pool."""
 
-import itertools
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Linear, RMSNorm, ops
+from mstar.layers import Linear, Recurrence, RMSNorm, ops
+from mstar.layers.recurrence import rows_of
 from mstar.model.nemotron_duplex.config import LLMConfig
 from mstar.model.qwen3_tts.causal import parameter
-
-
-class Rows(NamedTuple):
-    """Whose tokens a step holds, and where their state is."""
-
-    # [slots, layers, size], as `LLMConfig.state_shape` lays it out.
-    pool: Tensor
-    slots: Tensor
-    # Int32: where each row's tokens begin, and then where the last row's end.
-    edges: Tensor
 
 
 class Mamba(nn.Module):
@@ -34,30 +22,30 @@ class Mamba(nn.Module):
         self.out_proj = Linear(inner, config.hidden_size)
         self._ones = torch.ones(inner // config.n_groups)
 
-    def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        projected, pool = self.in_proj(x), rows.pool[:, self._layer]
+    def forward(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+        projected, pool = self.in_proj(x), recurrence.state[:, self._layer]
         if x.is_cuda:
             from mstar.model.nemotron_duplex import kernels
 
-            gated = kernels.mix(self, projected, pool, rows.slots, rows.edges)
+            gated = kernels.mix(self, projected, pool, recurrence.table, recurrence.only_decodes)
         else:
-            gated = self.mix(projected, pool, rows.slots, rows.edges)
+            gated = self.mix(projected, pool, recurrence.table)
         groups = gated.view(-1, len(self._ones))
         normed, _ = ops.add_rms_norm(groups, None, self._ones, self.norm.eps)
         return self.out_proj(normed.view_as(gated).mul_(self.norm.weight))
 
-    def mix(self, projected: Tensor, pool: Tensor, slots: Tensor, edges: Tensor) -> Tensor:
+    def mix(self, projected: Tensor, pool: Tensor, table: Tensor) -> Tensor:
         """The convolution, the recurrence and the gate. `kernels.mix` does the same on a GPU."""
-        if len(projected) == len(slots):
-            return self._step(projected, pool, slots)
-        steps = [
-            self._step(token, pool, slot)
-            for slot, (first, end) in zip(
-                slots[:, None], itertools.pairwise(edges.tolist()), strict=True
-            )
-            for token in projected[first:end, None]
-        ]
-        return torch.cat(steps)
+        rows = list(rows_of(table))
+        out = projected.new_zeros(len(projected), self.config.mamba_width)
+        # All rows advance together, a token at a time.
+        for offset in range(max(tokens.stop - tokens.start for tokens, _ in rows)):
+            going = [
+                (own.start + offset, slot) for own, slot in rows if own.start + offset < own.stop
+            ]
+            tokens, slots = torch.tensor(going).T
+            out[tokens] = self._step(projected[tokens], pool, slots)
+        return out
 
     def _step(self, projected: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
         config, rows = self.config, len(projected)

@@ -6,11 +6,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mstar.layers import GemmaRMSNorm, Linear
+from mstar.layers import CodeSampler, GemmaRMSNorm, Linear
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import MixtureConfig, SpeakerConfig, TalkerConfig
 from mstar.model.qwen3_tts.causal import parameter
-from mstar.sampling.sampler import Sampler
 
 _ROUNDS = 8
 
@@ -38,7 +37,7 @@ class HeadLayer(nn.Module):
 
 
 class MixtureHead(nn.Module):
-    def __init__(self, speaker: SpeakerConfig, device: torch.device) -> None:
+    def __init__(self, speaker: SpeakerConfig) -> None:
         super().__init__()
         talker = speaker.tts_config
         config, width = talker.mog_head_config, talker.backbone_config.hidden_size
@@ -49,16 +48,15 @@ class MixtureHead(nn.Module):
         self.proj_mus = parameter(config.num_predictions * config.low_rank, width)
         self.low_mat = parameter(config.num_predictions, talker.latent_size, config.low_rank)
         self.proj_logs, self.proj_else = Linear(width, 1), Linear(width, talker.latent_size)
-        self._sampler = Sampler(config.num_predictions, 0, {}, device)
 
-    def forward(self, states: Tensor, plan: Tensor, noise: Tensor) -> Tensor:
+    def forward(self, states: Tensor, sample: CodeSampler, noise: Tensor) -> Tensor:
         """A float32 latent, from [rows, 2, width]: the states with the text and without."""
         x, residual = states.flatten(0, 1), None
         for layer in self.mlp_stack:
             x, residual = layer(x, residual)
         told, untold = x.view_as(states).unbind(1)
         x = told.add(told - untold, alpha=self._speaker.inference_guidance_scale)
-        chosen = self._sampler.sample(self.proj_logits(x), plan)
+        chosen = sample(self.proj_logits(x))
         to_rank = self.proj_mus.view(-1, self._config.low_rank, x.shape[1]).index_select(0, chosen)
         mean = self.low_mat.index_select(0, chosen) @ (to_rank @ x[:, :, None])
         spread = self.proj_logs(x).float().clamp(min=self._config.min_log_std).exp()

@@ -14,6 +14,7 @@ from mstar.model.nemotron_duplex.config import (
     INPUT_RATE,
     TEXT_FOLDER,
     Config,
+    Flags,
     LLMConfig,
 )
 from mstar.model.nemotron_duplex.hearing import Spans
@@ -45,8 +46,7 @@ class DuplexSettings(Struct, kw_only=True):
 class CallPrompt(graph.Prompt):
     ids: list[int]
     max_frames: int
-    # The inputs of `decode` that say how to draw.
-    drawing: dict[str, Any]
+    sampling: graph.Sampling
     hush: bool
 
 
@@ -57,6 +57,7 @@ class NemotronDuplex(graph.Model):
     output_modalities = ("text", "audio")
     tasks = ("chat",)
     client_streams = ("audio_in",)
+    former_resources = ("text_state", "talker_state")
     options_type = DuplexOptions
     settings_type = DuplexSettings
 
@@ -110,14 +111,20 @@ class NemotronDuplex(graph.Model):
             graph.Attention(
                 name="attn", heads=llm.num_attention_heads, head_dim=llm.head_dim, cache=cache
             ),
-            graph.StateSlots(name="recurrent_state", shape=llm.state_shape),
-            graph.StateSlots(name="text_state", shape=(2 + llm.vocab_size,)),
+            graph.RecurrentState(name="recurrent_state", shape=llm.state_shape),
         ]
         self.conformer_encoder = graph.Node("conformer_encoder", self._build_encoder, recent)
-        self.nano_llm = graph.Node("nano_llm", self._build_llm, memory)
+        self.nano_llm = graph.FrameNode(
+            "nano_llm",
+            self._build_llm,
+            memory,
+            codes=2,
+            vocab_size=llm.vocab_size,
+            prefill="prefill_text",
+            feed_width=llm.hidden_size,
+            max_prefill_tokens=_PROMPT_PIECE,
+        )
         self.encode = self.conformer_encoder.walk("encode")
-        self.prefill_text = self.nano_llm.walk("prefill_text")
-        self.decode = self.nano_llm.walk("decode")
         self.transcribe = self.nano_llm.walk("decode", "transcribe")
 
     def _declare_speaker(self) -> None:
@@ -132,15 +139,18 @@ class NemotronDuplex(graph.Model):
             max_seq_len=self.config.voice_frames + self._max_frames,
         )
         heads = 2 * backbone.num_attention_heads
-        memory: list[Any] = [
-            graph.Attention(name="talker_attn", heads=heads, head_dim=head_dim, cache=cache),
-            graph.StateSlots(name="talker_state", shape=(talker.latent_size + 1,)),
-        ]
         tails = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
-        self.eartts_talker = graph.Node("eartts_talker", self._build_talker, memory)
+        self.eartts_talker = graph.FrameNode(
+            "eartts_talker",
+            self._build_talker,
+            [graph.Attention(name="talker_attn", heads=heads, head_dim=head_dim, cache=cache)],
+            codes=talker.num_quantizers + 1,
+            vocab_size=talker.mog_head_config.num_predictions,
+            prefill="talker_decode",
+            decode="talker_decode",
+            max_prefill_tokens=_PROMPT_PIECE,
+        )
         self.audio_codec = graph.Node("audio_codec", self._build_codec, [tails])
-        self.talker_prefill = self.eartts_talker.walk("talker_decode", "talker_prefill")
-        self.talker_decode = self.eartts_talker.walk("talker_decode")
         self.codec_chunk = self.audio_codec.walk("codec_chunk")
 
     @cached_property
@@ -167,10 +177,12 @@ class NemotronDuplex(graph.Model):
             prompt_tokens=len(ids),
             ids=ids,
             max_frames=min(options.max_output_tokens or self._max_frames, self._max_frames),
-            drawing={
-                "draw": (temperature, max(options.top_k, 0), options.top_p),
-                "penalty": options.repetition_penalty,
-            },
+            sampling=graph.Sampling(
+                temperature=temperature,
+                top_k=max(options.top_k, 0),
+                top_p=options.top_p,
+                repetition_penalty=options.repetition_penalty,
+            ),
             hush=options.hush_between_turns,
         )
 
@@ -182,24 +194,36 @@ class NemotronDuplex(graph.Model):
         sound = request.client_stream("audio_in")
         heard = self.encode.map(sound, sequence("encoder_kv"), sequence("encoder_state"))
 
-        kv, recurrent = sequence("kv_cache"), sequence("recurrent_state")
-        for start in range(0, len(prompt.ids), _PROMPT_PIECE):
-            ids = prompt.ids[start : start + _PROMPT_PIECE]
-            self.prefill_text(kv.segment(len(ids)), recurrent, ids=ids)
-        state, tokens = (kv.segment(1), recurrent, sequence("text_state")), request.stream("tokens")
-        self.decode.loop(None, *state, limit=limit, feed=heard, emit=tokens, **prompt.drawing)
+        state, pad = (sequence("kv_cache"), sequence("recurrent_state")), self.vocabulary.pad
+        if prompt.ids:
+            self.nano_llm.prefill([(pad, pad, token) for token in prompt.ids], *state)
+        tokens = request.stream("tokens")
+        self.nano_llm.decode(
+            [pad, pad], *state, sampling=prompt.sampling, limit=limit, feed=heard, emit=tokens
+        )
         if "text" in request.output_modalities:
             request.output("text", self.transcribe.map(tokens))
-
         if "audio" in request.output_modalities:
-            kv, codes = sequence("talker_kv"), request.stream("codes")
-            self.talker_prefill(kv.segment(self.config.voice_frames))
-            voice = kv.segment(1), sequence("talker_state")
-            self.talker_decode.loop(
-                None, *voice, limit=limit, feed=tokens, emit=codes, hush=prompt.hush
+            speech = self.codec_chunk.map(
+                self._talk(request, prompt, tokens), sequence("codec_state")
             )
-            speech = self.codec_chunk.map(codes, sequence("codec_state"))
             request.output("audio", speech, sample_rate=self.sample_rate)
+
+    def _talk(self, request: graph.Request, prompt: CallPrompt, text: graph.Stream) -> graph.Stream:
+        talker, kv, codes = (
+            self.eartts_talker,
+            request.sequence("talker_kv"),
+            request.stream("codes"),
+        )
+        voice = range(self.config.voice_frames)
+        talker.prefill([[self.llm_config.vocab_size + frame] for frame in voice], kv)
+        # The first step reads no sound, and not even silence.
+        first = [graph.NO_TOKEN] * (talker.codes - 1) + [Flags.HUSHES * prompt.hush]
+        kept = self.config.speaker.inference_top_p_or_k
+        top_k, top_p = (kept, 1.0) if isinstance(kept, int) else (0, kept)
+        sampling = graph.Sampling(temperature=1.0, top_k=top_k, top_p=top_p)
+        talker.decode(first, kv, sampling=sampling, limit=prompt.max_frames, feed=text, emit=codes)
+        return codes
 
     def _prompt_ids(self, text: str | list[int]) -> list[int]:
         if not isinstance(text, str):

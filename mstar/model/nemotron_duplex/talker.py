@@ -10,23 +10,22 @@ from torch import Tensor, nn
 
 from mstar.layers import (
     Batch,
-    Capture,
+    CodeSampler,
+    FrameModule,
     GemmaRMSNorm,
     Linear,
     PagedAttention,
     RMSNorm,
     Rotary,
     Rotation,
-    Step,
     Weights,
 )
 from mstar.model.nemotron_duplex import gemma
-from mstar.model.nemotron_duplex.config import Config, GemmaConfig, keys_beside
+from mstar.model.nemotron_duplex.config import Config, Flags, GemmaConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import MixtureHead, Quantiser, plan_rounds
 from mstar.model.nemotron_duplex.speller import Speller, speller_names
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 from mstar.model.qwen3_tts.causal import parameter
-from mstar.sampling.frames import mark_non_finite, plan_draws
 
 _KEYS = "tts_model.tts_model."
 # The makers divide by this, whatever the number of codebooks.
@@ -81,18 +80,19 @@ class Fusion(nn.Module):
         return self.final_norm(x.flatten(0, 1))[0]
 
 
-class Talker(nn.Module):
-    """A call's `talker_state` is the latent of its last codes, then whether a turn is open."""
+class Talker(FrameModule):
+    """A frame is the codec's codes and then its `Flags`.
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, device: torch.device) -> None:
+    Its condition is a text token or, from the vocabulary's size up, a frame of the voice prompt.
+    """
+
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
         super().__init__()
         speaker, talker = config.speaker, config.speaker.tts_config
         backbone, width = talker.backbone_config, talker.backbone_config.hidden_size
         self._speaker, self._pad = speaker, vocabulary.pad
         self._start, self._end = vocabulary.start, vocabulary.end
         self._rounds = plan_rounds(talker)
-        limit = speaker.inference_top_p_or_k
-        self._draw = (1.0, limit, 1.0) if isinstance(limit, int) else (1.0, 0, limit)
         self.backbone = gemma.Stack(
             [PairAttention(backbone, n) for n in range(backbone.num_hidden_layers)]
         )
@@ -101,7 +101,7 @@ class Talker(nn.Module):
         self.embed_subword = Speller(talker.cas_config.backbone_config.encoder, vocabulary, width)
         self.embed_code = Linear(talker.latent_size, width)
         self.gated_fusion_audio_text = Fusion(width)
-        self.mog_head = MixtureHead(speaker, device)
+        self.mog_head = MixtureHead(speaker)
         self.quantiser = Quantiser(talker.num_quantizers, talker.codebook_size, talker.latent_size)
         self.bos_emb, self.null_emb = parameter(width), parameter(width)
         self.voice = parameter(1, config.voice_frames, width)
@@ -116,62 +116,37 @@ class Talker(nn.Module):
         # The prompt's last frame starts the speech. Only the last two have their text spelled.
         sound = torch.cat([self.voice[0, :-1], self._embed(self._silence) + self.bos_emb])
         unspelled = self.embed_subword.unspelled(torch.full((len(sound) - 2,), self._pad))
-        self._prompt = self._fuse(sound, torch.cat([unspelled, self._text[[self._pad, self._end]]]))
+        text = torch.cat([unspelled, self._text[[self._pad, self._end]]])
+        self._prompt = self._fuse(sound, text).unflatten(0, (-1, 2))
         del self.embed_subword
 
-    def captures(self) -> list[Capture]:
-        rounds, latent = len(self._rounds), self._silence.shape[1]
-        plan = plan_draws([0], [0], [self._draw], rounds)[0]
-        noise = torch.zeros(rounds, latent, dtype=torch.float32)
-        example = torch.tensor(self._pad), torch.tensor(False), plan, noise
-        call, frames = (torch.tensor(0),), len(self._prompt) // 2
-        return [
-            Capture(self.speak, example, state=("talker_kv", "talker_state")),
-            # Launching its kernels one by one would hold up all other calls.
-            Capture(self.read_voice, call, state=("talker_kv",), tokens=frames, sizes=(1,)),
-        ]
-
-    def talker_prefill(self, batch: Batch) -> None:
-        batch.replay(self.read_voice, torch.arange(len(batch)))
-
-    def read_voice(self, batch: Batch, calls: Tensor) -> None:
-        self.transform(batch, self._prompt.repeat(len(calls), 1))
-
-    def talker_decode(self, batch: Batch) -> Step:
-        rounds = len(self._rounds)
-        codes = batch.replay(
-            self.speak,
-            torch.tensor([window.items[0][0] for window in batch["feed"]]),
-            torch.tensor(batch["hush"]),
-            plan_draws(batch.seeds, batch.steps, [self._draw] * len(batch), rounds),
-            batch.noise(rounds, self._silence.shape[1]),
-        )
-        return Step(None, codes=codes)
-
-    def speak(
-        self, batch: Batch, text: Tensor, hush: Tensor, plan: Tensor, noise: Tensor
-    ) -> Tensor:
-        state = batch.read_slots("talker_state")
-        last, in_turn = state[:, :-1], state[:, -1] > 0
+    def forward(self, batch: Batch) -> Tensor:
+        codes, flags, condition = batch.tokens[:, :-2], batch.tokens[:, -2], batch.tokens[:, -1]
+        text, voice_frame = condition.clamp(max=len(self._text) - 1), condition - len(self._text)
+        silent = flags & Flags.SILENT != 0
         if self._speaker.inference_force_speech_silence_on_eos:
-            last = torch.where((text == self._end)[:, None], self._silence, last)
-        states = self.transform(batch, self._fuse(self._embed(last), self._text[text]))
-        latent, codes, plan = torch.zeros_like(last), [], plan.transpose(0, 1).contiguous()
-        for number, books in enumerate(self._rounds):
-            known = states + self._embed(latent)[:, None]
-            rest = self.mog_head(known, plan[number], noise[:, number])
-            codes.append(self.quantiser.quantise(rest, books))
-            latent = latent + self.quantiser.look_up(codes[-1], books.start)
-        hushed = hush & ~in_turn & (text == self._pad)
-        state[:, :-1] = torch.where(hushed[:, None], self._silence, latent)
-        state[:, -1] = (text == self._start) | in_turn & (text != self._end)
-        batch.write_slots("talker_state", state)
-        return mark_non_finite(torch.cat(codes, dim=1), rest)
-
-    def transform(self, batch: Batch, x: Tensor) -> Tensor:
+            silent |= text == self._end
+        last = self.quantiser.look_up(codes) * (codes[:, :1] >= 0)
+        last = torch.where(silent[:, None], self._silence, last)
+        x = self._fuse(self._embed(last), self._text[text]).unflatten(0, (-1, 2))
+        x = torch.where(voice_frame[:, None, None] < 0, x, self._prompt[voice_frame.clamp(min=0)])
         attention = batch.attention("talker_attn")
         rotations = [rotary(attention.positions) for rotary in self._rotaries]
-        return self.backbone(x, attention, rotations).unflatten(0, (-1, 2))
+        return self.backbone(x.flatten(0, 1), attention, rotations).unflatten(0, (-1, 2))
+
+    def sample_frame(self, hidden: Tensor, previous: Tensor, sample: CodeSampler) -> Tensor:
+        rows, width = len(hidden), self._silence.shape[1]
+        noise = sample.noise(len(self._rounds) * width).view(rows, -1, width)
+        latent, codes = noise.new_zeros(rows, width), []
+        for number, books in enumerate(self._rounds):
+            rest = self.mog_head(hidden + self._embed(latent)[:, None], sample, noise[:, number])
+            codes.append(self.quantiser.quantise(rest, books))
+            latent = latent + self.quantiser.look_up(codes[-1], books.start)
+        flags, text = previous[:, -2:-1], previous[:, -1:]
+        hushes, in_turn = flags & Flags.HUSHES, flags & Flags.IN_TURN != 0
+        silent = (hushes != 0) & ~in_turn & (text == self._pad)
+        in_turn = (text == self._start) | in_turn & (text != self._end)
+        return torch.cat([*codes, hushes + silent * Flags.SILENT + in_turn * Flags.IN_TURN], dim=1)
 
     def _embed(self, latent: Tensor) -> Tensor:
         return self.embed_code(latent.to(self.bos_emb.dtype))
@@ -189,7 +164,7 @@ def load_talker(config: Config, vocabulary: Vocabulary, weights: Weights) -> Tal
         f"{_KEYS}voice": f"tts_model.audio_prompt_latents.{config.voice}",
         f"{_KEYS}silent_codes": "tts_model.codec_silence_tokens",
     }
-    talker = weights.load(Talker(config, vocabulary, weights.device), names, keys_beside(_KEYS))
+    talker = weights.load(Talker(config, vocabulary), names, keys_beside(_KEYS))
     if weights.device.type != "meta":
         talker.prepare()
     return talker

@@ -1,5 +1,6 @@
 """The Thinker's tokens stream to the Talker, and the Talker's frames to Code2Wav."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -13,9 +14,10 @@ from mstar.model.qwen3_omni import options as choices
 from mstar.model.qwen3_omni.config import SAMPLE_RATE, TalkerDefaults, read_config
 from mstar.model.qwen3_omni.inputs import Attachment, FileReader
 from mstar.model.qwen3_omni.options import OmniOptions
-from mstar.model.qwen3_omni.script import NO_TEXT, Script, write_script
+from mstar.model.qwen3_omni.script import Script, write_script
 from mstar.model.qwen3_omni.sizes import write_configs
 from mstar.model.qwen3_omni.timeline import AXES, Placed, Timeline
+from mstar.model.qwen3_tts.frames import talker_node, talker_sampling
 from mstar.model.qwen3_tts.model import MAX_CHARACTERS, ChunkSettings
 from mstar.model.qwen_vision.config import read_preprocessing
 
@@ -40,8 +42,9 @@ class OmniSettings(ChunkSettings, kw_only=True):
 class Speech:
     script: Script
     max_frames: int
-    # The inputs of `talker_decode`.
-    inputs: dict[str, Any]
+    sampling: graph.Sampling
+    # The text to read aloud, where no Thinker writes it.
+    words: tuple[int, ...] = ()
 
 
 @dataclass(kw_only=True)
@@ -49,6 +52,8 @@ class Conversation(graph.TextPrompt):
     placed: Placed
     attachments: list[Attachment]
     speech: Speech | None
+    # Names the Thinker's states, which depend on its whole prompt.
+    states_key: bytes
 
 
 @dataclass(kw_only=True)
@@ -125,15 +130,17 @@ class Qwen3Omni(graph.TextModel):
         attention = _attention("talker", self.config.talker_config)
         size = self.config.code2wav_config.state_size
         state = graph.StateSlots(name="codec_state", shape=(size,))
-        self.Talker = graph.Node(
-            "Talker", self._build_talker, [attention], max_batch=128, max_cpu_batch=32
+        self.Talker = talker_node(
+            self.config.talker_config,
+            self._build_talker,
+            attention,
+            max_prefill_tokens=_TALKER_PART,
         )
         self.Code2Wav = graph.Node(
             "Code2Wav", self._build_code2wav, [state], max_batch=32, max_cpu_batch=4
         )
-        self.talker_prefill = self.Talker.walk("talker_prefill")
-        self.talker_decode = self.Talker.walk("talker_decode")
-        self.code2wav_chunk = self.Code2Wav.walk("code2wav_chunk", "codec_chunk")
+        self.project_states = self.Talker.walk("talker_prefill", "project_states")
+        self.code2wav_chunk = self.Code2Wav.walk("code2wav_chunk", "codec_chunk", gathers=True)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -164,7 +171,10 @@ class Qwen3Omni(graph.TextModel):
         max_tokens = self.output_budget("thinker_kv", len(timeline), asked)
         # A splice has one placeholder. The model never sees that token's own embedding.
         is_media = np.isin(timeline.ids, list(self._files.marks))
+        content = [array.tobytes() for array in (timeline.ids, timeline.offsets, timeline.steps)]
+        content += [key for attachment in attachments for key in attachment.keys]
         return Conversation(
+            states_key=hashlib.sha256(b"".join(content)).digest(),
             ids=np.where(
                 is_media, self.config.thinker_config.audio_token_id, timeline.ids
             ).tolist(),
@@ -223,10 +233,10 @@ class Qwen3Omni(graph.TextModel):
             prompt = Timeline.of_line(tokenizer.encode(turn))
             speech = self._speech(prompt, options, asked if len(pieces) == 1 else None)
             plausible = min(speech.max_frames, _SPARE_FRAMES + _FRAMES_PER_TOKEN * len(words))
-            passages.append(Speech(speech.script, plausible, speech.inputs | {"words": words}))
+            passages.append(replace(speech, max_frames=plausible, words=tuple(words)))
         if not text.strip():
             raise graph.BadRequest("the text is empty")
-        tokens = sum(len(p.script.lanes) + len(p.inputs["words"]) for p in passages)
+        tokens = sum(len(p.script.positions) + len(p.words) for p in passages)
         return Reading(prompt_tokens=tokens, passages=passages, max_frames=asked)
 
     def _speech(self, prompt: Timeline, options: OmniOptions, asked: int | None) -> Speech:
@@ -236,9 +246,11 @@ class Qwen3Omni(graph.TextModel):
         )
         speaker = self.config.talker_config.speaker_id[voice]
         script = write_script(self.config, prompt, self._files.marks, speaker)
-        room = self.output_budget("talker_kv", len(script.lanes), asked)
+        room = self.output_budget("talker_kv", len(script.positions), asked)
         limit = asked or min(room, self.defaults.talker_max_new_tokens)
-        return Speech(script, limit, choices.for_talker(options, self.defaults))
+        first, residual = choices.for_talker(options, self.defaults)
+        sampling = talker_sampling(self.config.talker_config, first, residual, options.ignore_eos)
+        return Speech(script, limit, sampling)
 
     async def run(self, request: graph.Request, prompt: Conversation | Reading) -> None:
         if isinstance(prompt, Reading):
@@ -254,13 +266,15 @@ class Qwen3Omni(graph.TextModel):
         states = None
         if speech and speech.script.recalled:
             # Attention is planned only for a step with a token in it, so this has a scratch one.
-            states = recall(kv.segment(1, commit=False), indices=speech.script.recalled)
+            recalled = recall(kv.segment(1, commit=False), indices=speech.script.recalled)
+            projected = self.project_states(states=recalled)
+            states = graph.Splice(graph.NO_TOKEN, [projected], [prompt.states_key])
         limit = prompt.max_tokens - 1
         self.Thinker.decode.loop(first, kv, sampling=sampling, limit=limit, emit=words)
         if "text" in request.output_modalities:
             request.output("text", words)
         if speech:
-            frames = self._talk(request, speech, states, words.window(1, endless=True))
+            frames = self._talk(request, 0, speech, states, words)
             self._play(request, frames, request.sequence("codec_state"))
 
     async def _read_aloud(self, request: graph.Request, prompt: Reading) -> None:
@@ -270,7 +284,9 @@ class Qwen3Omni(graph.TextModel):
         # One slot serves all the passages in turn, so a request never waits on itself for one.
         state, left = request.sequence("codec_state"), prompt.max_frames
         async for number, passage in request.pace(prompt.passages):
-            frames = self._talk(request, replace(passage, max_frames=left or passage.max_frames))
+            frames = self._talk(
+                request, number, replace(passage, max_frames=left or passage.max_frames)
+            )
             self._play(request, frames, state)
             # Passages that share one limit must take turns.
             if left and number + 1 < len(prompt.passages):
@@ -294,21 +310,24 @@ class Qwen3Omni(graph.TextModel):
     def _talk(
         self,
         request: graph.Request,
+        number: int,
         speech: Speech,
-        states: graph.Ref | None = None,
-        words: graph.Windows | None = None,
+        states: graph.Splice | None = None,
+        words: graph.Stream | None = None,
     ) -> graph.Stream:
-        kv, frames, script = request.sequence("talker_kv"), request.stream("frames"), speech.script
-        first_state = 0
-        for first in range(0, len(script.lanes), _TALKER_PART):
-            lanes = script.lanes[first : first + _TALKER_PART]
-            segment = script.placed.segment(kv, first, len(lanes))
-            self.talker_prefill(
-                segment, lanes=lanes.tolist(), states=states, first_state=first_state
-            )
-            first_state += int((lanes[:, 0] == NO_TEXT).sum())
-        self.talker_decode.loop(
-            None, kv.segment(1), limit=speech.max_frames, feed=words, emit=frames, **speech.inputs
+        # A sequence's name seeds its sampling.
+        kv, frames = request.sequence("talker_kv", f"passage {number}"), request.stream("frames")
+        self.Talker.prefill(
+            speech.script.positions, speech.script.placed.segment(kv), splice=states
+        )
+        self.Talker.decode(
+            [self.config.talker_config.codec_bos_id],
+            kv,
+            sampling=speech.sampling,
+            limit=speech.max_frames,
+            feed=words,
+            conditions=[*speech.words, self.config.tts_eos_token_id, self.config.tts_pad_token_id],
+            emit=frames,
         )
         return frames
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, structs
 
-from mstar.graph import BadRequest, ChatOptions, Options
+from mstar.graph import BadRequest, ChatOptions, Options, Sampling
 from mstar.model.qwen3_omni.config import TalkerDefaults
 
 _Temperature = Annotated[float, Meta(ge=0, le=100)]
@@ -72,24 +72,24 @@ def for_reading(options: OmniOptions) -> OmniOptions:
     return structs.replace(options, **chosen)
 
 
-def for_talker(options: OmniOptions, defaults: TalkerDefaults) -> dict[str, Any]:
-    """The inputs of `talker_decode` that say how to draw."""
+def for_talker(options: OmniOptions, defaults: TalkerDefaults) -> tuple[Sampling, Sampling]:
+    """For a frame's first code, and for its others."""
     temperature = _or(options.talker_temperature, defaults.talker_temperature)
-    return {
-        "first_draw": (
-            temperature,
-            max(0, _or(options.talker_top_k, defaults.talker_top_k)),
-            _or(options.talker_top_p, defaults.talker_top_p),
+    return Sampling(
+        temperature=temperature,
+        top_k=max(0, _or(options.talker_top_k, defaults.talker_top_k)),
+        top_p=_or(options.talker_top_p, defaults.talker_top_p),
+        repetition_penalty=_or(
+            options.talker_repetition_penalty, defaults.talker_repetition_penalty
         ),
-        "other_draws": (
-            # A greedy Talker makes the predictor greedy too, as in transformers.
-            _or(options.code_predictor_temperature, _PREDICTOR_TEMPERATURE * bool(temperature)),
-            max(0, _or(options.code_predictor_top_k, _PREDICTOR_TOP_K)),
-            _or(options.code_predictor_top_p, _PREDICTOR_TOP_P),
+    ), Sampling(
+        # A greedy Talker makes the predictor greedy too, as in transformers.
+        temperature=_or(
+            options.code_predictor_temperature, _PREDICTOR_TEMPERATURE * bool(temperature)
         ),
-        "penalty": _or(options.talker_repetition_penalty, defaults.talker_repetition_penalty),
-        "ignore_eos": options.ignore_eos,
-    }
+        top_k=max(0, _or(options.code_predictor_top_k, _PREDICTOR_TOP_K)),
+        top_p=_or(options.code_predictor_top_p, _PREDICTOR_TOP_P),
+    )
 
 
 def _or(value: Any, default: Any) -> Any:

@@ -1,27 +1,23 @@
-"""What the Talker reads before it speaks: a lane of text tokens over a lane of codec tokens."""
+"""What the Talker reads before it speaks: a codec token and a text token at each position."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from mstar.graph import BadRequest
+from mstar.graph import NO_TOKEN, BadRequest
 from mstar.model.qwen3_omni.config import Config
 from mstar.model.qwen3_omni.timeline import Placed, Timeline
-from mstar.model.qwen3_tts.prompt import NO_CODE
 
-# In the text lane, where a position has the Thinker's state in place of a token.
-NO_TEXT = -1
 # "<|im_start|>assistant\n"
 _HEADER = 3
 
 
 @dataclass(frozen=True)
 class Script:
-    # [tokens, 2]
-    lanes: np.ndarray
+    positions: list[list[int]]
     placed: Placed
-    # For each `NO_TEXT`, that token's index in the Thinker's prompt.
+    # The indices of the Thinker's tokens whose states take the place of text.
     recalled: list[int]
 
 
@@ -39,11 +35,13 @@ def write_script(config: Config, prompt: Timeline, marks: Collection[int], speak
     is_media, pad = np.isin(ids, list(marks)), config.tts_pad_token_id
     tags = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, speaker]
     closing = [
-        *((token, NO_CODE) for token in header),
-        *((pad, tag) for tag in tags),
-        (config.tts_bos_token_id, talker.codec_pad_id),
+        *((NO_TOKEN, token) for token in header),
+        *((tag, pad) for tag in tags),
+        (talker.codec_pad_id, config.tts_bos_token_id),
     ]
-    text = np.where(is_media, NO_TEXT, ids)[is_user]
-    lanes = np.vstack([np.stack([text, np.full_like(text, NO_CODE)], axis=1), closing])
+    text = np.where(is_media, NO_TOKEN, ids)[is_user]
+    positions = np.vstack(
+        [np.stack([np.full_like(text, NO_TOKEN), text], axis=1), closing]
+    ).tolist()
     timeline = Timeline.join([prompt.select(is_user), Timeline.of_line([pad] * len(closing))])
-    return Script(lanes, timeline.place(), np.flatnonzero(is_media & is_user).tolist())
+    return Script(positions, timeline.place(), np.flatnonzero(is_media & is_user).tolist())

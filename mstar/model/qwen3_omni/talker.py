@@ -1,21 +1,14 @@
-"""The Talker: Qwen3-TTS's frame writer with experts, whose text comes from the Thinker."""
+"""The Talker: Qwen3-TTS's, with experts, and with text that comes from the Thinker."""
 
-from dataclasses import replace
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mstar.graph import Window
-from mstar.layers import Batch, Capture, Embedding, MixtureOfExperts, Step, Weights
-from mstar.layers.staging import to_device, upload
+from mstar.layers import Batch, Embedding, MixtureOfExperts, Weights
 from mstar.model.qwen3_omni.config import Config, TalkerConfig
-from mstar.model.qwen3_omni.script import NO_TEXT
 from mstar.model.qwen3_omni.thinker import FractionalRotary, all_but
 from mstar.model.qwen3_tts.predictor import Transformer
-from mstar.model.qwen3_tts.prompt import NO_CODE
-from mstar.model.qwen3_tts.talker import FrameWriter, TextProjection
+from mstar.model.qwen3_tts.talker import BaseTalker, TextProjection
 
 _WORDS_AT_ONCE = 8192
 
@@ -31,15 +24,14 @@ def _experts(config: TalkerConfig) -> MixtureOfExperts:
     )
 
 
-class Talker(FrameWriter):
+class Talker(BaseTalker):
     """It has its own copy of the Thinker's embeddings, so a reply reaches it as token ids."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config) -> None:
         talker = config.talker_config
         model = Transformer(talker, _experts)
         model.rotary = FractionalRotary(talker.head_size, talker.rope)
-        super().__init__(talker, model, config.tts_pad_token_id, device)
-        self._text_end, self._no_text = config.tts_eos_token_id, talker.text_vocab_size
+        super().__init__(talker, model)
         widths = talker.text_hidden_size, talker.intermediate_size, talker.hidden_size
         self.text_embedding = Embedding(talker.text_vocab_size, talker.text_hidden_size)
         self.text_projection = TextProjection(*widths)
@@ -52,55 +44,13 @@ class Talker(FrameWriter):
         self._words = F.pad(torch.cat([self.text_projection(part) for part in parts]), (0, 0, 0, 1))
         del self.text_embedding, self.text_projection
 
-    def captures(self) -> list[Capture]:
-        row = self._words[-1], torch.tensor(self._no_text, dtype=torch.int32)
-        return [
-            replace(capture, function=self.read_turns, example=row) if capture.packed else capture
-            for capture in super().captures()
-        ]
+    def project_states(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The Thinker's states of media, as embeddings for the prompt."""
+        states = torch.cat(batch["states"]).to(self._words.dtype)
+        return self.hidden_projection(states).split_with_sizes(list(map(len, batch["states"])))
 
-    def talker_prefill(self, batch: Batch) -> None:
-        """A row's `lanes` take their states from `states`, starting at `first_state`."""
-        text, codes = np.concatenate(batch["lanes"]).T
-        is_state = text == NO_TEXT
-        arrays = [np.where(is_state, self._no_text, text), codes, np.flatnonzero(is_state)]
-        words, tags, places = upload(arrays, batch.device)
-        x = self.codec_embedding(tags.clamp(min=0)) * (tags != NO_CODE)[:, None]
-        if len(places):
-            rows = zip(batch["lanes"], batch["states"], batch["first_state"], strict=True)
-            own = [
-                states[first : first + sum(token == NO_TEXT for token, _ in lanes)]
-                for lanes, states, first in rows
-                if states is not None
-            ]
-            x[places] = self.hidden_projection(torch.cat(own).to(x.dtype))
-        batch.replay(self.read_turns, x, words)
-
-    def read_turns(self, batch: Batch, x: Tensor, text: Tensor) -> None:
-        self._transform(batch, x, text)
-
-    def talker_decode(self, batch: Batch) -> Step:
-        step = super().talker_decode(batch)
-        if 0 in batch.steps:
-            # A reply with no words gives no speech.
-            rows = zip(batch.steps, batch["feed"], strict=True)
-            empty = [number == 0 and bool(window) and window.last for number, window in rows]
-            if any(empty) and step.done is not None:
-                step.done = step.done | to_device(torch.tensor(empty), batch.device)
-        return step
-
-    def embed_text(self, text: Tensor) -> Tensor:
-        return self._words.index_select(0, text)
-
-    def next_text(self, batch: Batch) -> list[int]:
-        return list(map(self._next_word, batch["feed"], batch["words"], batch.steps))
-
-    def _next_word(self, window: Window | None, words: list[int], step: int) -> int:
-        """From the Thinker's stream or else from `words`; then the text's end, and then padding."""
-        new, ends = (
-            (window.items, window.last) if window else (words[step : step + 1], step == len(words))
-        )
-        return new[0] if new else self._text_end if ends else self._text_padding
+    def embed_text(self, batch: Batch, text: Tensor) -> Tensor:
+        return batch.splice(self._words[text])
 
 
 def load_talker(config: Config, weights: Weights) -> Talker:
@@ -109,4 +59,4 @@ def load_talker(config: Config, weights: Weights) -> Talker:
         "^": "talker.",
         "^talker.text_embedding": "thinker.model.embed_tokens",
     }
-    return weights.load(Talker(config, weights.device), names, all_but("talker."))
+    return weights.load(Talker(config), names, all_but("talker."))

@@ -65,11 +65,8 @@ class Placed:
     positions: np.ndarray
     next: int
 
-    def segment(self, sequence: Sequence, first: int = 0, count: int | None = None) -> Segment:
-        """For `count` tokens from `first`, or all. The sequence must hold those before them."""
+    def segment(self, sequence: Sequence) -> Segment:
         total = self.positions.shape[1]
-        end = total if count is None else first + count
         if self.next == total and (self.positions == np.arange(total)).all():
-            return sequence.segment(end - first)
-        advance = self.next if end == total else 0
-        return sequence.segment(end - first, offsets=self.positions[:, first:end], advance=advance)
+            return sequence.segment(total)
+        return sequence.segment(total, offsets=self.positions, advance=self.next)

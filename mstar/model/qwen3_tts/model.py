@@ -14,6 +14,7 @@ from mstar.model.qwen3_tts.config import (
     GenerationConfig,
     write_configs,
 )
+from mstar.model.qwen3_tts.frames import talker_node, talker_sampling
 from mstar.model.qwen3_tts.prompt import Passage, lay_out, opening
 
 MAX_CHARACTERS = 20_000
@@ -21,6 +22,7 @@ MAX_CHARACTERS = 20_000
 _PASSAGE_CHARACTERS = {"custom_voice": 400, "voice_design": 1500}
 # A talker that misses its end is stopped at 4 s plus 1.3 s a token, far beyond slow speech.
 _SPARE_FRAMES, _FRAMES_PER_TOKEN = 50, 16
+MIN_FRAMES = 2
 _ALIASES = {
     "alloy": "vivian", "ash": "aiden", "ballad": "ryan", "cedar": "ryan", "coral": "serena",
     "echo": "aiden", "fable": "ryan", "marin": "serena", "nova": "vivian", "onyx": "uncle_fu",
@@ -75,8 +77,7 @@ class SpeechPrompt(graph.Prompt):
     passages: list[Passage]
     # The most frames of all the passages together, if the client set that.
     max_frames: int | None
-    # The inputs of `talker_decode` that say how to draw.
-    drawing: dict[str, Any]
+    sampling: graph.Sampling
 
 
 class Qwen3TTS(graph.Model):
@@ -117,13 +118,9 @@ class Qwen3TTS(graph.Model):
             cache=cache,
         )
         state = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
-        self.Talker = graph.Node(
-            "Talker", self._build_talker, [attention], max_batch=128, max_cpu_batch=32
-        )
+        self.Talker = talker_node(talker, self._build_talker, attention)
         self.Codec = graph.Node("Codec", self._build_codec, [state], max_batch=32, max_cpu_batch=4)
-        self.talker_prefill = self.Talker.walk("talker_prefill")
-        self.talker_decode = self.Talker.walk("talker_decode")
-        self.codec_chunk = self.Codec.walk("codec_chunk")
+        self.codec_chunk = self.Codec.walk("codec_chunk", gathers=True)
 
     def warm_up(self) -> None:
         self.tokenizer.encode_text("warm")
@@ -161,7 +158,7 @@ class Qwen3TTS(graph.Model):
             prompt_tokens=sum(p.prefill_tokens + len(p.trailing) for p in passages),
             passages=passages,
             max_frames=options.max_output_tokens,
-            drawing=self._drawing(options),
+            sampling=self._sampling(options),
         )
 
     async def run(self, request: graph.Request, prompt: SpeechPrompt) -> None:
@@ -171,9 +168,8 @@ class Qwen3TTS(graph.Model):
         # One slot serves all the passages in turn, so a request never waits on itself for one.
         state, settings, left = request.sequence("codec_state"), self.settings, prompt.max_frames
         async for number, passage in request.pace(prompt.passages):
-            frames = self._talk(
-                request, passage, left or self._most_frames(passage), prompt.drawing
-            )
+            limit = left or self._most_frames(passage)
+            frames = self._talk(request, number, passage, limit, prompt.sampling)
             chunks = frames.window(settings.chunk_frames, first=settings.first_chunk_frames)
             audio = self.codec_chunk.map(chunks, state)
             request.output("audio", audio, sample_rate=self.sample_rate)
@@ -184,22 +180,26 @@ class Qwen3TTS(graph.Model):
                     break
 
     def _talk(
-        self, request: graph.Request, passage: Passage, limit: int, drawing: dict[str, Any]
+        self,
+        request: graph.Request,
+        number: int,
+        passage: Passage,
+        limit: int,
+        sampling: graph.Sampling,
     ) -> graph.Stream:
-        kv, frames = request.sequence("talker_kv"), request.stream("frames")
-        self.talker_prefill(
-            kv.segment(passage.prefill_tokens), lanes=passage.opening + passage.body
-        )
-        self.talker_decode.loop(
-            None, kv.segment(1), limit=limit, emit=frames, trailing=passage.trailing, **drawing
-        )
+        # A sequence's name seeds its sampling.
+        kv, frames = request.sequence("talker_kv", f"passage {number}"), request.stream("frames")
+        first = [self.config.talker_config.codec_bos_id]
+        text = [*passage.trailing, self.config.tts_pad_token_id]
+        self.Talker.prefill(passage.opening + passage.body, kv)
+        self.Talker.decode(first, kv, sampling=sampling, limit=limit, conditions=text, emit=frames)
         return frames
 
     def _most_frames(self, passage: Passage) -> int:
         plausible = _SPARE_FRAMES + _FRAMES_PER_TOKEN * passage.text_tokens
         return min(plausible, self.defaults.max_new_tokens)
 
-    def _drawing(self, options: Qwen3TTSOptions) -> dict[str, Any]:
+    def _sampling(self, options: Qwen3TTSOptions) -> graph.Sampling:
         given = {
             name: value
             for name in GenerationConfig.__struct_fields__
@@ -207,20 +207,19 @@ class Qwen3TTS(graph.Model):
         }
         chosen = msgspec.structs.replace(self.defaults, **given)
 
-        def draw(prefix: str, switch: str) -> tuple[float, int, float]:
+        def read(prefix: str, switch: str, **more: Any) -> graph.Sampling:
             names = [f"{prefix}{name}" for name in ("temperature", "top_k", "top_p")]
             temperature, top_k, top_p = (getattr(chosen, name) for name in names)
             if given.get(switch) is False and given.get(names[0]):
                 raise graph.BadRequest(f"{names[0]} cannot be above 0 with {switch} off")
             samples = getattr(chosen, switch) or names[0] in given
-            return temperature * samples, max(top_k, 0), top_p
+            return graph.Sampling(
+                temperature=temperature * samples, top_k=max(top_k, 0), top_p=top_p, **more
+            )
 
-        return {
-            "first_draw": draw("", "do_sample"),
-            "other_draws": draw("subtalker_", "subtalker_dosample"),
-            "penalty": chosen.repetition_penalty,
-            "ignore_eos": options.ignore_eos,
-        }
+        first = read("", "do_sample", repetition_penalty=chosen.repetition_penalty)
+        residual, talker = read("subtalker_", "subtalker_dosample"), self.config.talker_config
+        return talker_sampling(talker, first, residual, options.ignore_eos, MIN_FRAMES)
 
     def _build_talker(self, weights: Any) -> Any:
         from mstar.model.qwen3_tts.talker import load_talker

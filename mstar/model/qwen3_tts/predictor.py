@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Embedding, Linear, RMSNorm, Rotary, Rotation, mark_as_decoder, ops
+from mstar.layers import (
+    CodeSampler,
+    Embedding,
+    Linear,
+    RMSNorm,
+    Rotary,
+    Rotation,
+    mark_as_decoder,
+    ops,
+)
 from mstar.model.llama.config import DecoderConfig
 from mstar.model.llama.network import DecoderLayer, GatedMLP
 from mstar.model.qwen3_tts.config import TalkerConfig
@@ -75,8 +84,8 @@ class CodePredictor(nn.Module):
         config = self._config = talker.code_predictor_config
         groups, width = range(talker.num_code_groups - 1), talker.hidden_size
         self.model = Transformer(config)
-        self._embeddings = [Embedding(config.vocab_size, width) for _ in groups]
-        self.model.codec_embedding = nn.ModuleList(self._embeddings)
+        self.embeddings = [Embedding(config.vocab_size, width) for _ in groups]
+        self.model.codec_embedding = nn.ModuleList(self.embeddings)
         self.lm_head = nn.ModuleList(Linear(config.hidden_size, config.vocab_size) for _ in groups)
         self.small_to_mtp_projection = (
             nn.Identity()
@@ -84,19 +93,14 @@ class CodePredictor(nn.Module):
             else Linear(width, config.hidden_size, True)
         )
 
-    def forward(
-        self, state: Tensor, first: Tensor, sample: Callable[[int, Tensor], Tensor]
-    ) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        """From the talker's state and its code's embedding to the other codes and theirs.
-
-        `sample` takes the number of a codebook and its logits. The last logits are returned too.
-        """
+    def forward(self, state: Tensor, first: Tensor, sample: CodeSampler) -> list[Tensor]:
+        """From the talker's state and its code's embedding to the other codes."""
         attention = FrameAttention(self._config, len(self.lm_head) + 1, state)
         cos, sin = self.model.rotary(attention.positions)
-        x, codes, embeddings = torch.cat([state, first]), [], []
-        for group, (head, embed) in enumerate(zip(self.lm_head, self._embeddings, strict=True), 1):
+        codes: list[Tensor] = []
+        for group, head in enumerate(self.lm_head):
+            x = self.embeddings[group - 1](codes[-1]) if codes else torch.cat([state, first])
             new = attention.advance(len(x))
             x = self.model(self.small_to_mtp_projection(x), attention, Rotation(cos[new], sin[new]))
-            codes.append(sample(group, logits := head(x[-len(state) :])))
-            embeddings.append(x := embed(codes[-1]))
-        return codes, embeddings, logits
+            codes.append(sample(head(x[-len(state) :])))
+        return codes

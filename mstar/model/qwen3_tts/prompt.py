@@ -1,28 +1,26 @@
-"""From text to what the talker reads: a lane of text tokens over a lane of codec tokens."""
+"""From text to what the talker reads: a codec token and a text token at each position."""
 
 from dataclasses import dataclass
 
-from mstar.graph import BadRequest, Tokenizer
+from mstar.graph import NO_TOKEN, BadRequest, Tokenizer
 from mstar.model.qwen3_tts.config import Config
-
-# In the codec lane, where a position has only its text token.
-NO_CODE = -1
 
 _LANGUAGE_CODES = {
     "de": "german", "en": "english", "es": "spanish", "fr": "french", "it": "italian",
     "ja": "japanese", "ko": "korean", "pt": "portuguese", "ru": "russian", "zh": "chinese",
 }  # fmt: skip
 
-Lanes = list[tuple[int, int]]
+# Each position's codec token and text token.
+Positions = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Passage:
     """The prefill is `opening`, which all of a request's passages share, and then `body`."""
 
-    opening: Lanes
-    body: Lanes
-    # The text lane of the first steps. The later ones have padding there.
+    opening: Positions
+    body: Positions
+    # The text tokens of the first steps. The later ones read padding.
     trailing: list[int]
 
     @property
@@ -36,7 +34,7 @@ class Passage:
 
 def opening(
     config: Config, tokenizer: Tokenizer, voice: str, language: str, instructions: str
-) -> Lanes:
+) -> Positions:
     """What every passage of a request starts with."""
     talker = config.talker_config
     turn = f"<|im_start|>user\n{tokenizer.escape(instructions)}<|im_end|>\n" if instructions else ""
@@ -50,19 +48,19 @@ def opening(
     if talker.spk_id:
         tags.append(talker.spk_id[voice])
     return [
-        *((token, NO_CODE) for token in header),
-        *((config.tts_pad_token_id, tag) for tag in tags),
-        (config.tts_bos_token_id, talker.codec_pad_id),
+        *((NO_TOKEN, token) for token in header),
+        *((tag, config.tts_pad_token_id) for tag in tags),
+        (talker.codec_pad_id, config.tts_bos_token_id),
     ]
 
 
-def lay_out(config: Config, start: Lanes, ids: list[int], text_first: bool) -> Passage:
+def lay_out(config: Config, start: Positions, ids: list[int], text_first: bool) -> Passage:
     """The talker reads all the text before it speaks, or else one token with each frame."""
     text = [*ids, config.tts_eos_token_id]
     if not text_first:
         return Passage(start, [], text)
     padding = config.talker_config.codec_pad_id
-    return Passage(start, [(token, padding) for token in text], [])
+    return Passage(start, [(padding, token) for token in text], [])
 
 
 def _language_id(config: Config, voice: str, language: str) -> int | None:

@@ -1,9 +1,8 @@
-"""CUDA graphs of a token node's steps, in buckets that a step is padded up to."""
+"""CUDA graphs of an autoregressive node's steps, in buckets that a step is padded up to."""
 
 import functools
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from mstar.layers.attention.base import GraphMode
 from mstar.layers.batch import Batch, Spliced
 from mstar.layers.piecewise import GraphMemory, PiecewiseGraph
 from mstar.layers.staging import upload
-from mstar.sampling import metadata
+from mstar.sampling.base import StepSampler
 from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.cuda_graph.sizes import fit
 from mstar.worker.runner.input_builder import InputBuilder
@@ -27,41 +26,48 @@ class DecodeGraphs:
     def __init__(
         self,
         input_builder: InputBuilder,
+        sampling: StepSampler,
+        forward: Forward,
         padding: ScheduledRequest,
         sizes: list[int],
-        describe: Callable[[list[ScheduledRequest]], list[np.ndarray]],
-        forward: Forward,
-        sample: Callable[[Tensor, Tensor], Tensor],
+        feed_width: int,
     ) -> None:
-        self._input_builder, self._padding, self._describe = input_builder, padding, describe
-        self._sizes = sizes
-        words = (self._sizes[-1] + 4) * (metadata.WIDTH + 1)
-        self._inputs = torch.zeros(words, dtype=torch.int32, device=input_builder.device)
+        self._input_builder, self._sampling, self._padding = input_builder, sampling, padding
+        self._sizes, device = sizes, input_builder.device
+        words = sum(array.size for array in sampling.describe([padding] * (sizes[-1] + 4)))
+        self._inputs = torch.zeros(words, dtype=torch.int32, device=device)
+        self._fed = torch.zeros(sizes[-1], feed_width, dtype=torch.float32, device=device)
+        self._places = torch.arange(sizes[-1], device=device)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         pool = torch.cuda.graph_pool_handle()
-        for size in reversed(self._sizes):
+        for size in reversed(sizes):
             rows = [padding] * size
             batch = input_builder.build(rows, [{}] * size, [0] * size, True, GraphMode(whole=True))
-            ids, draw_rows = upload(describe(rows), input_builder.device, self._inputs)
+            batch._spliced = (self._places[:size], self._fed[:size]) if feed_width else None
+            ids, metadata = upload(sampling.describe(rows), device, self._inputs)
             # A rehearsal compiles kernels, which a capture cannot.
-            sample(forward(batch, ids), draw_rows)
+            sampling.sample(forward(batch, ids), batch.tokens, metadata)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):
                 hidden = forward(batch, ids)
-                self._graphs[size] = graph, hidden, sample(hidden, draw_rows)
+                self._graphs[size] = graph, hidden, sampling.sample(hidden, batch.tokens, metadata)
 
-    def replay(self, rows: list[ScheduledRequest]) -> tuple[Tensor, Tensor] | None:
-        """Hidden states and tokens, valid until the next replay. None if no bucket fits."""
+    def replay(
+        self, rows: list[ScheduledRequest], fed: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """Hidden states and samples, valid until the next replay. None if no bucket fits."""
         size = fit(self._sizes, len(rows))
         if size is None:
             return None
         padded = rows + [self._padding] * (size - len(rows))
         self._input_builder.plan_attention(padded, True, GraphMode(whole=True))
-        upload(self._describe(padded), self._input_builder.device, self._inputs)
-        graph, hidden, tokens = self._graphs[size]
+        upload(self._sampling.describe(padded), self._input_builder.device, self._inputs)
+        if fed is not None:
+            self._fed[: len(fed)] = fed
+        graph, hidden, sampled = self._graphs[size]
         enter_failure_barrier()
         graph.replay()
-        return hidden, tokens
+        return hidden, sampled
 
 
 class PrefillGraphs:
@@ -70,13 +76,14 @@ class PrefillGraphs:
     def __init__(
         self,
         input_builder: InputBuilder,
+        sampling: StepSampler,
+        forward: Forward,
         padding: ScheduledRequest,
         sizes: list[int],
-        forward: Forward,
     ) -> None:
         self._input_builder = input_builder
         self._sizes = sizes
-        self._ids = torch.zeros(self._sizes[-1], dtype=torch.int32, device=input_builder.device)
+        [self._ids] = upload(sampling.describe([padding] * sizes[-1])[:1], input_builder.device)
         self._captures: dict[int, tuple[PiecewiseGraph, Batch]] = {}
         memory = GraphMemory()
         for size in reversed(self._sizes):

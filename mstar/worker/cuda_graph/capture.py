@@ -33,6 +33,9 @@ class Capturable:
     paged_attentions: int
     # The ranks that run it in lockstep.
     group: Group
+    # The most rows and tokens of a step.
+    max_rows: int
+    max_tokens: int
 
 
 @dataclass
@@ -56,7 +59,6 @@ def capture_graphs(
     tensor_walks: Mapping[str, TensorWalks] | None = None,
 ) -> None:
     rows = config.max_concurrent_requests
-    tokens = max_batch_tokens + rows
     level = 1 if config.compile_level is None else config.compile_level
     eager_bytes = _UNMEASURED_STEP_BYTES * has_other_nodes
     walks = {
@@ -69,8 +71,8 @@ def capture_graphs(
     candidates: dict[Hashable, CaptureSizes] = {}
     for name, node in nodes.items():
         measure = functools.partial(_step_bytes, name, node.steps, device)
-        eager_bytes = max(eager_bytes, measure(tokens, rows))
-        decode, prefill = decode_sizes(rows, level), prefill_sizes(tokens, level)
+        eager_bytes = max(eager_bytes, measure(max(node.max_tokens, node.max_rows), node.max_rows))
+        decode, prefill = decode_sizes(node.max_rows, level), prefill_sizes(node.max_tokens, level)
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
         plans = _PLAN_BYTES * node.paged_attentions

@@ -13,6 +13,7 @@ from torch import Tensor
 from mstar.kv_cache.pool import PADDING_PAGE
 from mstar.layers.attention.base import EAGER, GraphMode
 from mstar.layers.batch import Batch, Capture, Outputs
+from mstar.layers.module import NodeModule
 from mstar.layers.piecewise import GraphMemory, PiecewiseGraph
 from mstar.layers.staging import to_device
 from mstar.scheduler.output import ScheduledRequest
@@ -169,14 +170,13 @@ class CapturedFunction:
 class GenericGraphs:
     """All the captured functions of one node. They share one pool of memory."""
 
-    def __init__(self, module: Any, input_builder: InputBuilder) -> None:
+    def __init__(self, module: NodeModule, input_builder: InputBuilder) -> None:
         self._node = input_builder.node
-        captures: list[Capture] = getattr(module, "captures", list)()
         self._by_signature = {
             _signature(capture.function, capture.example, 0): CapturedFunction(
                 capture, input_builder
             )
-            for capture in captures
+            for capture in module.captures()
         }
         self.functions = list(self._by_signature.values())
         self.replays = 0

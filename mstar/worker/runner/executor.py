@@ -15,6 +15,7 @@ from mstar.distributed.failure_barrier import FailureBarrier, StepAborted, out_o
 from mstar.distributed.tp_group import TPGroup
 from mstar.errors import RequestError
 from mstar.layers.storage import KVStorage, Storage
+from mstar.sampling.base import Collect
 from mstar.scheduler.output import (
     CopyPage,
     GatherPages,
@@ -26,7 +27,7 @@ from mstar.scheduler.output import (
     SwapPages,
 )
 from mstar.worker.runner.autoregressive import AutoregressiveRunner
-from mstar.worker.runner.generic import Collect, GenericRunner
+from mstar.worker.runner.generic import GenericRunner
 
 log = logging.getLogger(__name__)
 

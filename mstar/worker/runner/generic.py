@@ -1,24 +1,19 @@
 """Runs the steps of a node's tensor walks."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor, nn
 
 from mstar.layers.attention.metadata import AttentionMetadata
 from mstar.layers.batch import Step
+from mstar.layers.module import NodeModule, with_base
 from mstar.layers.staging import to_host, upload
 from mstar.layers.storage import KVStorage
-from mstar.sampling.metadata import NON_FINITE
+from mstar.sampling.base import Collect
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.worker.cuda_graph.generic import GenericGraphs
 from mstar.worker.runner.input_builder import InputBuilder, spans_by_resource
-
-# Reads a launched step's results, once the device has finished it.
-Collect = Callable[[], list[RowOutput]]
-
-NON_FINITE_LOGITS = "its logits are NaN or infinite; under float16, try 'dtype: bfloat16'"
 
 
 class GenericRunner:
@@ -26,7 +21,7 @@ class GenericRunner:
         self._module = module
         self._input_builder = input_builder
         self._tasks: dict[int, NewRequestData] = {}
-        self.graphs = GenericGraphs(module, input_builder)
+        self.graphs = GenericGraphs(with_base(module, NodeModule), input_builder)
 
     @property
     def captured_steps(self) -> int:
@@ -60,12 +55,8 @@ class GenericRunner:
             ended = [False] * len(rows) if done is None else done.tolist()
             if codes is None:
                 return list(map(RowOutput, values, items, ended))
-            return [
-                RowOutput(error=FloatingPointError(NON_FINITE_LOGITS))
-                if NON_FINITE in row
-                else RowOutput(value, None if end else row, end)
-                for value, row, end in zip(values, codes.tolist(), ended, strict=True)
-            ]
+            lists = [None if end else row for row, end in zip(codes.tolist(), ended, strict=True)]
+            return list(map(RowOutput, values, lists, ended))
 
         return collect
 

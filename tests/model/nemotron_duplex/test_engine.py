@@ -173,12 +173,13 @@ async def test_bfloat16_runs_every_node_as_a_graph(folder):
         text, sound, _ = await whole(engine, "short")
         [worker] = (await wait_until_idle(engine)).workers.values()
     assert (text[0], len(sound)) == (recorded_text(folder, "short")[0], 3 * FRAME)
-    assert worker.captured_steps == 4 * 3 + 1
+    # Each of the four nodes has three frames, and two have a prompt.
+    assert worker.captured_steps == 4 * 3 + 2
 
 
 async def test_the_nodes_can_run_on_two_workers(folder):
     layout = ["conformer_encoder eartts_talker", "nano_llm audio_codec"]
-    resources = {"text_state": {"max_num_slots": 2}}
+    resources = {"recurrent_state": {"max_num_slots": 2}, "text_state": {"max_num_slots": 2}}
     async with engine_for(MODEL, folder, layout, resources=resources) as engine:
         replies = await asyncio.gather(whole(engine, "long"), live(engine, "plain", 1280))
         await wait_until_idle(engine)
@@ -211,3 +212,18 @@ def test_the_realtime_entry_point_serves_the_shipped_config_behind_a_key():
     # Both ways at the route's 24 kHz.
     assert len(b"".join(map(base64.b64decode, deltas))) == speech("short").nbytes
     assert events[-1]["response"]["status"] == "completed"
+
+
+async def test_calls_are_recomputed_when_their_caches_run_short(folder):
+    """Whole requests are admitted beyond what the caches hold at full length."""
+    small = {"page_size": 2, "max_num_pages": 32}
+    async with engine_for(
+        MODEL, folder, resources={"kv_cache": small, "talker_kv": small}
+    ) as engine:
+        first = await whole(engine, "plain")
+        for reply in first, *await asyncio.gather(*(whole(engine, "plain") for _ in range(8))):
+            assert_as_recorded(folder, "plain", reply)
+        counters = (await wait_until_idle(engine)).workers[0].counters
+    assert counters["recomputes"] > 1
+    # Every call opens with the same voice prompt.
+    assert counters["prefix_hit_tokens"] > 0

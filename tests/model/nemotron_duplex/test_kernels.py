@@ -2,9 +2,11 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
+from mstar.layers.recurrence import _table
 from mstar.model.nemotron_duplex import kernels
 from mstar.model.nemotron_duplex.config import LLMConfig
 from mstar.model.nemotron_duplex.mamba import Mamba
@@ -20,17 +22,20 @@ SMALL = LLMConfig(
 )
 
 
-@pytest.mark.parametrize("edges", [[0, 1, 2], [0, 5, 6]])
-def test_the_kernels_update_only_their_rows_state(edges):
+@pytest.mark.parametrize("lengths", [[1, 1], [5, 1], [2, 1, 3, 1, 2]])
+def test_the_kernels_update_only_their_rows_state(lengths):
     config = LLMConfig(hybrid_override_pattern="MM", hidden_size=8) if ON_GPU else SMALL
     layer = Mamba(config, 1).requires_grad_(False)
     for parameter in layer.parameters():
         parameter.copy_(random(*parameter.shape) / 4)
-    pool, projected = random(4, *config.state_shape), random(edges[-1], len(layer.in_proj.weight))
-    rows = [torch.tensor(numbers, dtype=torch.int32) for numbers in ([3, 1], edges)]
+    pool, projected = (
+        random(7, *config.state_shape),
+        random(sum(lengths), len(layer.in_proj.weight)),
+    )
+    table = torch.tensor(_table(np.array([3, 1, 6, 2, 5][: len(lengths)]), np.array(lengths))).int()
 
     twin, their_pool = copy.deepcopy(layer).to(DEVICE), pool.to(DEVICE, copy=True)
     twin.conv1d.to(DTYPE)
-    given = projected.to(DEVICE, DTYPE), their_pool[:, 1], *(x.to(DEVICE) for x in rows)
-    assert_close(kernels.mix(twin, *given), layer.mix(projected, pool[:, 1], *rows))
+    given = projected.to(DEVICE, DTYPE), their_pool[:, 1], table.to(DEVICE), max(lengths) == 1
+    assert_close(kernels.mix(twin, *given), layer.mix(projected, pool[:, 1], table))
     assert_close(their_pool, pool)

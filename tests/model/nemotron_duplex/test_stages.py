@@ -9,14 +9,16 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from mstar.graph import Checkpoint, ConfigError, Media, StartupError
+from mstar.graph import Checkpoint, ConfigError, Media, Sampling, StartupError
 from mstar.layers import Weights
 from mstar.media.raw import sound_file
+from mstar.model.nemotron_duplex.config import Flags
 from mstar.model.nemotron_duplex.hearing import Spans
+from mstar.model.nemotron_duplex.mamba import Mamba
 from mstar.model.nemotron_duplex.mixture import plan_rounds
 from mstar.model.nemotron_duplex.model import DuplexSettings, NemotronDuplex
 from mstar.model.nemotron_duplex.sizes import write_configs
-from mstar.sampling.frames import GREEDY, plan_draws
+from mstar.sampling.sampler import Sampler
 from tests.model.nemotron_duplex.checkpoints import (
     CALLS,
     END,
@@ -32,13 +34,14 @@ from tests.model.nemotron_duplex.checkpoints import (
 )
 from tests.model.nemotron_duplex.oracle import Language
 from tests.model.nemotron_duplex.stages import Stage
-from tests.support.graphs import stand_in_for_cuda_graphs
+from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
 
 
 @pytest.fixture(params=["eager", "captured"])
 def stage(request, folder, monkeypatch):
     if captured := request.param == "captured":
         stand_in_for_cuda_graphs(monkeypatch.setattr)
+        monkeypatch.setattr(Mamba, "mix", _as_one_kernel(Mamba.mix))
     return lambda name: Stage(folder, name, captured=captured)
 
 
@@ -59,96 +62,98 @@ def words_of(folder, call):
 def read_prompts(llm, folder):
     ids = {call: [START, *words_of(folder, call), END] for call in CALLS if CALLS[call][0]}
     for part in (slice(2), slice(2, None)):
-        inputs = {call: {"ids": prompt[part]} for call, prompt in ids.items()}
-        llm.module.prefill_text(llm.batch(inputs, tokens={c: len(ids[c][part]) for c in ids}))
+        llm.prefill({call: [(PAD, PAD, token) for token in ids[call][part]] for call in ids})
 
 
-def open_voices(talker):
-    tokens = dict.fromkeys(CALLS, talker.module.voice.shape[1])
-    talker.module.talker_prefill(talker.batch({call: {} for call in CALLS}, tokens=tokens))
+def answer(llm, heard, **sampling):
+    return llm.run(None, heard, (PAD, PAD), Sampling(**sampling))
+
+
+def speak(talker, said, hush=False):
+    """The codes for each call's text tokens, after the voice prompt."""
+    module = talker.module
+    nothing, vocab_size = (-1,) * len(module.quantiser.books), len(module._text)
+    voice = [(*nothing, -1, vocab_size + frame) for frame in range(module.voice.shape[1])]
+    talker.prefill(dict.fromkeys(said, voice))
+    text = {call: tokens[:, 0].tolist() for call, tokens in said.items()}
+    frames = talker.run(None, text, (*nothing, Flags.HUSHES * hush), Sampling())
+    return {call: codes[:, :-1] for call, codes in frames.items()}
+
+
+def sound_of(codec, codes):
+    return codec.run("codec_chunk", {c: [[*row, 0] for row in codes[c].tolist()] for c in codes})
 
 
 def test_the_encoder_gives_frame_by_frame_what_nemo_gives_for_the_whole(stage):
     encoder = stage("conformer_encoder")
-    heard = encoder.run(encoder.module.encode, {call: spans_of(speech(call)) for call in CALLS})
+    heard = encoder.run("encode", {call: spans_of(speech(call)) for call in CALLS})
     torch.testing.assert_close(heard, expected("heard"), atol=2e-5, rtol=0)
 
 
 def test_the_llm_has_the_states_of_transformers(folder):
-    llm, language, said = Stage(folder, "nano_llm"), Language(folder), expected("said")
-
-    def transform(batch):
-        heard, last = (
-            torch.stack(x) for x in zip(*(w.items[0] for w in batch["feed"]), strict=True)
-        )
-        return llm.module.transform(batch, heard, *last.T, torch.arange(len(batch) + 1))
-
-    read_prompts(llm, folder)
-    feeds = {
-        call: list(zip(heard, [torch.tensor([PAD, PAD]), *said[call]], strict=False))
-        for call, heard in expected("heard").items()
-    }
-    for call, states in llm.run(transform, feeds).items():
-        words, heard = words_of(folder, call), expected("heard")[call]
-        oracle = language.states(words, heard, said[call][:-1].tolist())
+    read_prompts(llm := Stage(folder, "nano_llm"), folder)
+    language, steps, heard = Language(folder), [], expected("heard")
+    llm.module.register_forward_hook(lambda *io: steps.append(list(io[2])))
+    for call, said in answer(llm, heard).items():
+        states = torch.stack([rows.pop(0) for rows in steps[: len(said)]])
+        oracle = language.states(words_of(folder, call), heard[call], said[:-1].tolist())
         torch.testing.assert_close(states, oracle, atol=2e-5, rtol=0)
 
 
 def test_the_llm_feeds_back_both_of_its_tokens(stage, folder):
     read_prompts(llm := stage("nano_llm"), folder)
-    text = llm.run(llm.module.decode, expected("heard"), draw=GREEDY, penalty=1.0)
-    torch.testing.assert_close(text, {call: said[:, :1] for call, said in expected("said").items()})
-    assert {START, END, PAD} < set(text["long"].flatten().tolist())
+    said = answer(llm, expected("heard"))
+    torch.testing.assert_close(said, expected("said"))
+    assert {START, END, PAD} < set(said["long"][:, 0].tolist())
+    assert llm.runner.captured_steps == (2 + len(said["long"])) * llm.captured
 
 
-@pytest.mark.parametrize("drawing", [{"draw": (50.0, 0, 1.0)}, {"penalty": 100.0}])
-def test_sampling_and_penalties_touch_only_words(folder, drawing):
-    llm, logits, drawing = Stage(folder, "nano_llm"), [], {"draw": GREEDY, "penalty": 1.0} | drawing
-    llm.module.heads.register_forward_hook(lambda *io: logits.append(io[2][0, : PAD + 1]))
-    feed = {"long": expected("heard")["long"].repeat(3, 1)}
-    text = llm.run(llm.module.decode, feed, **drawing)["long"].flatten()
+@pytest.mark.parametrize("sampling", [{"temperature": 50.0}, {"repetition_penalty": 100.0}])
+def test_sampling_and_penalties_touch_only_words(folder, sampling):
+    llm, logits = Stage(folder, "nano_llm"), []
+    llm.module.heads.register_forward_hook(lambda *io: logits.append(io[2][0, : PAD + 1].clone()))
+    text = answer(llm, {"long": expected("heard")["long"].repeat(3, 1)}, **sampling)["long"][:, 0]
     best = torch.stack(logits).argmax(1)
     is_word = best < START
     assert text[~is_word].equal(best[~is_word])
     assert len(set(best[~is_word].tolist())) < sum(~is_word)
     assert not text[is_word].equal(best[is_word])
-    if drawing["penalty"] > 1:
+    if "repetition_penalty" in sampling:
         assert len(set(words := text[text < START].tolist())) == len(words)
 
 
 @pytest.mark.parametrize(("hush", "kind"), [(False, "codes"), (True, "hushed_codes")])
 def test_the_talker_writes_the_codes_of_nemo(stage, hush, kind):
-    open_voices(talker := stage("eartts_talker"))
-    assert talker.graphs.replays == talker.captured
-    text = {call: said[:, :1].tolist() for call, said in expected("said").items()}
-    codes = talker.run(talker.module.talker_decode, text, hush=hush)
+    codes = speak(talker := stage("eartts_talker"), expected("said"), hush)
     torch.testing.assert_close(codes, expected(kind))
     assert codes["long"].equal(expected("codes")["long"]) != hush
+    assert talker.runner.captured_steps == (1 + len(codes["long"])) * talker.captured
 
 
 def test_the_talker_has_the_states_of_nemo_with_and_without_text(folder):
-    open_voices(talker := Stage(folder, "eartts_talker"))
-    states = []
+    talker, states = Stage(folder, "eartts_talker"), []
     talker.module.backbone.register_forward_hook(lambda *io: states.append(io[2]))
-    talker.run(
-        talker.module.talker_decode, {"long": expected("said")["long"][:, :1].tolist()}, hush=False
-    )
+    speak(talker, {"long": expected("said")["long"]})
     oracle = expected("talker_states")["long"]
-    torch.testing.assert_close(torch.stack(states), oracle, atol=5e-5, rtol=0)
+    torch.testing.assert_close(torch.stack(states[1:]), oracle, atol=5e-5, rtol=0)
 
 
 def test_the_mixture_draws_as_nemo_does_from_the_same_noise(folder):
     head = Stage(folder, "eartts_talker").module.mog_head
     head._speaker.inference_noise_scale = NOISE
-    plan = plan_draws(list(range(16)), [0] * 16, [(1.0, 0, TOP_P)] * 16, 1)[:, 0]
-    latents = head(drawn("states", 16, 2, 32), plan, drawn("noise", 16, 16))
+    sampler = Sampler(len(head.proj_logits.weight), 16, {}, torch.device("cpu"))
+    for seed in range(16):
+        sampler.start(seed, Sampling(temperature=1.0, top_p=TOP_P), seed, [], [])
+    rows = torch.from_numpy(sampler.describe(list(range(16)), [0] * 16))
+    latents = head(
+        drawn("states", 16, 2, 32), lambda x: sampler.sample(x, rows)[0], drawn("noise", 16, 16)
+    )
     torch.testing.assert_close(latents, torch.tensor(recorded()["latents"]), atol=1e-5, rtol=1e-4)
 
 
 def test_the_codec_leaves_no_seams(stage):
     codec = stage("audio_codec")
-    codes = {call: codes.tolist() for call, codes in expected("codes").items()}
-    sound = {c: rows.flatten() for c, rows in codec.run(codec.module.codec_chunk, codes).items()}
+    sound = {call: rows.flatten() for call, rows in sound_of(codec, expected("codes")).items()}
     torch.testing.assert_close(sound["short"], expected_streamed(), atol=5e-5, rtol=0)
     for call, whole in expected("sound").items():
         assert whole.std() > 0.05
@@ -165,15 +170,13 @@ def test_bfloat16_stays_close(folder):
         Stage(folder, name, torch.bfloat16)
         for name in ("conformer_encoder", "nano_llm", "eartts_talker", "audio_codec")
     )
-    heard = encoder.run(encoder.module.encode, {"short": spans_of(speech("short"))})
+    heard = encoder.run("encode", {"short": spans_of(speech("short"))})
     torch.testing.assert_close(heard["short"].float(), expected("heard")["short"], atol=0.1, rtol=0)
     read_prompts(llm, folder)
-    text = llm.run(llm.module.decode, heard, draw=GREEDY, penalty=1.0)["short"]
-    assert text[0, 0] == expected("said")["short"][0, 0]
-    open_voices(talker)
-    codes = talker.run(talker.module.talker_decode, {"short": text.tolist()}, hush=False)["short"]
-    assert codes[0, 0] == expected("codes")["short"][0, 0]
-    sound = codec.run(codec.module.codec_chunk, {"short": expected("codes")["short"].tolist()})
+    said = answer(llm, heard)
+    assert said["short"][0, 0] == expected("said")["short"][0, 0]
+    assert speak(talker, said)["short"][0, 0] == expected("codes")["short"][0, 0]
+    sound = sound_of(codec, {"short": expected("codes")["short"]})
     torch.testing.assert_close(sound["short"].flatten(), expected_streamed(), atol=5e-5, rtol=0)
 
 

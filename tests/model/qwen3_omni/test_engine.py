@@ -141,7 +141,8 @@ async def test_a_mixed_batch_matches_and_so_does_one_from_the_prefix_cache(engin
     assert min(cold.largest_batch[node] for node in ("Thinker", "Talker", "Code2Wav")) > 1
     [warm] = await assert_all_match(engine, expected)
     hits = warm.counters["prefix_hit_tokens"] - cold.counters.get("prefix_hit_tokens", 0)
-    assert hits == sum((reply.prompt_tokens - 1) // 16 * 16 for reply in expected.values())
+    # The Talker's prompts have as many full pages as the Thinker's.
+    assert hits == 2 * sum((reply.prompt_tokens - 1) // 16 * 16 for reply in expected.values())
 
 
 async def test_other_media_behind_the_same_tokens_miss_the_cache(engine):

@@ -1,0 +1,120 @@
+"""Samples one token a row. Rows with a grammar or with drafts get a second pass after the graph."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from mstar.graph import TokenNode
+from mstar.layers.module import TokenModule
+from mstar.layers.staging import to_host, upload
+from mstar.processing.grammar_compiler import Grammars
+from mstar.sampling.base import Collect, SampledRows, StepSampler, non_finite, positions_of
+from mstar.sampling.sampler import Sampler, finish_logprobs, start_logprobs
+from mstar.sampling.speculative import verify_drafts
+from mstar.sampling.structured_output import StructuredOutput
+from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
+
+
+class TokenSampler(StepSampler):
+    def __init__(
+        self, node: TokenNode, module: TokenModule, sampler: Sampler, grammars: Grammars | None
+    ) -> None:
+        self.padding = [0]
+        self._module, self._sampler, self._draft_tokens = module, sampler, node.draft_tokens
+        rules = module.token_rules(sampler.padding_slot + 1, sampler.device)
+        if rules and node.draft_tokens:
+            raise ValueError(f"node {node.name!r} cannot have both token rules and draft tokens")
+        self._rules = [rules] if rules else []
+        self._structured_output = StructuredOutput(grammars, node.vocab_size)
+        self._speculating: set[int] = set()
+        # By task, how many alternatives it reports beside each token.
+        self._logprobs: dict[int, int] = {}
+
+    def start(self, row: ScheduledRequest, start: NewRequestData) -> None:
+        assert start.sampling
+        generated: list[Any] = start.tokens if start.is_loop else []
+        for rules in self._rules:
+            rules.start(row.slot, start.sampling.mask, generated)
+        self._sampler.start(row.slot, start.sampling, start.seed, start.history, generated)
+        if start.sampling.grammar:
+            self._structured_output.start(row.task, start.sampling.grammar, generated)
+        if start.sampling.logprobs is not None:
+            self._logprobs[row.task] = start.sampling.logprobs
+        if start.speculates:
+            self._speculating.add(row.task)
+
+    def forget(self, task: int) -> None:
+        self._structured_output.pop(task, None)
+        self._logprobs.pop(task, None)
+        self._speculating.discard(task)
+
+    def has_second_pass(self, row: ScheduledRequest) -> bool:
+        return row.task in self._structured_output or row.task in self._speculating
+
+    def describe(self, rows: list[ScheduledRequest]) -> list[np.ndarray]:
+        latest, padding = self._sampler.latest_token_id, self._sampler.padding_slot
+        ids = [token for row in rows for token in row.tokens or (latest(row.slot),)]
+        # As padding, a row leaves its state alone for the second pass.
+        slots = [padding if row.task in self._structured_output else row.slot for row in rows]
+        return [np.array(ids), self._sampler.describe(slots, positions_of(rows))]
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        return self._sampler.look_up(ids)
+
+    def sample(self, hidden: Tensor, previous: Tensor, metadata: Tensor) -> Tensor:
+        return self._sampler.sample(self._module.logits(hidden), metadata, self._rules)
+
+    def finish(self, step: SampledRows) -> Collect:
+        errors = self._follow_grammars(step) if self._structured_output else {}
+        on_host = to_host(step.sampled)
+        reported = _places(step, self._logprobs)
+        counts = [self._logprobs[step.rows[place].task] for place in reported]
+        logprobs = self._start_logprobs(step, reported, max(counts)) if reported else []
+        drafting = _places(step, self._speculating)
+        verified = drafting and verify_drafts(
+            self._module, self._sampler, self._draft_tokens, step, drafting
+        )
+
+        def collect() -> list[RowOutput]:
+            results = [
+                RowOutput(token, token) if is_finite else non_finite()
+                for token, is_finite, _ in zip(*on_host.tolist(), step.rows, strict=False)
+            ]
+            if reported:
+                for place, entry in zip(reported, finish_logprobs(logprobs, counts), strict=True):
+                    results[place].logprobs = entry
+            if verified:
+                for place, result in zip(drafting, verified(), strict=True):
+                    results[place] = result
+            for place, error in errors.items():
+                results[place].error = error
+            return results
+
+        return collect
+
+    def _follow_grammars(self, step: SampledRows) -> dict[int, Exception]:
+        """Overwrite the tokens of the rows that have a grammar. Gives their errors, by place."""
+        if not (places := _places(step, self._structured_output)):
+            return {}
+        rows = [step.rows[place] for place in places]
+        described = self._sampler.describe([row.slot for row in rows], positions_of(rows))
+        targets, last_tokens, metadata = upload(
+            [np.array(places), step.last_tokens[places], described], self._sampler.device
+        )
+        logits = self._module.logits(step.hidden.index_select(0, last_tokens))
+        mask = self._structured_output.mask_for([row.task for row in rows])
+        sampled = self._sampler.sample(logits, metadata, [*self._rules, mask])
+        step.sampled.index_copy_(1, targets.long(), sampled)
+        return {places[index]: error for index, error in mask.errors.items()}
+
+    def _start_logprobs(self, step: SampledRows, places: list[int], count: int) -> list[Tensor]:
+        """Graphs do not keep their logits, so the few steps that need them compute them again."""
+        own, last_tokens = upload([np.array(places), step.last_tokens], self._sampler.device)
+        logits = self._module.logits(step.hidden.index_select(0, last_tokens))[own]
+        return list(map(to_host, start_logprobs(logits, step.sampled[0, own], count)))
+
+
+def _places(step: SampledRows, tasks: Collection[int]) -> list[int]:
+    return [place for place, row in enumerate(step.rows) if row.task in tasks] if tasks else []
