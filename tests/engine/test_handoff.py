@@ -11,7 +11,7 @@ import pytest
 from msgspec import structs
 from safetensors.numpy import load_file, save_file
 
-from mstar.distributed.kv_buffer import Ring, fetch, unpack
+from mstar.distributed.kv_buffer import KVBuffer, fetch, unpack
 from mstar.engine import Telemetry
 from mstar.engine.fingerprint import fingerprint
 from mstar.errors import BadRequest
@@ -107,7 +107,7 @@ async def test_three_engines_give_the_reply_of_one(caplog, monkeypatch):
 @isolated
 def test_a_reader_never_gets_a_parcel_that_was_overwritten():
     giver, taker = (Mooncake(Transport("TCP", 9000, "lo"), 0) for _ in range(2))
-    ring, random = Ring(giver, 1 << 16, np.asarray), np.random.default_rng(0)
+    ring, random = KVBuffer(giver, 1 << 16, np.asarray), np.random.default_rng(0)
     assert ring.put(np.zeros(1 << 16, np.uint8)) is None
     left, outcomes = [], []
     for _ in range(60):
