@@ -92,5 +92,5 @@ def test_every_config_key_exists():
 def test_every_metric_family_has_its_type_and_labels_and_is_documented():
     listed = [line.split() for line in METRICS.strip().splitlines()]
     assert sorted(listed) == sorted([f.kind, name, *f.labels] for name, f in FAMILIES.items())
-    page = (ROOT / "docs" / "metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"`mstar_(\w+)`", page)) == set(FAMILIES)

@@ -20,7 +20,7 @@ def example(page, language):
 
 @pytest.mark.parametrize("device", DEVICES)
 async def test_the_example_model_serves(tmp_path, monkeypatch, device):
-    (tmp_path / "parrot.py").write_text(example("adding-a-model.md", "python"))
+    (tmp_path / "parrot.py").write_text(example("guides/adding-a-model.md", "python"))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     async with engine_for("parrot:Parrot", "tiny", device=device) as engine:
@@ -29,7 +29,7 @@ async def test_the_example_model_serves(tmp_path, monkeypatch, device):
 
 
 def test_the_embedding_example_runs():
-    command = [sys.executable, "-c", example("python-api.md", "python")]
+    command = [sys.executable, "-c", example("reference/python-api.md", "python")]
     assert b"completion_tokens=8" in subprocess.run(command, capture_output=True, check=True).stdout
 
 
@@ -38,9 +38,9 @@ def test_every_flag_key_and_option_is_documented():
     flags = {a.option_strings[-1] for c in commands for a in c._actions[1:] if a.option_strings}
     structs = [value for value in vars(schema).values() if hasattr(value, "__struct_fields__")]
     for page, names in {
-        "commands.md": flags,
-        "config.md": {name for struct in structs for name in struct.__struct_fields__},
-        "http-api.md": TextOptions.__struct_fields__,
+        "reference/commands.md": flags,
+        "reference/config.md": {name for struct in structs for name in struct.__struct_fields__},
+        "reference/http-api.md": TextOptions.__struct_fields__,
     }.items():
         text = (DOCS / page).read_text()
         assert [name for name in names if f"`{name}`" not in text] == []

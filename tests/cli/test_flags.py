@@ -34,10 +34,10 @@ def folder(tmp_path_factory):
 def server(folder):
     """Started as the metrics page says, on a config made of the config page's examples."""
     config = {"weights": "tiny"}
-    for block in examples("config.md", "yaml"):
+    for block in examples("reference/config.md", "yaml"):
         config |= yaml.safe_load(block.replace("docs/", f"{ROOT}/docs/"))
     (folder / "c.yaml").write_text(yaml.dump(config))
-    flags = shlex.split(examples("metrics.md", "bash")[0])[3:]
+    flags = shlex.split(examples("reference/metrics.md", "bash")[0])[3:]
     flags += ["--gpus", "1, 0", "-O2", "--enable-nvtx", "--config", folder / "c.yaml"]
     flags += ["--socket-path-prefix", folder / "s", "--upload-dir", folder / "uploads"]
     env = os.environ | {"XDG_CACHE_HOME": str(folder), "MSTAR_STEP_THREAD_CORE": "off"}
@@ -50,10 +50,10 @@ def server(folder):
 @pytest.mark.slow
 def test_the_metrics_and_http_examples_run(server):
     assert 'outcome="success",output_modalities="text"} 1.0' in run_against(
-        server, examples("metrics.md", "bash")[1]
+        server, examples("reference/metrics.md", "bash")[1]
     )
     assert server.wait_for(lambda: " Request profile: " in server.log(), 10)
-    for script in examples("http-api.md", "bash"):
+    for script in examples("reference/http-api.md", "bash"):
         assert '"finish_reason"' in run_against(server, script)
 
 

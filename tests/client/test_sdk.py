@@ -24,7 +24,7 @@ from tests.support.http import client_of
 from tests.support.samples import b64, circle, encoded, recording, tone
 from tests.toys.speaker import LETTER, LOUDNESS, RATE, tones
 
-OPENING, *_SECTIONS = (ROOT / "docs" / "sdk.md").read_text().split("\n## ")
+OPENING, *_SECTIONS = (ROOT / "docs/reference/sdk.md").read_text().split("\n## ")
 EXAMPLES = {
     section.partition("\n")[0]: "\n".join(
         re.findall("```python\n(.*?)```", OPENING + section, re.S)

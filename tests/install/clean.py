@@ -20,7 +20,8 @@ pytestmark = pytest.mark.timeout(3600)
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def outside(request):
-    commands = re.search("```bash\n(.*?)```", (ROOT / "docs" / "commands.md").read_text(), re.S)[1]
+    page = (ROOT / "docs/reference/commands.md").read_text()
+    commands = re.search("```bash\n(.*?)```", page, re.S)[1]
     variables = without_the_checkout()
     with tempfile.TemporaryDirectory(prefix="mstar-install-") as folder:
         variables["SOURCE"] = f"git+file://{ROOT}"

@@ -22,7 +22,7 @@ def outside(tmp_path_factory):
 
 @pytest.mark.parametrize("route", ["chat", "completions"])
 def test_aiperf_runs_unchanged(outside, tmp_path, route):
-    command = (DOCS / "chat.md").read_text().partition("\naiperf ")[2].partition("```")[0]
+    command = (DOCS / "guides/chat.md").read_text().partition("\naiperf ")[2].partition("```")[0]
     command = command.replace("--endpoint-type chat", f"--endpoint-type {route}")
     with serving("smolvlm", "--weights", "tiny") as server:
         command = "aiperf " + command.replace("http://127.0.0.1:8000", server.url)

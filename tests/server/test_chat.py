@@ -311,6 +311,6 @@ async def test_a_failure_after_the_start_raises_in_the_stream(client, engine):
 
 
 async def test_the_documented_example_runs(http, capsys):
-    code = example("chat.md", "python").replace("unused", "secret")
+    code = example("guides/chat.md", "python").replace("unused", "secret")
     await asyncio.to_thread(exec, code.replace("http://localhost:8000", str(http.base_url)), {})
     assert json.loads(capsys.readouterr().out)["colour"] in ("red", "green", "blue")

@@ -342,7 +342,7 @@ async def test_the_async_sdk_hangs_up_and_raises_with_the_status(engine, http):
 
 
 async def test_the_manuals_example_runs_without_torch(http):
-    code = example("live.md", "SDK").replace("http://localhost:8000", str(http.base_url))
+    code = example("guides/live.md", "SDK").replace("http://localhost:8000", str(http.base_url))
     code += "import sys; assert 'torch' not in sys.modules"
     printed = await run_python(code, env=os.environ | {"MSTAR_API_KEY": "secret"})
     assert (printed.count("AudioChunk"), "stop" in printed) == (10 * 640 // FRAME, True)

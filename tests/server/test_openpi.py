@@ -109,7 +109,7 @@ async def test_every_route_and_the_sdk_give_the_same_actions(engine):
 async def test_the_documented_examples_run(engine, tmp_path, capsys):
     async with client_of(engine) as http:
         assert await run_examples(str(http.base_url), tmp_path, "Robots") == "(15, 32) float32\n"
-        code = example("models/pi05.md", "python")
+        code = example("reference/models/pi05.md", "python")
         code = code.replace('"localhost", 8000', f'"127.0.0.1", {http.base_url.port}')
         await asyncio.to_thread(exec, f"{code}policy._ws.close()", {})
     assert capsys.readouterr().out == "(15, 8)\n"

@@ -165,7 +165,9 @@ async def test_past_the_cap_a_call_gets_one_503_and_may_try_again(engine, port, 
 
 async def test_the_manuals_example_runs(port, tmp_path):
     soundfile.write(tmp_path / "speech.wav", tone(0.5), 16_000)
-    code = example("live.md", "Speech to speech").replace("localhost:8000", f"127.0.0.1:{port}")
+    code = example("guides/live.md", "Speech to speech").replace(
+        "localhost:8000", f"127.0.0.1:{port}"
+    )
     await run_python(code, cwd=tmp_path)
     assert (tmp_path / "reply.pcm").stat().st_size == 24_000
 

@@ -72,5 +72,5 @@ async def test_a_turn_that_the_model_refuses_fails_alone(port, clips):
 
 
 async def test_the_manuals_example_runs(port, clips):
-    code = example("live.md", "Transcription").replace("localhost:8000", f"127.0.0.1:{port}")
+    code = example("guides/live.md", "Transcription").replace("localhost:8000", f"127.0.0.1:{port}")
     assert "young man" in await run_python(code.replace("speech.wav", str(clips[0][0])))

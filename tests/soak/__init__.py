@@ -1,1 +1,1 @@
-"""Seeded traffic and faults against real server processes; see docs/operations.md."""
+"""Seeded traffic and faults against real server processes; see docs/guides/operations.md."""

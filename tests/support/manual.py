@@ -26,7 +26,7 @@ def examples(page, language):
 
 def example_commands(*openings):
     """The lines of the commands page that start with one of `openings`, as lists of words."""
-    lines = "".join(examples("commands.md", "bash")).splitlines()
+    lines = "".join(examples("reference/commands.md", "bash")).splitlines()
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith(openings)]
     assert commands, openings
     return commands
