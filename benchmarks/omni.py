@@ -10,7 +10,7 @@ from mstar.bench.report import gpu_name
 from mstar.bench.speech import Speech
 from mstar.engine.download import resolve_weights
 from mstar.launch import run_main
-from mstar.model.llama.config import DecoderConfig
+from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.qwen3_omni.config import Config, read_config
 from mstar.model.qwen3_omni.model import Qwen3Omni
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint, Media
-from mstar.model.qwen_vision.views import Viewer
+from mstar.model.common.qwen_vision.views import Viewer
 from mstar.model.smolvlm.tiles import Tiler
 from tests.checkpoints.folders import edit, fresh_model, our_decoder, ours, theirs, write_configs
 from tests.support.checkpoints import greedy, write_tiny_decoder

@@ -7,7 +7,7 @@ import torch
 
 from mstar.layers import FeedForward, ops
 from mstar.layers.kernels import vit
-from mstar.model.vjepa2 import stack
+from mstar.model.common.vjepa import stack
 from tests.layers.test_kernels import DEVICE, DTYPE, assert_close, random, there
 
 

@@ -14,8 +14,8 @@ from mstar.deployment import Deployment
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.layers import Weights
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.llama.network import load_decoder
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import load_decoder
 from mstar.model.orpheus.network import CodeWriter
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.scheduler import Scheduler

@@ -12,9 +12,9 @@ from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError, StartupError
 from mstar.graph import Checkpoint
 from mstar.layers import Weights
-from mstar.model.qwen3_moe.config import TINY, SparseConfig
+from mstar.model.common.moe.config import TINY, SparseConfig
+from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.qwen3_moe.model import Qwen3Moe
-from mstar.model.qwen3_moe.network import SparseDecoder
 from mstar.registry import find_family
 from tests.conftest import ROOT
 from tests.model.test_llama import PROMPTS

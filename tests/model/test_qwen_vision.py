@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from mstar.model.qwen_vision import network
 from safetensors.torch import save_file
 
 from mstar.graph import BadRequest, Checkpoint, Media, Node
 from mstar.kv_cache.hashing import TokenHistory
 from mstar.layers import Rotary, Weights
 from mstar.layers.attention.dense import DenseRaggedAttention
-from mstar.model.qwen_vision import network
-from mstar.model.qwen_vision.config import Areas, Preprocessing, VisionConfig
-from mstar.model.qwen_vision.positions import Positions, grid, line
-from mstar.model.qwen_vision.views import Viewer
+from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
+from mstar.model.common.qwen_vision.positions import Positions, grid, line
+from mstar.model.common.qwen_vision.views import Viewer
 from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.runner.input_builder import InputBuilder
 from tests.support.samples import circle, encoded

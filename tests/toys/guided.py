@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from mstar.graph import Model, Node, Options, Prompt, TokenNode
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.llama.network import Decoder
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import Decoder
 
 SYSTEM = list(range(10, 30))
 PICTURE = [7, 8, 9, 7, 8]

@@ -8,8 +8,8 @@ import torch
 from mstar.graph import BadRequest, Model, Node, Options, Prompt
 from mstar.layers import Step
 from mstar.media import SoundFrames, decode_audio
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.llama.network import Decoder
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import Decoder
 
 # A frame this loud hangs up.
 LOUD = 0.9

@@ -4,8 +4,8 @@ import torch
 
 from mstar.graph import Node, Sampling, StateSlots, TextModel, TextPrompt, TokenNode
 from mstar.layers import Step
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.llama.network import Decoder, load_decoder
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import Decoder, load_decoder
 
 TALKER_START = [1, 2, 3]
 SAMPLE_RATE = 8000

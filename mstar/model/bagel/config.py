@@ -7,8 +7,8 @@ from msgspec import Struct, field, structs
 from safetensors import SafetensorError, safe_open
 
 from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
-from mstar.model.llama.config import TINY, DecoderConfig
-from mstar.model.smolvlm.config import VisionConfig
+from mstar.model.common.decoder.config import TINY, DecoderConfig
+from mstar.model.common.siglip.config import VisionConfig
 
 WEIGHTS, AUTOENCODER_WEIGHTS = "ema.safetensors", "ae.safetensors"
 TEXT_START, TEXT_END = "<|im_start|>", "<|im_end|>"

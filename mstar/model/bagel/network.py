@@ -13,7 +13,7 @@ from mstar.layers.staging import upload
 from mstar.model.bagel.config import WEIGHTS, BagelConfig
 from mstar.model.bagel.guidance import Combiner, guided_step
 from mstar.model.bagel.latents import OF_THE_VIT, LatentEmbedding
-from mstar.model.llama.network import Decoder, DecoderLayer, GatedMLP
+from mstar.model.common.decoder.network import Decoder, DecoderLayer, GatedMLP
 
 _TWINNED = (
     *(f"self_attn.{part}" for part in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")),

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from mstar.layers import Batch, Capture, Weights
 from mstar.layers.loading.shard import Shard
 from mstar.layers.staging import to_host
+from mstar.model.common.codec.causal import Conv, Past
 from mstar.model.nemotron_duplex.config import CodecConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import Quantiser
 from mstar.model.nemotron_duplex.pointwise import Pointwise, Spread
-from mstar.model.qwen3_tts.causal import Conv, Past
 
 _KEYS = "tts_model.audio_codec."
 _MAX_MAGNITUDE = 100

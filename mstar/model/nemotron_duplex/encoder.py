@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from mstar.layers import Batch, Capture, FusedLinear, Linear, Weights
 from mstar.layers.mel import mel_filters
+from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex.config import ConformerConfig, PerceptionConfig, keys_beside
 from mstar.model.nemotron_duplex.hearing import HOP, SPAN, TAPER
 from mstar.model.nemotron_duplex.pointwise import Pointwise
-from mstar.model.qwen3_tts.causal import parameter
 
 _FFT, _LEAST_POWER = 512, 2**-24
 _KEYS = "stt_model.perception."

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from mstar.layers import Linear, Recurrence, RMSNorm, ops
 from mstar.layers.recurrence import rows_of
+from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex.config import LLMConfig
-from mstar.model.qwen3_tts.causal import parameter
 
 
 class Mamba(nn.Module):

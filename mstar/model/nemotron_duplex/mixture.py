@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mstar.layers import CodeSampler, GemmaRMSNorm, Linear
+from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import MixtureConfig, SpeakerConfig, TalkerConfig
-from mstar.model.qwen3_tts.causal import parameter
 
 _ROUNDS = 8
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from mstar.layers import Embedding, Linear, Rotary, Rotation, ops
+from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import GemmaConfig
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
-from mstar.model.qwen3_tts.causal import parameter
 
 _CHARACTERS_AT_ONCE = 16_384
 

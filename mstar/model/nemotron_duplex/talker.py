@@ -20,12 +20,12 @@ from mstar.layers import (
     Rotation,
     Weights,
 )
+from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import Config, Flags, GemmaConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import MixtureHead, Quantiser, plan_rounds
 from mstar.model.nemotron_duplex.speller import Speller, speller_names
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
-from mstar.model.qwen3_tts.causal import parameter
 
 _KEYS = "tts_model.tts_model."
 # The makers divide by this, whatever the number of codebooks.

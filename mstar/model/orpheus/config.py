@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
-from mstar.model.llama.config import TINY
+from mstar.model.common.decoder.config import TINY
 
 PROMPT_START = [128259]
 PROMPT_END = [128009, 128260, 128261, 128257]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct, field
 
 from mstar import graph
-from mstar.model.llama.config import DecoderConfig
+from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.orpheus import config
 from mstar.model.orpheus.config import END_OF_SPEECH, FRAME_TOKENS, PROMPT_END, PROMPT_START
 
@@ -136,7 +136,7 @@ class Orpheus(graph.Model):
         return self.snac_chunk.loop(0, feed=windows, emit=audio)
 
     def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.llama.network import load_decoder
+        from mstar.model.common.decoder.network import load_decoder
         from mstar.model.orpheus.network import CodeWriter
 
         return load_decoder(self.config, weights, kind=CodeWriter)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from mstar.layers import Batch
 from mstar.layers.loading.shard import Shard
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.llama.network import Decoder
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import Decoder
 from mstar.model.orpheus.config import CODE_TOKENS, CODEBOOK_SIZE, END_OF_SPEECH, FRAME_TOKENS
 
 # The codes, and enough before them to take in the end token and to align the product's width.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from mstar.graph import Checkpoint, write_toy_tokenizer
+from mstar.model.common.siglip.config import VisionConfig
 from mstar.model.pi05 import preprocessor
-from mstar.model.smolvlm.config import VisionConfig
 
 MAX_CAMERAS = 3
 START_TOKEN = "<bos>"

@@ -12,9 +12,9 @@ from mstar.graph import (
     StartupError,
     write_toy_tokenizer,
 )
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.qwen_vision.config import Areas, Preprocessing, VisionConfig
-from mstar.model.qwen_vision.positions import AXES
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
+from mstar.model.common.qwen_vision.positions import AXES
 
 VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"

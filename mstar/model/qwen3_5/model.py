@@ -21,11 +21,11 @@ from mstar.graph import (
     Tokenizer,
     TokenNode,
 )
+from mstar.model.common.qwen_vision.config import read_preprocessing
+from mstar.model.common.qwen_vision.positions import Positions, grid, line
+from mstar.model.common.qwen_vision.views import MAX_FRAME_TOKENS, View, Viewer
 from mstar.model.qwen3_5 import config as files
 from mstar.model.qwen3_5.config import Qwen35Config
-from mstar.model.qwen_vision.config import read_preprocessing
-from mstar.model.qwen_vision.positions import Positions, grid, line
-from mstar.model.qwen_vision.views import MAX_FRAME_TOKENS, View, Viewer
 
 
 class TemplateOptions(Struct):
@@ -178,7 +178,7 @@ class Qwen35(TextModel):
         return sorted({*super().end_tokens, *(n for n in own if n < self.LLM.vocab_size)})
 
     def _build_tower(self, weights: Any) -> Any:
-        from mstar.model.qwen_vision.network import QWEN3_5_NAMES, load_tower
+        from mstar.model.common.qwen_vision.network import QWEN3_5_NAMES, load_tower
 
         vision, others = self.config.vision_config, ("model.language_model.", "lm_head.", "mtp.")
         return load_tower(

@@ -15,7 +15,7 @@ from mstar.layers import (
     Weights,
     mark_as_decoder,
 )
-from mstar.model.llama.network import GatedMLP, tied_as_stored
+from mstar.model.common.decoder.network import GatedMLP, tied_as_stored
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.delta import GatedDeltaNet
 

@@ -32,8 +32,9 @@ from mstar.graph.transcription import (
     find_loop,
 )
 from mstar.media.recording import FRAME_SECONDS, Clip, Recording, ready_clip
+from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
 from mstar.model.qwen3_asr import languages
-from mstar.model.qwen3_asr.config import HOP, SAMPLE_RATE, read_config, write_configs
+from mstar.model.qwen3_asr.config import read_config, write_configs
 from mstar.model.qwen3_asr.repeats import drop_repeats
 
 _BEFORE_CONTEXT = "<|im_start|>system\n"

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mstar.model.llama.model import Llama
-from mstar.model.qwen3_moe.config import QWEN3_30B_A3B, TINY, SparseConfig
+from mstar.model.common.decoder.model import DecoderModel
+from mstar.model.common.moe.config import QWEN3_30B_A3B, TINY, SparseConfig
 
 
-class Qwen3Moe(Llama):
+class Qwen3Moe(DecoderModel):
     default_weights = "Qwen/Qwen3-30B-A3B"
     model_type = "qwen3_moe"
     published_sizes = QWEN3_30B_A3B
@@ -15,7 +15,7 @@ class Qwen3Moe(Llama):
     parallel = ("tp", "sp", "ep")
 
     def _build(self, weights: Any) -> Any:
-        from mstar.model.llama.network import load_decoder
-        from mstar.model.qwen3_moe.network import SparseDecoder
+        from mstar.model.common.decoder.network import load_decoder
+        from mstar.model.common.moe.network import SparseDecoder
 
         return load_decoder(self.config, weights, kind=SparseDecoder)

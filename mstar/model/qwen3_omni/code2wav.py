@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from mstar.layers import Batch, Embedding, Weights
+from mstar.model.common.codec.causal import Past
+from mstar.model.common.codec.config import CodecConfig
+from mstar.model.common.codec.network import LAYER_NAMES, ChunkDecoder, Stage
 from mstar.model.qwen3_omni.thinker import all_but
-from mstar.model.qwen3_tts.causal import Past
-from mstar.model.qwen3_tts.codec import LAYER_NAMES, ChunkDecoder, Stage
-from mstar.model.qwen3_tts.config import CodecConfig
 
 
 class Code2Wav(ChunkDecoder):

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 from mstar.graph import Checkpoint, StartupError, check_log_mel
-from mstar.model.qwen3_asr.config import EncoderConfig
-from mstar.model.qwen3_moe.config import SparseConfig
-from mstar.model.qwen3_tts import config as tts
-from mstar.model.qwen_vision.config import VisionConfig
+from mstar.model.common.codec.config import CodecConfig
+from mstar.model.common.moe.config import SparseConfig
+from mstar.model.common.qwen_audio.config import EncoderConfig
+from mstar.model.common.qwen_vision.config import VisionConfig
+from mstar.model.common.talker import config as tts
 
 SAMPLE_RATE = 24_000
 # What transformers assumes where a config is silent.
@@ -56,7 +57,7 @@ class TalkerConfig(tts.TalkerConfig, kw_only=True):
 class Config(Struct, kw_only=True):
     thinker_config: ThinkerConfig
     talker_config: TalkerConfig
-    code2wav_config: tts.CodecConfig
+    code2wav_config: CodecConfig
     im_start_token_id: int
     im_end_token_id: int
     user_token_id: int

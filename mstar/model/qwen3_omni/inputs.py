@@ -7,13 +7,13 @@ import numpy as np
 
 from mstar.graph import BadRequest, Media
 from mstar.media import decode_audio
-from mstar.model.qwen3_asr.config import HOP, SAMPLE_RATE
+from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
+from mstar.model.common.qwen_vision.config import Preprocessing
+from mstar.model.common.qwen_vision.positions import grid, line
+from mstar.model.common.qwen_vision.views import View, Viewer
 from mstar.model.qwen3_omni.config import ThinkerConfig
 from mstar.model.qwen3_omni.options import OmniOptions
 from mstar.model.qwen3_omni.timeline import UNIT, Timeline
-from mstar.model.qwen_vision.config import Preprocessing
-from mstar.model.qwen_vision.positions import grid, line
-from mstar.model.qwen_vision.views import View, Viewer
 
 # The makers' limit.
 MAX_AUDIO_SECONDS = 40 * 60

@@ -8,8 +8,11 @@ import numpy as np
 from msgspec import Meta
 
 from mstar import graph
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.qwen3_asr.config import HOP
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.qwen_audio.config import HOP
+from mstar.model.common.qwen_vision.config import read_preprocessing
+from mstar.model.common.speech import MAX_CHARACTERS, ChunkSettings
+from mstar.model.common.talker.node import talker_node, talker_sampling
 from mstar.model.qwen3_omni import options as choices
 from mstar.model.qwen3_omni.config import SAMPLE_RATE, TalkerDefaults, read_config
 from mstar.model.qwen3_omni.inputs import Attachment, FileReader
@@ -17,9 +20,6 @@ from mstar.model.qwen3_omni.options import OmniOptions
 from mstar.model.qwen3_omni.script import Script, write_script
 from mstar.model.qwen3_omni.sizes import write_configs
 from mstar.model.qwen3_omni.timeline import AXES, Placed, Timeline
-from mstar.model.qwen3_tts.frames import talker_node, talker_sampling
-from mstar.model.qwen3_tts.model import MAX_CHARACTERS, ChunkSettings
-from mstar.model.qwen_vision.config import read_preprocessing
 
 # The makers' default length of a reply. Its speech about fills the Talker's.
 _SPOKEN_TOKENS = 1024

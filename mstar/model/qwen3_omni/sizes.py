@@ -3,7 +3,7 @@
 from typing import Any
 
 from mstar.graph import Checkpoint, write_toy_tokenizer
-from mstar.model.qwen3_moe.config import QWEN3_30B_A3B, TINY
+from mstar.model.common.moe.config import QWEN3_30B_A3B, TINY
 
 # Each one's name in the config, and its text. The last ends a reply.
 _TOKENS = {

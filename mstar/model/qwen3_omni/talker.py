@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.layers import Batch, Embedding, MixtureOfExperts, Weights
+from mstar.model.common.talker.network import BaseTalker, TextProjection
+from mstar.model.common.talker.predictor import Transformer
 from mstar.model.qwen3_omni.config import Config, TalkerConfig
 from mstar.model.qwen3_omni.thinker import FractionalRotary, all_but
-from mstar.model.qwen3_tts.predictor import Transformer
-from mstar.model.qwen3_tts.talker import BaseTalker, TextProjection
 
 _WORDS_AT_ONCE = 8192
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from mstar.distributed.parallel import current_parallel
 from mstar.layers import Batch, PagedAttention, Rotary, Rotation, Weights
 from mstar.layers.staging import upload
-from mstar.model.llama.network import tied_as_stored
-from mstar.model.qwen3_asr import network as asr
-from mstar.model.qwen3_moe.network import SparseDecoder
+from mstar.model.common.decoder.network import tied_as_stored
+from mstar.model.common.moe.network import SparseDecoder
+from mstar.model.common.qwen_audio import network as asr
+from mstar.model.common.qwen_vision.config import Preprocessing
+from mstar.model.common.qwen_vision.network import OMNI_NAMES, VisionTower, load_tower
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
 from mstar.model.qwen3_omni.timeline import UNIT
-from mstar.model.qwen_vision.config import Preprocessing
-from mstar.model.qwen_vision.network import OMNI_NAMES, VisionTower, load_tower
 
 _PARTS = (
     "thinker.model.", "thinker.lm_head.", "thinker.audio_tower.", "thinker.visual.", "talker.",

@@ -1,46 +1,16 @@
 """The configs of a Qwen3-TTS checkpoint, and those that stand in for them."""
 
-import math
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
-from mstar.model.llama.config import DecoderConfig
+from mstar.model.common.codec.config import CodecConfig
+from mstar.model.common.talker.config import TalkerConfig
 
 CODEC_FOLDER = "speech_tokenizer"
-# The codec's kernel sizes and dilations, which its config does not state.
-FIRST_KERNEL, KERNEL, DILATIONS = 3, 7, (1, 3, 9)
 
 _Positive = Annotated[int, Meta(ge=1)]
-
-
-class PredictorConfig(DecoderConfig, kw_only=True):
-    model_types: ClassVar[tuple[str, ...]] = ("qwen3_tts_talker_code_predictor",)
-
-    model_type: str = "qwen3_tts_talker_code_predictor"
-
-
-class TalkerConfig(DecoderConfig, kw_only=True):
-    model_types: ClassVar[tuple[str, ...]] = ("qwen3_tts_talker",)
-
-    model_type: str = "qwen3_tts_talker"
-    max_position_embeddings: int = 32768
-    code_predictor_config: PredictorConfig
-    num_code_groups: Annotated[int, Meta(ge=2)]
-    text_vocab_size: int
-    text_hidden_size: int
-    codec_pad_id: int
-    codec_bos_id: int
-    codec_eos_token_id: int
-    codec_think_id: int
-    codec_nothink_id: int
-    codec_think_bos_id: int
-    codec_think_eos_id: int
-    codec_language_id: dict[str, int]
-    spk_id: dict[str, int] | None = None
-    # Per voice, the language that it speaks in place of Chinese, or False.
-    spk_is_dialect: dict[str, str | bool] | None = None
 
 
 class Config(Struct, kw_only=True):
@@ -74,49 +44,6 @@ class GenerationConfig(Struct, kw_only=True):
     subtalker_top_k: int = 50
     subtalker_top_p: float = 1.0
     max_new_tokens: _Positive = 2048
-
-
-class CodecConfig(Struct, kw_only=True):
-    codebook_size: int
-    codebook_dim: int
-    num_quantizers: int
-    latent_dim: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    sliding_window: _Positive
-    decoder_dim: int
-    upsampling_ratios: list[int]
-    upsample_rates: list[int]
-    rope_theta: float = 10_000.0
-    rope_type: Literal["default"] = "default"
-    rope_scaling: None = None
-    rms_norm_eps: float = 1e-5
-    attention_bias: bool = False
-    hidden_act: str = "silu"
-
-    def __post_init__(self) -> None:
-        if self.hidden_act != "silu":
-            raise StartupError("only a codec with SiLU in its transformer is supported")
-
-    @property
-    def frame_samples(self) -> int:
-        return math.prod(self.upsampling_ratios + self.upsample_rates)
-
-    @property
-    def state_size(self) -> int:
-        """A stream's count of frames, and all the past that the layers look back on."""
-        keys = (self.sliding_window - 1) * self.num_key_value_heads * self.head_dim
-        size = 1 + (FIRST_KERNEL - 1) * self.codebook_dim + 2 * self.num_hidden_layers * keys
-        size += (KERNEL - 1) * self.latent_dim * (len(self.upsampling_ratios) + 1)
-        width = self.decoder_dim
-        for _ in self.upsample_rates:
-            size += width + (KERNEL - 1) * sum(DILATIONS) * (width // 2)
-            width //= 2
-        return size + (KERNEL - 1) * width
 
 
 class CodecFile(Struct, kw_only=True):

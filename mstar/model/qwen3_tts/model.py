@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from mstar import graph
+from mstar.model.common.speech import MAX_CHARACTERS, ChunkSettings
+from mstar.model.common.talker.node import talker_node, talker_sampling
 from mstar.model.qwen3_tts.config import (
     CODEC_FOLDER,
     CodecFile,
@@ -14,10 +16,8 @@ from mstar.model.qwen3_tts.config import (
     GenerationConfig,
     write_configs,
 )
-from mstar.model.qwen3_tts.frames import talker_node, talker_sampling
 from mstar.model.qwen3_tts.prompt import Passage, lay_out, opening
 
-MAX_CHARACTERS = 20_000
 # Passages are this long at most. A designed voice differs with each, so there they are longer.
 _PASSAGE_CHARACTERS = {"custom_voice": 400, "voice_design": 1500}
 # A talker that misses its end is stopped at 4 s plus 1.3 s a token, far beyond slow speech.
@@ -52,20 +52,6 @@ class Qwen3TTSOptions(graph.Options, kw_only=True):
     subtalker_temperature: _Temperature | None = None
     subtalker_top_k: _TopK | None = None
     subtalker_top_p: _TopP | None = None
-
-
-class ChunkSettings(Struct, kw_only=True):
-    first_chunk_frames: Annotated[int, Meta(ge=1, le=64)] = 1
-    chunk_frames: Annotated[int, Meta(ge=1, le=64)] = 8
-
-    def __post_init__(self) -> None:
-        if self.first_chunk_frames > self.chunk_frames:
-            raise ValueError("first_chunk_frames cannot be more than chunk_frames")
-
-    @property
-    def chunk_sizes(self) -> list[int]:
-        first, most = self.first_chunk_frames, self.chunk_frames
-        return sorted({min(first << doublings, most) for doublings in range(most.bit_length() + 1)})
 
 
 class Qwen3TTSSettings(ChunkSettings, kw_only=True):

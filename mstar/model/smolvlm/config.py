@@ -5,18 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from mstar.graph import Checkpoint, PixelSettings, write_toy_tokenizer
-from mstar.model.llama.config import SMOLLM2_135M, TINY, DecoderConfig
-
-
-class VisionConfig(Struct, kw_only=True):
-    hidden_size: int = 1152
-    intermediate_size: int = 3072
-    num_hidden_layers: int = 12
-    num_attention_heads: int = 16
-    image_size: int = 224
-    patch_size: int = 32
-    hidden_act: str = "gelu_pytorch_tanh"
-    layer_norm_eps: float = 1e-6
+from mstar.model.common.decoder.config import SMOLLM2_135M, TINY, DecoderConfig
+from mstar.model.common.siglip.config import VisionConfig
 
 
 class SmolVLMConfig(Struct, kw_only=True):

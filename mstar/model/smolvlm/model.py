@@ -21,7 +21,7 @@ from mstar.graph import (
     TextPrompt,
     TokenNode,
 )
-from mstar.model.llama.model import write_text
+from mstar.model.common.decoder.model import write_text
 from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig, write_configs
 from mstar.model.smolvlm.tiles import IMAGE, Tiler
 
@@ -111,7 +111,7 @@ class SmolVLM(TextModel):
         return load_encoder(self.config, self.preprocessing, weights)
 
     def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.llama.network import load_decoder
+        from mstar.model.common.decoder.network import load_decoder
 
         others = ("model.vision_model.", "model.connector.")
         return load_decoder(self.config.text_config, weights, "model.text_model.", others)

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Meta
 
 from mstar.graph import BadRequest, Checkpoint, GenerateRequest, Model, Node, Request
-from mstar.model.vjepa2.clips import ClipPrompt, files_of, read_clip
-from mstar.model.vjepa2.config import VJepa2Config, read_normalisation, write_configs
-from mstar.model.vjepa2.outputs import LATENTS, ClipOptions, output_latents, roll_out
+from mstar.model.common.vjepa.clips import ClipPrompt, files_of, read_clip
+from mstar.model.common.vjepa.config import VJepa2Config, read_normalisation, write_configs
+from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
 
 MAX_HORIZON = 16
 # A clip of so many tokens fills a GPU. In a batch it would only wait, and leave in a burst.

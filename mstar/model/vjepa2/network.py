@@ -1,59 +1,19 @@
-"""The video encoder and the masked predictor."""
+"""The masked predictor, and where transformers keeps its weights and the encoder's."""
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Batch, Linear, Step, Weights
-from mstar.model.vjepa2.config import Normalisation, VJepa2Config
-from mstar.model.vjepa2.latents import results, rollout_step
-from mstar.model.vjepa2.pixels import Cropper
-from mstar.model.vjepa2.stack import SEPARATE, Attend, Stack
+from mstar.model.common.vjepa.config import Normalisation, VJepa2Config
+from mstar.model.common.vjepa.encoder import Encoder, within_rows
+from mstar.model.common.vjepa.latents import results, rollout_step
+from mstar.model.common.vjepa.stack import SEPARATE, Stack
 
 _TRANSFORMERS_NAMES = {"^blocks.": "^layer.", ".attn.": ".attention.", "^norm.": "^layernorm."}
 # The predictor has several mask tokens, and transformers and the makers both use this one.
 _MASK_TOKEN = 1
-
-
-def within_rows(batch: Batch, name: str, lengths: list[int]) -> Attend:
-    attention = batch.ragged(name, lengths)
-    return lambda _, q, k, v: attention(q, k, v)
-
-
-class Encoder(Stack):
-    def __init__(
-        self, config: VJepa2Config, normalisation: Normalisation, parts: Sequence[str]
-    ) -> None:
-        super().__init__(config, config.encoder, parts)
-        tubelet = (config.tubelet_size, config.patch_size, config.patch_size)
-        self.patch_embed = nn.Conv3d(3, config.hidden_size, tubelet)
-        self._config = config
-        self._crop = Cropper(config, normalisation)
-
-    def encode(self, batch: Batch) -> list[Tensor]:
-        """Per row, [tokens, width]."""
-        frames, counts = self._frames(batch)
-        per_step = self._config.tokens_per_step
-        lengths = [count // self._config.tubelet_size * per_step for count in counts]
-        return results(batch, self._encode_clips(batch, frames, lengths).split(lengths))
-
-    def _frames(self, batch: Batch) -> tuple[Tensor, list[int]]:
-        """Those of all rows together, and how many each row has."""
-        dtype, clips = self.norm.weight.dtype, zip(batch["pieces"], batch["order"], strict=True)
-        rows = [self._crop(pieces, order).to(dtype) for pieces, order in clips]
-        return torch.cat(rows), [len(row) for row in rows]
-
-    def _encode_clips(self, batch: Batch, frames: Tensor, lengths: list[int]) -> Tensor:
-        """`frames` is [frames, 3, crop, crop], and `lengths` has each clip's count of tokens."""
-        side, patch = self._config.side, self._config.patch_size
-        cut = frames.view(-1, self._config.tubelet_size, 3, side, patch, side, patch)
-        tubelets = cut.permute(0, 3, 5, 2, 1, 4, 6).reshape(sum(lengths), -1)
-        # The convolution's windows do not overlap, which makes it a plain product.
-        x = F.linear(tubelets, self.patch_embed.weight.flatten(1), self.patch_embed.bias)
-        places = torch.cat([torch.arange(length, device=x.device) for length in lengths])
-        return self.transform(x, places, within_rows(batch, "vit_attn", lengths))
 
 
 class Predictor(Stack):

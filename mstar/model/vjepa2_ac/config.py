@@ -3,7 +3,7 @@
 from msgspec import to_builtins
 
 from mstar.graph import Attention, Checkpoint, PagedCache
-from mstar.model.vjepa2.config import TINY, VJepa2Config
+from mstar.model.common.vjepa.config import TINY, VJepa2Config
 
 # A position, Euler angles, and how far the gripper is closed. An action is a change of each.
 POSE_WIDTH = 7

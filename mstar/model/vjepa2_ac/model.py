@@ -18,8 +18,8 @@ from mstar.graph import (
     Segment,
     Sequence,
 )
-from mstar.model.vjepa2.clips import Clip, ClipPrompt, files_of, read_clip
-from mstar.model.vjepa2.outputs import LATENTS, ClipOptions, output_latents, roll_out
+from mstar.model.common.vjepa.clips import Clip, ClipPrompt, files_of, read_clip
+from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
 from mstar.model.vjepa2_ac.config import EXTRINSICS_WIDTH, POSE_WIDTH, read_config, write_configs
 from mstar.model.vjepa2_ac.motion import Motion, as_array
 from mstar.model.vjepa2_ac.search import DEFAULT_HORIZON, MAX_CANDIDATES, Search

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Batch, Capture, Linear, Step, Weights
-from mstar.model.vjepa2.config import Normalisation
-from mstar.model.vjepa2.latents import results, rollout_step
-from mstar.model.vjepa2.network import Encoder
-from mstar.model.vjepa2.stack import FUSED, Stack
+from mstar.model.common.vjepa.config import Normalisation
+from mstar.model.common.vjepa.encoder import Encoder
+from mstar.model.common.vjepa.latents import results, rollout_step
+from mstar.model.common.vjepa.stack import FUSED, Stack
 from mstar.model.vjepa2_ac.config import ActionConfig
 
 WEIGHTS = "*.pt"

@@ -13,7 +13,7 @@ from mstar.cli.welcome import welcome
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.media import decode_frames
-from mstar.model.vjepa2.config import PREPROCESSOR, TINY, Normalisation
+from mstar.model.common.vjepa.config import PREPROCESSOR, TINY, Normalisation
 from mstar.model.vjepa2.model import VJepa2
 from mstar.protocol import Media
 from tests.model.vjepa.asking import (

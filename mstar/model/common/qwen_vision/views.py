@@ -10,7 +10,7 @@ from PIL import Image
 
 from mstar.graph import BadRequest, Media
 from mstar.media import decode_image, decode_video
-from mstar.model.qwen_vision.config import Preprocessing, VisionConfig
+from mstar.model.common.qwen_vision.config import Preprocessing, VisionConfig
 
 _MAX_ASPECT = 200
 _LOW_DETAIL_PIXELS = 512 * 512

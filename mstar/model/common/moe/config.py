@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from mstar.graph import StartupError
-from mstar.model.llama import config as dense
+from mstar.model.common.decoder import config as dense
 
 
 class SparseConfig(dense.DecoderConfig, kw_only=True):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mstar.layers import FeedForward, FusedLinear, Linear
 from mstar.layers.ops import add_layer_norm
-from mstar.model.vjepa2.config import StackSizes, VJepa2Config
+from mstar.model.common.vjepa.config import StackSizes, VJepa2Config
 
 # Takes the layer's number, queries, keys and values.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]

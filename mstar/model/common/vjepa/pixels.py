@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from mstar.model.vjepa2.config import Normalisation, VJepa2Config
+from mstar.model.common.vjepa.config import Normalisation, VJepa2Config
 
 # So many source pixels are held in float32 at once.
 _PIXELS_AT_ONCE = 1 << 24

@@ -17,9 +17,9 @@ from mstar.layers import (
     mark_as_decoder,
     ops,
 )
-from mstar.model.llama.config import DecoderConfig
-from mstar.model.llama.network import DecoderLayer, GatedMLP
-from mstar.model.qwen3_tts.config import TalkerConfig
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import DecoderLayer, GatedMLP
+from mstar.model.common.talker.config import TalkerConfig
 
 
 class Transformer(nn.Module):

@@ -3,8 +3,8 @@
 from torch import Tensor, nn
 
 from mstar.layers import ExpertLayers, MixtureOfExperts, PagedAttention
-from mstar.model.llama.network import Decoder
-from mstar.model.qwen3_moe.config import SparseConfig
+from mstar.model.common.decoder.network import Decoder
+from mstar.model.common.moe.config import SparseConfig
 
 
 class SparseDecoder(Decoder):

@@ -18,7 +18,7 @@ from mstar.layers import (
     Weights,
     mark_as_decoder,
 )
-from mstar.model.llama.config import DecoderConfig
+from mstar.model.common.decoder.config import DecoderConfig
 
 C = TypeVar("C", bound=DecoderConfig)
 

@@ -18,7 +18,7 @@ from mstar.layers import (
     Weights,
 )
 from mstar.layers.ops import rotate
-from mstar.model.qwen_vision.config import Preprocessing, VisionConfig
+from mstar.model.common.qwen_vision.config import Preprocessing, VisionConfig
 
 _EPS = 1e-6
 # Views vary ten thousandfold in size, so a count of rows does not bound a step's memory.

@@ -1,4 +1,4 @@
-"""The talker's node and its sampling, which Qwen3-Omni's Talker shares."""
+"""The talker's node and its sampling."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from mstar import graph
-from mstar.model.qwen3_tts.config import TalkerConfig
+from mstar.model.common.talker.config import TalkerConfig
 
 
 def talker_node(

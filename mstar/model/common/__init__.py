@@ -1,0 +1,1 @@
+"""Networks and serving logic that several families use. Nothing here imports a family."""

@@ -1,0 +1,75 @@
+"""Text in, text out: one prefill and one decode loop."""
+
+from typing import Any, ClassVar
+
+from mstar.graph import (
+    Checkpoint,
+    GenerateRequest,
+    Request,
+    Splice,
+    TextModel,
+    TextOptions,
+    TextPrompt,
+    TokenNode,
+    write_toy_tokenizer,
+)
+from mstar.model.common.decoder.config import SMOLLM2_135M, TINY, DecoderConfig
+
+
+def write_text(
+    llm: TokenNode, request: Request, prompt: TextPrompt, splice: Splice | None = None
+) -> None:
+    kv, tokens = request.sequence("kv_cache"), request.stream("new_token")
+    first = llm.prefill(prompt.ids, kv, sampling=prompt.sampling, splice=splice, emit=tokens)
+    llm.decode.loop(first, kv, sampling=prompt.sampling, limit=prompt.max_tokens - 1, emit=tokens)
+    request.output("text", tokens)
+
+
+class DecoderModel(TextModel):
+    tasks = ("chat", "completions")
+    model_type: ClassVar[str] = "llama"
+    published_sizes: ClassVar[dict[str, Any]] = SMOLLM2_135M
+    tiny_sizes: ClassVar[dict[str, Any]] = TINY
+    config_type: ClassVar[type[DecoderConfig]] = DecoderConfig
+    parallel: ClassVar[tuple[str, ...]] = ("tp", "sp")
+
+    @classmethod
+    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
+        sizes = cls.tiny_sizes if tiny else cls.published_sizes
+        identity = {
+            "model_type": cls.model_type,
+            "architectures": [cls.model_type.title().replace("_", "") + "ForCausalLM"],
+            "eos_token_id": sizes["vocab_size"] - 1,
+        }
+        checkpoint.write("config.json", sizes | identity)
+        write_toy_tokenizer(checkpoint, sizes["vocab_size"], ["<|end|>"])
+
+    def declare(self) -> None:
+        self.config = self.checkpoint.config(self.config_type)
+        self.LLM = TokenNode(
+            "LLM",
+            self._build,
+            [self.config.attention()],
+            vocab_size=self.config.vocab_size,
+            parallel=self.parallel,
+        )
+
+    def prepares_quickly(self, request: GenerateRequest) -> bool:
+        return self.is_brief(request)
+
+    def prepare(self, request: GenerateRequest, options: TextOptions) -> TextPrompt:
+        ids = self.prompt_ids(request, self.LLM, "kv_cache")
+        return TextPrompt(
+            ids=ids,
+            prompt_tokens=len(ids),
+            sampling=self.sampling(options),
+            max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
+        )
+
+    async def run(self, request: Request, prompt: TextPrompt) -> None:
+        write_text(self.LLM, request, prompt)
+
+    def _build(self, weights: Any) -> Any:
+        from mstar.model.common.decoder.network import load_decoder
+
+        return load_decoder(self.config, weights)

@@ -1,0 +1,1 @@
+"""The vision encoder of SmolVLM, BAGEL and pi0.5."""
