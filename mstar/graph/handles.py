@@ -7,21 +7,27 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from mstar.graph.resources import State
 
-if TYPE_CHECKING:
-    from mstar.graph.request import Request
+
+class _Owner(Protocol):
+    """What a handle needs from its request."""
+
+    async def _fetch(self, ref: Ref) -> Any: ...
+    def _fork(self, source: Sequence, name: str) -> Sequence: ...
+    def _drop_value(self, ref: Ref) -> None: ...
+    def _drop_sequence(self, sequence: Sequence) -> None: ...
 
 
 @dataclass(eq=False)
 class Ref:
     """The result of a call. Pass it to other calls; await it only to branch on its value."""
 
-    _request: Request
+    _request: _Owner
     id: int
     rank: int
     routed_to: set[int] = field(default_factory=set)
@@ -37,7 +43,7 @@ class Ref:
 class Sequence:
     """State in one resource. Calls on it run in order, and it follows them between workers."""
 
-    _request: Request
+    _request: _Owner
     id: int
     resource: State
     name: str

@@ -2,21 +2,12 @@
 
 import functools
 from types import ModuleType
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers.rotary import Rotation
-
-
-class HeadNorms(NamedTuple):
-    """RMS norms applied to each query and key head before rotation."""
-
-    query: Tensor
-    key: Tensor
-    eps: float
+from mstar.layers.rotary import HeadNorms, Rotation
 
 
 @functools.cache

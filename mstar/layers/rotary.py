@@ -17,6 +17,14 @@ class Rotation(NamedTuple):
     sin: Tensor
 
 
+class HeadNorms(NamedTuple):
+    """RMS norms applied to each query and key head before rotation."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
 class Rotary:
     """`parameters` is a checkpoint's `rope_parameters`.
 

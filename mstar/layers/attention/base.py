@@ -12,7 +12,7 @@ from mstar.kv_cache.pool import PADDING_PAGE, Span
 from mstar.layers import ops
 from mstar.layers.attention.metadata import AttentionMetadata
 from mstar.layers.norm import RMSNorm
-from mstar.layers.rotary import Rotation
+from mstar.layers.rotary import HeadNorms, Rotation
 from mstar.layers.staging import upload
 from mstar.layers.storage import KVStorage
 
@@ -85,7 +85,7 @@ class PagedAttention(ABC):
         """Gives the rotated `q`, for `read`. With `only`, the inputs are those tokens of a step."""
         norms = None
         if head_norms:
-            norms = ops.HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
+            norms = HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
         slots = self._write_slots if only is None else self._write_slots.index_select(0, only)
         return ops.rotate_and_store(q, k, v, rotation, norms, *self._storage.flat[layer], slots)
 

@@ -8,8 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mstar.layers.kernels.pdl import has_pdl, pdl_launch_dependents, pdl_sync, pdl_wait
-from mstar.layers.ops import HeadNorms
-from mstar.layers.rotary import Rotation
+from mstar.layers.rotary import HeadNorms, Rotation
 
 
 @triton.jit

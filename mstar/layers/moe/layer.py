@@ -10,7 +10,8 @@ from mstar.distributed.parallel import current_parallel
 from mstar.errors import StartupError
 from mstar.layers.linear import Linear
 from mstar.layers.loading.shard import Shard
-from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, route, run_experts
+from mstar.layers.moe.ops import route, run_experts
+from mstar.layers.moe.routes import NO_EXPERT, HeldExperts
 from mstar.layers.quantization import fp8
 
 # cuBLAS takes a much slower kernel when a product's width is not aligned.

@@ -2,12 +2,14 @@
 
 # mypy: allow-untyped-decorators
 
+from typing import Protocol
+
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 
-from mstar.model.nemotron_duplex.mamba import Mamba
+from mstar.model.nemotron_duplex.config import LLMConfig
 
 _CONV_BLOCK, _CHANNEL_BLOCK, _PROMPT_ROWS = 512, 16, 4
 
@@ -109,7 +111,15 @@ def _scan(
         row += tl.num_programs(2)
 
 
-def mix(layer: Mamba, projected: Tensor, pool: Tensor, table: Tensor, only_decodes: bool) -> Tensor:
+class Layer(Protocol):
+    config: LLMConfig
+    conv1d: nn.Conv1d
+    dt_bias: nn.Parameter
+    A_log: nn.Parameter
+    D: nn.Parameter
+
+
+def mix(layer: Layer, projected: Tensor, pool: Tensor, table: Tensor, only_decodes: bool) -> Tensor:
     config, tokens = layer.config, len(projected)
     # A graph of prompts serves any number of rows, which its programs then take in turn.
     rows = tokens if only_decodes else min(tokens, _PROMPT_ROWS)

@@ -1,7 +1,5 @@
 """Gated DeltaNet: each head keeps a matrix from keys to values, which every token corrects."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,23 +7,7 @@ from torch import Tensor, nn
 from mstar.layers import FusedLinear, Linear, Recurrence, RMSNorm
 from mstar.layers.recurrence import BLOCK, rows_of
 from mstar.model.qwen3_5.config import TextConfig
-
-L2_EPS = 1e-6
-
-
-class Mixer(NamedTuple):
-    """A layer's sizes, and the weights that lie between its two matrix products."""
-
-    key_heads: int
-    key_dim: int
-    # [taps, channels], over the queries, keys and values.
-    convolution: Tensor
-    # Per value head.
-    log_rate: Tensor
-    rate_bias: Tensor
-    # Per channel of a value.
-    norm: Tensor
-    eps: float
+from mstar.model.qwen3_5.mixer import L2_EPS, Mixer
 
 
 class GatedDeltaNet(nn.Module):

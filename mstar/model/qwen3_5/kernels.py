@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 from mstar.layers.recurrence import BLOCK
-from mstar.model.qwen3_5.delta import L2_EPS, Mixer
+from mstar.model.qwen3_5.mixer import L2_EPS, Mixer
 
 _BLOCK, _LEVELS = tl.constexpr(BLOCK), tl.constexpr(BLOCK.bit_length() - 1)
 _L2_EPS = tl.constexpr(L2_EPS)

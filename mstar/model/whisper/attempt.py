@@ -1,19 +1,32 @@
 """One pass of the model over one clip."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from msgspec.structs import replace
 
-from mstar.graph import Ref, Request, Sampling, Stream, Transcript
+from mstar.graph import Ref, Request, Sampling, Stream, Tokenizer, TokenNode, Transcript, Walk
 from mstar.media.recording import Clip
+from mstar.model.whisper.config import GenerationConfig, WhisperConfig
+from mstar.model.whisper.prompt import SpeechPrompt
 
-if TYPE_CHECKING:
-    from mstar.model.whisper.model import SpeechPrompt, Whisper
+
+class Graph(Protocol):
+    """What transcribing needs from the model."""
+
+    config: WhisperConfig
+    tokens: GenerationConfig
+    decoder: TokenNode
+    encode: Walk
+    write_context: Walk
+    align: Walk
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    def opening(self, language: str | Ref, task: str, timed: bool) -> list[int | Ref]: ...
+    def language_of(self, token: int) -> str: ...
 
 
 @dataclass
@@ -31,7 +44,7 @@ class Attempt:
 
 @dataclass
 class Decoder:
-    model: Whisper
+    model: Graph
     request: Request
     prompt: SpeechPrompt
 

@@ -1,9 +1,8 @@
 """Speech in, text out. Any text in the request is a hint at spelling and style."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -15,42 +14,19 @@ from mstar.graph import (
     GenerateRequest,
     Node,
     PagedCache,
-    Prompt,
     Recogniser,
     Ref,
     Request,
-    Sampling,
     Tokenizer,
     TokenNode,
-    TranscriptionOptions,
     check_log_mel,
 )
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
 from mstar.model.whisper import config as sizes
 from mstar.model.whisper.config import SAMPLE_RATE, WhisperConfig, read_generation, write_configs
+from mstar.model.whisper.prompt import SpeechPrompt, WhisperOptions
 from mstar.model.whisper.transcriber import Transcriber
-
-
-class WhisperOptions(TranscriptionOptions, kw_only=True):
-    # None leaves it to the checkpoint.
-    task: Literal["transcribe", "translate"] | None = None
-
-
-@dataclass(kw_only=True)
-class SpeechPrompt(Prompt):
-    recording: Recording
-    options: WhisperOptions
-    sampling: Sampling
-    # The tokens that go before every window's opening.
-    hint: list[int]
-    # None has it detected in each window.
-    language: str | None
-    task: str
-    # Whether the decoder writes timestamps.
-    timed: bool
-    # The most tokens that one window can give.
-    room: int
 
 
 class Whisper(Recogniser):

@@ -8,15 +8,13 @@ import asyncio
 import itertools
 from collections import Counter
 from difflib import SequenceMatcher
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mstar.graph import Request, Transcript, find_loop
 from mstar.media.recording import FRAME_SECONDS, VOICE_FRAME_SECONDS, Clip
-from mstar.model.whisper.attempt import Attempt, Decoder
+from mstar.model.whisper.attempt import Attempt, Decoder, Graph
+from mstar.model.whisper.prompt import SpeechPrompt
 from mstar.model.whisper.segments import Span, add_times, find_spans, sounding
-
-if TYPE_CHECKING:
-    from mstar.model.whisper.model import SpeechPrompt, Whisper
 
 # The makers' test for a clip without speech: the model says so, and its text is unlikely.
 _NO_SPEECH, _UNLIKELY = 0.6, -1.0
@@ -61,7 +59,7 @@ class _Hearing(NamedTuple):
 
 
 class Transcriber:
-    def __init__(self, model: Whisper, request: Request, prompt: SpeechPrompt) -> None:
+    def __init__(self, model: Graph, request: Request, prompt: SpeechPrompt) -> None:
         self._decoder, self._prompt = Decoder(model, request, prompt), prompt
         self._first_timestamp = model.tokens.first_timestamp
         self._options = prompt.options

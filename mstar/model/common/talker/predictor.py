@@ -17,6 +17,7 @@ from mstar.layers import (
     mark_as_decoder,
     ops,
 )
+from mstar.layers.rotary import HeadNorms
 from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.decoder.network import DecoderLayer, GatedMLP
 from mstar.model.common.talker.config import TalkerConfig
@@ -71,7 +72,7 @@ class FrameAttention:
         head_norms: tuple[RMSNorm, RMSNorm],
     ) -> Tensor:
         keys, values = self._cache[layer, :, : self._new.stop]
-        norms = ops.HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
+        norms = HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
         q = ops.rotate_and_store(q, k, v, rotation, norms, keys, values, self._slots[self._new])
         q, k, v = (x.unflatten(0, (-1, self._rows)).permute(1, 2, 0, 3) for x in (q, keys, values))
         out = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True)
