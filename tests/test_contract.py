@@ -7,7 +7,7 @@ import pytest
 
 from mstar.cli import serve
 from mstar.config import schema
-from mstar.telemetry.families import FAMILIES
+from mstar.telemetry.definitions import DEFINITIONS
 from tests.conftest import ROOT
 
 # None is "off", or a default that is worked out at start-up.
@@ -91,6 +91,6 @@ def test_every_config_key_exists():
 
 def test_every_metric_family_has_its_type_and_labels_and_is_documented():
     listed = [line.split() for line in METRICS.strip().splitlines()]
-    assert sorted(listed) == sorted([f.kind, name, *f.labels] for name, f in FAMILIES.items())
+    assert sorted(listed) == sorted([f.kind, name, *f.labels] for name, f in DEFINITIONS.items())
     page = (ROOT / "docs/reference/metrics.md").read_text()
-    assert set(re.findall(r"`mstar_(\w+)`", page)) == set(FAMILIES)
+    assert set(re.findall(r"`mstar_(\w+)`", page)) == set(DEFINITIONS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from mstar.scheduler.output import SchedulerOutput
-from mstar.transport.messages import Follow
+from mstar.transport.messages import ExecuteStep
 
 
 @dataclass
@@ -19,7 +19,7 @@ class TPGroup:
     states: Collection[str]
     steps: int = 0
 
-    def share(self, scheduled: SchedulerOutput) -> Follow | None:
+    def share(self, scheduled: SchedulerOutput) -> ExecuteStep | None:
         """The part of a plan that the followers must run too, if there is any."""
         if not self.followers:
             return None
@@ -33,9 +33,9 @@ class TPGroup:
         if not (shared.forget or shared.cache_ops or shared.rows):
             return None
         self.steps += 1
-        return Follow(self.steps, shared)
+        return ExecuteStep(self.steps, shared)
 
-    def adopt(self, message: Follow) -> SchedulerOutput:
+    def adopt(self, message: ExecuteStep) -> SchedulerOutput:
         self.steps += 1
         if message.number != self.steps:
             raise RuntimeError(f"expected plan {self.steps} from the leader, not {message.number}")

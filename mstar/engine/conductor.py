@@ -70,7 +70,7 @@ class Conductor:
         self._max_live_calls = deployment.config.max_concurrent_requests
         self._ready: dict[int, wire.Ready] = {}
         self._settled = asyncio.Event()
-        self._quiesced: dict[int, dict[int, wire.Quiesced]] = {}
+        self._quiesced: dict[int, dict[int, wire.CancelAck]] = {}
         self._stats_waiters: dict[int, deque[asyncio.Future[wire.WorkerStats]]] = defaultdict(deque)
         self._mps = Mps(self._break_down)
         self.supervisor = Supervisor(self._break_down)
@@ -99,7 +99,7 @@ class Conductor:
         recorder.start(deployment.config.model, self._ranks, usual_output, self.count_states)
         self._stats = StatsCollector(recorder, deployment, self.admitted, self._post)
         if recorder.settings.measures_all:
-            self._mailbox.meter(self._stats.take_transfer, recorder.settings.profiles)
+            self._mailbox.time_transfers(self._stats.take_transfer, recorder.settings.profiles)
 
     def announce(self, listener: Listener) -> None:
         """Pass on the news of the cache that prompts go into, from now on."""
@@ -185,7 +185,7 @@ class Conductor:
         futures = [self._loop.create_future() for _ in self._ranks]
         for rank, future in zip(self._ranks, futures, strict=True):
             self._stats_waiters[rank].append(future)
-            self._post(rank, wire.AskStats())
+            self._post(rank, wire.GetStats())
         return dict(zip(self._ranks, await asyncio.gather(*futures), strict=True))
 
     async def close(self) -> None:
@@ -216,7 +216,7 @@ class Conductor:
             run.start()
 
     def _tear_down(self, run: Run) -> None:
-        """Every request ends here, however it ended: Cancel, Quiesced from all, then Release."""
+        """Every request ends here, however it ended: Cancel, CancelAck from all, then Release."""
         if self.waiting.pop(run.number, None) or self.failure:
             return
         self._quiesced[run.number] = {}
@@ -244,7 +244,7 @@ class Conductor:
         if not (self.admitted or self.failure):
             return_freed_memory()
             for rank in self._ranks:
-                self._post(rank, wire.Rest())
+                self._post(rank, wire.TrimMemory())
 
     def _post(self, rank: int, message: wire.Message) -> None:
         self._mailbox.post(rank, message)
@@ -268,7 +268,7 @@ class Conductor:
                 case wire.Items() | wire.Deliver() | wire.Failed():
                     if run := self.admitted.get(message.request):
                         run.receive(message)
-                case wire.Quiesced(request):
+                case wire.CancelAck(request):
                     self._quiesced[request][rank] = message
                     self._release_if_quiet(self.admitted[request])
                 case wire.Ping() if self._heartbeat:
@@ -278,7 +278,7 @@ class Conductor:
                         future.set_result(message)
                 case wire.KVEvents() | wire.StepLoad() if self._listener:
                     self._listener(rank, message)
-                case wire.Report() if self._stats:
+                case wire.MetricsReport() if self._stats:
                     self._stats.take_report(rank, message)
                 case wire.Transfer() if self._stats:
                     self._stats.take_transfer(message)
@@ -291,7 +291,7 @@ class Conductor:
         match message:
             case wire.Progress(text):
                 log.info("Worker %d: %s", rank, text)
-            case wire.CannotStart(reason):
+            case wire.StartupFailed(reason):
                 self._fail_everything(f"worker {rank}: {reason}")
             case wire.Ready(device, capacity):
                 sizes = "".join(

@@ -15,11 +15,11 @@ from mstar.errors import Aborted, RequestError
 from mstar.graph import Attention, Options, Prompt, Ref, Request, Stream, TextPrompt
 from mstar.graph.collected import Collected
 from mstar.graph.request import CURRENT
-from mstar.telemetry.edges import Edges
 from mstar.telemetry.trace import Trace
+from mstar.telemetry.transfer_labels import TransferLabels
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
-from mstar.transport.streams import Inlet, Outlet
+from mstar.transport.streams import StreamReceiver, StreamSender
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Run:
         self.on_end: list[Callable[[Run], object]] = [on_end]
         # Only for metrics, a profile or a timeline.
         self.trace: Trace | None = None
-        self.edges: Edges | None = None
+        self.edges: TransferLabels | None = None
         self._placement = deployment.placement
         self._deployment = deployment
         self._router = router
@@ -90,8 +90,8 @@ class Run:
         self._lines: dict[str, deque[Output]] = {}
         self._turns: deque[tuple[list[Output], asyncio.Future[None]]] = deque()
         self._outputs_in_turns = 0
-        self._inlets: dict[int, Inlet] = {}
-        self._outlets: dict[int, Outlet] = {}
+        self._inlets: dict[int, StreamReceiver] = {}
+        self._outlets: dict[int, StreamSender] = {}
         states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
         self._handoff = handoff
         kind = DividedRequest if deployment.role else Request
@@ -177,7 +177,7 @@ class Run:
 
     def expect_items(self, stream: int) -> Awaitable[Collected]:
         self._collecting.setdefault(stream, Collected())
-        self._inlets.setdefault(stream, Inlet())
+        self._inlets.setdefault(stream, StreamReceiver())
         return self.expect_value(stream)
 
     def expect_value(self, value: int) -> Awaitable[Any]:
@@ -193,7 +193,7 @@ class Run:
 
         if isinstance(source, Stream):
             self._readers.setdefault(source.id, []).append(output)
-            self._inlets.setdefault(source.id, Inlet())
+            self._inlets.setdefault(source.id, StreamReceiver())
         elif isinstance(source, Ref):
             self._future_of(source.id).add_done_callback(
                 lambda future: None if future.cancelled() else deliver_whole(future.result())
@@ -250,7 +250,7 @@ class Run:
         own = by_rank.pop(CONDUCTOR, [])
         for rank, operations in by_rank.items():
             if self.trace and self.trace.complete and rank not in self.ranks:
-                self._post(rank, wire.Chart(self.number))
+                self._post(rank, wire.RecordTimeline(self.number))
             self.ranks.add(rank)
             if self.edges:
                 self.edges.note(rank, operations)
@@ -269,9 +269,9 @@ class Run:
             self._values[value] = self._loop.create_future()
         return self._values[value]
 
-    def _outlet(self, stream: int) -> Outlet:
+    def _outlet(self, stream: int) -> StreamSender:
         if stream not in self._outlets:
-            self._outlets[stream] = Outlet(self._send_items)
+            self._outlets[stream] = StreamSender(self._send_items)
         return self._outlets[stream]
 
     def _send_items(self, rank: int, items: wire.Items) -> None:

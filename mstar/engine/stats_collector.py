@@ -7,11 +7,11 @@ from time import perf_counter
 from mstar.deployment import Deployment
 from mstar.engine.run import Run
 from mstar.graph.model import resources_of
-from mstar.telemetry.edges import Edges
 from mstar.telemetry.recorder import Recorder
 from mstar.telemetry.trace import Trace
+from mstar.telemetry.transfer_labels import TransferLabels
 from mstar.transport import messages as wire
-from mstar.transport.meter import NO_REQUEST
+from mstar.transport.transfer_timer import NO_REQUEST
 
 _REPORT_SECONDS = 1
 
@@ -29,26 +29,26 @@ class StatsCollector:
         self._runs = runs
         self._post = post
         for rank in deployment.placement.ranks if recorder.settings.measures_all else ():
-            post(rank, wire.Observe(recorder.settings.metrics, recorder.settings.profiles))
+            post(rank, wire.EnableMetrics(recorder.settings.metrics, recorder.settings.profiles))
             if recorder.metrics:
-                post(rank, wire.AskReport())
+                post(rank, wire.GetMetrics())
 
     def follow(self, run: Run, trace: Trace) -> None:
-        run.trace, run.edges, trace.ingested = trace, Edges(self._holder), perf_counter()
+        run.trace, run.edges, trace.ingested = trace, TransferLabels(self._holder), perf_counter()
         run.on_end.append(self._note_end)
 
-    def let_go(self, run: Run, last_words: Mapping[int, wire.Quiesced]) -> None:
+    def let_go(self, run: Run, last_words: Mapping[int, wire.CancelAck]) -> None:
         if run.trace:
             for rank, quiesced in last_words.items():
                 run.trace.add_timings(quiesced.timings)
                 run.trace.timings_by_rank[rank] = quiesced.timings
             self._recorder.left_workers(run.trace)
 
-    def take_report(self, rank: int, report: wire.Report) -> None:
+    def take_report(self, rank: int, report: wire.MetricsReport) -> None:
         assert self._recorder.metrics
         self._recorder.metrics._take_report(rank, report)
         # Asking only after an answer keeps questions from piling up at a busy worker.
-        asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._post, rank, wire.AskReport())
+        asyncio.get_running_loop().call_later(_REPORT_SECONDS, self._post, rank, wire.GetMetrics())
 
     def take_transfer(self, transfer: wire.Transfer) -> None:
         if transfer.request == NO_REQUEST:

@@ -22,7 +22,7 @@ from mstar.scheduler.state import (
 )
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
-from mstar.transport.streams import Outlet
+from mstar.transport.streams import StreamSender
 
 
 class Dataflow:
@@ -234,7 +234,7 @@ class Dataflow:
 
     def _stream(self, request: RequestState, stream: int) -> StreamState:
         if stream not in request.streams:
-            request.streams[stream] = StreamState(Outlet(self._send_items))
+            request.streams[stream] = StreamState(StreamSender(self._send_items))
         return request.streams[stream]
 
     def _send_items(self, rank: int, items: wire.Items) -> None:

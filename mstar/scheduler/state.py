@@ -10,7 +10,7 @@ from mstar.graph.handles import Window
 from mstar.kv_cache.hashing import Token, TokenHistory
 from mstar.kv_cache.pool import PagePool, PageTable
 from mstar.transport import messages as wire
-from mstar.transport.streams import Inlet, Outlet
+from mstar.transport.streams import StreamReceiver, StreamSender
 
 
 class Reload:
@@ -116,8 +116,8 @@ class Reader:
 
 @dataclass(eq=False, slots=True)
 class StreamState:
-    outlet: Outlet
-    inlet: Inlet = field(default_factory=Inlet)
+    outlet: StreamSender
+    inlet: StreamReceiver = field(default_factory=StreamReceiver)
     readers: list[CallTask] = field(default_factory=list)
     # Items that came from a peer before the conductor's word on who reads them.
     unread: list[wire.Items] = field(default_factory=list)

@@ -15,9 +15,9 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from mstar.telemetry.families import FAMILIES
-from mstar.telemetry.ledger import Ledger
-from mstar.transport.messages import Report, Series
+from mstar.telemetry.definitions import DEFINITIONS
+from mstar.telemetry.store import MetricStore
+from mstar.transport.messages import MetricsReport, Series
 
 
 class Metrics(Collector):
@@ -27,14 +27,14 @@ class Metrics(Collector):
         self,
         model_name: str,
         ranks: list[int],
-        ledger: Ledger,
-        live_gauges: Callable[[Ledger], None],
+        store: MetricStore,
+        live_gauges: Callable[[MetricStore], None],
     ) -> None:
         self._model_name = model_name
         self._live_gauges = live_gauges
-        self._ledger = ledger
-        self._reports: Mapping[int, tuple[float, Report]] = dict.fromkeys(
-            ranks, (perf_counter(), Report([], [], {}))
+        self._store = store
+        self._reports: Mapping[int, tuple[float, MetricsReport]] = dict.fromkeys(
+            ranks, (perf_counter(), MetricsReport([], [], {}))
         )
 
     def exposition(self) -> bytes:
@@ -43,20 +43,20 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         by_family: defaultdict[str, list[Series]] = defaultdict(list)
-        for series in (*self._ledger.series(), *self._gauges().series()):
+        for series in (*self._store.series(), *self._gauges().series()):
             by_family[series.family].append(series)
-        for name in FAMILIES:
+        for name in DEFINITIONS:
             yield self._family(name, by_family[name])
 
     def _count_refusal(self, route: str, status: int) -> None:
-        self._ledger.add("http_refusals_total", 1, route, str(status))
+        self._store.add("http_refusals_total", 1, route, str(status))
 
-    def _take_report(self, rank: int, report: Report) -> None:
-        self._ledger.merge(report.increases)
+    def _take_report(self, rank: int, report: MetricsReport) -> None:
+        self._store.merge(report.increases)
         self._reports = {**self._reports, rank: (perf_counter(), report)}
 
-    def _gauges(self) -> Ledger:
-        gauges, reports = Ledger(), self._reports.values()
+    def _gauges(self) -> MetricStore:
+        gauges, reports = MetricStore(), self._reports.values()
         self._live_gauges(gauges)
         # A request may have calls on a node in several workers, and still counts once.
         in_flight: defaultdict[str, set[int]] = defaultdict(set)
@@ -71,7 +71,7 @@ class Metrics(Collector):
         return gauges
 
     def _family(self, name: str, members: list[Series]) -> Metric:
-        family = FAMILIES[name]
+        family = DEFINITIONS[name]
         heading, labels = (f"mstar_{name}", family.description), ("model_name", *family.labels)
         if family.kind == "histogram":
             histogram = HistogramMetricFamily(*heading, labels=labels)

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mstar.errors import StartupError
-from mstar.telemetry.edges import FRONTEND
 from mstar.telemetry.trace import Trace, Volume
+from mstar.telemetry.transfer_labels import FRONTEND
 from mstar.transport.messages import CONDUCTOR, OUTSIDE
 
 _WIDTH = 60

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from mstar.errors import Aborted, RequestError, StartupError
 from mstar.protocol import Chunk, GenerateRequest, Media
-from mstar.telemetry.ledger import Ledger
 from mstar.telemetry.profile import ProfileLog
 from mstar.telemetry.settings import Telemetry
+from mstar.telemetry.store import MetricStore
 from mstar.telemetry.timeline import Timeline
 from mstar.telemetry.trace import Trace
 from mstar.transport import messages as wire
@@ -32,7 +32,7 @@ class Recorder:
             raise StartupError("metrics need prometheus-client: run 'mstar install metrics'")
         self.settings = settings
         self.metrics: Metrics | None = None
-        self._ledger = Ledger()
+        self._store = MetricStore()
         self._open: set[Trace] = set()
         self._output: dict[str, list[list[float]]] = {}
         self._profiles = ProfileLog(settings.log_stats_file) if settings.profiles else None
@@ -49,18 +49,18 @@ class Recorder:
             return
         from mstar.telemetry.metrics import Metrics
 
-        def live_gauges(gauges: Ledger) -> None:
+        def live_gauges(gauges: MetricStore) -> None:
             traces = self._open.copy()
             gauges.add("requests_in_flight", len(traces))
             gauges.add("data_worker_queue_depth", sum(not trace.taken_up for trace in traces))
             for state, count in states().items():
                 gauges.add("conductor_requests", count, state)
 
-        self.metrics = Metrics(model_name, ranks, self._ledger, live_gauges)
+        self.metrics = Metrics(model_name, ranks, self._store, live_gauges)
         # A series that appears with its first event would hide that event from rate().
         for outcome in _OUTCOMES:
-            self._ledger.add("requests_total", 0, output, outcome)
-        self._ledger.add("output_audio_seconds_total", 0)
+            self._store.add("requests_total", 0, output, outcome)
+        self._store.add("output_audio_seconds_total", 0)
 
     def close(self) -> None:
         if self._profiles:
@@ -80,18 +80,18 @@ class Recorder:
             trace.inputs["text"].add(1, len(part.encode(errors="replace")))
         else:
             trace.inputs[part.modality].add(1, len(part.data))
-            self._ledger.observe("upload_size_bytes", len(part.data), part.modality)
+            self._store.observe("upload_size_bytes", len(part.data), part.modality)
 
     @contextlib.contextmanager
     def preparing(self, trace: Trace) -> Iterator[None]:
         try:
             yield
         except RequestError:
-            self._ledger.add("data_worker_preprocess_failures_total", 1, trace.input_modalities)
+            self._store.add("data_worker_preprocess_failures_total", 1, trace.input_modalities)
             raise
         trace.prepared = perf_counter()
         seconds = trace.prepared - trace.taken_up
-        self._ledger.observe("data_worker_preprocess_seconds", seconds, trace.input_modalities)
+        self._store.observe("data_worker_preprocess_seconds", seconds, trace.input_modalities)
 
     def delivered(self, trace: Trace, chunk: Chunk) -> None:
         if chunk.finish_reason and "truncated" in chunk.metadata:
@@ -103,14 +103,14 @@ class Recorder:
         if modality not in trace.first_chunks:
             trace.first_chunks[modality] = trace.last_chunk
             families = ("output_chunks_total", "output_bytes_total")
-            self._output[modality] = [self._ledger.values_of(name, modality) for name in families]
+            self._output[modality] = [self._store.values_of(name, modality) for name in families]
         chunks, sizes = self._output[modality]
         chunks[0] += 1
         sizes[0] += size
         if self._profiles:
             trace.outputs[modality].add(1, size)
         if modality == "audio":
-            self._ledger.add("output_audio_seconds_total", size / 2 / chunk.metadata["sample_rate"])
+            self._store.add("output_audio_seconds_total", size / 2 / chunk.metadata["sample_rate"])
 
     def moved(
         self, trace: Trace | None, transfer: wire.Transfer, source: str, target: str, name: str
@@ -123,9 +123,9 @@ class Recorder:
         if trace:
             trace.received[transfer.sender, transfer.reader, name].add(*amounts)
         labels = source, target, transfer.transport
-        self._ledger.add("transfers_total", transfer.tensors, *labels)
-        self._ledger.add("transfer_bytes_total", transfer.size, *labels)
-        self._ledger.observe("transfer_seconds", transfer.seconds, *labels)
+        self._store.add("transfers_total", transfer.tensors, *labels)
+        self._store.add("transfer_bytes_total", transfer.size, *labels)
+        self._store.observe("transfer_seconds", transfer.seconds, *labels)
 
     def finished(self, trace: Trace, error: BaseException | None = None) -> None:
         """The first word on how a request ended is the one that counts."""
@@ -134,7 +134,7 @@ class Recorder:
         trace.finished = perf_counter()
         trace.outcome = "truncated" if trace.truncated else _outcome(error)
         self._open.remove(trace)
-        self._ledger.add("requests_total", 1, trace.output_modalities, trace.outcome)
+        self._store.add("requests_total", 1, trace.output_modalities, trace.outcome)
         if trace.outcome == "success":
             self._observe_success(trace)
         self._publish_if_complete(trace)
@@ -161,9 +161,9 @@ class Recorder:
             "request_engine_seconds": trace.done - trace.dispatched,
             "request_delivery_seconds": trace.finished - trace.done,
         }.items():
-            self._ledger.observe(family, seconds, trace.output_modalities)
+            self._store.observe(family, seconds, trace.output_modalities)
         for modality, moment in trace.first_chunks.items():
-            self._ledger.observe("time_to_first_chunk_seconds", moment - trace.submitted, modality)
+            self._store.observe("time_to_first_chunk_seconds", moment - trace.submitted, modality)
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -9,13 +9,13 @@ _SMALLEST_BYTES = 1 << 20
 _IDLE_BYTES = 256 << 20
 
 
-class Buffers:
+class BufferPool:
     """Lends buffers, and takes each back when the last array over it is dropped."""
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
-    def take(self, size: int) -> np.ndarray:
+    def acquire(self, size: int) -> np.ndarray:
         if size < _SMALLEST_BYTES:
             return np.empty(size, np.uint8)
         capacity = 1 << (size - 1).bit_length()

@@ -11,11 +11,11 @@ import numpy as np
 from msgspec import Raw, ValidationError, msgpack
 
 from mstar.transport.arena import Arena, Blocks, TransferError
-from mstar.transport.buffers import Buffers
+from mstar.transport.buffers import BufferPool
 from mstar.transport.copies import copy_bytes
-from mstar.transport.messages import CONDUCTOR, Failed, Follow, Frame, Message
-from mstar.transport.meter import Meter
+from mstar.transport.messages import CONDUCTOR, ExecuteStep, Failed, Frame, Message
 from mstar.transport.mooncake import Mooncake
+from mstar.transport.transfer_timer import TransferTimer
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Codec:
         self._from_host = from_host
         self._encoder = msgpack.Encoder(enc_hook=self._encode_array)
         self._decoder = msgpack.Decoder(Frame, ext_hook=self._decode_array)
-        self._buffers = Buffers()
+        self._buffers = BufferPool()
         self._shared = Arena(self._memories[rank])
         self._arenas: dict[int, Blocks] = {_SHARED: self._shared}
         self._mooncake: Mooncake | None = None
@@ -90,7 +90,7 @@ class Codec:
         # Of the frame that is being encoded.
         self._reader = CONDUCTOR
         self._offered: list[int] = []
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         # Per owner, the tickets of blocks that were read and not yet acknowledged.
         self.pulled: defaultdict[int, set[int]] = defaultdict(set)
 
@@ -106,23 +106,23 @@ class Codec:
         """Tensors for other workers are offered to this path first."""
         self._device, self._arenas[_DEVICE] = device, device.blocks
 
-    def use_meter(self, meter: Meter) -> None:
+    def use_timer(self, timer: TransferTimer) -> None:
         """Time every array from now on."""
 
         def decode_array(code: int, payload: memoryview) -> Any:
             began = perf_counter()
             array = self._decode_array(code, payload)
-            meter.note(array, self._transport_name(code), perf_counter() - began)
+            timer.record(array, self._transport_name(code), perf_counter() - began)
             return array
 
         def encode_array(value: Any) -> Any:
             began = perf_counter()
             if isinstance(encoded := self._encode_array(value), msgpack.Ext):
-                meter.note(value, self._transport_name(encoded.code), perf_counter() - began)
+                timer.record(value, self._transport_name(encoded.code), perf_counter() - began)
             return encoded
 
         self._decoder = msgpack.Decoder(Frame, ext_hook=decode_array)
-        if meter.counts_sends:
+        if timer.counts_sends:
             self._encoder = msgpack.Encoder(enc_hook=encode_array)
 
     def encode(self, frame: Frame, reader: int) -> bytes:
@@ -164,7 +164,7 @@ class Codec:
             return msgpack.Decoder(Message, ext_hook=self._decode_array).decode(data)
         except (ValidationError, TypeError, TransferError) as error:
             tag, request, *_ = msgpack.decode(data, ext_hook=self._skip_array)
-            if tag == Follow.__name__:
+            if tag == ExecuteStep.__name__:
                 # The leader is already running this plan, and would wait for us for ever.
                 raise
             if isinstance(error, TransferError):
@@ -188,7 +188,7 @@ class Codec:
                     _MOONCAKE if link else _SHARED, offset, (*header, data.nbytes, *where)
                 )
             # Slower, but the sender never waits.
-            self._say_once(logging.WARNING, "a tensor found no room in the arena, and goes inline")
+            self._log_once(logging.WARNING, "a tensor found no room in the arena, and goes inline")
         return msgpack.Ext(_INLINE, msgpack.encode((*header, data)))
 
     def _describe(self, code: int, offset: int, details: Any) -> msgpack.Ext:
@@ -215,21 +215,21 @@ class Codec:
         if code == _DEVICE:
             if not self._device:
                 raise TransferError("this worker has no GPU")
-            self._say_once(logging.INFO, f"reading from worker {owner} over CUDA IPC")
+            self._log_once(logging.INFO, f"reading from worker {owner} over CUDA IPC")
             return self._device.read(offset, details)
         dtype, shape, size, *where = details
-        data = self._buffers.take(size)
+        data = self._buffers.acquire(size)
         if code == _MOONCAKE:
             assert self._mooncake
             peer, base = where
             protocol = self._mooncake.protocol
-            self._say_once(logging.INFO, f"reading from worker {owner} over {protocol}")
+            self._log_once(logging.INFO, f"reading from worker {owner} over {protocol}")
             self._mooncake.read(peer, base + offset, data)
         else:
             copy_bytes(data, np.frombuffer(self._memories[owner], np.uint8, size, offset))
         return self._from_host(typed_array(data, dtype, shape))
 
-    def _say_once(self, level: int, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _log_once(self, level: int, text: str) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
             log.log(level, text)

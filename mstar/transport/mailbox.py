@@ -10,7 +10,7 @@ import zmq
 from mstar.errors import StartupError
 from mstar.transport.codec import Codec
 from mstar.transport.messages import Frame, Message, Transfer
-from mstar.transport.meter import Meter
+from mstar.transport.transfer_timer import TransferTimer
 
 
 class Mailbox:
@@ -30,7 +30,7 @@ class Mailbox:
             raise StartupError(f"cannot make a socket: {error}") from None
         self._peers: dict[int, zmq.Socket[bytes]] = {}
         self._outgoing: defaultdict[int, list[Message]] = defaultdict(list)
-        self._meter: Meter | None = None
+        self._timer: TransferTimer | None = None
         self._frames_sent: Counter[int] = Counter()
         self.frames_received: Counter[int] = Counter()
 
@@ -38,10 +38,10 @@ class Mailbox:
     def arena_bytes(self) -> int:
         return self._codec.offered_bytes
 
-    def meter(self, report: Callable[[Transfer], None], sends: bool) -> None:
+    def time_transfers(self, report: Callable[[Transfer], None], sends: bool) -> None:
         """Report the tensors that are read from now on, and with `sends` those sent as well."""
-        self._meter = Meter(self.rank, report, sends)
-        self._codec.use_meter(self._meter)
+        self._timer = TransferTimer(self.rank, report, sends)
+        self._codec.use_timer(self._timer)
 
     def post(self, rank: int, message: Message) -> None:
         self._outgoing[rank].append(message)
@@ -66,8 +66,8 @@ class Mailbox:
         """The messages that have arrived, each with its sender."""
         while self._inbox.get(zmq.EVENTS) == zmq.POLLIN:
             frame = self._codec.decode(self._inbox.recv())
-            if self._meter and self._meter.passages:
-                self._meter.settle(frame.messages, frame.sender, by_reader=True)
+            if self._timer and self._timer.timed:
+                self._timer.report(frame.messages, frame.sender, by_reader=True)
             for message in frame.messages:
                 yield frame.sender, message
             self.frames_received[frame.sender] += 1
@@ -105,8 +105,8 @@ class Mailbox:
             self._peers[rank].connect(self._address(rank))
         self._peers[rank].send(self._codec.encode(frame, rank))
         self._frames_sent[rank] += 1
-        if self._meter and self._meter.passages:
-            self._meter.settle(frame.messages, rank, by_reader=False)
+        if self._timer and self._timer.timed:
+            self._timer.report(frame.messages, rank, by_reader=False)
 
     def _send_singly(
         self, rank: int, messages: list[Message], pulled: list[int]

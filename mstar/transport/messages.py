@@ -231,18 +231,18 @@ class Timing(Record):
     pre: float = 0.0
     forward: float = 0.0
     post: float = 0.0
-    # Only after `Chart`: the steps' time on the device, and when it began and ended.
+    # Only after `RecordTimeline`: the steps' time on the device, and when it began and ended.
     seconds: float = 0.0
     spans: list[tuple[float, float]] = field(default_factory=list)
 
 
-class Chart(Tagged):
+class RecordTimeline(Tagged):
     """Note when this request's steps run, until its `Cancel`."""
 
     request: int
 
 
-class Quiesced(Tagged):
+class CancelAck(Tagged):
     request: int
     # Per peer, the number of the last frame that may hold data of this request.
     last_frames: dict[int, int]
@@ -255,7 +255,7 @@ class Release(Tagged):
     after_frames: dict[int, int]
 
 
-class Follow(Tagged):
+class ExecuteStep(Tagged):
     """A leader's next plan, for the ranks in lockstep with it."""
 
     number: int
@@ -275,7 +275,7 @@ class Ready(Tagged):
     dtype: str
 
 
-class CannotStart(Tagged):
+class StartupFailed(Tagged):
     reason: str
 
 
@@ -283,11 +283,11 @@ class Ping(Tagged):
     """The heartbeat. A worker sends it back."""
 
 
-class Rest(Tagged):
+class TrimMemory(Tagged):
     """The engine has been idle for a while, so freed memory may go back to the system."""
 
 
-class AskStats(Tagged):
+class GetStats(Tagged):
     pass
 
 
@@ -306,7 +306,7 @@ class WorkerStats(Tagged):
     counters: dict[str, int]
 
 
-class Observe(Tagged):
+class EnableMetrics(Tagged):
     """Start measuring."""
 
     metrics: bool
@@ -319,11 +319,11 @@ class Series(Record):
     values: list[float]
 
 
-class AskReport(Tagged):
+class GetMetrics(Tagged):
     pass
 
 
-class Report(Tagged):
+class MetricsReport(Tagged):
     # Of counters and histograms, since the last report.
     increases: list[Series]
     gauges: list[Series]
@@ -383,20 +383,20 @@ Message = (
     | Items
     | Failed
     | Cancel
-    | Quiesced
+    | CancelAck
     | Release
-    | Follow
+    | ExecuteStep
     | Progress
     | Ready
-    | CannotStart
+    | StartupFailed
     | Ping
-    | Rest
-    | AskStats
+    | TrimMemory
+    | GetStats
     | WorkerStats
-    | Observe
-    | Chart
-    | AskReport
-    | Report
+    | EnableMetrics
+    | RecordTimeline
+    | GetMetrics
+    | MetricsReport
     | Transfer
     | SubscribeKVEvents
     | KVEvents

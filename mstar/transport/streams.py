@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from mstar.transport.messages import Items
 
 
-class Outlet:
+class StreamSender:
     """Sends a producer's items to the readers' ranks, and holds them until those are known."""
 
     def __init__(self, send: Callable[[int, Items], None]) -> None:
@@ -27,7 +27,7 @@ class Outlet:
             self.put(items)
 
 
-class Inlet:
+class StreamReceiver:
     """Puts items back in order, since a stream's producers may be on different workers."""
 
     def __init__(self) -> None:

@@ -82,7 +82,7 @@ class Worker:
             match message:
                 case wire.Submit() | wire.Deliver() | wire.Items():
                     self._dataflow.handle(message)
-                case wire.Follow():
+                case wire.ExecuteStep():
                     self._executor.launch(self._tp_group.adopt(message))
                 case wire.Failed(request, status, reason):
                     self._dataflow.fail(request, status, reason)
@@ -90,12 +90,15 @@ class Worker:
                     self._dataflow.cache_unfinished(request)
                     self._dataflow.cancel(request)
                     timings = self._step_metrics.take_timings(request) if self._step_metrics else []
-                    self._tell(wire.Quiesced(request, self._mailbox.last_frames(), timings))
+                    self._tell(wire.CancelAck(request, self._mailbox.last_frames(), timings))
                     if self._step_metrics and not self._step_metrics.is_needed:
                         self._step_metrics = None
-                case wire.Chart(request):
+                case wire.RecordTimeline(request):
                     self._step_metrics = self._step_metrics or StepMetrics(
-                        wire.Observe(False, False), self._scheduler, self._dataflow, self._caches
+                        wire.EnableMetrics(False, False),
+                        self._scheduler,
+                        self._dataflow,
+                        self._caches,
                     )
                     self._step_metrics.chart(request)
                 case wire.Release():
@@ -104,17 +107,17 @@ class Worker:
                     self._tell(message)
                     # A follower whose plans keep coming never leaves this loop.
                     self._send_mail()
-                case wire.Rest():
+                case wire.TrimMemory():
                     return_freed_memory()
-                case wire.AskStats():
+                case wire.GetStats():
                     self._release_drained()
                     self._tell(self._stats())
-                case wire.Observe():
+                case wire.EnableMetrics():
                     self._step_metrics = StepMetrics(
                         message, self._scheduler, self._dataflow, self._caches
                     )
-                    self._mailbox.meter(self._tell, message.profiles)
-                case wire.AskReport() if self._step_metrics:
+                    self._mailbox.time_transfers(self._tell, message.profiles)
+                case wire.GetMetrics() if self._step_metrics:
                     self._tell(self._step_metrics.report())
                 case wire.SubscribeKVEvents():
                     pool = self._pools[message.resource]

@@ -65,7 +65,7 @@ def run(spec_path: Path) -> None:
         expected = isinstance(error, StartupError | OSError)
         if not expected:
             log.exception("Loading failed")
-        tell(wire.CannotStart(str(error) if expected else f"{type(error).__name__}: {error}"))
+        tell(wire.StartupFailed(str(error) if expected else f"{type(error).__name__}: {error}"))
         # Staying until the conductor ends us lets it report the reason rather than a bare exit.
         mailbox.wait()
         return

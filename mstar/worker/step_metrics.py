@@ -10,7 +10,7 @@ from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.scheduler.state import CallTask
-from mstar.telemetry.ledger import Ledger
+from mstar.telemetry.store import MetricStore
 from mstar.transport import messages as wire
 from mstar.worker.runner.executor import PendingStep
 
@@ -31,7 +31,7 @@ class StepMetrics:
 
     def __init__(
         self,
-        asked: wire.Observe,
+        asked: wire.EnableMetrics,
         scheduler: Scheduler,
         dataflow: Dataflow,
         caches: Mapping[str, list[PagePool]],
@@ -40,7 +40,7 @@ class StepMetrics:
         self._scheduler = scheduler
         self._dataflow = dataflow
         self._caches = caches
-        self._increases = Ledger()
+        self._increases = MetricStore()
         self._steps: deque[_Step] = deque()
         self._last_end = 0.0
         self._timings: defaultdict[int, dict[tuple[str, str], wire.Timing]] = defaultdict(dict)
@@ -94,8 +94,8 @@ class StepMetrics:
         self._charted.discard(request)
         return list(self._timings.pop(request, {}).values())
 
-    def report(self) -> wire.Report:
-        gauges, pending = Ledger(), self._scheduler.pending_requests()
+    def report(self) -> wire.MetricsReport:
+        gauges, pending = MetricStore(), self._scheduler.pending_requests()
         in_flight: dict[str, set[int]] = {node: set() for node in self._caches}
         for request in self._dataflow.requests.values():
             for task in request.tasks:
@@ -107,8 +107,8 @@ class StepMetrics:
                 gauges.add("kv_pages_total", pool.total, node, pool.name)
                 gauges.add("kv_pages_used", pool.used + pool.cached, node, pool.name)
                 gauges.add("kv_pages_cached", pool.cached_blocks, node, pool.name)
-        increases, self._increases = self._increases, Ledger()
-        return wire.Report(increases.series(), gauges.series(), in_flight)
+        increases, self._increases = self._increases, MetricStore()
+        return wire.MetricsReport(increases.series(), gauges.series(), in_flight)
 
     def _add_timings(self, step: _Step, post: float, start: float, seconds: float) -> None:
         # A step counts once for a request, however many of its rows are that request's.

@@ -7,10 +7,10 @@ import pytest
 
 from mstar.transport import messages as wire
 from mstar.transport.arena import Arena, create_segment
-from mstar.transport.buffers import Buffers
+from mstar.transport.buffers import BufferPool
 from mstar.transport.codec import INLINE_BYTES, BFloat16, Codec
 from mstar.transport.mailbox import Mailbox
-from mstar.transport.streams import Inlet
+from mstar.transport.streams import StreamReceiver
 
 
 def only_bfloat16(value):
@@ -76,7 +76,7 @@ def test_the_arena_reuses_gaps_and_reports_when_full():
 
 
 def test_an_inlet_restores_order_and_drops_what_follows_the_end():
-    inlet, end = Inlet(), wire.End("stop")
+    inlet, end = StreamReceiver(), wire.End("stop")
     arrivals = [(2, ["c"], end), (3, ["late"], None), (0, ["a", "b"], None)]
     read = [
         item
@@ -88,12 +88,12 @@ def test_an_inlet_restores_order_and_drops_what_follows_the_end():
 
 
 def test_a_buffer_is_reused_only_when_no_view_of_it_is_left():
-    buffers = Buffers()
-    view = buffers.take(1 << 20).view(np.int16).reshape(2, -1)[0]
-    address, other = view.ctypes.data, buffers.take(1 << 20)
+    buffers = BufferPool()
+    view = buffers.acquire(1 << 20).view(np.int16).reshape(2, -1)[0]
+    address, other = view.ctypes.data, buffers.acquire(1 << 20)
     assert other.ctypes.data != address
     del view
-    assert buffers.take(1 << 20).ctypes.data == address
+    assert buffers.acquire(1 << 20).ctypes.data == address
 
 
 @pytest.mark.alone

@@ -79,7 +79,7 @@ def test_reads_their_failures_and_ports():
 
     # Longer than the landing buffer, and no multiple of it.
     array = np.arange(5_000_001)
-    items, plan = send(wire.Items(3, 0, 0, [array]), wire.Follow(1, [array[:INLINE_BYTES]]))
+    items, plan = send(wire.Items(3, 0, 0, [array]), wire.ExecuteStep(1, [array[:INLINE_BYTES]]))
     np.testing.assert_array_equal(items.items[0], array, strict=True)
     np.testing.assert_array_equal(plan.plan[0], array[:INLINE_BYTES], strict=True)
     assert links[0].arena.used_bytes == codecs[0].offered_bytes
@@ -96,7 +96,7 @@ def test_reads_their_failures_and_ports():
         assert (failed.request, failed.status, spared) == (3, 503, wire.Cancel(4))
         acknowledge()
     with pytest.raises(TransferError):
-        send(wire.Follow(2, [array]))
+        send(wire.ExecuteStep(2, [array]))
     acknowledge()
 
     links[0].base = base

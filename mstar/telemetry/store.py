@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from mstar.telemetry.families import FAMILIES
+from mstar.telemetry.definitions import DEFINITIONS
 from mstar.transport.messages import Series
 
 
-class Ledger:
+class MetricStore:
     """A counter or gauge is [value]. A histogram is each bucket's own count, and then the sum."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class Ledger:
 
     def observe(self, family: str, value: float, *labels: str) -> None:
         values = self.values_of(family, *labels)
-        values[bisect_left(FAMILIES[family].buckets, value)] += 1
+        values[bisect_left(DEFINITIONS[family].buckets, value)] += 1
         values[-1] += value
 
     def merge(self, others: Iterable[Series]) -> None:
@@ -33,6 +33,6 @@ class Ledger:
     def values_of(self, family: str, *labels: str) -> list[float]:
         """The series itself, for a caller that adds to it too often to look it up each time."""
         if (values := self._values.get((family, labels))) is None:
-            buckets = FAMILIES[family].buckets
+            buckets = DEFINITIONS[family].buckets
             values = self._values[family, labels] = [0.0] * (len(buckets) + 2 if buckets else 1)
         return values

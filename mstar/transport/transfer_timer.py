@@ -12,50 +12,50 @@ from mstar.transport import messages as wire
 NO_REQUEST = -1
 
 
-class Passage(NamedTuple):
+class TimedTensor(NamedTuple):
     # Held, so that no other object takes its id.
     tensor: Any
     transport: str
     seconds: float
 
 
-class Meter:
-    """The codec notes each tensor that it reads or offers, and the mailbox then calls `settle`."""
+class TransferTimer:
+    """The codec notes each tensor that it reads or offers, and the mailbox then calls `report`."""
 
     def __init__(self, rank: int, report: Callable[[wire.Transfer], None], sends: bool) -> None:
         self._rank = rank
         self._report = report
         self.counts_sends = sends
-        self.passages: dict[int, Passage] = {}
+        self.timed: dict[int, TimedTensor] = {}
 
-    def note(self, tensor: Any, transport: str, seconds: float) -> None:
-        self.passages[id(tensor)] = Passage(tensor, transport, seconds)
+    def record(self, tensor: Any, transport: str, seconds: float) -> None:
+        self.timed[id(tensor)] = TimedTensor(tensor, transport, seconds)
 
-    def settle(self, messages: Iterable[wire.Message], peer: int, by_reader: bool) -> None:
+    def report(self, messages: Iterable[wire.Message], peer: int, by_reader: bool) -> None:
         sender, reader = (peer, self._rank) if by_reader else (self._rank, peer)
         for message in messages:
             for request, edge, name, data in _payloads(message):
-                by_transport: defaultdict[str, list[Passage]] = defaultdict(list)
-                for passage in self._passages_in(data):
-                    by_transport[passage.transport].append(passage)
+                by_transport: defaultdict[str, list[TimedTensor]] = defaultdict(list)
+                for entry in self._timed_in(data):
+                    by_transport[entry.transport].append(entry)
                 for transport, found in by_transport.items():
-                    size = sum(passage.tensor.nbytes for passage in found)
-                    seconds = sum(passage.seconds for passage in found)
+                    size = sum(entry.tensor.nbytes for entry in found)
+                    seconds = sum(entry.seconds for entry in found)
                     moved = by_reader, transport, len(found), size, seconds
                     self._report(wire.Transfer(request, edge, name, sender, reader, *moved))
-        self.passages.clear()
+        self.timed.clear()
 
-    def _passages_in(self, data: Any) -> Iterator[Passage]:
-        if passage := self.passages.get(id(data)):
-            yield passage
+    def _timed_in(self, data: Any) -> Iterator[TimedTensor]:
+        if entry := self.timed.get(id(data)):
+            yield entry
         elif isinstance(data, dict):
-            yield from self._passages_in(list(data.values()))
+            yield from self._timed_in(list(data.values()))
         elif isinstance(data, Struct):
-            yield from self._passages_in(structs.astuple(data))
+            yield from self._timed_in(structs.astuple(data))
         elif isinstance(data, list | tuple):
-            for entry in data:
-                if not isinstance(entry, int | float | str):
-                    yield from self._passages_in(entry)
+            for part in data:
+                if not isinstance(part, int | float | str):
+                    yield from self._timed_in(part)
 
 
 def _payloads(message: wire.Message) -> Iterator[tuple[int, int, str, Any]]:
@@ -70,5 +70,5 @@ def _payloads(message: wire.Message) -> Iterator[tuple[int, int, str, Any]]:
                 if isinstance(call, wire.Call):
                     for name, data in call.inputs.items():
                         yield message.request, call.result, name.strip("_"), data
-        case wire.Follow() if isinstance(message.plan, dict):
+        case wire.ExecuteStep() if isinstance(message.plan, dict):
             yield NO_REQUEST, 0, message.plan["node"], message.plan

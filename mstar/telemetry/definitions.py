@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Family:
+class MetricDefinition:
     kind: Literal["counter", "gauge", "histogram"]
     labels: tuple[str, ...]
     description: str
@@ -23,24 +23,24 @@ _ROWS = tuple(float(2**power) for power in range(11))
 _BYTES = tuple(float(4**power) for power in range(5, 16))
 
 
-def _counter(labels: str, description: str) -> Family:
-    return Family("counter", tuple(labels.split()), description)
+def _counter(labels: str, description: str) -> MetricDefinition:
+    return MetricDefinition("counter", tuple(labels.split()), description)
 
 
-def _gauge(labels: str, description: str) -> Family:
-    return Family("gauge", tuple(labels.split()), description)
+def _gauge(labels: str, description: str) -> MetricDefinition:
+    return MetricDefinition("gauge", tuple(labels.split()), description)
 
 
 def _histogram(
     labels: str, description: str, buckets: tuple[float, ...] = _REQUEST_SECONDS
-) -> Family:
-    return Family("histogram", tuple(labels.split()), description, buckets)
+) -> MetricDefinition:
+    return MetricDefinition("histogram", tuple(labels.split()), description, buckets)
 
 
 _OUT, _IN = "output_modalities", "input_modalities"
 _CACHE, _STEP, _EDGE = "component resource", "component graph_walk", "src dst transport"
 
-FAMILIES = {
+DEFINITIONS = {
     "requests_total": _counter(f"{_OUT} outcome", "Requests that ended, by how they ended."),
     "requests_in_flight": _gauge("", "Requests that were submitted and have not ended."),
     "http_refusals_total": _counter("route status", "HTTP requests turned away unsubmitted."),
