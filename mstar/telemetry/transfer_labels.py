@@ -9,7 +9,7 @@ from mstar.transport.messages import CONDUCTOR
 FRONTEND = "api_server"
 
 
-class Edges:
+class TransferLabels:
     """One request's values and streams. `holder` gives the node that has a cache on a rank."""
 
     def __init__(self, holder: Callable[[str, int], str]) -> None:
