@@ -24,7 +24,8 @@ from mstar.graph.transcription import (
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.markdown import strip_markdown
 from mstar.processing.preprocessing import PixelSettings, check_log_mel
-from mstar.processing.tokenizer import Tokenizer, write_toy_tokenizer
+from mstar.processing.presets import write_toy_tokenizer
+from mstar.processing.tokenizer import Tokenizer
 from mstar.protocol import GenerateRequest, Media, Message
 from mstar.transport.messages import NO_TOKEN, Sampling
 

@@ -7,13 +7,14 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from mstar.errors import BadRequest, ConfigError
+from mstar.errors import BadRequest
 from mstar.graph.nodes import Node
 from mstar.graph.options import Options
 from mstar.graph.request import Request
 from mstar.graph.resources import Attention, Resource
 from mstar.graph.speech import Voices
 from mstar.processing.checkpoint import Checkpoint
+from mstar.processing.presets import read_preset, write_preset
 from mstar.processing.tokenizer import Tokenizer
 from mstar.processing.tokenizer_loader import has_tokenizer
 from mstar.protocol import GenerateRequest, Media
@@ -87,8 +88,11 @@ class Model:
 
     @classmethod
     def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        """Write the files that `--weights random` (published sizes) or `tiny` needs."""
-        raise ConfigError(f"{cls.__name__} has no built-in sizes; give it real weights")
+        """Write the files that `--weights random` (published sizes) or `tiny` needs.
+
+        By default they come from the presets.yaml beside the family's module.
+        """
+        write_preset(checkpoint, read_preset(cls, "tiny" if tiny else "random"))
 
     def declare(self) -> None:
         """Assign each `Node` to an attribute."""

@@ -1,8 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
-import itertools
 import re
-import string
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import jinja2
 import tokenizers
 from msgspec import Struct
-from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, normalizers
 
 from mstar.config.documents import Unreadable, read_json
 from mstar.errors import BadRequest, StartupError
@@ -301,32 +299,3 @@ def _content(message: Message, typed_parts: bool) -> str | list[dict[str, str]]:
         {"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality}
         for part in message.parts or [""]
     ]
-
-
-_TOY_TEMPLATE = (
-    "{% for message in messages %}{{ message['role'] }}: "
-    "{% if message['content'] is string %}{{ message['content'] }}"
-    "{% else %}{% for part in message['content'] %}"
-    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<{{ part['type'] }}>{% endif %}"
-    "{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-
-
-def write_toy_tokenizer(checkpoint: Checkpoint, vocab_size: int, special: Sequence[str]) -> None:
-    """Write a tokenizer for random weights, with a chat template.
-
-    Its ids are the 256 bytes, then made-up words, then `special`, whose last is the end token.
-    """
-    letters = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
-    words = ("Ġ" + "".join(word) for word in itertools.chain.from_iterable(letters))
-    pieces = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)
-    vocabulary = dict(zip(pieces, range(vocab_size - len(special)), strict=False))
-    tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(special))
-    (checkpoint.folder / "tokenizer.json").write_bytes(tokenizer.to_str().encode())
-    checkpoint.write(
-        "tokenizer_config.json", {"eos_token": special[-1], "chat_template": _TOY_TEMPLATE}
-    )

@@ -12,7 +12,8 @@ from mstar.graph import Checkpoint
 from mstar.graph.collected import Collected
 from mstar.layers import Weights
 from mstar.media.recording import Clip, Recording
-from mstar.model.qwen3_asr.config import read_config, write_configs
+from mstar.model.qwen3_asr.config import read_config
+from mstar.model.qwen3_asr.model import Qwen3ASR
 from mstar.model.qwen3_asr.network import load_decoder
 from mstar.model.qwen3_asr.repeats import drop_repeats
 from mstar.protocol import Media
@@ -295,7 +296,7 @@ async def test_bad_requests_name_their_cause(engine):
 def test_random_weights_have_the_published_sizes(tmp_path):
     from transformers import AutoConfig, Qwen3ASRConfig, Qwen3ASRForConditionalGeneration
 
-    write_configs(Checkpoint(tmp_path), tiny=False)
+    Qwen3ASR.write_configs(Checkpoint(tmp_path), tiny=False)
     with torch.device("meta"):
         ours, stock = map(
             Qwen3ASRForConditionalGeneration,

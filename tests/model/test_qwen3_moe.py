@@ -12,9 +12,10 @@ from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError, StartupError
 from mstar.graph import Checkpoint
 from mstar.layers import Weights
-from mstar.model.common.moe.config import TINY, SparseConfig
+from mstar.model.common.moe.config import SparseConfig
 from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.qwen3_moe.model import Qwen3Moe
+from mstar.processing.presets import read_preset
 from mstar.registry import find_family
 from tests.conftest import ROOT
 from tests.model.test_llama import PROMPTS
@@ -121,7 +122,8 @@ def test_random_weights_have_the_published_size(tmp_path):
 
 
 def test_the_count_of_experts_goes_by_either_name():
-    sizes = TINY | {"model_type": "qwen3_moe", "num_experts": None}
+    sizes = read_preset(Qwen3Moe, "tiny")["config.json"] | {"num_experts": None}
+    del sizes["architectures"], sizes["eos_token_id"]
     for name in ("num_experts", "num_local_experts"):
         assert SparseConfig(**sizes | {name: 4}).experts == 4
     for counts in ({}, {"num_experts": 4, "num_local_experts": 8}):

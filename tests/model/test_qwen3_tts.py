@@ -13,8 +13,7 @@ from mstar.config.schema import load_config, parse_config
 from mstar.deployment import Deployment
 from mstar.errors import BadRequest, ConfigError, RequestError, StartupError
 from mstar.graph import Checkpoint
-from mstar.model.qwen3_tts.config import write_configs
-from mstar.model.qwen3_tts.model import Qwen3TTSOptions
+from mstar.model.qwen3_tts.model import Qwen3TTS, Qwen3TTSOptions
 from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
 from tests.support.engines import chunks_of, engine_for, request_for, streaming, wait_until_idle
@@ -371,7 +370,9 @@ async def test_tiny_weights_make_sound():
 
 @pytest.fixture(scope="module")
 def published_sizes(tmp_path_factory):
-    write_configs(checkpoint := Checkpoint(tmp_path_factory.mktemp("sizes"), True), tiny=False)
+    Qwen3TTS.write_configs(
+        checkpoint := Checkpoint(tmp_path_factory.mktemp("sizes"), True), tiny=False
+    )
     return checkpoint
 
 
@@ -385,7 +386,7 @@ def test_the_split_config_at_published_sizes(published_sizes):
 
 
 def test_what_cannot_be_served_stops_the_start(tmp_path):
-    write_configs(checkpoint := Checkpoint(tmp_path), tiny=True)
+    Qwen3TTS.write_configs(checkpoint := Checkpoint(tmp_path), tiny=True)
     settings = {"model": "qwen3_tts", "model_kwargs": {"first_chunk_frames": 9}}
     with pytest.raises(ConfigError, match="first_chunk_frames cannot be more"):
         Deployment(parse_config(settings), checkpoint)

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from mstar.errors import StartupError
-from mstar.model.orpheus.config import SNAC_24KHZ, SnacConfig
+from mstar.model.orpheus.config import SnacConfig
 from mstar.scheduler.state import Reader
 from mstar.transport import messages as wire
-from tests.support.snac import Codec
+from tests.support.snac import SNAC_24KHZ, Codec
 
 
 class Rows(SimpleNamespace):

@@ -51,7 +51,7 @@ def tiny(tmp_path_factory):
     from transformers import GenerationConfig, WhisperConfig, WhisperForConditionalGeneration
 
     checkpoint = Checkpoint(tmp_path_factory.mktemp("whisper"))
-    config.write_configs(checkpoint, config.TINY)
+    Whisper.write_configs(checkpoint, tiny=True)
     generation = checkpoint.read("generation_config.json", dict)
     end = generation["eos_token_id"]
     ids = {"pad_token_id": end, "bos_token_id": end, "eos_token_id": end}
@@ -126,7 +126,7 @@ def test_the_captured_timestamp_rules_ban_what_transformers_bans(tiny):
     from transformers.generation import WhisperTimeStampLogitsProcessor
 
     tokens = Checkpoint(tiny[0]).read("generation_config.json", config.GenerationConfig)
-    first, vocab_size, rows = tokens.first_timestamp, config.TINY.vocab_size, 16
+    first, vocab_size, rows = tokens.first_timestamp, tiny[1].config.vocab_size, 16
     reference = WhisperTimeStampLogitsProcessor(tiny[1].generation_config, begin_index=0)
     rules = TimestampRules(tokens, vocab_size, rows + 1, torch.device("cpu"))
     generator = torch.Generator().manual_seed(0)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from mstar.graph import Checkpoint, Tokenizer
-from mstar.model.qwen3_tts.config import write_configs
+from mstar.model.qwen3_tts.model import Qwen3TTS
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
 SIZES += ("num_attention_heads", "num_key_value_heads")
@@ -120,7 +120,7 @@ class Reference:
 
     @torch.no_grad()
     def __init__(self, folder, change=lambda folder: None):
-        write_configs(checkpoint := Checkpoint(folder), tiny=True)
+        Qwen3TTS.write_configs(checkpoint := Checkpoint(folder), tiny=True)
         checkpoint.write("generation_config.json", {})
         change(folder)
         self.folder, self.tokenizer = folder, Tokenizer(checkpoint)

@@ -7,11 +7,15 @@ import torch
 
 from mstar.graph import Checkpoint
 from mstar.layers import Weights
-from mstar.model.orpheus.config import SNAC_24KHZ, SnacConfig
+from mstar.model.orpheus.config import SnacConfig
+from mstar.model.orpheus.model import Orpheus
 from mstar.model.orpheus.snac import load_snac
+from mstar.processing.presets import read_preset
 
 with warnings.catch_warnings(action="ignore"):
     import snac
+
+SNAC_24KHZ = read_preset(Orpheus, "random")["snac/config.json"]
 
 
 class Codec:

@@ -12,7 +12,7 @@ import pytest
 from mstar.engine.download import RANDOM_PREFIX
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
-from mstar.model.smolvlm.config import write_configs
+from mstar.model.smolvlm.model import SmolVLM
 from mstar.protocol import Media
 from mstar.transport import messages as wire
 from mstar.transport import mooncake
@@ -43,7 +43,7 @@ async def tokens_from(engine, requests):
 async def test_an_encoder_apart_gives_the_colocated_tokens(tmp_path, caplog, capfd):
     caplog.set_level(logging.INFO, "mstar")
     checkpoint = Checkpoint(tmp_path, True)
-    write_configs(checkpoint, tiny=True)
+    SmolVLM.write_configs(checkpoint, tiny=True)
     config = checkpoint.read("config.json", dict)
     # Finer patches, so that a tile's embeddings are too large to travel inline.
     config["vision_config"]["patch_size"], config["scale_factor"] = 2, 2

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from msgspec import Struct, field, structs
 from safetensors import SafetensorError, safe_open
 
-from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
-from mstar.model.common.decoder.config import TINY, DecoderConfig
+from mstar.graph import Checkpoint, StartupError
+from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.siglip.config import VisionConfig
 
 WEIGHTS, AUTOENCODER_WEIGHTS = "ema.safetensors", "ae.safetensors"
@@ -92,42 +92,3 @@ def _measure_latent_side(checkpoint: Checkpoint) -> int | None:
             return math.isqrt(file.get_slice("latent_pos_embed.pos_embed").get_shape()[0])
     except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot read {checkpoint.folder / WEIGHTS}: {error}") from None
-
-
-_PUBLISHED_LLM = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "max_position_embeddings": 32768,
-}
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    sizes = TINY if tiny else _PUBLISHED_LLM
-    llm = sizes | {
-        "model_type": "qwen2",
-        "rope_theta": 1e6,
-        "eos_token_id": sizes["vocab_size"] - 1,
-    }
-    vit = VisionConfig(intermediate_size=4304, num_hidden_layers=27, image_size=980, patch_size=14)
-    outline = _Outline()
-    if tiny:
-        vit = structs.replace(
-            vit,
-            hidden_size=48,
-            intermediate_size=80,
-            num_hidden_layers=3,
-            num_attention_heads=2,
-            image_size=84,
-        )
-        vae = AutoencoderConfig(ch=32, ch_mult=(1, 1, 2, 2), num_res_blocks=1)
-        outline = _Outline(vae_config=vae, vit_max_num_patch_per_side=6, latent_table_side=6)
-    identity = {"model_type": "bagel", "architectures": ["BagelForConditionalGeneration"]}
-    checkpoint.write("config.json", identity | structs.asdict(outline) | {"llm_config": llm})
-    checkpoint.write("llm_config.json", llm)
-    checkpoint.write("vit_config.json", vit)
-    special = [PATCH, LATENT, PICTURE_START, PICTURE_END, TEXT_START, TEXT_END]
-    write_toy_tokenizer(checkpoint, sizes["vocab_size"], special)

@@ -42,10 +42,6 @@ class Bagel(graph.TextModel):
     settings_type = BagelSettings
     chat_template = CHAT_TEMPLATE
 
-    @classmethod
-    def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
-        config.write_configs(checkpoint, tiny)
-
     def declare(self) -> None:
         self.config = config.read_config(self.checkpoint)
         self.placeholders["image"] = config.PATCH

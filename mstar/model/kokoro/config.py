@@ -1,19 +1,11 @@
-"""The checkpoint's config.json, and the published sizes."""
+"""The checkpoint's config.json."""
 
 import math
 
 from msgspec import Struct, field
 
-from mstar.graph import Checkpoint
-
 SAMPLE_RATE = 24_000
 WEIGHTS_FILE = "kokoro-v1_0.pth"
-
-# Only made-up weights use these, so their order is not the published one.
-_SYMBOLS = (
-    ';:,.!?—…"()“” \u0303ʣʥʦʨᵝꭧAIOQSTWYᵊabcdefhijklmnopqrstuvwxyz'
-    "ɑɐɒæβɔɕçɖðʤəɚɛɜɟɡɥɨɪʝɯɰŋɳɲɴøɸθœɹɾɻʁɽʂʃʈʧʊʋʌɣɤχʎʒʔˈˌːʰʲ↓→↗↘ᵻ"
-)
 
 
 class AlbertConfig(Struct, frozen=True):
@@ -60,18 +52,3 @@ class KokoroConfig(Struct, frozen=True):
     def max_phonemes(self) -> int:
         """A boundary token goes at each end."""
         return self.plbert.max_position_embeddings - 2
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    vocab = {symbol: index for index, symbol in enumerate(_SYMBOLS, 1)}
-    config = KokoroConfig(vocab)
-    if tiny:
-        config = KokoroConfig(
-            vocab,
-            hidden_dim=16,
-            style_dim=8,
-            n_layer=2,
-            plbert=AlbertConfig(24, 2, 40, num_hidden_layers=2, embedding_size=12),
-            istftnet=VocoderConfig(upsample_initial_channel=16),
-        )
-    checkpoint.write("config.json", config)

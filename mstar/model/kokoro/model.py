@@ -9,7 +9,6 @@ from msgspec import Meta
 
 from mstar.graph import (
     BadRequest,
-    Checkpoint,
     GenerateRequest,
     Model,
     Node,
@@ -20,7 +19,7 @@ from mstar.graph import (
     split_sentences,
     strip_markdown,
 )
-from mstar.model.kokoro.config import SAMPLE_RATE, WEIGHTS_FILE, KokoroConfig, write_configs
+from mstar.model.kokoro.config import SAMPLE_RATE, WEIGHTS_FILE, KokoroConfig
 from mstar.model.kokoro.phonemes import PUNCTUATION, Language, Phonemizer, check_script, language_of
 from mstar.model.kokoro.voices import find_voices, parse_blend
 
@@ -54,10 +53,6 @@ class Kokoro(Model):
     output_modalities = ("audio",)
     tasks = ("speech",)
     options_type = KokoroOptions
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         self.config = self.checkpoint.read("config.json", KokoroConfig)

@@ -18,7 +18,6 @@ from mstar.model.nemotron_duplex.config import (
     LLMConfig,
 )
 from mstar.model.nemotron_duplex.hearing import Spans
-from mstar.model.nemotron_duplex.sizes import write_configs
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 
 MAX_PROMPT_TOKENS = 4096
@@ -60,10 +59,6 @@ class NemotronDuplex(graph.Model):
     former_resources = ("text_state", "talker_state")
     options_type = DuplexOptions
     settings_type = DuplexSettings
-
-    @classmethod
-    def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         config = self.config = self.checkpoint.read("config.json", Config)

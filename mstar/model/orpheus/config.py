@@ -1,12 +1,11 @@
-"""Orpheus's token layout, and the sizes of its two checkpoints."""
+"""Orpheus's token layout, and the config of its codec."""
 
 import math
 from functools import cached_property
 
 from msgspec import Struct
 
-from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
-from mstar.model.common.decoder.config import TINY
+from mstar.graph import StartupError
 
 PROMPT_START = [128259]
 PROMPT_END = [128009, 128260, 128261, 128257]
@@ -58,48 +57,3 @@ class SnacConfig(Struct, kw_only=True, dict=True):
     def context_frames(self) -> int:
         """How many earlier frames a chunk needs. Its samples lag its new frames by `reach`."""
         return math.ceil(2 * self.reach / self.frame_samples)
-
-
-_ORPHEUS_3B = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 156940,
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500_000,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 32.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-    "tie_word_embeddings": True,
-}
-SNAC_24KHZ = {
-    "sampling_rate": 24_000,
-    "encoder_dim": 48,
-    "encoder_rates": [2, 4, 8, 8],
-    "decoder_dim": 1024,
-    "decoder_rates": [8, 8, 4, 2],
-    "attn_window_size": None,
-    "codebook_size": CODEBOOK_SIZE,
-    "codebook_dim": 8,
-    "vq_strides": [4, 2, 1],
-    "noise": True,
-    "depthwise": True,
-}
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    small_llm = TINY | {"vocab_size": _ORPHEUS_3B["vocab_size"]}
-    small_snac = {"encoder_dim": 2, "decoder_dim": 64}
-    checkpoint.write("config.json", _ORPHEUS_3B | (small_llm if tiny else {}))
-    checkpoint.write("snac/config.json", SNAC_24KHZ | (small_snac if tiny else {}))
-    write_toy_tokenizer(checkpoint, TINY["vocab_size"], ["<|end|>"])

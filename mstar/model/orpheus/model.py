@@ -53,10 +53,6 @@ class Orpheus(graph.Model):
     options_type = OrpheusOptions
     settings_type = OrpheusSettings
 
-    @classmethod
-    def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
-        config.write_configs(checkpoint, tiny)
-
     def declare(self) -> None:
         self.config = self.checkpoint.config(DecoderConfig)
         if self.config.vocab_size < config.CODE_TOKENS.stop:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from mstar.graph import Checkpoint, write_toy_tokenizer
+from mstar.graph import Checkpoint
 from mstar.model.common.siglip.config import VisionConfig
 from mstar.model.pi05 import preprocessor
 
@@ -164,22 +164,3 @@ def read_config(checkpoint: Checkpoint) -> Pi05Config:
     if length := step(preprocessor.TOKENIZER).max_length:
         config.tokenizer_max_length = length
     return config
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    config: dict[str, Any] = {"type": "pi05"}
-    if tiny:
-        shared = {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 64}
-        vision = VisionConfig(
-            hidden_size=48,
-            intermediate_size=80,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-            image_size=56,
-            patch_size=14,
-        )
-        text = {"hidden_size": 96, "intermediate_size": 160, "vocab_size": 512} | shared
-        config["vlm_config"] = {"text_config": text, "vision_config": vision}
-        config["dit_config"] = {"hidden_size": 64, "intermediate_size": 192} | shared
-    checkpoint.write("config.json", config)
-    write_toy_tokenizer(checkpoint, 512, [START_TOKEN, "<eos>"])

@@ -12,7 +12,6 @@ from msgspec import Meta
 from mstar.graph import (
     Attention,
     BadRequest,
-    Checkpoint,
     ConfigError,
     GenerateRequest,
     Message,
@@ -32,7 +31,6 @@ from mstar.model.pi05.config import (
     Count,
     Settings,
     read_config,
-    write_configs,
 )
 from mstar.model.pi05.statistics import Statistics, load_statistics
 
@@ -67,10 +65,6 @@ class Pi05(Policy):
     companions = {"tokenizer": "google/paligemma-3b-pt-224"}  # noqa: RUF012
     options_type = Pi05Options
     settings_type = Settings
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         config = self.config = read_config(self.checkpoint)

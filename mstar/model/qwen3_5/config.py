@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, Struct, field, to_builtins
+from msgspec import Meta, Struct, field
 
 from mstar.graph import (
     Attention,
@@ -10,7 +10,6 @@ from mstar.graph import (
     PagedCache,
     RecurrentState,
     StartupError,
-    write_toy_tokenizer,
 )
 from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
@@ -19,7 +18,6 @@ from mstar.model.common.qwen_vision.positions import AXES
 VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
 END_TOKENS = ("<|endoftext|>", "<|im_end|>")
-VIDEO_FILE = "video_preprocessor_config.json"
 _DEFAULT_ROPE = {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
 _DELTA_HEAD_SIZES, _DELTA_TAPS = (16, 32, 64, 128), (2, 4, 8)
 
@@ -105,78 +103,3 @@ def read_video_preprocessing(checkpoint: Checkpoint, pictures: Preprocessing) ->
             "rescale_factor and resample of pictures"
         )
     return video
-
-
-_PUBLISHED_TEXT = {
-    "vocab_size": 248_320,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "max_position_embeddings": 262_144,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-}
-_TINY_TEXT = {
-    "vocab_size": 512,
-    "hidden_size": 96,
-    "intermediate_size": 160,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "max_position_embeddings": 4096,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 16,
-}
-_PUBLISHED_VISION = VisionConfig(
-    depth=12, hidden_size=768, intermediate_size=3072, num_heads=12, out_hidden_size=1024
-)
-_TINY_VISION = VisionConfig(
-    depth=2,
-    hidden_size=128,
-    intermediate_size=96,
-    num_heads=2,
-    out_hidden_size=96,
-    num_position_embeddings=36,
-)
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    text = _TINY_TEXT if tiny else _PUBLISHED_TEXT
-    special = [VISION_START, VISION_END, IMAGE, VIDEO, *END_TOKENS]
-    ids = dict(zip(special, range(text["vocab_size"])[-len(special) :], strict=True))
-    rope = {"rope_type": "default", "rope_theta": 10_000_000, **_DEFAULT_ROPE}
-    shared = {"model_type": "qwen3_5_text", "rope_parameters": rope, "tie_word_embeddings": True}
-    checkpoint.write(
-        "config.json",
-        {
-            "model_type": "qwen3_5",
-            "architectures": ["Qwen3_5ForConditionalGeneration"],
-            "text_config": text | shared | {"eos_token_id": ids[END_TOKENS[0]]},
-            "vision_config": to_builtins(_TINY_VISION if tiny else _PUBLISHED_VISION),
-            "image_token_id": ids[IMAGE],
-            "video_token_id": ids[VIDEO],
-            "vision_start_token_id": ids[VISION_START],
-            "vision_end_token_id": ids[VISION_END],
-            "tie_word_embeddings": True,
-        },
-    )
-    areas = Areas(4096, 65_536) if tiny else Areas(65_536, 16_777_216)
-    checkpoint.write("preprocessor_config.json", Preprocessing(size=areas))
-    checkpoint.write(VIDEO_FILE, VideoPreprocessing(size=areas) if tiny else VideoPreprocessing())
-    write_toy_tokenizer(checkpoint, text["vocab_size"], special)
-    template = {"chat_template": _TOY_TEMPLATE, "eos_token": END_TOKENS[-1]}
-    checkpoint.write("tokenizer_config.json", template)
-
-
-_TOY_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
-    "{{ part.text if part.type == 'text' else "
-    "'<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}"
-    "{% endfor %}<|im_end|>{% endfor %}assistant:{{ '<think>' if enable_thinking }}"
-)

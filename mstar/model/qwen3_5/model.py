@@ -10,7 +10,6 @@ from msgspec import Meta, Struct, field
 from mstar.graph import (
     BadRequest,
     ChatOptions,
-    Checkpoint,
     GenerateRequest,
     Media,
     Node,
@@ -53,10 +52,6 @@ class Qwen35(TextModel):
     input_modalities = ("text", "image", "video")
     options_type = Qwen35Options
     tasks = ("chat", "completions")
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        files.write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         self.config = self.checkpoint.config(Qwen35Config)

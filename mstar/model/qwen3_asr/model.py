@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from mstar.graph import (
     Attention,
     BadRequest,
-    Checkpoint,
     GenerateRequest,
     Node,
     Prompt,
@@ -34,7 +33,7 @@ from mstar.graph.transcription import (
 from mstar.media.recording import FRAME_SECONDS, Clip, Recording, ready_clip
 from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
 from mstar.model.qwen3_asr import languages
-from mstar.model.qwen3_asr.config import read_config, write_configs
+from mstar.model.qwen3_asr.config import read_config
 from mstar.model.qwen3_asr.repeats import drop_repeats
 
 _BEFORE_CONTEXT = "<|im_start|>system\n"
@@ -81,10 +80,6 @@ class Job(Prompt):
 class Qwen3ASR(Recogniser):
     default_weights = "Qwen/Qwen3-ASR-1.7B"
     options_type = Qwen3ASROptions
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         self.config = read_config(self.checkpoint)

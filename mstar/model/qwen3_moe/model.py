@@ -3,14 +3,11 @@
 from typing import Any
 
 from mstar.model.common.decoder.model import DecoderModel
-from mstar.model.common.moe.config import QWEN3_30B_A3B, TINY, SparseConfig
+from mstar.model.common.moe.config import SparseConfig
 
 
 class Qwen3Moe(DecoderModel):
     default_weights = "Qwen/Qwen3-30B-A3B"
-    model_type = "qwen3_moe"
-    published_sizes = QWEN3_30B_A3B
-    tiny_sizes = TINY
     config_type = SparseConfig
     parallel = ("tp", "sp", "ep")
 

@@ -18,7 +18,6 @@ from mstar.model.qwen3_omni.config import SAMPLE_RATE, TalkerDefaults, read_conf
 from mstar.model.qwen3_omni.inputs import Attachment, FileReader
 from mstar.model.qwen3_omni.options import OmniOptions
 from mstar.model.qwen3_omni.script import Script, write_script
-from mstar.model.qwen3_omni.sizes import write_configs
 from mstar.model.qwen3_omni.timeline import AXES, Placed, Timeline
 
 # The makers' default length of a reply. Its speech about fills the Talker's.
@@ -70,10 +69,6 @@ class Qwen3Omni(graph.TextModel):
     tasks = ("chat", "completions", "speech")
     options_type = OmniOptions
     settings_type = OmniSettings
-
-    @classmethod
-    def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         self.config = read_config(self.checkpoint)

@@ -14,7 +14,6 @@ from mstar.model.qwen3_tts.config import (
     CodecFile,
     Config,
     GenerationConfig,
-    write_configs,
 )
 from mstar.model.qwen3_tts.prompt import Passage, lay_out, opening
 
@@ -73,10 +72,6 @@ class Qwen3TTS(graph.Model):
     tasks = ("speech",)
     options_type = Qwen3TTSOptions
     settings_type = Qwen3TTSSettings
-
-    @classmethod
-    def write_configs(cls, checkpoint: graph.Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         self.config = self.checkpoint.read("config.json", Config)

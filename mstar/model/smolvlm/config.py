@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mstar.graph import Checkpoint, PixelSettings, write_toy_tokenizer
-from mstar.model.common.decoder.config import SMOLLM2_135M, TINY, DecoderConfig
+from mstar.graph import PixelSettings
+from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.siglip.config import VisionConfig
 
 
@@ -39,35 +39,3 @@ class Preprocessing(PixelSettings, kw_only=True):
     do_image_splitting: bool = True
     # Pillow's number for Lanczos.
     resample: Literal[0, 1, 2, 3, 4, 5] = 1
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    text = TINY if tiny else SMOLLM2_135M | {"vocab_size": 49280}
-    vision = VisionConfig(hidden_size=768, num_attention_heads=12, image_size=512, patch_size=16)
-    if tiny:
-        vision = VisionConfig(
-            hidden_size=128,
-            intermediate_size=96,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-            image_size=64,
-            patch_size=8,
-        )
-    vocab_size, tile = int(text["vocab_size"]), vision.image_size
-    checkpoint.write(
-        "config.json",
-        {
-            "model_type": "idefics3",
-            "architectures": ["Idefics3ForConditionalGeneration"],
-            "text_config": text,
-            "vision_config": vision,
-            "scale_factor": 4,
-            "image_token_id": vocab_size - 2,
-            "eos_token_id": vocab_size - 1,
-        },
-    )
-    checkpoint.write(
-        "preprocessor_config.json", Preprocessing(size=Edge(4 * tile), max_image_size=Edge(tile))
-    )
-    special = ["<global-img>", "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
-    write_toy_tokenizer(checkpoint, vocab_size, special)

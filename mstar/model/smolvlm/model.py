@@ -11,7 +11,6 @@ from mstar.graph import (
     Attention,
     BadRequest,
     ChatOptions,
-    Checkpoint,
     GenerateRequest,
     Media,
     Node,
@@ -22,7 +21,7 @@ from mstar.graph import (
     TokenNode,
 )
 from mstar.model.common.decoder.model import write_text
-from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig, write_configs
+from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig
 from mstar.model.smolvlm.tiles import IMAGE, Tiler
 
 
@@ -42,10 +41,6 @@ class SmolVLM(TextModel):
     input_modalities = ("text", "image", "video")
     options_type = SmolVLMOptions
     tasks = ("chat", "completions")
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         self.config = self.checkpoint.config(SmolVLMConfig)

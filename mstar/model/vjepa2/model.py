@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from mstar.graph import BadRequest, Checkpoint, GenerateRequest, Model, Node, Request
+from mstar.graph import BadRequest, GenerateRequest, Model, Node, Request
 from mstar.model.common.vjepa.clips import ClipPrompt, files_of, read_clip
-from mstar.model.common.vjepa.config import VJepa2Config, read_normalisation, write_configs
+from mstar.model.common.vjepa.config import VJepa2Config, read_normalisation
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
 
 MAX_HORIZON = 16
@@ -41,10 +41,6 @@ class VJepa2(Model):
         "vit_attn": {"backend": "dense"},
         "predictor_attn": {"backend": "dense"},
     }
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         config = self.config = self.checkpoint.config(VJepa2Config)

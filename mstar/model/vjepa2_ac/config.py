@@ -1,9 +1,7 @@
 """The sizes of V-JEPA 2-AC. The published file comes with no config, so they are the defaults."""
 
-from msgspec import to_builtins
-
 from mstar.graph import Attention, Checkpoint, PagedCache
-from mstar.model.common.vjepa.config import TINY, VJepa2Config
+from mstar.model.common.vjepa.config import VJepa2Config
 
 # A position, Euler angles, and how far the gripper is closed. An action is a change of each.
 POSE_WIDTH = 7
@@ -54,8 +52,3 @@ class ActionConfig(VJepa2Config, kw_only=True):
 def read_config(checkpoint: Checkpoint) -> ActionConfig:
     has_own = checkpoint.has("config.json")
     return checkpoint.read("config.json", ActionConfig) if has_own else ActionConfig()
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    sizes = to_builtins(ActionConfig()) | (TINY | {"frames_per_clip": 64} if tiny else {})
-    checkpoint.write("config.json", {"model_type": "vjepa2_ac"} | sizes)

@@ -8,7 +8,6 @@ from msgspec import Meta
 
 from mstar.graph import (
     BadRequest,
-    Checkpoint,
     GenerateRequest,
     Media,
     Model,
@@ -20,7 +19,7 @@ from mstar.graph import (
 )
 from mstar.model.common.vjepa.clips import Clip, ClipPrompt, files_of, read_clip
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
-from mstar.model.vjepa2_ac.config import EXTRINSICS_WIDTH, POSE_WIDTH, read_config, write_configs
+from mstar.model.vjepa2_ac.config import EXTRINSICS_WIDTH, POSE_WIDTH, read_config
 from mstar.model.vjepa2_ac.motion import Motion, as_array
 from mstar.model.vjepa2_ac.search import DEFAULT_HORIZON, MAX_CANDIDATES, Search
 
@@ -58,10 +57,6 @@ class VJepa2AC(Model):
     options_type = ActionOptions
     # It runs on SDPA inside the encoder's graphs in any case, so FlashInfer need not be built.
     resource_defaults: ClassVar = {"vit_attn": {"backend": "dense"}}
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, tiny)
 
     def declare(self) -> None:
         config = self.config = read_config(self.checkpoint)

@@ -1,10 +1,10 @@
 """The parts of a Whisper checkpoint's config files that we use."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct, field
 
-from mstar.graph import Checkpoint, StartupError, write_toy_tokenizer
+from mstar.graph import Checkpoint, StartupError
 from mstar.graph.transcription import language_code
 
 SAMPLE_RATE = 16_000
@@ -89,57 +89,3 @@ def read_generation(checkpoint: Checkpoint) -> GenerationConfig:
                 "which is not in its lang_to_id"
             )
     return tokens
-
-
-class Size(NamedTuple):
-    width: int
-    encoder_layers: int
-    decoder_layers: int
-    mel_bins: int
-    vocab_size: int
-
-
-TINY = Size(128, 2, 2, 80, 2013)
-SMALL = Size(768, 12, 12, 80, 51865)
-LARGE_V3 = Size(1280, 32, 32, 128, 51866)
-LARGE_V3_TURBO = Size(1280, 32, 4, 128, 51866)
-
-
-def write_configs(checkpoint: Checkpoint, size: Size) -> None:
-    config = WhisperConfig(
-        vocab_size=size.vocab_size,
-        d_model=size.width,
-        encoder_layers=size.encoder_layers,
-        encoder_attention_heads=size.width // 64,
-        encoder_ffn_dim=4 * size.width,
-        decoder_layers=size.decoder_layers,
-        decoder_attention_heads=size.width // 64,
-        decoder_ffn_dim=4 * size.width,
-        num_mel_bins=size.mel_bins,
-    )
-    names = [
-        "endoftext",
-        "startoftranscript",
-        "en",
-        "fr",
-        "translate",
-        "transcribe",
-        "startofprev",
-        "nospeech",
-        "notimestamps",
-    ]
-    first_timestamp = size.vocab_size - config.max_source_positions - 1
-    ids = {name: number for number, name in enumerate(names, first_timestamp - len(names))}
-    generation = GenerationConfig(
-        decoder_start_token_id=ids["startoftranscript"],
-        eos_token_id=ids["endoftext"],
-        no_timestamps_token_id=ids["notimestamps"],
-        prev_sot_token_id=ids["startofprev"],
-        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "fr")},
-        task_to_id={task: ids[task] for task in ("translate", "transcribe")},
-        suppress_tokens=[ids[name] for name in names[1:]],
-        max_initial_timestamp_index=50,
-    )
-    checkpoint.write("config.json", config)
-    checkpoint.write("generation_config.json", generation)
-    write_toy_tokenizer(checkpoint, first_timestamp, [f"<|{name}|>" for name in names])

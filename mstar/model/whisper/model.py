@@ -2,14 +2,13 @@
 
 import math
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from mstar.graph import (
     Attention,
     BadRequest,
-    Checkpoint,
     ContextCache,
     GenerateRequest,
     Node,
@@ -23,22 +22,16 @@ from mstar.graph import (
 )
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
-from mstar.model.whisper import config as sizes
-from mstar.model.whisper.config import SAMPLE_RATE, WhisperConfig, read_generation, write_configs
+from mstar.model.whisper.config import SAMPLE_RATE, WhisperConfig, read_generation
 from mstar.model.whisper.prompt import SpeechPrompt, WhisperOptions
 from mstar.model.whisper.transcriber import Transcriber
 
 
 class Whisper(Recogniser):
     default_weights = "openai/whisper-small"
-    published_size: ClassVar[sizes.Size] = sizes.SMALL
     tasks = ("transcription", "translation", "chat")
     timestamps = ("segment", "word")
     options_type = WhisperOptions
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        write_configs(checkpoint, sizes.TINY if tiny else cls.published_size)
 
     def declare(self) -> None:
         config = self.config = self.checkpoint.config(WhisperConfig)
@@ -199,9 +192,7 @@ class Whisper(Recogniser):
 
 class WhisperLarge(Whisper):
     default_weights = "openai/whisper-large-v3"
-    published_size = sizes.LARGE_V3
 
 
 class WhisperLargeV3Turbo(Whisper):
     default_weights = "openai/whisper-large-v3-turbo"
-    published_size = sizes.LARGE_V3_TURBO

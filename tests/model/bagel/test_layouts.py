@@ -9,7 +9,7 @@ import yaml
 from mstar.deployment import Deployment
 from mstar.engine import parse_config
 from mstar.graph import Checkpoint
-from mstar.model.bagel.config import write_configs
+from mstar.model.bagel.model import Bagel
 from tests.model.bagel.cases import CASES, ask, assert_same, shipped
 from tests.support.engines import DEVICES, wait_until_idle
 
@@ -85,6 +85,6 @@ async def test_bfloat16_on_flashinfer_and_graphs_stays_near(folder, expected):
     ids=["one GPU", "only the LLM named"],
 )
 def test_the_specified_configs_load(tmp_path, config, ranks):
-    write_configs(checkpoint := Checkpoint(tmp_path), tiny=True)
+    Bagel.write_configs(checkpoint := Checkpoint(tmp_path), tiny=True)
     deployment = Deployment(parse_config({"model": "bagel"} | yaml.safe_load(config)), checkpoint)
     assert [set(deployment.placement.hosted[rank]) for rank in range(len(ranks))] == ranks

@@ -10,7 +10,7 @@ from mstar.deployment import Deployment
 from mstar.engine import load_config
 from mstar.graph import Checkpoint, Media, Request
 from mstar.graph.request import CURRENT
-from mstar.model.bagel.config import write_configs
+from mstar.model.bagel.model import Bagel
 from mstar.model.bagel.options import BagelOptions
 from mstar.model.bagel.pictures import fitted_size
 from mstar.transport.messages import Call
@@ -24,7 +24,9 @@ PICTURE = Media("image", encoded(circle(size=(512, 512))))
 
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
-    write_configs(checkpoint := Checkpoint(tmp_path_factory.mktemp("sizes"), True), tiny=False)
+    Bagel.write_configs(
+        checkpoint := Checkpoint(tmp_path_factory.mktemp("sizes"), True), tiny=False
+    )
     deployment = Deployment(load_config(ROOT / "configs/bagel_single_gpu.yaml"), checkpoint)
     deployment.model.capacity["kv_cache"] = 32768
     return deployment

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from mstar.graph import Checkpoint
-from mstar.model.kokoro.config import WEIGHTS_FILE, write_configs
+from mstar.model.kokoro.config import WEIGHTS_FILE
+from mstar.model.kokoro.model import Kokoro
 
 RECORDING = Path(__file__).with_name("recording.npz")
 EXPORT = "onnx-community/Kokoro-82M-v1.0-ONNX"
@@ -26,7 +27,7 @@ CASES = [
 
 
 def tiny_config(folder):
-    write_configs(Checkpoint(folder), tiny=True)
+    Kokoro.write_configs(Checkpoint(folder), tiny=True)
     config = Checkpoint(folder).read("config.json", dict)
     # With the published count of layers, the weights have the published names.
     config |= {"n_layer": 3, "n_mels": 80, "dropout": 0.2, "multispeaker": True}

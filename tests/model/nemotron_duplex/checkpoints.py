@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from mstar.graph import Checkpoint
-from mstar.model.nemotron_duplex.sizes import write_configs
+from mstar.model.nemotron_duplex.model import NemotronDuplex
 
 RECORDING = Path(__file__).with_name("recording.npz")
 START, END, PAD = 397, 398, 399
@@ -58,7 +58,7 @@ def weight(name, shape):
 
 def write_tiny_configs(folder):
     checkpoint = Checkpoint(folder)
-    write_configs(checkpoint, tiny=True)
+    NemotronDuplex.write_configs(checkpoint, tiny=True)
     config = checkpoint.read("config.json", dict)
     speaker = config["model"]["speech_generation"]["model"]
     speaker |= {"inference_top_p_or_k": 1, "inference_noise_scale": 0.0}

@@ -17,7 +17,6 @@ from mstar.model.nemotron_duplex.hearing import Spans
 from mstar.model.nemotron_duplex.mamba import Mamba
 from mstar.model.nemotron_duplex.mixture import plan_rounds
 from mstar.model.nemotron_duplex.model import DuplexSettings, NemotronDuplex
-from mstar.model.nemotron_duplex.sizes import write_configs
 from mstar.sampling.sampler import Sampler
 from tests.model.nemotron_duplex.checkpoints import (
     CALLS,
@@ -200,7 +199,7 @@ def test_each_80_ms_is_answered_without_waiting_for_the_next(rate):
 
 
 def test_the_published_sizes_give_the_published_model(tmp_path):
-    write_configs(checkpoint := Checkpoint(tmp_path, random=True), tiny=False)
+    NemotronDuplex.write_configs(checkpoint := Checkpoint(tmp_path, random=True), tiny=False)
     model = NemotronDuplex(checkpoint, DuplexSettings())
     rounds = plan_rounds(model.config.speaker.tts_config)
     assert [len(books) for books in rounds] == [1, 1, 3, 4, 22]

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from mstar.graph import Checkpoint, Tokenizer
-from mstar.model.pi05.config import write_configs
+from mstar.model.pi05.model import Pi05
 
 TOKENS_PER_CAMERA, VOCAB = 16, 512
 _PALIGEMMA, _EXPERT = "paligemma_with_expert.paligemma.", "paligemma_with_expert.gemma_expert."
@@ -27,7 +27,7 @@ class Oracle:
     def __init__(self, folder):
         from transformers import PI05Config, PI05ForConditionalGeneration
 
-        write_configs(checkpoint := Checkpoint(folder), tiny=True)
+        Pi05.write_configs(checkpoint := Checkpoint(folder), tiny=True)
         sizes = checkpoint.read("config.json", dict)
         gemma = {"model_type": "gemma", "num_key_value_heads": 1}
         vision = {"model_type": "siglip_vision_model", "vision_use_head": False}

@@ -8,7 +8,8 @@ from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
 from mstar.graph import Checkpoint
 from mstar.layers.loading.weights import _renamed, _shards
-from mstar.model.pi05.config import Pi05Config, write_configs
+from mstar.model.pi05.config import Pi05Config
+from mstar.model.pi05.model import Pi05
 from mstar.model.pi05.network import Gemmas
 from mstar.model.pi05.vision import VisionEncoder
 from mstar.scheduler.dataflow import Dataflow
@@ -19,7 +20,7 @@ from mstar.worker.loader import load_rank
 
 def save_random_weights(folder):
     """A tiny checkpoint that needs no oracle, which older transformers lacks."""
-    write_configs(checkpoint := Checkpoint(folder), tiny=True)
+    Pi05.write_configs(checkpoint := Checkpoint(folder), tiny=True)
     config, weights = checkpoint.read("config.json", Pi05Config), {}
     names = {
         "patch_": "vision.embeddings.patch_",

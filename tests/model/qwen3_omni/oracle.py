@@ -11,7 +11,7 @@ import torch
 
 from mstar.graph import Checkpoint, Tokenizer
 from mstar.media import decode_audio, decode_image, decode_video
-from mstar.model.qwen3_omni.sizes import write_configs
+from mstar.model.qwen3_omni.model import Qwen3Omni
 from mstar.protocol import Media
 
 MARKS = {kind: f"<|{kind}_pad|>" for kind in ("image", "audio", "video")}
@@ -66,7 +66,7 @@ class Oracle:
         import transformers
 
         self.folder = folder
-        write_configs(Checkpoint(folder), tiny=True)
+        Qwen3Omni.write_configs(Checkpoint(folder), tiny=True)
         config = transformers.Qwen3OmniMoeConfig(**json.loads((folder / "config.json").read_text()))
         self.model = model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
         # Stock initialisation leaves norms at one and biases at zero, which would hide mistakes.

@@ -9,7 +9,7 @@ import torch
 from mstar.deployment import Deployment
 from mstar.engine import load_config, parse_config
 from mstar.graph import Checkpoint, Media, StartupError
-from mstar.model.qwen3_omni.sizes import write_configs
+from mstar.model.qwen3_omni.model import Qwen3Omni
 from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
 from tests.model.qwen3_omni.oracle import ask
@@ -18,7 +18,7 @@ from tests.support.samples import circle, encoded, recording, tone
 
 
 def test_the_layouts_at_published_sizes(tmp_path):
-    write_configs(checkpoint := Checkpoint(tmp_path, True), tiny=False)
+    Qwen3Omni.write_configs(checkpoint := Checkpoint(tmp_path, True), tiny=False)
     configs = {path.stem: load_config(path) for path in (ROOT / "configs").glob("qwen3omni_*")}
     layouts = {name: Deployment(config, checkpoint) for name, config in configs.items()}
     assert configs["qwen3omni_split"].node_groups == configs["qwen3omni_2gpu"].node_groups
@@ -44,7 +44,7 @@ def test_the_layouts_at_published_sizes(tmp_path):
     ],
 )
 def test_what_cannot_be_served_stops_the_start(tmp_path, edit, cause):
-    write_configs(checkpoint := Checkpoint(tmp_path), tiny=True)
+    Qwen3Omni.write_configs(checkpoint := Checkpoint(tmp_path), tiny=True)
     edit(config := checkpoint.read("config.json", dict))
     checkpoint.write("config.json", config)
     with pytest.raises(StartupError, match=cause):

@@ -13,8 +13,9 @@ from mstar.cli.welcome import welcome
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.media import decode_frames
-from mstar.model.common.vjepa.config import PREPROCESSOR, TINY, Normalisation
+from mstar.model.common.vjepa.config import Normalisation
 from mstar.model.vjepa2.model import VJepa2
+from mstar.processing.presets import read_preset
 from mstar.protocol import Media
 from tests.model.vjepa.asking import (
     as_pictures,
@@ -35,14 +36,14 @@ FRAMES = frames_of(6)
 
 @pytest.fixture(scope="module")
 def oracle():
-    return randomised(VJEPA2Model(VJEPA2Config(**TINY)))
+    return randomised(VJEPA2Model(VJEPA2Config(**read_preset(VJepa2, "tiny")["config.json"])))
 
 
 @pytest.fixture(scope="module", params=DEVICES)
 async def engine(request, oracle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vjepa2")
     oracle.save_pretrained(folder)
-    Checkpoint(folder).write(PREPROCESSOR, Normalisation())
+    Checkpoint(folder).write("video_preprocessor_config.json", Normalisation())
     async with engine_for(MODEL, folder, device=request.param) as engine:
         yield engine
         await wait_until_idle(engine)

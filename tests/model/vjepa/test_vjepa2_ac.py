@@ -10,7 +10,7 @@ import torch
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.integrations.kserve.service import Inference, Service
-from mstar.model.vjepa2_ac.config import write_configs
+from mstar.model.vjepa2_ac.model import VJepa2AC
 from mstar.model.vjepa2_ac.motion import moved
 from mstar.model.vjepa2_ac.search import Search
 from tests.model.vjepa.asking import (
@@ -34,7 +34,7 @@ PLANNED = ["action", "tensor"]
 
 def write_world(folder, **changes):
     checkpoint = Checkpoint(folder)
-    write_configs(checkpoint, tiny=True)
+    VJepa2AC.write_configs(checkpoint, tiny=True)
     checkpoint.write("config.json", sizes := checkpoint.read("config.json", dict) | changes)
     reference = randomised(WorldModel(sizes))
     torch.save(reference.published(), folder / "vjepa2-ac-vitg.pt")

@@ -79,27 +79,3 @@ class DecoderConfig(Struct, kw_only=True):
         return Attention(
             name="attn", heads=self.num_attention_heads, head_dim=self.head_size, cache=cache
         )
-
-
-TINY = {
-    "vocab_size": 512,
-    "hidden_size": 96,
-    "intermediate_size": 160,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "max_position_embeddings": 4096,
-}
-SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 100_000,
-    "tie_word_embeddings": True,
-}

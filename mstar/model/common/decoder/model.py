@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 from mstar.graph import (
-    Checkpoint,
     GenerateRequest,
     Request,
     Splice,
@@ -11,9 +10,8 @@ from mstar.graph import (
     TextOptions,
     TextPrompt,
     TokenNode,
-    write_toy_tokenizer,
 )
-from mstar.model.common.decoder.config import SMOLLM2_135M, TINY, DecoderConfig
+from mstar.model.common.decoder.config import DecoderConfig
 
 
 def write_text(
@@ -27,22 +25,8 @@ def write_text(
 
 class DecoderModel(TextModel):
     tasks = ("chat", "completions")
-    model_type: ClassVar[str] = "llama"
-    published_sizes: ClassVar[dict[str, Any]] = SMOLLM2_135M
-    tiny_sizes: ClassVar[dict[str, Any]] = TINY
     config_type: ClassVar[type[DecoderConfig]] = DecoderConfig
     parallel: ClassVar[tuple[str, ...]] = ("tp", "sp")
-
-    @classmethod
-    def write_configs(cls, checkpoint: Checkpoint, tiny: bool) -> None:
-        sizes = cls.tiny_sizes if tiny else cls.published_sizes
-        identity = {
-            "model_type": cls.model_type,
-            "architectures": [cls.model_type.title().replace("_", "") + "ForCausalLM"],
-            "eos_token_id": sizes["vocab_size"] - 1,
-        }
-        checkpoint.write("config.json", sizes | identity)
-        write_toy_tokenizer(checkpoint, sizes["vocab_size"], ["<|end|>"])
 
     def declare(self) -> None:
         self.config = self.checkpoint.config(self.config_type)

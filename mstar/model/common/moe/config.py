@@ -32,26 +32,3 @@ class SparseConfig(dense.DecoderConfig, kw_only=True):
     def has_experts(self, layer: int) -> bool:
         in_step = (layer + 1) % self.decoder_sparse_step == 0
         return in_step and self.experts > 0 and layer not in (self.mlp_only_layers or ())
-
-
-TINY = dense.TINY | {
-    "moe_intermediate_size": 64,
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "norm_topk_prob": True,
-}
-QWEN3_30B_A3B = {
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-    "rope_theta": 1_000_000,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-}

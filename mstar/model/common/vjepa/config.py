@@ -2,11 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct
 
 from mstar.graph import Attention, Checkpoint, PixelSettings, StartupError
-
-PREPROCESSOR = "video_preprocessor_config.json"
 
 
 class StackSizes(NamedTuple):
@@ -88,24 +86,3 @@ def read_normalisation(checkpoint: Checkpoint, config: VJepa2Config) -> Normalis
             f"and config.json has {side}"
         )
     return found
-
-
-TINY = {
-    "crop_size": 32,
-    "patch_size": 8,
-    "frames_per_clip": 8,
-    "hidden_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 3,
-    "mlp_ratio": 2.0,
-    "pred_hidden_size": 128,
-    "pred_num_hidden_layers": 2,
-    "pred_num_attention_heads": 2,
-    "pred_mlp_ratio": 1.0,
-}
-
-
-def write_configs(checkpoint: Checkpoint, tiny: bool) -> None:
-    sizes = to_builtins(VJepa2Config()) | (TINY if tiny else {})
-    checkpoint.write("config.json", {"model_type": "vjepa2"} | sizes)
-    checkpoint.write(PREPROCESSOR, Normalisation())
