@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from mstar.errors import StartupError
-from mstar.processing import transformers_loader
+from mstar.processing.transformers_cache import run_cached
+from mstar.processing.transformers_jobs import RESULT
 
 T = TypeVar("T")
 
@@ -65,6 +66,10 @@ class Checkpoint:
             raise StartupError(f"cannot use {path}: {error}") from None
         return self.convert(name, content, shape)
 
+    def read_optional(self, name: str, shape: type[T]) -> T:
+        """As `read`, but a missing file counts as an empty object."""
+        return self.read(name, shape) if self.has(name) else self.convert(name, {}, shape)
+
     def config(self, shape: type[T], name: str = "config.json", content: Any = None) -> T:
         """A model's config as transformers reads it, with its defaults and its current key names.
 
@@ -73,8 +78,8 @@ class Checkpoint:
         """
         content = self.read(name, dict) if content is None else content
         for part in _nested(content):
-            if fault := self._find_fault(part):
-                raise StartupError(f"cannot use {self.folder / name}: {fault}")
+            if reason := self._find_unsupported(part):
+                raise StartupError(f"cannot use {self.folder / name}: {reason}")
         return self.convert(name, self._resolve(name, "AutoConfig", content), shape)
 
     def generation(self, shape: type[T]) -> T:
@@ -101,14 +106,13 @@ class Checkpoint:
     def processor_file(self, part: str) -> str | None:
         """The file in which transformers would find that part's settings."""
         keys, files = _PROCESSOR_PARTS[part]
-        if self.has(_PROCESSOR) and any(map(self.read(_PROCESSOR, dict).get, keys)):
+        if any(map(self.read_optional(_PROCESSOR, dict).get, keys)):
             return _PROCESSOR
         return next(filter(self.has, files), None)
 
     def weight_choices(self) -> tuple[str, ...]:
         """The weight files and indexes that transformers looks for. The first one present wins."""
-        config = self.read("config.json", _NamedWeights) if self.has("config.json") else None
-        named = config.transformers_weights if config else None
+        named = self.read_optional("config.json", _NamedWeights).transformers_weights
         return (named,) if named else _WEIGHT_FILES
 
     def weight_files(self) -> list[Path]:
@@ -134,7 +138,7 @@ class Checkpoint:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (self.folder / name).write_bytes(msgspec.json.encode(content))
 
-    def _find_fault(self, config: dict[str, Any]) -> str | None:
+    def _find_unsupported(self, config: dict[str, Any]) -> str | None:
         if config.get("quantization_config") and not self.random:
             return (
                 "it has a quantization_config, and quantized checkpoints are not supported; "
@@ -150,10 +154,14 @@ class Checkpoint:
         return None
 
     def _resolve(self, name: str, class_name: str, content: Any) -> dict[str, Any]:
+        query = [class_name, content]
         try:
-            return transformers_loader.resolve(class_name, content)
-        except ValueError as error:
+            folder = run_cached(
+                "configs", query, query, needs_torch=class_name != "GenerationConfig"
+            )
+        except OSError as error:
             raise StartupError(f"cannot use {self.folder / name}: {error}") from None
+        return Checkpoint(folder).read(RESULT, dict)
 
 
 def _nested(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

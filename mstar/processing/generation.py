@@ -73,9 +73,7 @@ class _ModelConfig(Struct):
 
 def configured_end_tokens(checkpoint: Checkpoint, generation: GenerationConfig) -> set[int]:
     """Of both configs. A config class's default is left out: in most vocabularies it is text."""
-    config = _ModelConfig()
-    if checkpoint.has("config.json"):
-        config = checkpoint.read("config.json", _ModelConfig)
+    config = checkpoint.read_optional("config.json", _ModelConfig)
     if config.eos_token_id is None and config.text_config:
         config = config.text_config
     return _as_set(generation.eos_token_id) | _as_set(config.eos_token_id)

@@ -7,14 +7,13 @@ from typing import Any
 
 import jinja2
 import tokenizers
-from msgspec import Struct
 from tokenizers import AddedToken, normalizers
 
-from mstar.config.documents import Unreadable, read_json
 from mstar.errors import BadRequest, StartupError
+from mstar.processing.chat_template import processor_template, render, to_turn
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.tokenizer_loader import LoadedTokenizer
-from mstar.protocol import Message, ToolCall
+from mstar.protocol import Message
 
 # Goes after the first character of a control token that a user typed, which then does not match.
 # The normalizer takes it out again, so the text is tokenized like any other. No filter of a chat
@@ -30,10 +29,6 @@ _SLICE_CHARACTERS, _CUT_TOKENS = 1 << 15, 32
 _MAX_UNEMBEDDED = 16
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _PROBE = "A probe."
-
-
-class _TemplateFile(Struct):
-    chat_template: str
 
 
 class Tokenizer:
@@ -54,7 +49,7 @@ class Tokenizer:
         self.special_tokens = loaded.settings.special_tokens
         self._placeholders = "".join(placeholders)
         self.chat_template = (
-            chat_template or _processor_template(checkpoint) or loaded.settings.chat_template
+            chat_template or processor_template(checkpoint) or loaded.settings.chat_template
         )
         try:
             self.backend = tokenizers.Tokenizer.from_file(str(loaded.path))
@@ -129,23 +124,10 @@ class Tokenizer:
 
         The result is for `encode`: control tokens in the messages and tools are escaped.
         """
-        template, tools = self.chat_template, tools or None
-        if isinstance(template, dict):
-            # A checkpoint with several templates keeps the one that knows of tools under this name.
-            if "tool_use" in template and (tools or any(m.tool_calls for m in messages)):
-                template, tools = template["tool_use"], tools or []
-            else:
-                template = template.get("default")
-        if template is None:
-            raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
         try:
-            [text], _ = self._render(
-                [self.escape([_turn(message, typed_parts) for message in messages])],
-                tools=self.escape(tools),
-                chat_template=template,
-                add_generation_prompt=True,
-                **self.special_tokens | variables,
-            )
+            turns = self.escape([to_turn(message, typed_parts) for message in messages])
+            variables = self.special_tokens | variables
+            return render(self.chat_template, turns, self.escape(tools or None), variables)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"the chat template in {self._folder} is broken at line {error.lineno}: {error}"
@@ -153,7 +135,6 @@ class Tokenizer:
         # A template is a program, and one that walks a tool's schema can trip over it.
         except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise BadRequest(f"the chat template refused the messages: {error}") from None
-        return str(text)
 
     def check_template(self, typed_parts: bool) -> None:
         """Raises `StartupError` for one that does not compile, or that was cut before its loop."""
@@ -185,13 +166,6 @@ class Tokenizer:
         return self._with_added(tokens, normalizers.Sequence([unescape, own]) if own else unescape)
 
     @cached_property
-    def _render(self) -> Any:
-        # Imported late: workers construct the model too, and need none of this.
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        return render_jinja_template
-
-    @cached_property
     def _control_start(self) -> re.Pattern[str]:
         # Grouped by their start, so that few are tried at each "<" of a text.
         groups: dict[str, dict[str, list[str]]] = {}
@@ -207,10 +181,8 @@ class Tokenizer:
 
     @cached_property
     def _reserved(self) -> set[int]:
-        texts, added = (
-            {*self.control_tokens, *self.markers},
-            self.backend.get_added_tokens_decoder(),
-        )
+        texts = {*self.control_tokens, *self.markers}
+        added = self.backend.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.content in texts}
 
     def _with_added(self, tokens: list[AddedToken], normalizer: Any = None) -> tokenizers.Tokenizer:
@@ -256,46 +228,3 @@ def _unnormalized(token: AddedToken) -> AddedToken:
     """One that is looked for before the normalizer has run."""
     settings: dict[str, Any] = {**token.__getstate__(), "normalized": False}
     return AddedToken(**settings)
-
-
-def _processor_template(checkpoint: Checkpoint) -> str | None:
-    """One that transformers' processors would prefer to the tokenizer's."""
-    if checkpoint.has("chat_template.json"):
-        return checkpoint.read("chat_template.json", _TemplateFile).chat_template
-    if checkpoint.has("processor_config.json") and not checkpoint.has("chat_template.jinja"):
-        return checkpoint.read("processor_config.json", dict).get("chat_template")
-    return None
-
-
-def _turn(message: Message, typed_parts: bool) -> dict[str, Any]:
-    turn: dict[str, Any] = {"role": message.role, "content": _content(message, typed_parts)}
-    for key in ("tool_call_id", "name", "reasoning_content"):
-        if (value := getattr(message, key)) is not None:
-            turn[key] = value
-    if message.tool_calls:
-        turn["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": _arguments(call)},
-            }
-            for call in message.tool_calls
-        ]
-    return turn
-
-
-def _arguments(call: ToolCall) -> dict[str, Any] | str:
-    """Those of a call that was cut short stay the text that the model wrote."""
-    try:
-        return read_json(call.arguments or "{}", dict[str, Any])
-    except Unreadable:
-        return call.arguments
-
-
-def _content(message: Message, typed_parts: bool) -> str | list[dict[str, str]]:
-    if not typed_parts:
-        return "\n".join(part for part in message.parts if isinstance(part, str))
-    return [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality}
-        for part in message.parts or [""]
-    ]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from mstar.errors import StartupError
-from mstar.processing.transformers_loader import cache_folder
+from mstar.processing.transformers_cache import cache_folder
 
 __all__ = ["cache_folder", "compile_caches", "socket_folder"]
 

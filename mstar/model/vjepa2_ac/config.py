@@ -50,5 +50,4 @@ class ActionConfig(VJepa2Config, kw_only=True):
 
 
 def read_config(checkpoint: Checkpoint) -> ActionConfig:
-    has_own = checkpoint.has("config.json")
-    return checkpoint.read("config.json", ActionConfig) if has_own else ActionConfig()
+    return checkpoint.read_optional("config.json", ActionConfig)

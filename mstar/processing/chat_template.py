@@ -1,0 +1,82 @@
+"""Finds and renders a checkpoint's chat template."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from mstar.config.documents import Unreadable, read_json
+from mstar.errors import BadRequest
+from mstar.processing.checkpoint import Checkpoint
+from mstar.protocol import Message, ToolCall
+
+
+class _TemplateFile(Struct):
+    chat_template: str
+
+
+def processor_template(checkpoint: Checkpoint) -> str | None:
+    """One that transformers' processors would prefer to the tokenizer's."""
+    if checkpoint.has("chat_template.json"):
+        return checkpoint.read("chat_template.json", _TemplateFile).chat_template
+    if checkpoint.has("chat_template.jinja"):
+        return None
+    return checkpoint.read_optional("processor_config.json", dict).get("chat_template")
+
+
+def render(
+    template: str | dict[str, str] | None,
+    turns: list[dict[str, Any]],
+    tools: list[dict[str, Any]] | None,
+    variables: dict[str, Any],
+) -> str:
+    """Whatever the template raises is passed on."""
+    # Imported late: workers construct the model too, and need none of this.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if isinstance(template, dict):
+        # A checkpoint with several templates keeps the one that knows of tools under this name.
+        if "tool_use" in template and (tools or any("tool_calls" in turn for turn in turns)):
+            template, tools = template["tool_use"], tools or []
+        else:
+            template = template.get("default")
+    if template is None:
+        raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
+    [text], _ = render_jinja_template(
+        [turns], tools=tools, chat_template=template, add_generation_prompt=True, **variables
+    )
+    return str(text)
+
+
+def to_turn(message: Message, typed_parts: bool) -> dict[str, Any]:
+    """A message in the form that templates take."""
+    turn: dict[str, Any] = {"role": message.role, "content": _content(message, typed_parts)}
+    for key in ("tool_call_id", "name", "reasoning_content"):
+        if (value := getattr(message, key)) is not None:
+            turn[key] = value
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": _arguments(call)},
+            }
+            for call in message.tool_calls
+        ]
+    return turn
+
+
+def _arguments(call: ToolCall) -> dict[str, Any] | str:
+    """Those of a call that was cut short stay the text that the model wrote."""
+    try:
+        return read_json(call.arguments or "{}", dict[str, Any])
+    except Unreadable:
+        return call.arguments
+
+
+def _content(message: Message, typed_parts: bool) -> str | list[dict[str, str]]:
+    if not typed_parts:
+        return "\n".join(part for part in message.parts if isinstance(part, str))
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality}
+        for part in message.parts or [""]
+    ]
