@@ -7,29 +7,23 @@ from typing import Any
 import msgspec
 
 from mstar.kv_cache.hashing import TokenHistory
+from mstar.kv_cache.ops import CacheOp, CopyPage, GatherPages, ScatterPages
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.kv_cache_manager import KVCacheManager
-from mstar.scheduler.output import (
-    CacheOp,
-    CopyPage,
-    GatherPages,
-    ModelRunnerOutput,
-    ScatterPages,
-    SwapPages,
-)
+from mstar.scheduler.output import ModelRunnerOutput
 from mstar.scheduler.state import Reload, RequestState, SequenceTask
 from mstar.transport import messages as wire
 
 
 class CacheOpPlanner:
-    """A chore runs before any later step, so its task can finish as soon as it is planned."""
+    """A cache op runs before any later step, so its task can finish as soon as it is planned."""
 
     def __init__(
-        self, dataflow: Dataflow, manager: KVCacheManager, set_aside: Callable[[Any], Any]
+        self, dataflow: Dataflow, kv_cache: KVCacheManager, set_aside: Callable[[Any], Any]
     ) -> None:
         self._set_aside = set_aside
         self._dataflow = dataflow
-        self._manager = manager
+        self._kv_cache = kv_cache
         self._moving_out: deque[tuple[RequestState, int, dict[str, Any]]] = deque()
         self.tasks: dict[SequenceTask, None] = {}
 
@@ -39,7 +33,7 @@ class CacheOpPlanner:
         for task in tasks:
             if task.retired or task.blockers:
                 continue
-            if self._plan_one(task, self._manager.cache_ops):
+            if self._plan_one(task, self._kv_cache.cache_ops):
                 self._dataflow.finish(task)
             else:
                 self.tasks[task] = None
@@ -58,13 +52,12 @@ class CacheOpPlanner:
         match task.operation:
             case wire.Fork(resource=resource):
                 fork = task.sequences[1]
-                if not self._manager.branch(task, table, fork):
+                if not self._kv_cache.fork(task, table, fork):
                     return False
-                if table.length % table.pool.page_size:
+                if table.length % table.manager.page_size:
                     cache_ops.append(
                         CopyPage(resource, table.filled_pages[-1], fork.filled_pages[-1])
                     )
-                fork.history = table.history and table.history.copy()
             case wire.MoveOut(_, resource, value):
                 cache_ops.append(GatherPages(resource, table.filled_pages, task.request.id))
                 header = {
@@ -76,11 +69,11 @@ class CacheOpPlanner:
                 table.clear()
             case wire.MoveIn(_, resource, value):
                 moved = task.cells[value].data
-                if moved["length"] > table.pool.max_length:
+                if moved["length"] > table.manager.max_length:
                     reason = f"{moved['length']} tokens do not fit in {resource!r}"
                     self._dataflow.fail(task.request.id, 400, reason)
                     return False
-                if not self._manager.receive(task, table, moved["length"], bool(moved["history"])):
+                if not self._kv_cache.receive(task, table, moved["length"], bool(moved["history"])):
                     # Any number of arrivals may wait here, so they must not fill the device.
                     moved["data"] = self._set_aside(moved["data"])
                     return False
@@ -89,12 +82,9 @@ class CacheOpPlanner:
                 pages = table.filled_pages
                 cache_ops.append(ScatterPages(resource, pages, moved["data"], task.request.id))
             case Reload():
-                if not self._manager.grow(task, table, table.length):
+                if not self._kv_cache.grow(task, table, table.length):
                     return False
-                cache_ops.append(
-                    SwapPages(table.pool.name, list(table.pages), table.host_pages, to_host=False)
-                )
-                table.release_host_pages()
+                table.reload(cache_ops)
             case wire.FreeSequence(sequence):
                 table.clear()
                 del task.request.sequences[sequence]

@@ -10,7 +10,6 @@ from mstar.errors import BadRequest, RequestError
 from mstar.graph.handles import Window
 from mstar.graph.request import SPLICE_INPUT
 from mstar.kv_cache.hashing import Token, TokenHistory, first_code
-from mstar.kv_cache.pool import Span
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.scheduler.state import CallTask, SequenceTask
@@ -48,16 +47,18 @@ def admit(task: CallTask, limits: NodeLimits) -> None:
         task.limit = math.inf if call.loop.limit is None else call.loop.limit
         task.latest = task.tokens[0] if task.tokens else task.inputs.get("carry")
         can_stop_early = bool(task.tokens) or "carry" in task.inputs
-        task.stateful_loop = can_stop_early and any(s.pool.fixed_size for s in task.sequences)
+        task.stateful_loop = can_stop_early and not all(
+            s.manager.can_roll_back for s in task.sequences
+        )
         task.speculates = bool(limits.draft_tokens) and _can_speculate(task)
     for table, use in zip(task.sequences, call.segments, strict=True):
-        room = table.pool.max_length - table.length
+        room = table.manager.max_length - table.length
         if call.loop and use.commit and use.length:
             task.limit = min(task.limit, room // use.length)
         elif use.length > room:
             raise BadRequest(
                 f"{table.length + use.length} tokens do not fit in {use.resource!r}, "
-                f"which holds {table.pool.max_length} per sequence"
+                f"which holds {table.manager.max_length} per sequence"
             )
     if embeddings := task.inputs.get(SPLICE_INPUT):
         ids = (token if isinstance(token, int) else token[-1] for token in task.tokens)
@@ -69,11 +70,12 @@ def admit(task: CallTask, limits: NodeLimits) -> None:
 
 
 def _can_speculate(task: CallTask) -> bool:
-    """Drafts are checked all at once, so no draw may depend on the tokens of the same step."""
+    """Drafts are checked all at once, so no sample may depend on the tokens of the same step."""
     sampling = task.call.sampling
     if not sampling or sampling.is_penalised or sampling.grammar or sampling.logprobs is not None:
         return False
-    return not (task.stateful_loop or task.reader)
+    use = task.call.segments[0]
+    return use.commit and use.offsets is None and not (task.stateful_loop or task.reader)
 
 
 def _token_count(embedding: Any) -> int:
@@ -113,7 +115,7 @@ def _extend_history(task: CallTask) -> None:
         history.embeddings += task.inputs[SPLICE_INPUT]
         for key, embedding in zip(call.splice_keys or (), task.inputs[SPLICE_INPUT], strict=False):
             history.mark(key, _token_count(embedding))
-    task.block_hashes = history.block_hashes(table.pool.prefix_salt, table.pool.page_size)
+    task.block_hashes = history.block_hashes(table.manager.prefix_salt, table.manager.page_size)
 
 
 def _is_a_block(call: wire.Call, inputs: dict[str, Any]) -> bool:
@@ -125,7 +127,7 @@ def _is_a_block(call: wire.Call, inputs: dict[str, Any]) -> bool:
 def _state_is_in_step(task: CallTask) -> bool:
     """Whether all it has besides its cache is a recurrent state that has read the same tokens."""
     cache, *others = task.sequences
-    return len(others) <= 1 and all(s.pool.recurrent and s.position == cache.length for s in others)
+    return len(others) <= 1 and all(s.manager.follows_from(s, cache.length) for s in others)
 
 
 def can_step(task: CallTask) -> bool:
@@ -141,13 +143,13 @@ def can_step(task: CallTask) -> bool:
             and isinstance(following := table.queue[1], SequenceTask)
             and isinstance(following.operation, wire.FreeSequence)
             for table in task.sequences
-            if table.pool.fixed_size
+            if not table.manager.can_roll_back
         )
     return True
 
 
 def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
-    """Plan one step, or one chunk of a prefill. The task's sequences must have room."""
+    """Schedule one step, or one chunk of a prefill. The task's sequences must have room."""
     call, cursor = task.call, task.cursor
     start = None
     if not task.started:
@@ -163,7 +165,7 @@ def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
             speculates=task.speculates,
         )
     tokens: list[Token] | None = None
-    final, drafts = True, len(task.drafts)
+    final, steps = True, 1 + len(task.drafts)
     if task.tokens and not task.launched:
         chunked = call.segments[0].causal and not call.loop
         tokens = task.tokens[cursor : cursor + token_budget if chunked else None]
@@ -173,28 +175,21 @@ def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
         cursor, tokens = 0, [task.latest, *task.drafts] if task.speculates else None
     spans = []
     for table, use in zip(task.sequences, call.segments, strict=True):
-        if table.pool.fixed_size:
-            spans.append(Span(use.resource, table.covering(1), table.length, 0, 0))
-            table.length = 1
-            continue
         skipped, length = (cursor, len(tokens)) if tokens and use.length else (0, use.length)
-        past = table.length + skipped
-        span = Span(use.resource, table.covering(past + length), past, length, table.position)
-        if use.offsets is None:
-            span.position += skipped
-        else:
+        span = table.manager.span(table, skipped, length)
+        if use.offsets is not None:
+            span.position = table.position
             span.offsets = [axis[skipped : skipped + length] for axis in use.offsets]
         spans.append(span)
         if final and use.commit:
-            table.length += use.length * (1 + drafts)
-            table.position += use.advance * (1 + drafts)
+            table.manager.advance(table, use.length * steps, use.advance * steps)
             if use.length and not task.history:
                 table.history = None
     window = task.reader.take() if task.reader else None
     row = ScheduledRequest(task.id, task.slot, task.launched, spans, tokens, final, window, start)
     if call.loop and isinstance(task.latest, tuple) and call.sampling:
         row.condition = _next_condition(task, call.loop, window)
-    task.launched += final + drafts
+    task.launched += final * steps
     return row
 
 
@@ -275,20 +270,18 @@ def _roll_back(task: CallTask, steps: int) -> None:
     task.launched -= steps
     for table, use in zip(task.sequences, task.call.segments, strict=True):
         if use.commit:
-            table.length -= steps * use.length
-            table.position -= steps * use.advance
+            table.manager.advance(table, -steps * use.length, -steps * use.advance)
 
 
 def _finish(dataflow: Dataflow, task: CallTask, end: wire.End | None) -> None:
     _roll_back(task, overshoot := task.launched - task.collected)
+    tokens_read = task.sequences[0].length if task.history and not overshoot else None
     for table in task.sequences:
-        table.trim()
-        if table.pool.recurrent:
-            # How many of the cache's tokens it sums up, if that is known.
-            table.position = task.sequences[0].length if task.history and not overshoot else -1
+        table.manager.finish_call(table, tokens_read)
     if task.history:
-        task.sequences[0].history = task.history
-        task.sequences[0].cache_blocks()
+        cache = task.sequences[0]
+        cache.history = task.history
+        cache.manager.cache_blocks(cache)
     if end:
         dataflow.emit(task, [], end=end)
     dataflow.resolve(task.request, task.call.result, task.latest)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.manager import CacheManager
 from mstar.protocol import TokenLogprobs
 from mstar.scheduler.state import (
     CallTask,
@@ -29,7 +29,10 @@ class Dataflow:
     """The scheduler drains `ready` and `retired`, and reports back through `finish`."""
 
     def __init__(
-        self, rank: int, pools: Mapping[str, PagePool], post: Callable[[int, wire.Message], None]
+        self,
+        rank: int,
+        pools: Mapping[str, CacheManager],
+        post: Callable[[int, wire.Message], None],
     ) -> None:
         self._rank = rank
         self._pools = pools
@@ -122,7 +125,7 @@ class Dataflow:
         """Put what its loops have computed into the prefix cache, as at a stop string."""
         for task in self._request(request_id).tasks:
             if isinstance(task, CallTask) and task.history and task.call.loop:
-                task.sequences[0].cache_blocks()
+                task.sequences[0].manager.cache_blocks(task.sequences[0])
 
     def cancel(self, request_id: int) -> None:
         """Stop the request's work and ignore whatever else arrives for it.

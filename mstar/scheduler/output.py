@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from mstar.errors import RequestError
 from mstar.graph.handles import Window
 from mstar.kv_cache.hashing import Token
+from mstar.kv_cache.ops import CacheOp
 from mstar.kv_cache.pool import Span
 from mstar.protocol import TokenLogprobs
 from mstar.transport.messages import Sampling
@@ -42,37 +43,8 @@ class ScheduledRequest(Struct, array_like=True, gc=False):
     condition: int = 0
 
 
-class CopyPage(Struct, tag=True):
-    resource: str
-    source: int
-    target: int
-
-
-class GatherPages(Struct, tag=True):
-    resource: str
-    pages: list[int]
-    request: int
-
-
-class ScatterPages(Struct, tag=True):
-    resource: str
-    pages: list[int]
-    data: Any
-    request: int
-
-
-class SwapPages(Struct, tag=True):
-    resource: str
-    pages: list[int]
-    host_pages: list[int]
-    to_host: bool
-
-
-CacheOp = CopyPage | GatherPages | ScatterPages | SwapPages
-
-
 class SchedulerOutput(Struct):
-    """The runner forgets, then does the chores in order, then runs the rows as one batch."""
+    """The runner forgets, then does the cache ops in order, then runs the rows as one batch."""
 
     forget: list[int] = field(default_factory=list)
     cache_ops: list[CacheOp] = field(default_factory=list)
@@ -95,7 +67,7 @@ class RowOutput(Struct, gc=False):
 
 class ModelRunnerOutput(Struct):
     rows: list[RowOutput]
-    # One entry per GatherPages chore.
+    # One entry per GatherPages.
     gathered: list[Any]
     # By request, why its gather or scatter failed.
     failed_moves: dict[int, RequestError] = field(default_factory=dict)

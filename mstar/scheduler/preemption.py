@@ -5,10 +5,9 @@ from collections.abc import Container
 
 from mstar.graph.request import SPLICE_INPUT
 from mstar.kv_cache.hashing import TokenHistory
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.manager import CacheManager
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.kv_cache_manager import KVCacheManager
-from mstar.scheduler.output import SwapPages
 from mstar.scheduler.state import CallTask, Cell, Reload, RequestState, SequenceState, SequenceTask
 from mstar.transport import messages as wire
 
@@ -16,61 +15,140 @@ from mstar.transport import messages as wire
 _UNUSED_VALUE = 0
 
 
-def preempt(
-    dataflow: Dataflow,
-    manager: KVCacheManager,
-    request: RequestState,
-    pool: PagePool,
-    token_nodes: Container[str | None],
-) -> bool:
-    """Offload each of its sequences in `pool`, or else recompute it.
+class Preemptor:
+    """No step in flight may use the pools that it is given."""
 
-    If that cannot be done for all, it changes nothing and gives False. No step in flight may
-    use the pool.
-    """
-    held = [(n, s) for n, s in request.sequences.items() if s.pool is pool and s.pages]
-    if not _can_evict([sequence for _, sequence in held], token_nodes):
+    def __init__(
+        self, dataflow: Dataflow, kv_cache: KVCacheManager, token_nodes: Container[str | None]
+    ) -> None:
+        self._dataflow = dataflow
+        self._kv_cache = kv_cache
+        self._token_nodes = token_nodes
+
+    def preempt_youngest(self, pools: Container[CacheManager]) -> bool:
+        """Offload or recompute a request that holds pages which an older one waits for."""
+        oldest: dict[CacheManager, int] = {}
+        for task, pool in self._kv_cache.waiting.items():
+            if pool in pools:
+                oldest[pool] = min(task.request.id, oldest.get(pool, task.request.id))
+        return any(
+            waiter < number and self._preempt(request, pool)
+            for number, request in sorted(self._dataflow.requests.items(), reverse=True)
+            for pool, waiter in oldest.items()
+        )
+
+    def break_deadlock(
+        self, pools: Container[CacheManager], halted: set[RequestState], busy: set[RequestState]
+    ) -> bool:
+        """When no holder of a pool can go on, fail the youngest request involved if need be.
+
+        Those in `halted` wait for something else that only the waiting requests can free. Those in
+        `busy` have other work on this worker, which may yet free pages.
+        """
+        requests, halted = self._dataflow.requests.values(), halted - busy
+        stuck = {
+            task.request: pool
+            for task, pool in self._kv_cache.waiting.items()
+            if pool in pools and task.request not in busy
+        }
+        holders = {pool: [r for r in requests if r.holds(pool)] for pool in set(stuck.values())}
+        while moving := [
+            pool
+            for pool, held in holders.items()
+            if any((r not in stuck and r not in halted) or _awaits_a_peer(r, pool) for r in held)
+        ]:
+            holders = {pool: held for pool, held in holders.items() if pool not in moving}
+            stuck = {request: pool for request, pool in stuck.items() if pool in holders}
+        if not stuck:
+            return False
+        oldest = min(stuck, key=lambda request: request.id)
+        pool = stuck[oldest]
+        youngest = max([oldest, *holders[pool]], key=lambda request: request.id)
+        if not self._preempt_sibling(youngest, pool):
+            self._dataflow.fail(youngest.id, 503, f"{pool.name!r} ran out of memory; retry later")
+        return True
+
+    def _preempt(self, request: RequestState, pool: CacheManager) -> bool:
+        """Evict all of its sequences in `pool` or, if that cannot be done, none."""
+        held = {n: s for n, s in request.sequences.items() if s.manager is pool and s.pages}
+        if not (held and self._can_evict(*held.values())):
+            return False
+        for task in request.tasks:
+            self._kv_cache.waiting.pop(task, None)
+        for number in sorted(held, key=lambda number: self._can_recompute(held[number])):
+            self._evict(request, number)
+        return True
+
+    def _preempt_sibling(self, request: RequestState, pool: CacheManager) -> bool:
+        """For a request whose own sequences fill the pool: its newest waits for its oldest."""
+        waiting = [
+            (number, sequence)
+            for number, sequence in request.sequences.items()
+            if sequence.manager is pool
+            and sequence.queue
+            and sequence.queue[0] in self._kv_cache.waiting
+        ]
+        calls = [t for _, s in waiting[:1] for t in s.queue if isinstance(t, CallTask)]
+        favoured = next((task for task in calls if not task.recomputes), None)
+        # One that may need what a sibling has yet to make would then wait for ever.
+        if not favoured or favoured.reader or not all(c.resolved for c in favoured.cells.values()):
+            return False
+        for number, sequence in reversed(waiting[1:]):
+            is_apart = sequence.length and sequence.pages and sequence not in favoured.sequences
+            if is_apart and self._can_evict(sequence):
+                del self._kv_cache.waiting[sequence.queue[0]]
+                self._evict(request, number)
+                sequence.queue[0].blockers += 1
+                result = request.cells.setdefault(favoured.call.result, Cell())
+                result.waiters.append(sequence.queue[0])
+                return True
         return False
-    for task in request.tasks:
-        manager.forget(task)
-    for number, _ in sorted(held, key=lambda entry: _can_recompute(entry[1], token_nodes)):
-        _evict(dataflow, manager, request, number)
-    return True
+
+    def _can_recompute(self, sequence: SequenceState) -> bool:
+        if not (sequence.length and (history := sequence.history)):
+            return not sequence.length
+        lacks_state = history.has_state and not _state_of(sequence)
+        return history.node in self._token_nodes and not lacks_state
+
+    def _can_evict(self, *sequences: SequenceState) -> bool:
+        must_offload = sum(len(s.filled_pages) for s in sequences if not self._can_recompute(s))
+        return must_offload <= sequences[0].manager.host.available
+
+    def _evict(self, request: RequestState, number: int) -> None:
+        dataflow, sequence = self._dataflow, request.sequences[number]
+        sequence.reserved = 0
+        sequence.trim()
+        if not sequence.pages:
+            return
+        sequence.manager.cache_blocks(sequence)
+        if sequence.offload(self._kv_cache.cache_ops):
+            self._kv_cache.counters["offloads"] += 1
+            task_id = dataflow.new_task_id()
+            dataflow.put_first(
+                SequenceTask(id=task_id, request=request, sequences=[sequence], operation=Reload())
+            )
+        elif history := sequence.history:
+            self._kv_cache.counters["recomputes"] += 1
+            sequence.clear()
+            if state := _state_of(sequence):
+                state[0].clear()
+            for stage, before in itertools.pairwise([*reversed(history.stages()), TokenHistory()]):
+                task = _recomputation(dataflow.new_task_id(), request, number, before, stage)
+                if state:
+                    task.sequences.append(state[0])
+                    task.call.segments.append(state[1])
+                dataflow.put_first(task)
 
 
-def preempt_sibling(
-    dataflow: Dataflow,
-    manager: KVCacheManager,
-    request: RequestState,
-    pool: PagePool,
-    token_nodes: Container[str | None],
-) -> bool:
-    """For a request whose own sequences fill the pool: the newest waits for the oldest's call."""
-    waiting = [
-        (number, sequence)
-        for number, sequence in request.sequences.items()
-        if sequence.pool is pool and sequence.queue and manager.is_waiting(sequence.queue[0])
-    ]
-    calls = [t for _, s in waiting[:1] for t in s.queue if isinstance(t, CallTask)]
-    favoured = next((task for task in calls if not task.recomputes), None)
-    # One that may need what a sibling has yet to make would then wait for ever.
-    if not favoured or favoured.reader or not all(c.resolved for c in favoured.cells.values()):
-        return False
-    for number, sequence in reversed(waiting[1:]):
-        is_apart = sequence.length and sequence.pages and sequence not in favoured.sequences
-        if is_apart and _can_evict([sequence], token_nodes):
-            manager.forget(sequence.queue[0])
-            _evict(dataflow, manager, request, number)
-            sequence.queue[0].blockers += 1
-            request.cells.setdefault(favoured.call.result, Cell()).waiters.append(sequence.queue[0])
-            return True
-    return False
-
-
-def _can_recompute(sequence: SequenceState, token_nodes: Container[str | None]) -> bool:
-    if not (sequence.length and (history := sequence.history)):
-        return not sequence.length
-    return history.node in token_nodes and not (history.has_state and _state_of(sequence) is None)
+def _awaits_a_peer(request: RequestState, pool: CacheManager) -> bool:
+    """Whether one of its sequences here will go on once another worker has sent a value."""
+    made_here = {task.call.result for task in request.tasks if isinstance(task, CallTask)}
+    return any(
+        not cell.resolved and value not in made_here
+        for table in request.sequences.values()
+        if table.manager is pool and table.pages and table.queue
+        for value, cell in table.queue[0].cells.items()
+    )
 
 
 def _state_of(sequence: SequenceState) -> tuple[SequenceState, wire.SegmentUse] | None:
@@ -81,57 +159,16 @@ def _state_of(sequence: SequenceState) -> tuple[SequenceState, wire.SegmentUse] 
     return None
 
 
-def _can_evict(sequences: list[SequenceState], token_nodes: Container[str | None]) -> bool:
-    must_offload = [s for s in sequences if not _can_recompute(s, token_nodes)]
-    host = sequences[0].pool.host
-    return sum(len(s.filled_pages) for s in must_offload) <= (host.available if host else 0)
-
-
-def _evict(dataflow: Dataflow, manager: KVCacheManager, request: RequestState, number: int) -> None:
-    sequence = request.sequences[number]
-    pool, sequence.reserved = sequence.pool, 0
-    sequence.trim()
-    if not sequence.pages:
-        return
-    sequence.cache_blocks()
-    if pool.host and (host_pages := pool.host.allocate(len(sequence.pages))):
-        manager.cache_ops.append(
-            SwapPages(pool.name, list(sequence.pages), host_pages, to_host=True)
-        )
-        manager.counters["offloads"] += 1
-        sequence.park(host_pages)
-        task_id = dataflow.new_task_id()
-        dataflow.put_first(
-            SequenceTask(id=task_id, request=request, sequences=[sequence], operation=Reload())
-        )
-    elif history := sequence.history:
-        manager.counters["recomputes"] += 1
-        sequence.clear()
-        if state := _state_of(sequence):
-            state[0].clear()
-        for stage, before in itertools.pairwise([*reversed(history.stages()), TokenHistory()]):
-            task = _recomputation(dataflow.new_task_id(), request, number, sequence, before, stage)
-            if state:
-                task.sequences.append(state[0])
-                task.call.segments.append(state[1])
-            dataflow.put_first(task)
-
-
 def _recomputation(
-    task_id: int,
-    request: RequestState,
-    number: int,
-    sequence: SequenceState,
-    before: TokenHistory,
-    history: TokenHistory,
+    task_id: int, request: RequestState, number: int, before: TokenHistory, history: TokenHistory
 ) -> CallTask:
     """The call that takes the sequence from `before` to `history`."""
-    start, end = len(before.tokens), len(history.tokens)
+    sequence, start, end = request.sequences[number], len(before.tokens), len(history.tokens)
     position, block = start + before.shift, next(iter(history.blocks[len(before.blocks) :]), None)
     advance, offsets = end + history.shift - position, history.positions_in(start, end)
     offsets = offsets and [[given - position for given in axis] for axis in offsets]
     use = wire.SegmentUse(
-        number, sequence.pool.name, end - start, not block, True, advance, offsets
+        number, sequence.manager.name, end - start, not block, True, advance, offsets
     )
     inputs = {SPLICE_INPUT: history.embeddings} if history.places else {}
     call = wire.Call(
@@ -153,5 +190,5 @@ def _recomputation(
         places=history.places,
         inputs=inputs | block.inputs if block else inputs,
         history=history,
-        block_hashes=history.block_hashes(sequence.pool.prefix_salt, sequence.pool.page_size),
+        block_hashes=history.block_hashes(sequence.manager.prefix_salt, sequence.manager.page_size),
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from mstar.graph.handles import Window
 from mstar.kv_cache.hashing import Token, TokenHistory
-from mstar.kv_cache.pool import PagePool, PageTable
+from mstar.kv_cache.manager import CacheManager, PageTable
 from mstar.transport import messages as wire
 from mstar.transport.streams import StreamReceiver, StreamSender
 
@@ -32,19 +32,12 @@ class Cell:
 
 
 class SequenceState(PageTable):
-    __slots__ = ("history", "host_pages", "queue")
+    __slots__ = ("queue",)
 
-    def __init__(self, pool: PagePool) -> None:
-        super().__init__(pool)
+    def __init__(self, manager: CacheManager) -> None:
+        super().__init__(manager)
         # Only the task at the head may run.
         self.queue: deque[Task] = deque()
-        self.history: TokenHistory | None = None if pool.fixed_size else TokenHistory()
-        self.host_pages: list[int] = []
-
-    def cache_blocks(self) -> None:
-        """Put the full pages in the prefix cache. All of the sequence must have been computed."""
-        if self.history:
-            self.pool.cache_blocks(self.pages, self.history)
 
     def queued_tokens(self) -> int:
         """The most that the calls now queued add here. Loops with no limit do not count."""
@@ -56,21 +49,6 @@ class SequenceState(PageTable):
             elif isinstance(task, SequenceTask) and isinstance(task.operation, wire.MoveOut):
                 break
         return total
-
-    def park(self, host_pages: list[int]) -> None:
-        self.pool.free(self.pages)
-        del self.pages[:]
-        self.host_pages = host_pages
-
-    def release_host_pages(self) -> None:
-        if self.pool.host:
-            self.pool.host.free(self.host_pages)
-        self.host_pages = []
-
-    def clear(self) -> None:
-        super().clear()
-        self.release_host_pages()
-        self.history = None if self.pool.fixed_size else TokenHistory()
 
 
 class Reader:
@@ -135,8 +113,8 @@ class RequestState:
     # When a listener runs out of the audio sent so far. None when nobody listens.
     plays_until: float | None = None
 
-    def holds(self, pool: PagePool) -> bool:
-        return any(table.pool is pool and table.pages for table in self.sequences.values())
+    def holds(self, pool: CacheManager) -> bool:
+        return any(table.manager is pool and table.pages for table in self.sequences.values())
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.manager import CacheManager
 from mstar.scheduler.output import SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
@@ -17,7 +17,7 @@ class KVEventPublisher:
     def __init__(
         self,
         asked: wire.SubscribeKVEvents,
-        pool: PagePool,
+        pool: CacheManager,
         scheduler: Scheduler,
         tell: Callable[[wire.Message], None],
     ) -> None:

@@ -18,7 +18,7 @@ from mstar.graph.model import resources_of
 from mstar.graph.nodes import AutoregressiveNode, TokenNode
 from mstar.graph.resources import Attention, PagedCache, Resource
 from mstar.graph.text import TextModel
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.manager import CacheManager
 from mstar.layers.attention.backends import build_paged, build_ragged, check_backend, find_obstacle
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.loading.weights import Weights
@@ -44,12 +44,12 @@ class Loaded:
     device: torch.device
     description: str
     runner: Executor
-    pools: dict[str, PagePool]
+    pools: dict[str, CacheManager]
     limits: dict[str, NodeLimits]
     max_batch_tokens: int
     tp_group: TPGroup
     # The paged caches of each node that this rank schedules.
-    caches: dict[str, list[PagePool]]
+    caches: dict[str, list[CacheManager]]
     grammars: Grammars | None
     runs_ahead: bool = True
 
@@ -163,7 +163,7 @@ def _limits_of(node: AutoregressiveNode, max_batch: int, slots: int) -> NodeLimi
 def _build_attention(
     deployment: Deployment,
     resources: dict[Resource, Parallel],
-    pools: dict[str, PagePool],
+    pools: dict[str, CacheManager],
     storages: dict[str, Storage],
     device: torch.device,
     dtype: torch.dtype,

@@ -160,7 +160,7 @@ class Worker:
             largest_batch=dict(self._executor.largest_batch),
             pages_cached={name: pool.cached for name, pool in self._pools.items()},
             host_pages_used={
-                name: pool.host.used for name, pool in self._pools.items() if pool.host
+                name: pool.host.used for name, pool in self._pools.items() if pool.host.total
             },
             counters=dict(self._scheduler.counters),
         )

@@ -9,8 +9,11 @@ from mstar.config.schema import EngineConfig
 from mstar.deployment import Deployment
 from mstar.distributed.parallel import Group
 from mstar.errors import StartupError
-from mstar.graph.resources import PagedCache, RecurrentState, Resource, StateSlots
-from mstar.kv_cache.pool import PagePool, SlotPool
+from mstar.graph.resources import ContextCache, PagedCache, RecurrentState, Resource, StateSlots
+from mstar.kv_cache.attention import CrossAttentionManager, FullAttentionManager
+from mstar.kv_cache.manager import CacheManager
+from mstar.kv_cache.offload import HostPool
+from mstar.kv_cache.slots import RecurrentStateManager, SlotManager
 from mstar.layers.storage import KVStorage, SlotStorage, Storage
 from mstar.worker.cgroup import host_memory
 
@@ -51,17 +54,18 @@ def allocate_state(
     device: torch.device,
     dtype: torch.dtype,
     groups: Mapping[str, Group],
-) -> tuple[dict[str, PagePool], dict[str, Storage]]:
+) -> tuple[dict[str, CacheManager], dict[str, Storage]]:
     """Call this once the weights are loaded: caches of no set size share what is left.
 
     `groups` has, per resource, the ranks that divide it.
     """
-    pools: dict[str, PagePool] = {}
+    pools: dict[str, CacheManager] = {}
     storages: dict[str, Storage] = {}
     for slots in (r for r in resources if isinstance(r, StateSlots)):
         count = deployment.slots[slots.name].max_num_slots
         count = count or _slot_count(deployment, rank, slots, device, groups[slots.name])
-        pools[slots.name] = SlotPool(slots.name, count, isinstance(slots, RecurrentState))
+        slot_manager = RecurrentStateManager if isinstance(slots, RecurrentState) else SlotManager
+        pools[slots.name] = slot_manager(slots.name, count)
         try:
             storages[slots.name] = SlotStorage(slots, count, device)
         except RuntimeError as error:
@@ -74,15 +78,15 @@ def allocate_state(
         settings, group = deployment.caches[cache.name], groups[cache.name]
         # The leader hands out page numbers that every rank must have.
         pages = int(group.gather(torch.tensor([fitting], device=device)).min())
-        pool = pools[cache.name] = PagePool(
-            cache.name, pages, settings.page_size, deployment.max_length(cache)
-        )
+        manager = CrossAttentionManager if isinstance(cache, ContextCache) else FullAttentionManager
+        pool = manager(cache.name, pages, settings.page_size, deployment.max_length(cache))
+        pools[cache.name] = pool
         if settings.keeps_prefixes(group.size):
             pool.prefix_salt = settings.prefix_cache_salt
         try:
             storages[cache.name] = KVStorage(cache, pages, settings.page_size, device, dtype, group)
             if count := settings.cpu_offload_pages:
-                pool.host = PagePool(cache.name, count, settings.page_size, pool.max_length)
+                pool.host = HostPool(cache.name, count)
                 storages[cache.name].reserve_host_pages(count)
         except RuntimeError as error:
             raise StartupError(

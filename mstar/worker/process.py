@@ -77,7 +77,7 @@ def run(spec_path: Path) -> None:
     # Later collections then skip the long-lived objects, and so cannot stall a step.
     gc.collect()
     gc.freeze()
-    capacity = {name: pool.max_length for name, pool in loaded.pools.items() if not pool.fixed_size}
+    capacity = {n: pool.max_length for n, pool in loaded.pools.items() if n in deployment.caches}
     sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
     tell(wire.Ready(loaded.description, capacity, min(sequences, default=None), str(dtype)))
     Worker(spec.rank, mailbox, loaded, connector).serve()

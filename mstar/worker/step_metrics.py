@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.manager import CacheManager
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
@@ -34,7 +34,7 @@ class StepMetrics:
         asked: wire.EnableMetrics,
         scheduler: Scheduler,
         dataflow: Dataflow,
-        caches: Mapping[str, list[PagePool]],
+        caches: Mapping[str, list[CacheManager]],
     ) -> None:
         self._asked = asked
         self._scheduler = scheduler

@@ -10,10 +10,12 @@ from collections import Counter
 
 import pytest
 
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.attention import FullAttentionManager
+from mstar.kv_cache.offload import HostPool
+from mstar.kv_cache.ops import CopyPage, GatherPages, ScatterPages
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import CopyPage, GatherPages, ModelRunnerOutput, RowOutput, ScatterPages
+from mstar.scheduler.output import ModelRunnerOutput, RowOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 
@@ -36,11 +38,13 @@ class TokenRunner:
         self.pages, self.host, self.latest = {}, {}, {}
 
     def run(self, scheduled):
-        gathered = [data for cache_op in scheduled.cache_ops for data in self._chore(cache_op)]
+        gathered = [
+            data for cache_op in scheduled.cache_ops for data in self._run_cache_op(cache_op)
+        ]
         rows = [self._row(row) for row in scheduled.rows]
         return ModelRunnerOutput([RowOutput(token, token) for token in rows], gathered)
 
-    def _chore(self, cache_op):
+    def _run_cache_op(self, cache_op):
         if isinstance(cache_op, GatherPages):
             yield [dict(self.pages[page]) for page in cache_op.pages]
         elif isinstance(cache_op, ScatterPages):
@@ -101,10 +105,10 @@ def program(chance):
 
 def simulate(seed, slots=64):
     chance, sent, runner = random.Random(seed), [], TokenRunner()
-    pool = PagePool("kv", chance.randrange(16, 40), PAGE, 1000)
+    pool = FullAttentionManager("kv", chance.randrange(16, 40), PAGE, 1000)
     pool.prefix_salt = chance.choice([None, "", ""])
     if host_pages := chance.choice([0, 5, 60]):
-        pool.host = PagePool("kv", host_pages, PAGE, 1000)
+        pool.host = HostPool("kv", host_pages)
     dataflow = Dataflow(0, {"kv": pool}, lambda _, message: sent.append(message))
     scheduler = Scheduler(dataflow, {"LLM": NodeLimits(4, slots, VOCAB)}, chance.randrange(1, 30))
     expected, aborted, running = {}, set(), None
@@ -135,7 +139,7 @@ def simulate(seed, slots=64):
             assert ([item for m in own for item in m.items], bool(own[-1].end)) == (tokens, True), (
                 seed
             )
-    for tier in filter(None, (pool, pool.host)):
+    for tier in (pool, pool.host):
         assert sorted(tier.allocate(tier.total)) == list(range(1, tier.total + 1)), seed
     return scheduler.counters
 

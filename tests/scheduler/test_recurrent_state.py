@@ -6,11 +6,13 @@ from collections import Counter
 
 import pytest
 
-from mstar.kv_cache.pool import PagePool, SlotPool
-from mstar.scheduler import snapshots
+from mstar.kv_cache import slots as slot_managers
+from mstar.kv_cache.attention import FullAttentionManager
+from mstar.kv_cache.offload import HostPool
+from mstar.kv_cache.ops import CopyPage, GatherPages, ScatterPages
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import CopyPage, GatherPages, ScatterPages, ScheduledRequest
+from mstar.scheduler.output import ScheduledRequest
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from tests.scheduler.test_kv_cache_properties import PAGE, STOP, VOCAB, TokenRunner, continuation
@@ -25,9 +27,9 @@ class StateRunner(TokenRunner):
         super().__init__()
         self.states = {}
 
-    def _chore(self, cache_op):
+    def _run_cache_op(self, cache_op):
         if cache_op.resource == "kv":
-            yield from super()._chore(cache_op)
+            yield from super()._run_cache_op(cache_op)
         elif isinstance(cache_op, CopyPage):
             self.states[cache_op.target] = self.states[cache_op.source]
         elif isinstance(cache_op, GatherPages):
@@ -75,11 +77,11 @@ def program(chance):
 
 def simulate(seed):
     chance, sent, runner = random.Random(seed), [], StateRunner()
-    pool = PagePool("kv", chance.randrange(12, 40), PAGE, 1000)
+    pool = FullAttentionManager("kv", chance.randrange(12, 40), PAGE, 1000)
     pool.prefix_salt = chance.choice([None, "", "", ""])
     if host_pages := chance.choice([0, 0, 5, 60]):
-        pool.host = PagePool("kv", host_pages, PAGE, 1000)
-    slots = SlotPool("state", chance.choice([1, 2, 4, 12, 40]), recurrent=True)
+        pool.host = HostPool("kv", host_pages)
+    slots = slot_managers.RecurrentStateManager("state", chance.choice([1, 2, 4, 12, 40]))
     dataflow = Dataflow(0, {"kv": pool, "state": slots}, lambda _, message: sent.append(message))
     scheduler = Scheduler(dataflow, {"LLM": NodeLimits(4, 64, VOCAB)}, chance.randrange(1, 30))
     expected, aborted, running, pace = [], set(), None, chance.choice([0.1, 0.5])
@@ -106,14 +108,14 @@ def simulate(seed):
         own = [message for message in sent if message.request == request]
         assert [item for message in own for item in message.items] == expected[request], seed
         assert own[-1].end, seed
-    for tier in filter(None, (pool, pool.host, slots)):
+    for tier in (pool, pool.host, slots):
         assert sorted(tier.allocate(tier.total)) == list(range(1, tier.total + 1)), seed
     return scheduler.counters
 
 
 def test_every_state_is_right_and_every_slot_comes_back(monkeypatch):
-    monkeypatch.setattr(snapshots, "_LEAST_GAIN", PAGE)
-    monkeypatch.setattr(snapshots, "_TURN_OPENING", 2)
+    monkeypatch.setattr(slot_managers, "_LEAST_GAIN", PAGE)
+    monkeypatch.setattr(slot_managers, "_TURN_OPENING", 2)
     totals = sum(map(simulate, range(200)), Counter())
     assert min(totals[name] for name in ("offloads", "recomputes", "prefix_resumed_tokens")) > 25
     assert totals["prefix_resumed_tokens"] < totals["prefix_hit_tokens"]

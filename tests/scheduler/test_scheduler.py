@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from mstar.kv_cache.pool import PagePool
+from mstar.kv_cache.attention import FullAttentionManager
+from mstar.kv_cache.offload import HostPool
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ModelRunnerOutput, RowOutput
@@ -17,7 +18,7 @@ PAGE = 4
 
 class Rig:
     def __init__(self, pages=100, budget=8):
-        self.pool, self.sent, self.steps = PagePool("kv", pages, PAGE, 1000), [], []
+        self.pool, self.sent, self.steps = FullAttentionManager("kv", pages, PAGE, 1000), [], []
         self.dataflow = Dataflow(0, {"kv": self.pool}, lambda _, message: self.sent.append(message))
         limits = {"LLM": NodeLimits(4, 16, 1000), "codec": NodeLimits(1)}
         self.scheduler = Scheduler(self.dataflow, limits, budget)
@@ -219,7 +220,7 @@ def test_requests_that_wait_for_a_step_are_pending():
 @pytest.mark.parametrize("pages", [8, 9, 13, 20])
 def test_a_request_whose_pieces_fill_the_pool_runs_them_in_turn(pages, host_pages):
     rig = Rig(pages=pages)
-    rig.pool.host = PagePool("kv", host_pages, PAGE, 1000) if host_pages else None
+    rig.pool.host = HostPool("kv", host_pages)
     for request, piece in itertools.product(range(2), range(1, 6)):
         rig.ask(request, 2 + piece, 20, then=[wire.FreeSequence(1 + 10 * piece, "kv")], piece=piece)
     rig.run()

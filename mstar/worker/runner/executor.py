@@ -14,18 +14,10 @@ from torch import Tensor
 from mstar.distributed.failure_barrier import FailureBarrier, StepAborted, out_of_memory
 from mstar.distributed.tp_group import TPGroup
 from mstar.errors import RequestError
+from mstar.kv_cache.ops import CopyPage, GatherPages, ScatterPages, SwapPages
 from mstar.layers.storage import KVStorage, Storage
 from mstar.sampling.base import Collect
-from mstar.scheduler.output import (
-    CopyPage,
-    GatherPages,
-    ModelRunnerOutput,
-    RowOutput,
-    ScatterPages,
-    ScheduledRequest,
-    SchedulerOutput,
-    SwapPages,
-)
+from mstar.scheduler.output import ModelRunnerOutput, RowOutput, ScheduledRequest, SchedulerOutput
 from mstar.worker.runner.autoregressive import AutoregressiveRunner
 from mstar.worker.runner.generic import GenericRunner
 

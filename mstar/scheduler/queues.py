@@ -1,0 +1,58 @@
+"""The calls that can share a batch, and whose turn it is among those queues."""
+
+import time
+from dataclasses import dataclass, field
+
+from mstar.scheduler.calls import can_step
+from mstar.scheduler.state import CallTask
+
+# A listener with less audio than this in hand is about to starve.
+_STARVING_SECONDS = 0.25
+# Starving work jumps this many turns. It is finite so that all other work still advances.
+_STARVING_TURNS = 3
+# The most turns that a walk gives up to gather a batch.
+_GATHERING_TURNS = 32
+
+
+@dataclass(eq=False)
+class BatchQueue:
+    node: str
+    forward: str | None
+    causal: bool
+    resources: frozenset[str]
+    gathers: bool
+    max_rows: int
+    # Loops, such as decodes, which take a step in every batch.
+    running: dict[CallTask, None] = field(default_factory=dict)
+    # Single calls in order of arrival. A prompt stays here until its last chunk has run.
+    waiting: dict[CallTask, None] = field(default_factory=dict)
+    turns_waited: int = 0
+
+    def tasks(self) -> list[CallTask]:
+        return [*self.running, *self.waiting]
+
+    def place_of(self, task: CallTask) -> dict[CallTask, None]:
+        return self.running if task.call.loop else self.waiting
+
+    def by_priority(self) -> list[CallTask]:
+        """Running before waiting. If not all fit, listeners with the least audio go first."""
+        tasks = self.tasks()
+        if len(tasks) > self.max_rows:
+            soon = time.monotonic() + _STARVING_SECONDS
+            tasks.sort(key=lambda task: task.request.plays_until or soon)
+        return tasks
+
+    def urgency(self) -> int:
+        return self.turns_waited + _STARVING_TURNS * self._is_starving()
+
+    def is_gathering(self) -> bool:
+        """Whether it would rather wait for a fuller batch."""
+        if not self.gathers or self.turns_waited >= _GATHERING_TURNS or self._is_starving():
+            return False
+        # Loops wait only for each other, but further single calls may yet arrive.
+        wanted = min(self.max_rows, len(self.running) or self.max_rows)
+        return len(self.waiting) + sum(map(can_step, self.running)) < wanted
+
+    def _is_starving(self) -> bool:
+        soon = time.monotonic() + _STARVING_SECONDS
+        return any((task.request.plays_until or soon) < soon for task in self.tasks())
