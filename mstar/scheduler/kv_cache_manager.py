@@ -94,7 +94,7 @@ class KVCacheManager:
             table.manager.find_cache_hit(prefill)
         granted = all(t.manager.start_prefill(t, prefill, self.cache_ops) for t in task.sequences)
         if granted:
-            task.cursor = prefill.hit_end - start
+            task.cursor = task.cached_tokens = prefill.hit_end - start
         if granted and task.block_hashes and not task.recomputes:
             cached = prefill.cached_end - start
             self.counters.update(prefix_query_tokens=end - start, prefix_hit_tokens=cached)

@@ -153,6 +153,8 @@ class CallTask(Task):
     block_hashes: list[bytes] = field(default_factory=list)
     recomputes: bool = False
     started: bool = False
+    # How many of its tokens the prefix cache supplied, and how many are cached or scheduled.
+    cached_tokens: int = 0
     cursor: int = 0
     slot: int = -1
     limit: float = 1

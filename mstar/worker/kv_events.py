@@ -1,70 +1,59 @@
-"""Tells a router outside the engine what one token node has cached, and how busy it is."""
+"""Reports to a router outside the engine what one token node has cached, and how busy it is."""
 
 from collections.abc import Callable
-from time import perf_counter
+
+from msgspec import structs
 
 from mstar.kv_cache.manager import CacheManager
 from mstar.scheduler.output import SchedulerOutput
-from mstar.scheduler.scheduler import Scheduler
+from mstar.scheduler.scheduler import ScheduledBatch, Scheduler
 from mstar.transport import messages as wire
-from mstar.worker.runner.executor import Executor, PendingStep
+from mstar.worker.step_metrics import TimedStep
 
-# Routers and planners only sample, so telling them of every step would waste the host's time.
+# Routers and planners only sample, so reporting every step would waste the host's time.
 _SAMPLE_SECONDS = 0.05
 
 
 class KVEventPublisher:
     def __init__(
         self,
-        asked: wire.SubscribeKVEvents,
+        subscription: wire.SubscribeKVEvents,
         pool: CacheManager,
         scheduler: Scheduler,
-        tell: Callable[[wire.Message], None],
+        send: Callable[[wire.Message], None],
     ) -> None:
-        self._node = asked.node
+        self._node = subscription.node
         self._pool = pool
         self._scheduler = scheduler
-        self._tell = tell
-        if asked.pages:
+        self._send = send
+        if subscription.pages:
             pool.events = []
-        self._next_sample = self._last_end = 0.0
-        self._told_pages = -1
-        # The step being timed, when it began, and what is known of it so far.
-        self._sample: tuple[PendingStep, float, wire.StepLoad] | None = None
+        self._next_sample = 0.0
+        self._reported_pages = -1
+        # The step being timed, and what is known of it so far.
+        self._sample: tuple[TimedStep, wire.StepLoad] | None = None
 
-    def launch(self, runner: Executor, scheduled: SchedulerOutput) -> PendingStep:
-        began, launched = perf_counter(), runner.launch(scheduled)
-        if (
-            scheduled.node == self._node
-            and not scheduled.forward
-            and not self._sample
-            and began >= self._next_sample
-        ):
-            self._sample = launched, began, self._describe(perf_counter() - began)
-            self._next_sample = began + _SAMPLE_SECONDS
-        return launched
+    def after_launch(self, scheduled: SchedulerOutput, step: TimedStep) -> None:
+        is_due = not self._sample and step.start >= self._next_sample
+        if is_due and scheduled.node == self._node and not scheduled.forward:
+            self._sample = step, self._describe(step.batch)
+            self._next_sample = step.start + _SAMPLE_SECONDS
 
-    def after_step(self, launched: PendingStep) -> None:
-        now = perf_counter()
-        if self._sample and self._sample[0] is launched:
-            (_, began, load), self._sample = self._sample, None
-            # On a CPU the launch was the whole step.
-            if launched.finished is not None:
-                load.seconds = now - max(began, self._last_end)
-            self._tell(load)
-        self._last_end = now
+    def after_step(self, step: TimedStep) -> None:
+        if self._sample and self._sample[0] is step:
+            self._send(structs.replace(self._sample[1], seconds=step.seconds))
+            self._sample = None
 
     def publish_events(self) -> None:
         pool = self._pool
-        if pool.events or pool.used != self._told_pages:
-            self._tell(wire.KVEvents(pool.used, pool.events or []))
-            self._told_pages = pool.used
+        if pool.events or pool.used != self._reported_pages:
+            self._send(wire.KVEvents(pool.used, pool.events or []))
+            self._reported_pages = pool.used
             if pool.events:
                 pool.events = []
 
-    def _describe(self, seconds: float) -> wire.StepLoad:
-        batch = self._scheduler.latest_batch
-        load, in_step = wire.StepLoad(seconds), {task for task, _ in batch}
+    def _describe(self, batch: ScheduledBatch) -> wire.StepLoad:
+        load, in_step = wire.StepLoad(seconds=0), {task for task, _ in batch}
         for task, row in batch:
             if task.call.loop:
                 load.decodes += 1

@@ -1,20 +1,20 @@
 """The worker's one thread."""
 
+from time import perf_counter
+
 from torch import OutOfMemoryError, Tensor
 
 from mstar.distributed.kv_connector import KVConnector
 from mstar.heap import return_freed_memory
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.grammar_wait import GrammarWait
-from mstar.scheduler.output import SchedulerOutput
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from mstar.transport.mailbox import Mailbox
 from mstar.transport.messages import CONDUCTOR
 from mstar.worker.kv_events import KVEventPublisher
 from mstar.worker.loader import Loaded
-from mstar.worker.runner.executor import PendingStep
-from mstar.worker.step_metrics import StepMetrics
+from mstar.worker.step_metrics import StepMetrics, TimedStep
 
 
 class Worker:
@@ -33,9 +33,9 @@ class Worker:
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
         )
-        self._caches = loaded.caches
         self._runs_ahead = loaded.runs_ahead
-        self._step_metrics: StepMetrics | None = None
+        self._metrics = StepMetrics(self._scheduler, self._dataflow, loaded.caches)
+        self._last_end = 0.0
         self._kv_events: KVEventPublisher | None = None
         self._releases: list[wire.Release] = []
 
@@ -44,7 +44,7 @@ class Worker:
         running = None
         while True:
             self._read_mail()
-            launched = self._start_step() if self._runs_ahead or not running else None
+            launched = self._launch_step() if self._runs_ahead or not running else None
             if running:
                 self._finish_step(running)
             if self._kv_events:
@@ -53,29 +53,29 @@ class Worker:
                 self._mailbox.wait()
             running = launched
 
-    def _start_step(self) -> PendingStep | None:
-        if step_metrics := self._step_metrics:
-            return step_metrics.start_step(self._launch)
-        scheduled = self._scheduler.schedule()
-        return self._launch(scheduled) if scheduled else None
-
-    def _finish_step(self, launched: PendingStep) -> None:
-        result = self._executor.collect(launched)
-        if step_metrics := self._step_metrics:
-            step_metrics.finish_step(launched, result)
-        else:
-            self._scheduler.update_from_output(result)
-        if self._kv_events:
-            self._kv_events.after_step(launched)
-
-    def _launch(self, scheduled: SchedulerOutput) -> PendingStep:
+    def _launch_step(self) -> TimedStep | None:
+        scheduling = perf_counter()
+        if not (scheduled := self._scheduler.schedule()):
+            return None
+        start = perf_counter()
         if message := self._tp_group.share(scheduled):
             for rank in self._tp_group.followers:
                 self._mailbox.post(rank, message)
             self._send_mail()
+        launched, batch = self._executor.launch(scheduled), self._scheduler.latest_batch
+        step = TimedStep(launched, batch, start, start - scheduling, perf_counter() - start)
         if self._kv_events:
-            return self._kv_events.launch(self._executor, scheduled)
-        return self._executor.launch(scheduled)
+            self._kv_events.after_launch(scheduled, step)
+        return step
+
+    def _finish_step(self, step: TimedStep) -> None:
+        result, collected = self._executor.collect(step.launched), perf_counter()
+        self._scheduler.update_from_output(result)
+        step.finish(collected, end := perf_counter(), self._last_end)
+        self._last_end = end
+        self._metrics.record(step)
+        if self._kv_events:
+            self._kv_events.after_step(step)
 
     def _read_mail(self) -> None:
         for _, message in self._mailbox.receive():
@@ -89,18 +89,10 @@ class Worker:
                 case wire.Cancel(request):
                     self._dataflow.cache_unfinished(request)
                     self._dataflow.cancel(request)
-                    timings = self._step_metrics.take_timings(request) if self._step_metrics else []
+                    timings = self._metrics.take_timings(request)
                     self._tell(wire.CancelAck(request, self._mailbox.last_frames(), timings))
-                    if self._step_metrics and not self._step_metrics.is_needed:
-                        self._step_metrics = None
                 case wire.RecordTimeline(request):
-                    self._step_metrics = self._step_metrics or StepMetrics(
-                        wire.EnableMetrics(False, False),
-                        self._scheduler,
-                        self._dataflow,
-                        self._caches,
-                    )
-                    self._step_metrics.chart(request)
+                    self._metrics.timelines.add(request)
                 case wire.Release():
                     self._releases.append(message)
                 case wire.Ping():
@@ -113,12 +105,10 @@ class Worker:
                     self._release_drained()
                     self._tell(self._stats())
                 case wire.EnableMetrics():
-                    self._step_metrics = StepMetrics(
-                        message, self._scheduler, self._dataflow, self._caches
-                    )
+                    self._metrics.enabled = message
                     self._mailbox.time_transfers(self._tell, message.profiles)
-                case wire.GetMetrics() if self._step_metrics:
-                    self._tell(self._step_metrics.report())
+                case wire.GetMetrics():
+                    self._tell(self._metrics.report())
                 case wire.SubscribeKVEvents():
                     pool = self._pools[message.resource]
                     self._kv_events = KVEventPublisher(message, pool, self._scheduler, self._tell)

@@ -1,14 +1,12 @@
 """Measures a worker's steps, for metrics, profiles and timelines."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
-from time import perf_counter
 
 from mstar.kv_cache.manager import CacheManager
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.output import ModelRunnerOutput, SchedulerOutput
-from mstar.scheduler.scheduler import Scheduler
+from mstar.scheduler.scheduler import ScheduledBatch, Scheduler
 from mstar.scheduler.state import CallTask
 from mstar.telemetry.store import MetricStore
 from mstar.transport import messages as wire
@@ -18,80 +16,58 @@ _MAX_SPANS = 256
 
 
 @dataclass(slots=True)
-class _Step:
+class TimedStep:
     launched: PendingStep
-    tasks: list[CallTask]
-    began: float
+    batch: ScheduledBatch
+    # When its launch began, and the host's seconds on scheduling, launching and its results.
+    start: float
     pre: float
     forward: float
+    post: float = 0.0
+    # How long it kept the worker, from `start`.
+    seconds: float = 0.0
+
+    def finish(self, collected: float, end: float, previous_end: float) -> None:
+        self.post = end - collected
+        if self.launched.finished is None:
+            # A CPU computes inside the launch, and by now has computed the next step too.
+            self.seconds = self.forward + self.post
+        else:
+            self.start = max(self.start, previous_end)
+            self.seconds = end - self.start
 
 
 class StepMetrics:
-    """`caches` has only the nodes that this rank schedules, so ranks in lockstep count once."""
+    """`caches` has only the nodes that this rank schedules, so a TP group counts once."""
 
     def __init__(
-        self,
-        asked: wire.EnableMetrics,
-        scheduler: Scheduler,
-        dataflow: Dataflow,
-        caches: Mapping[str, list[CacheManager]],
+        self, scheduler: Scheduler, dataflow: Dataflow, caches: Mapping[str, list[CacheManager]]
     ) -> None:
-        self._asked = asked
+        self.enabled = wire.EnableMetrics(metrics=False, profiles=False)
+        # The requests whose clients asked for a timeline.
+        self.timelines: set[int] = set()
         self._scheduler = scheduler
         self._dataflow = dataflow
         self._caches = caches
         self._increases = MetricStore()
-        self._steps: deque[_Step] = deque()
-        self._last_end = 0.0
         self._timings: defaultdict[int, dict[tuple[str, str], wire.Timing]] = defaultdict(dict)
-        self._charted: set[int] = set()
 
-    @property
-    def is_needed(self) -> bool:
-        return self._asked.metrics or self._asked.profiles or bool(self._charted)
-
-    def chart(self, request: int) -> None:
-        self._charted.add(request)
-
-    def start_step(self, launch: Callable[[SchedulerOutput], PendingStep]) -> PendingStep | None:
-        planning = perf_counter()
-        if not (scheduled := self._scheduler.schedule()):
-            return None
-        began = perf_counter()
-        launched = launch(scheduled)
-        if batch := self._scheduler.latest_batch:
-            tasks, forward = [task for task, _ in batch], perf_counter() - began
-            self._steps.append(_Step(launched, tasks, began, began - planning, forward))
-        for task, row in batch:
-            if row.start and task.block_hashes and not task.recomputes:
-                # The first row starts where the cached tokens end.
-                asked, found = len(task.tokens), task.cursor - len(row.tokens or ())
-                self._increases.add("prefix_cache_query_tokens_total", asked, scheduled.node)
-                self._increases.add("prefix_cache_hit_tokens_total", found, scheduled.node)
-        return launched
-
-    def finish_step(self, launched: PendingStep, result: ModelRunnerOutput) -> None:
-        collected = perf_counter()
-        self._scheduler.update_from_output(result)
-        if not (self._steps and self._steps[0].launched is launched):
+    def record(self, step: TimedStep) -> None:
+        if self.enabled.profiles or self.timelines:
+            self._add_timings(step)
+        if not (self.enabled.metrics and step.batch):
             return
-        step, now = self._steps.popleft(), perf_counter()
-        post = now - collected
-        # A CPU computes inside the launch, and by now has computed the next step too.
-        on_gpu = launched.finished is not None
-        start = max(step.began, self._last_end) if on_gpu else step.began
-        seconds = now - start if on_gpu else step.forward + post
-        self._last_end = now
-        if self._asked.metrics:
-            walks = ",".join(sorted({task.call.walk for task in step.tasks}))
-            labels = step.tasks[0].call.node, walks
-            self._increases.observe("step_seconds", seconds, *labels)
-            self._increases.observe("batch_size", len(step.tasks), *labels)
-        if self._asked.profiles or self._charted:
-            self._add_timings(step, post, start, seconds)
+        node, walks = step.batch[0][0].call.node, {task.call.walk for task, _ in step.batch}
+        labels = node, ",".join(sorted(walks))
+        self._increases.observe("step_seconds", step.seconds, *labels)
+        self._increases.observe("batch_size", len(step.batch), *labels)
+        for task, row in step.batch:
+            if row.start and task.block_hashes and not task.recomputes:
+                self._increases.add("prefix_cache_query_tokens_total", len(task.tokens), node)
+                self._increases.add("prefix_cache_hit_tokens_total", task.cached_tokens, node)
 
     def take_timings(self, request: int) -> list[wire.Timing]:
-        self._charted.discard(request)
+        self.timelines.discard(request)
         return list(self._timings.pop(request, {}).values())
 
     def report(self) -> wire.MetricsReport:
@@ -110,20 +86,19 @@ class StepMetrics:
         increases, self._increases = self._increases, MetricStore()
         return wire.MetricsReport(increases.series(), gauges.series(), in_flight)
 
-    def _add_timings(self, step: _Step, post: float, start: float, seconds: float) -> None:
+    def _add_timings(self, step: TimedStep) -> None:
         # A step counts once for a request, however many of its rows are that request's.
-        shares = {(t.request, t.call.node, t.call.walk) for t in step.tasks}
-        for request, node, walk in shares:
-            charted = request.id in self._charted
-            if (self._asked.profiles or charted) and not request.cancelled:
+        for request, node, walk in {(t.request, t.call.node, t.call.walk) for t, _ in step.batch}:
+            has_timeline = request.id in self.timelines
+            if (self.enabled.profiles or has_timeline) and not request.cancelled:
                 timing = self._timings[request.id].setdefault((node, walk), wire.Timing(node, walk))
                 timing.steps += 1
                 timing.pre += step.pre
                 timing.forward += step.forward
-                timing.post += post
-                if charted:
-                    timing.seconds += seconds
-                    add_span(timing.spans, start, start + seconds)
+                timing.post += step.post
+                if has_timeline:
+                    timing.seconds += step.seconds
+                    add_span(timing.spans, step.start, step.start + step.seconds)
 
 
 def add_span(spans: list[tuple[float, float]], start: float, end: float) -> None:
