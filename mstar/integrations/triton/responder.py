@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import re
+import shutil
+from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
@@ -11,11 +14,13 @@ from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
 from mstar.integrations.kserve.signature import Tensors
 from mstar.integrations.triton.call_thread import CallThread
+from mstar.integrations.uploads import bytes_in
 
 log = logging.getLogger(__name__)
 
 # Triton reports a cancellation only when asked.
 _CANCEL_POLL_SECONDS = 0.4
+_CHECKED_BYTES = 1 << 20
 # By name, since Triton adds its classes to pb_utils only after importing this module.
 _ERROR_CODES = {
     400: "INVALID_ARG",
@@ -50,6 +55,7 @@ class Responder:
     async def _send_all(self, responses: Responses) -> None:
         async with contextlib.aclosing(responses):
             async for outputs, last in responses:
+                _require_shared_memory(bytes_in(outputs))
                 # Tokens that come in the meantime go out together next time.
                 await self._call_thread.call(self._send, _response(outputs), last)
 
@@ -61,6 +67,18 @@ class Responder:
             self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL * last)
             if last:
                 self._sender = None
+
+
+def _require_shared_memory(size: int) -> None:
+    """If Triton cannot store a final response, its client hangs, since no error may follow."""
+    if size < _CHECKED_BYTES:
+        return
+    # The stub's own region is already counted as used, and is mostly free.
+    maps = Path("/proc/self/maps").read_text()
+    regions = {Path(name) for name in re.findall(r"/dev/shm/triton\S+$", maps, re.MULTILINE)}
+    room = shutil.disk_usage("/dev/shm").free + sum(path.stat().st_size for path in regions)
+    if size + _CHECKED_BYTES > room:
+        raise RequestError(f"a response of {size >> 20} MiB does not fit in Triton's shared memory")
 
 
 def _response(outputs: Tensors) -> Any:
