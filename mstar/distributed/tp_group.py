@@ -39,4 +39,4 @@ class TPGroup:
         self.steps += 1
         if message.number != self.steps:
             raise RuntimeError(f"expected plan {self.steps} from the leader, not {message.number}")
-        return msgspec.convert(message.plan, SchedulerOutput)
+        return msgspec.convert(message.scheduled, SchedulerOutput)

@@ -69,10 +69,10 @@ class FrameSampler(StepSampler):
         return torch.cat([codes.where(slots < 0, self._latest[slots[:, 0]]), condition], dim=1)
 
     def sample(self, hidden: Tensor, previous: Tensor, metadata: Tensor) -> Tensor:
-        draws = _Draws(self._sampler, metadata.transpose(0, 1).contiguous())
-        codes = self._module.sample_frame(hidden, previous, draws).int()
-        self._latest[draws.slots] = codes
-        return torch.cat([codes.T, torch.stack(draws.are_finite).amin(0, keepdim=True)])
+        code_sampler = _CodeSampler(self._sampler, metadata.transpose(0, 1).contiguous())
+        codes = self._module.sample_frame(hidden, previous, code_sampler).int()
+        self._latest[code_sampler.slots] = codes
+        return torch.cat([codes.T, torch.stack(code_sampler.are_finite).amin(0, keepdim=True)])
 
     def finish(self, step: SampledRows) -> Collect:
         on_host = to_host(step.sampled)
@@ -82,8 +82,8 @@ class FrameSampler(StepSampler):
         ]
 
 
-class _Draws:
-    """A `CodeSampler`. `rows` has the metadata of each of the step's draws."""
+class _CodeSampler:
+    """A `CodeSampler`. `rows` has the metadata of each of the frame's codes."""
 
     def __init__(self, sampler: Sampler, rows: Tensor) -> None:
         self._sampler, self._rows = sampler, rows

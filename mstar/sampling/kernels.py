@@ -1,4 +1,4 @@
-"""The draw of `mstar.sampling.sampler` in two kernels, with no sort.
+"""The sampling of `mstar.sampling.sampler` in two kernels, with no sort.
 
 The first spreads over the vocabulary and finds the best noisy score. The second tests whether
 truncation keeps that token. If not, no lower score is kept either, so it tries the best noisy score
@@ -49,9 +49,9 @@ def _hash(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(draw: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    inner = _hash(_load_word(draw + _KEY_LOW) ^ _hash(_load_word(draw + _POSITION)))
-    outer = _hash(_load_word(draw + _KEY_HIGH) + inner)
+def _gumbel(params: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    inner = _hash(_load_word(params + _KEY_LOW) ^ _hash(_load_word(params + _POSITION)))
+    outer = _hash(_load_word(params + _KEY_HIGH) + inner)
     bits = _hash(_hash(ids.to(tl.uint32) ^ inner) + outer)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
     # -log(1 - u), by its series where the subtraction would lose the small values that win.
@@ -75,30 +75,30 @@ def _score(
     TILE: tl.constexpr,
 ) -> None:
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    draw = rows + row * _WIDTH
+    params = rows + row * _WIDTH
     ids = tile * TILE + tl.arange(0, TILE)
     allowed = ids < VOCAB
     x = tl.load(logits + row * LOGITS_STRIDE + ids, allowed, other=0.0).to(tl.float32)
     broken = (x != x) | (x == _INFINITY)
     x = tl.where(x == x, x, -_MAX_SCORE)
-    if tl.load(draw + _PENALISED) != 0:
-        slot = tl.load(draw + _SLOT).to(tl.int64)
+    if tl.load(params + _PENALISED) != 0:
+        slot = tl.load(params + _SLOT).to(tl.int64)
         times = tl.load(seen + slot * VOCAB + ids, allowed, other=0).to(tl.int32)
-        repetition = _load_float(draw + _REPETITION)
+        repetition = _load_float(params + _REPETITION)
         x = tl.where(times > 0, tl.where(x > 0, x / repetition, x * repetition), x)
-        x -= tl.where(times > 1, _load_float(draw + _PRESENCE), 0.0)
-        x -= (times >> 1).to(tl.float32) * _load_float(draw + _FREQUENCY)
-    mask = tl.load(draw + _MASK)
+        x -= tl.where(times > 1, _load_float(params + _PRESENCE), 0.0)
+        x -= (times >> 1).to(tl.float32) * _load_float(params + _FREQUENCY)
+    mask = tl.load(params + _MASK)
     if mask != 0:
         allowed &= tl.load(banned + mask * VOCAB + ids, allowed, other=1) == 0
-    temperature = _load_float(draw + _TEMPERATURE)
+    temperature = _load_float(params + _TEMPERATURE)
     x /= tl.where(temperature > 0, temperature, 1.0)
     x = tl.where(allowed, tl.minimum(tl.maximum(x, -_MAX_SCORE), _MAX_SCORE), _NEVER)
     summary = row * (PADDED // TILE) + tile
     tl.store(tile_tops + summary, tl.max(x))
     if temperature > 0:
         tl.store(scores + row * PADDED + ids, x)
-        x += _gumbel(draw, ids)
+        x += _gumbel(params, ids)
     # Scores are clamped, so only a broken logit can make a tile's best infinite.
     best, winner = tl.max(tl.where(broken, _INFINITY, x), axis=0, return_indices=True)
     tl.store(tile_bests + summary, best)
@@ -154,7 +154,7 @@ def _share_above(
 @triton.jit
 def _best_in_tile(
     scores: tl.tensor,
-    draw: tl.tensor,
+    params: tl.tensor,
     tile: tl.tensor,
     rejected: tl.tensor,
     floor: tl.tensor,
@@ -162,7 +162,7 @@ def _best_in_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     ids = tile * TILE + tl.arange(0, TILE)
     x = tl.load(scores + ids)
-    eligible = tl.where((x > rejected) & (x >= floor), x + _gumbel(draw, ids), _NEVER)
+    eligible = tl.where((x > rejected) & (x >= floor), x + _gumbel(params, ids), _NEVER)
     best, winner = tl.max(eligible, axis=0, return_indices=True)
     return best, tile * TILE + winner
 
@@ -185,23 +185,23 @@ def _pick(
     SWEEP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    draw = rows + row * _WIDTH
+    params = rows + row * _WIDTH
     scores += row * PADDED
     tiles = tl.arange(0, TILES_BLOCK)
     bests = tl.load(tile_bests + row * TILES + tiles, tiles < TILES, other=_NEVER)
     winners = tl.load(tile_winners + row * TILES + tiles, tiles < TILES, other=0)
     token = tl.sum(tl.where(tiles == tl.argmax(bests, axis=0), winners, 0))
     is_sound = tl.max(bests) < _INFINITY
-    if is_sound & (_load_float(draw + _TEMPERATURE) > 0):
+    if is_sound & (_load_float(params + _TEMPERATURE) > 0):
         tops = tl.load(tile_tops + row * TILES + tiles, tiles < TILES, other=_NEVER)
         top = tl.max(tops)
-        kth, top_k, top_p = top - _REACH, tl.load(draw + _TOP_K), _load_float(draw + _TOP_P)
+        kth, top_k, top_p = top - _REACH, tl.load(params + _TOP_K), _load_float(params + _TOP_P)
         if top_k > 0:
             # The k-th highest of the tiles' tops is a lower bound, and nearly always a close one.
             ranks = tl.sum((tops[None, :] >= tops[:, None]).to(tl.int32), axis=1)
             kth = tl.maximum(kth, tl.max(tl.where(ranks >= top_k, tops, _NEVER)))
             kth = _kth_score(scores, top_k, kth, top, PADDED, SWEEP)
-        floor = tl.maximum(kth, top + _load_float(draw + _LOG_MIN_P))
+        floor = tl.maximum(kth, top + _load_float(params + _LOG_MIN_P))
         rejected, score = tl.full([], _NEVER, tl.float32), tl.load(scores + token)
         undecided = score < top
         while undecided:
@@ -210,17 +210,17 @@ def _pick(
                 kept = _share_above(scores, score, kth, top, PADDED, SWEEP) < top_p
             if not kept:
                 rejected = tl.maximum(rejected, score)
-                best, winner = _best_in_tile(scores, draw, token // TILE, rejected, floor, TILE)
+                best, winner = _best_in_tile(scores, params, token // TILE, rejected, floor, TILE)
                 bests = tl.where(tiles == token // TILE, best, bests)
                 winners = tl.where(tiles == token // TILE, winner, winners)
                 token = tl.sum(tl.where(tiles == tl.argmax(bests, axis=0), winners, 0))
                 score = tl.load(scores + token)
             undecided = (not kept) & (score < top)
-    slot = tl.load(draw + _SLOT).to(tl.int64)
+    slot = tl.load(params + _SLOT).to(tl.int64)
     tl.store(tokens + row, token)
     tl.store(tokens + tl.num_programs(0) + row, is_sound.to(tl.int32))
     tl.store(latest + slot, token)
-    if tl.load(draw + _PENALISED) != 0:
+    if tl.load(params + _PENALISED) != 0:
         times = tl.load(seen + slot * VOCAB + token)
         tl.store(seen + slot * VOCAB + token, times + 2, times < _MAX_SEEN)
 

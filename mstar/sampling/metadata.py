@@ -19,7 +19,7 @@ MAX_SEEN = 32_000
 HASH_FIRST, HASH_SECOND = 0x7FEB352D, 0x846CA68B
 # Scores are clamped to this size, so that no arithmetic on them overflows.
 MAX_SCORE = 1e30
-# Below this temperature the draw is greedy in all but name.
+# Below this temperature sampling is greedy in all but name.
 _MIN_TEMPERATURE = 1e-5
 
 

@@ -1,7 +1,7 @@
 """Batched, seeded sampling.
 
-A draw is the largest of score + Gumbel noise among the tokens that top-k, top-p and min-p keep. The
-noise is a hash of (seed, position, token), so batch-mates, placement and device cannot change it.
+The token with the largest score + Gumbel noise wins, among those that top-k, top-p and min-p keep.
+The noise is a hash of (seed, position, token), so batch, placement and device cannot change it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -99,9 +99,9 @@ def sample_on_host(
     scores.clamp_(-metadata.MAX_SCORE, metadata.MAX_SCORE)
     if rows[:, metadata.MASK].any():
         scores.masked_fill_(banned[rows[:, metadata.MASK]].bool(), -torch.inf)
-    if len(drawn := temperature[:, 0].nonzero()[:, 0]):
-        kept = _truncate(scores[drawn], rows[drawn], floats[drawn])
-        scores[drawn] = kept + _gumbel(rows[drawn], scores.shape[1])
+    if len(random := temperature[:, 0].nonzero()[:, 0]):
+        kept = _truncate(scores[random], rows[random], floats[random])
+        scores[random] = kept + _gumbel(rows[random], scores.shape[1])
     tokens = scores.argmax(dim=1).int()
     latest[slots] = tokens
     counted = slots[penalised], tokens[penalised]
@@ -111,10 +111,10 @@ def sample_on_host(
 
 def _penalise(scores: Tensor, seen: Tensor, floats: Tensor) -> Tensor:
     repetition = floats[:, metadata.REPETITION, None]
-    damped = torch.where(scores > 0, scores / repetition, scores * repetition)
+    penalised = torch.where(scores > 0, scores / repetition, scores * repetition)
     generated = seen >> 1
     return (
-        torch.where(seen > 0, damped, scores)
+        torch.where(seen > 0, penalised, scores)
         - floats[:, metadata.PRESENCE, None] * (generated > 0)
         - floats[:, metadata.FREQUENCY, None] * generated
     )

@@ -1,8 +1,8 @@
 """Follows each constrained call through its grammar, without giving up the step of run-ahead.
 
-What step N+1 may draw depends on the token of step N. The worker queues N+1's forward pass first,
-and only then waits for that token, so the masks are worked out while the device is busy. Ranks in
-lockstep draw the same tokens, and so each works out the same masks for itself.
+What step N+1 may sample depends on the token of step N. The worker queues N+1's forward pass first,
+and only then waits for that token, so the masks are worked out while the device is busy. The ranks
+of a TP group sample the same tokens, and so each works out the same masks for itself.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _MAX_THREADS = 8
 
 
 @dataclass
-class _Drawn:
+class _SampledTokens:
     """One step's tokens on their way to the host."""
 
     tokens: Tensor
@@ -46,7 +46,7 @@ class _Call:
     # Done, except on a follower, where it compiles beside the prompt's forward pass.
     compiled: Future[LLMatcher]
     # The token that the matcher has yet to see: known, or at a place in a step.
-    unseen: int | tuple[_Drawn, int] | None
+    unseen: int | tuple[_SampledTokens, int] | None
 
     @cached_property
     def matcher(self) -> LLMatcher:
@@ -76,9 +76,9 @@ class GrammarMask:
     def advance(self, slots: Tensor, tokens: Tensor) -> None:
         on_host = to_host(tokens)
         copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        drawn = _Drawn(on_host, copied)
+        sampled = _SampledTokens(on_host, copied)
         for place, call in enumerate(self.calls):
-            call.unseen = drawn, place
+            call.unseen = sampled, place
 
 
 class StructuredOutput(dict[int, _Call]):

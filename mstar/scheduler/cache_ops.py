@@ -1,4 +1,4 @@
-"""Plans the work on whole sequences: forks, moves, reloads and frees."""
+"""Schedules the work on whole sequences: forks, moves, reloads and frees."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,25 +15,25 @@ from mstar.scheduler.state import Reload, RequestState, SequenceTask
 from mstar.transport import messages as wire
 
 
-class CacheOpPlanner:
-    """A cache op runs before any later step, so its task can finish as soon as it is planned."""
+class CacheOpScheduler:
+    """A cache op runs before any later step, so its task can finish as soon as it is scheduled."""
 
     def __init__(
-        self, dataflow: Dataflow, kv_cache: KVCacheManager, set_aside: Callable[[Any], Any]
+        self, dataflow: Dataflow, kv_cache: KVCacheManager, to_host: Callable[[Any], Any]
     ) -> None:
-        self._set_aside = set_aside
+        self._to_host = to_host
         self._dataflow = dataflow
         self._kv_cache = kv_cache
         self._moving_out: deque[tuple[RequestState, int, dict[str, Any]]] = deque()
         self.tasks: dict[SequenceTask, None] = {}
 
-    def plan(self) -> None:
-        """Plan what can be done now. Tasks short of pages stay for later."""
+    def schedule(self) -> None:
+        """Schedule what can be done now. Tasks short of pages stay for later."""
         tasks, self.tasks = self.tasks, {}
         for task in tasks:
             if task.retired or task.blockers:
                 continue
-            if self._plan_one(task, self._kv_cache.cache_ops):
+            if self._schedule_one(task, self._kv_cache.cache_ops):
                 self._dataflow.finish(task)
             else:
                 self.tasks[task] = None
@@ -47,7 +47,7 @@ class CacheOpPlanner:
             if not request.cancelled:
                 self._dataflow.resolve(request, value, header | {"data": data})
 
-    def _plan_one(self, task: SequenceTask, cache_ops: list[CacheOp]) -> bool:
+    def _schedule_one(self, task: SequenceTask, cache_ops: list[CacheOp]) -> bool:
         table = task.sequences[0]
         match task.operation:
             case wire.Fork(resource=resource):
@@ -68,14 +68,14 @@ class CacheOpPlanner:
                 self._moving_out.append((task.request, value, header))
                 table.clear()
             case wire.MoveIn(_, resource, value):
-                moved = task.cells[value].data
+                moved = task.values[value].data
                 if moved["length"] > table.manager.max_length:
                     reason = f"{moved['length']} tokens do not fit in {resource!r}"
                     self._dataflow.fail(task.request.id, 400, reason)
                     return False
                 if not self._kv_cache.receive(task, table, moved["length"], bool(moved["history"])):
                     # Any number of arrivals may wait here, so they must not fill the device.
-                    moved["data"] = self._set_aside(moved["data"])
+                    moved["data"] = self._to_host(moved["data"])
                     return False
                 table.length, table.position = moved["length"], moved["position"]
                 table.history = msgspec.convert(moved["history"], TokenHistory | None)

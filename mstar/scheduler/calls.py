@@ -29,18 +29,18 @@ class NodeLimits:
 
 def admit(task: CallTask, limits: NodeLimits) -> None:
     """Fill in the values that the call waited for, and work out how many steps it may take."""
-    call, cells = task.call, task.cells
+    call, values = task.call, task.values
     task.admitted = True
     if task.recomputes:
         return
-    awaited = [cells[value].data for value in call.token_values()]
+    awaited = [values[value].data for value in call.token_values()]
     given: list[Any] = call.tokens
-    task.tokens = [cells[-t].data if t < 0 else t for t in given] if awaited else given
+    task.tokens = [values[-t].data if t < 0 else t for t in given] if awaited else given
     for token in awaited:
         if not isinstance(token, int) or not 0 <= token < limits.vocab_size:
             raise RequestError(f"node {call.node!r} was given {token!r:.40} as a token")
     task.inputs = call.inputs | {
-        name: [cells[i].data for i in ids] if isinstance(ids, list) else cells[ids].data
+        name: [values[i].data for i in ids] if isinstance(ids, list) else values[ids].data
         for name, ids in call.refs.items()
     }
     if call.loop:
@@ -234,7 +234,7 @@ def _record_step(
     elif result.done:
         _finish(dataflow, task, wire.End("stop"))
     elif task.launched == task.collected:
-        end_if_spent(dataflow, task)
+        finish_if_exhausted(dataflow, task)
 
 
 def _remember_frame(history: TokenHistory, codes: tuple[int, ...], row: ScheduledRequest) -> None:
@@ -254,7 +254,7 @@ def _end_at_stop_token(dataflow: Dataflow, task: CallTask) -> bool:
     return stops
 
 
-def end_if_spent(dataflow: Dataflow, task: CallTask) -> None:
+def finish_if_exhausted(dataflow: Dataflow, task: CallTask) -> None:
     """End a loop that has no step in flight and no step left to take."""
     loop, reader = task.call.loop, task.reader
     if not loop or task.launched > task.collected or _end_at_stop_token(dataflow, task):

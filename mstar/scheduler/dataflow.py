@@ -11,14 +11,14 @@ from mstar.kv_cache.manager import CacheManager
 from mstar.protocol import TokenLogprobs
 from mstar.scheduler.state import (
     CallTask,
-    Cell,
-    Reader,
+    FutureValue,
     RequestState,
     SequenceOperation,
     SequenceState,
     SequenceTask,
     StreamState,
     Task,
+    WindowReader,
 )
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
@@ -63,15 +63,15 @@ class Dataflow:
                     stream.unread.clear()
 
     def resolve(self, request: RequestState, value: int, data: Any) -> None:
-        cell = request.cells.setdefault(value, Cell())
-        cell.data, cell.resolved = data, True
-        for rank in cell.ranks:
+        future = request.values.setdefault(value, FutureValue())
+        future.data, future.resolved = data, True
+        for rank in future.ranks:
             self._post(rank, wire.Deliver(request.id, value, data))
-        for task in cell.waiters:
+        for task in future.waiters:
             self.unblock(task)
-        cell.waiters.clear()
-        if cell.dropped:
-            del request.cells[value]
+        future.waiters.clear()
+        if future.dropped:
+            del request.values[value]
 
     def emit(
         self,
@@ -93,7 +93,7 @@ class Dataflow:
             end.fed_items = task.reader.taken
         index = task.next_index
         task.next_index += len(items)
-        stream.outlet.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
+        stream.sender.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
 
     def new_task_id(self) -> int:
         return next(self._task_ids)
@@ -141,7 +141,7 @@ class Dataflow:
             sequence.queue.clear()
         for stream in request.streams.values():
             stream.readers.clear()
-        for held in (request.tasks, request.sequences, request.streams, request.cells):
+        for held in (request.tasks, request.sequences, request.streams, request.values):
             held.clear()
 
     def release(self, request_id: int) -> None:
@@ -160,22 +160,22 @@ class Dataflow:
                 assert self.start_import
                 self.start_import(request, operation)
             case wire.RouteValue(value, rank):
-                cell = request.cells.setdefault(value, Cell())
-                if cell.resolved:
-                    self._post(rank, wire.Deliver(request.id, value, cell.data))
+                future = request.values.setdefault(value, FutureValue())
+                if future.resolved:
+                    self._post(rank, wire.Deliver(request.id, value, future.data))
                 else:
-                    cell.ranks.append(rank)
+                    future.ranks.append(rank)
             case wire.DropValue(value):
-                cell = request.cells.setdefault(value, Cell())
-                cell.dropped = True
-                if cell.resolved:
-                    del request.cells[value]
+                future = request.values.setdefault(value, FutureValue())
+                future.dropped = True
+                if future.resolved:
+                    del request.values[value]
             case wire.RouteStream(stream_id, ranks, sample_rate):
                 stream = self._stream(request, stream_id)
                 if sample_rate:
                     stream.sample_rate = sample_rate
                     request.plays_until = request.plays_until or time.monotonic()
-                stream.outlet.route(ranks)
+                stream.sender.route(ranks)
             case _:
                 self._add_sequence_task(request, operation)
 
@@ -185,7 +185,7 @@ class Dataflow:
         if call.emit is not None:
             task.emits, task.next_index = self._stream(request, call.emit), call.first_index
         if call.loop and call.loop.feed:
-            task.reader = Reader(call.loop.feed)
+            task.reader = WindowReader(call.loop.feed)
             stream = self._stream(request, call.loop.feed.stream)
             stream.readers.append(task)
             for items in stream.unread:
@@ -207,13 +207,15 @@ class Dataflow:
         )
         self._add(task, [operation.value] if isinstance(operation, wire.MoveIn) else [])
 
-    def _add(self, task: Task, values: Iterable[int]) -> None:
+    def _add(self, task: Task, value_ids: Iterable[int]) -> None:
         task.request.tasks.add(task)
-        task.cells = {value: task.request.cells.setdefault(value, Cell()) for value in values}
+        task.values = {
+            value: task.request.values.setdefault(value, FutureValue()) for value in value_ids
+        }
         task.blockers += 1
-        for cell in task.cells.values():
-            if not cell.resolved:
-                cell.waiters.append(task)
+        for future in task.values.values():
+            if not future.resolved:
+                future.waiters.append(task)
                 task.blockers += 1
         for sequence in task.sequences:
             task.blockers += bool(sequence.queue)
@@ -227,7 +229,7 @@ class Dataflow:
 
     def _retire(self, task: Task) -> None:
         task.retired = True
-        task.cells.clear()
+        task.values.clear()
         self.retired.append(task)
 
     def _sequence(self, request: RequestState, sequence: int, resource: str) -> SequenceState:
@@ -248,7 +250,7 @@ class Dataflow:
 
     def _accept(self, request: RequestState, arrived: wire.Items) -> None:
         stream = self._stream(request, arrived.stream)
-        for items in stream.inlet.accept(arrived):
+        for items in stream.receiver.accept(arrived):
             if not stream.readers:
                 stream.unread.append(items)
             for task in stream.readers:

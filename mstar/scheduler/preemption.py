@@ -8,7 +8,14 @@ from mstar.kv_cache.hashing import TokenHistory
 from mstar.kv_cache.manager import CacheManager
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.kv_cache_manager import KVCacheManager
-from mstar.scheduler.state import CallTask, Cell, Reload, RequestState, SequenceState, SequenceTask
+from mstar.scheduler.state import (
+    CallTask,
+    FutureValue,
+    Reload,
+    RequestState,
+    SequenceState,
+    SequenceTask,
+)
 from mstar.transport import messages as wire
 
 # Programs number their values from 1.
@@ -91,7 +98,7 @@ class Preemptor:
         calls = [t for _, s in waiting[:1] for t in s.queue if isinstance(t, CallTask)]
         favoured = next((task for task in calls if not task.recomputes), None)
         # One that may need what a sibling has yet to make would then wait for ever.
-        if not favoured or favoured.reader or not all(c.resolved for c in favoured.cells.values()):
+        if not favoured or favoured.reader or not all(v.resolved for v in favoured.values.values()):
             return False
         for number, sequence in reversed(waiting[1:]):
             is_apart = sequence.length and sequence.pages and sequence not in favoured.sequences
@@ -99,7 +106,7 @@ class Preemptor:
                 del self._kv_cache.waiting[sequence.queue[0]]
                 self._evict(request, number)
                 sequence.queue[0].blockers += 1
-                result = request.cells.setdefault(favoured.call.result, Cell())
+                result = request.values.setdefault(favoured.call.result, FutureValue())
                 result.waiters.append(sequence.queue[0])
                 return True
         return False
@@ -144,10 +151,10 @@ def _awaits_a_peer(request: RequestState, pool: CacheManager) -> bool:
     """Whether one of its sequences here will go on once another worker has sent a value."""
     made_here = {task.call.result for task in request.tasks if isinstance(task, CallTask)}
     return any(
-        not cell.resolved and value not in made_here
+        not future.resolved and value not in made_here
         for table in request.sequences.values()
         if table.manager is pool and table.pages and table.queue
-        for value, cell in table.queue[0].cells.items()
+        for value, future in table.queue[0].values.items()
     )
 
 

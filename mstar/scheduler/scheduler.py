@@ -11,7 +11,7 @@ from typing import Any
 
 from mstar.errors import RequestError
 from mstar.scheduler import calls
-from mstar.scheduler.cache_ops import CacheOpPlanner
+from mstar.scheduler.cache_ops import CacheOpScheduler
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.kv_cache_manager import KVCacheManager
@@ -26,7 +26,7 @@ ScheduledBatch = list[tuple[CallTask, ScheduledRequest]]
 class Scheduler:
     """`schedule` may run one step ahead of `update_from_output`. Both go in the same order.
 
-    `set_aside` moves a value off the device.
+    `to_host` moves a value off the device.
     """
 
     def __init__(
@@ -34,14 +34,14 @@ class Scheduler:
         dataflow: Dataflow,
         limits: Mapping[str, NodeLimits],
         max_batch_tokens: int,
-        set_aside: Callable[[Any], Any] = lambda data: data,
+        to_host: Callable[[Any], Any] = lambda data: data,
     ) -> None:
         self._dataflow = dataflow
         self._limits = limits
         self._max_batch_tokens = max_batch_tokens
         self._kv_cache = KVCacheManager()
         self.counters = self._kv_cache.counters
-        self._cache_ops = CacheOpPlanner(dataflow, self._kv_cache, set_aside)
+        self._cache_ops = CacheOpScheduler(dataflow, self._kv_cache, to_host)
         token_nodes = {node for node, own in limits.items() if own.slots}
         self._preemptor = Preemptor(dataflow, self._kv_cache, token_nodes)
         self._queues: dict[Hashable, BatchQueue] = {}
@@ -156,7 +156,7 @@ class Scheduler:
     def _admit_ready_tasks(self, step: SchedulerOutput) -> None:
         """Also drops those that have ended. Either may let further tasks go on."""
         ready, retired = self._dataflow.ready, self._dataflow.retired
-        self._cache_ops.plan()
+        self._cache_ops.schedule()
         while ready or retired:
             while ready:
                 task = ready.popleft()
@@ -168,7 +168,7 @@ class Scheduler:
                 self._kv_cache.waiting.pop(task := retired.popleft(), None)
                 if isinstance(task, CallTask) and task.admitted:
                     self._remove(task, step)
-            self._cache_ops.plan()
+            self._cache_ops.schedule()
 
     def _admit(self, task: CallTask) -> None:
         if not task.admitted:
@@ -178,7 +178,7 @@ class Scheduler:
             except RequestError as error:
                 self._fail(task, error)
                 return
-        calls.end_if_spent(self._dataflow, task)
+        calls.finish_if_exhausted(self._dataflow, task)
 
     def _remove(self, task: CallTask, step: SchedulerOutput) -> None:
         del self._queue_of(task).place_of(task)[task]

@@ -21,7 +21,7 @@ SequenceOperation = wire.Fork | wire.MoveOut | wire.MoveIn | wire.FreeSequence
 
 
 @dataclass(eq=False, slots=True)
-class Cell:
+class FutureValue:
     """A value, or the promise of one."""
 
     data: Any = None
@@ -51,7 +51,7 @@ class SequenceState(PageTable):
         return total
 
 
-class Reader:
+class WindowReader:
     """Cuts a stream into one task's windows. The cuts never depend on when items arrive."""
 
     def __init__(self, feed: wire.Feed) -> None:
@@ -94,10 +94,10 @@ class Reader:
 
 @dataclass(eq=False, slots=True)
 class StreamState:
-    outlet: StreamSender
-    inlet: StreamReceiver = field(default_factory=StreamReceiver)
+    sender: StreamSender
+    receiver: StreamReceiver = field(default_factory=StreamReceiver)
     readers: list[CallTask] = field(default_factory=list)
-    # Items that came from a peer before the conductor's word on who reads them.
+    # Items that came from a peer before the conductor named their readers.
     unread: list[wire.Items] = field(default_factory=list)
     sample_rate: int | None = None
 
@@ -105,7 +105,7 @@ class StreamState:
 @dataclass(eq=False, slots=True)
 class RequestState:
     id: int
-    cells: dict[int, Cell] = field(default_factory=dict)
+    values: dict[int, FutureValue] = field(default_factory=dict)
     sequences: dict[int, SequenceState] = field(default_factory=dict)
     streams: dict[int, StreamState] = field(default_factory=dict)
     tasks: set[Task] = field(default_factory=set)
@@ -124,7 +124,7 @@ class Task:
     id: int
     request: RequestState
     sequences: list[SequenceState]
-    cells: dict[int, Cell] = field(default_factory=dict)
+    values: dict[int, FutureValue] = field(default_factory=dict)
     blockers: int = 0
     retired: bool = False
 
@@ -137,7 +137,7 @@ class SequenceTask(Task):
 @dataclass(eq=False, slots=True, kw_only=True)
 class CallTask(Task):
     call: wire.Call
-    reader: Reader | None = None
+    reader: WindowReader | None = None
     emits: StreamState | None = None
     next_index: int = 0
     # Keeps its compiled grammar in the cache.

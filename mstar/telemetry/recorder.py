@@ -128,7 +128,7 @@ class Recorder:
         self._store.observe("transfer_seconds", transfer.seconds, *labels)
 
     def finished(self, trace: Trace, error: BaseException | None = None) -> None:
-        """The first word on how a request ended is the one that counts."""
+        """Only a request's first outcome counts."""
         if trace.outcome:
             return
         trace.finished = perf_counter()

@@ -165,7 +165,7 @@ class Codec:
         except (ValidationError, TypeError, TransferError) as error:
             tag, request, *_ = msgpack.decode(data, ext_hook=self._skip_array)
             if tag == ExecuteStep.__name__:
-                # The leader is already running this plan, and would wait for us for ever.
+                # The leader is already running this step, and would wait for us for ever.
                 raise
             if isinstance(error, TransferError):
                 return Failed(request, 503, f"a tensor did not pass between workers: {error}")

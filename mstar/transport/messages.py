@@ -168,7 +168,7 @@ class TransferDescriptor(Struct):
 
 
 class Import(Tagged):
-    """Fetch a parcel as `value`. `fault` becomes the reason why that failed, or empty text."""
+    """Fetch another engine's value. `fault` becomes the reason why that failed, or empty text."""
 
     value: int
     fault: int
@@ -256,10 +256,10 @@ class Release(Tagged):
 
 
 class ExecuteStep(Tagged):
-    """A leader's next plan, for the ranks in lockstep with it."""
+    """A leader's next `SchedulerOutput`, for the other ranks of its TP group."""
 
     number: int
-    plan: Any
+    scheduled: Any
 
 
 class Progress(Tagged):

@@ -11,7 +11,7 @@ PROTOCOLS: tuple[Protocol, ...] = get_args(Protocol)
 # An engine's share of requests that pass through several. Any of them can take a handoff.
 Role = Literal["encode", "prefill", "decode"]
 DEFAULT_PORT = 8080
-# Each worker draws its two ports from a range of its own, so workers never race for one.
+# Each worker picks its two ports from a range of its own, so workers never race for one.
 PORTS_PER_WORKER = 16
 
 

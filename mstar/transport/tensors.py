@@ -28,7 +28,7 @@ class TensorConverter:
             with self._own_stream():
                 tensor = value.cpu()
         except torch.OutOfMemoryError as error:
-            # One with gaps is first copied on the device.
+            # One that is not contiguous is first copied on the device.
             raise ValueError("the GPU ran out of memory") from error
         if tensor.dtype == torch.bfloat16:
             return BFloat16(tensor.view(torch.int16).numpy())

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from mstar.transport import messages as wire
 
-# The request of a plan that a leader sends its followers, since it holds rows of many.
+# The request of a step that a leader sends its followers, since it holds rows of many.
 NO_REQUEST = -1
 
 
@@ -20,7 +20,7 @@ class TimedTensor(NamedTuple):
 
 
 class TransferTimer:
-    """The codec notes each tensor that it reads or offers, and the mailbox then calls `report`."""
+    """The codec records each tensor that it reads or offers, and the mailbox calls `report`."""
 
     def __init__(self, rank: int, report: Callable[[wire.Transfer], None], sends: bool) -> None:
         self._rank = rank
@@ -70,5 +70,5 @@ def _payloads(message: wire.Message) -> Iterator[tuple[int, int, str, Any]]:
                 if isinstance(call, wire.Call):
                     for name, data in call.inputs.items():
                         yield message.request, call.result, name.strip("_"), data
-        case wire.ExecuteStep() if isinstance(message.plan, dict):
-            yield NO_REQUEST, 0, message.plan["node"], message.plan
+        case wire.ExecuteStep() if isinstance(message.scheduled, dict):
+            yield NO_REQUEST, 0, message.scheduled["node"], message.scheduled

@@ -40,16 +40,16 @@ class Worker:
         self._releases: list[wire.Release] = []
 
     def serve(self) -> None:
-        """Plan and launch step N+1 while the device runs step N, then collect N."""
+        """Schedule and launch step N+1 while the device runs step N, then collect N."""
         running = None
         while True:
-            self._read_mail()
+            self._receive_messages()
             launched = self._launch_step() if self._runs_ahead or not running else None
             if running:
                 self._finish_step(running)
             if self._kv_events:
                 self._kv_events.publish_events()
-            if self._send_mail() and not (running or launched):
+            if self._send_messages() and not (running or launched):
                 self._mailbox.wait()
             running = launched
 
@@ -61,7 +61,7 @@ class Worker:
         if message := self._tp_group.share(scheduled):
             for rank in self._tp_group.followers:
                 self._mailbox.post(rank, message)
-            self._send_mail()
+            self._send_messages()
         launched, batch = self._executor.launch(scheduled), self._scheduler.latest_batch
         step = TimedStep(launched, batch, start, start - scheduling, perf_counter() - start)
         if self._kv_events:
@@ -77,7 +77,7 @@ class Worker:
         if self._kv_events:
             self._kv_events.after_step(step)
 
-    def _read_mail(self) -> None:
+    def _receive_messages(self) -> None:
         for _, message in self._mailbox.receive():
             match message:
                 case wire.Submit() | wire.Deliver() | wire.Items():
@@ -90,34 +90,38 @@ class Worker:
                     self._dataflow.cache_unfinished(request)
                     self._dataflow.cancel(request)
                     timings = self._metrics.take_timings(request)
-                    self._tell(wire.CancelAck(request, self._mailbox.last_frames(), timings))
+                    self._post_to_conductor(
+                        wire.CancelAck(request, self._mailbox.last_frames(), timings)
+                    )
                 case wire.RecordTimeline(request):
                     self._metrics.timelines.add(request)
                 case wire.Release():
                     self._releases.append(message)
                 case wire.Ping():
-                    self._tell(message)
-                    # A follower whose plans keep coming never leaves this loop.
-                    self._send_mail()
+                    self._post_to_conductor(message)
+                    # A follower whose steps keep coming never leaves this loop.
+                    self._send_messages()
                 case wire.TrimMemory():
                     return_freed_memory()
                 case wire.GetStats():
                     self._release_drained()
-                    self._tell(self._stats())
+                    self._post_to_conductor(self._stats())
                 case wire.EnableMetrics():
                     self._metrics.enabled = message
-                    self._mailbox.time_transfers(self._tell, message.profiles)
+                    self._mailbox.time_transfers(self._post_to_conductor, message.profiles)
                 case wire.GetMetrics():
-                    self._tell(self._metrics.report())
+                    self._post_to_conductor(self._metrics.report())
                 case wire.SubscribeKVEvents():
                     pool = self._pools[message.resource]
-                    self._kv_events = KVEventPublisher(message, pool, self._scheduler, self._tell)
+                    self._kv_events = KVEventPublisher(
+                        message, pool, self._scheduler, self._post_to_conductor
+                    )
         if self._connector:
             self._connector.finish_imports(self._dataflow)
         self._grammar_wait.finish(self._dataflow)
         self._release_drained()
 
-    def _tell(self, message: wire.Message) -> None:
+    def _post_to_conductor(self, message: wire.Message) -> None:
         self._mailbox.post(CONDUCTOR, message)
 
     def _release_drained(self) -> None:
@@ -129,7 +133,7 @@ class Worker:
             else:
                 self._releases.append(release)
 
-    def _send_mail(self) -> bool:
+    def _send_messages(self) -> bool:
         """False when a request had to be failed, which leaves more to do."""
         refused = self._mailbox.flush()
         for message, error in refused:

@@ -35,7 +35,7 @@ def run(spec_path: Path) -> None:
     codec = Codec(spec.rank, spec.segments, converter.to_host, converter.from_host)
     mailbox = Mailbox(Path(spec.socket_folder), spec.rank, codec)
 
-    def tell(message: wire.Message) -> None:
+    def send(message: wire.Message) -> None:
         mailbox.post(CONDUCTOR, message)
         mailbox.flush()
 
@@ -52,20 +52,20 @@ def run(spec_path: Path) -> None:
             if spec.role:
                 ring_bytes = 0 if spec.role == "decode" else spec.config.handoff_mb << 20
                 connector = KVConnector(mooncake, ring_bytes, mailbox, converter)
-            tell(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
+            send(wire.Progress(f"Mooncake serves {mooncake.protocol} as {mooncake.name}"))
         device, dtype = choose_device(spec.config, spec.rank)
         if spec.transport and spec.transport.protocol == "SHM" and device.type == "cuda":
             # Before loading, so that the caches are sized around its arena.
             torch.cuda.set_device(device)
             codec.use_device(CudaIpc(device, spec.config.device_of))
         loaded = load_rank(
-            deployment, spec.rank, Path(spec.socket_folder), lambda text: tell(wire.Progress(text))
+            deployment, spec.rank, Path(spec.socket_folder), lambda text: send(wire.Progress(text))
         )
     except Exception as error:
         expected = isinstance(error, StartupError | OSError)
         if not expected:
             log.exception("Loading failed")
-        tell(wire.StartupFailed(str(error) if expected else f"{type(error).__name__}: {error}"))
+        send(wire.StartupFailed(str(error) if expected else f"{type(error).__name__}: {error}"))
         # Staying until the conductor ends us lets it report the reason rather than a bare exit.
         mailbox.wait()
         return
@@ -73,11 +73,11 @@ def run(spec_path: Path) -> None:
     if spec.nvtx and loaded.device.type == "cuda":
         loaded.runner.mark = torch.cuda.nvtx.range
     elif spec.nvtx:
-        tell(wire.Progress("--enable-nvtx changes nothing on a CPU"))
+        send(wire.Progress("--enable-nvtx changes nothing on a CPU"))
     # Later collections then skip the long-lived objects, and so cannot stall a step.
     gc.collect()
     gc.freeze()
     capacity = {n: pool.max_length for n, pool in loaded.pools.items() if n in deployment.caches}
     sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
-    tell(wire.Ready(loaded.description, capacity, min(sequences, default=None), str(dtype)))
+    send(wire.Ready(loaded.description, capacity, min(sequences, default=None), str(dtype)))
     Worker(spec.rank, mailbox, loaded, connector).serve()

@@ -6,7 +6,7 @@ import torch
 
 from mstar.errors import StartupError
 from mstar.model.orpheus.config import SnacConfig
-from mstar.scheduler.state import Reader
+from mstar.scheduler.state import WindowReader
 from mstar.transport import messages as wire
 from tests.support.snac import SNAC_24KHZ, Codec
 
@@ -27,7 +27,7 @@ def random_tokens(count):
 def stream(decoder, chunk_frames, utterances):
     """Each utterance's chunks. Row n joins the batch at step n, and has the seed n."""
     stride = 7 * chunk_frames
-    readers = [Reader(wire.Feed(0, stride + 35, stride, True)) for _ in utterances]
+    readers = [WindowReader(wire.Feed(0, stride + 35, stride, True)) for _ in utterances]
     for reader, tokens in zip(readers, utterances, strict=True):
         reader.push(wire.Items(0, 0, 0, tokens, None, wire.End("stop")))
     chunks, clock = [[] for _ in utterances], 0

@@ -165,7 +165,7 @@ async def test_real_weights_fill_in_a_schema():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_gpu_kernel_draws_the_same_allowed_tokens(monkeypatch):
+def test_the_gpu_kernel_samples_the_same_allowed_tokens(monkeypatch):
     """Without a GPU, Triton interprets it. Fewer tokens are allowed than top-k would keep."""
     from mstar.sampling import kernels as sampling_kernels
 
@@ -173,14 +173,14 @@ def test_the_gpu_kernel_draws_the_same_allowed_tokens(monkeypatch):
     logits = torch.randn(4, 100, generator=torch.Generator().manual_seed(0)).bfloat16()
     allowed = np.array([[0, 1 << 3, 0, 0], [-(2**31), 0, 0, 1], [0, 0, 0xFF, 0], [0, -1, 0, 0]])
 
-    def draw(device):
+    def sample(device):
         sampler = Sampler(100, 4, {}, device)
         for slot in range(4):
             sampler.start(slot, Sampling(grammar="any", **SAMPLED), slot, [], [])
         rows = torch.from_numpy(sampler.describe([0, 1, 2, 3], [9] * 4)).to(device)
         return sampler.sample(logits.to(device), rows, [GrammarMask([], allowed, {})])[0].tolist()
 
-    on_host = draw(torch.device("cpu"))
+    on_host = sample(torch.device("cpu"))
     assert all(allowed[row, token // 32] >> token % 32 & 1 for row, token in enumerate(on_host))
     monkeypatch.setattr("mstar.sampling.sampler.sample_on_host", sampling_kernels.sample)
-    assert draw(device) == on_host
+    assert sample(device) == on_host

@@ -20,7 +20,7 @@ from tests.toys.relay import SAMPLE_RATE
 MONITORING = ROOT / "deploy" / "monitoring"
 PAGES, PROMPT, TOKENS = 64, list(range(3, 43)), 8
 ASKED = {"raw": PROMPT, "outputs": ["text", "audio"], "max_output_tokens": TOKENS}
-# Prefill is apart, so that a cache moves. Ranks 1 and 2 are in lockstep, and must count once.
+# Prefill is apart, so that a cache moves. Ranks 1 and 2 are one TP group, and must count once.
 GROUPS = [
     {"node_names": ["Thinker"], "ranks": [0], "graph_walks": ["prefill"]},
     {"node_names": ["Thinker"], "ranks": [1, 2], "tp_size": 2, "graph_walks": ["decode"]},

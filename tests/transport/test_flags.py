@@ -12,7 +12,7 @@ from tests.conftest import ROOT
 
 ONE = [{"ranks": [0]}]
 REPLICAS = [{"ranks": [0, 1]}]
-LOCKSTEP = [{"ranks": [0, 1], "tp_size": 2}]
+TP_GROUP = [{"ranks": [0, 1], "tp_size": 2}]
 SPLIT = [{"ranks": [0], "graph_walks": ["prefill"]}, {"ranks": [1], "graph_walks": ["decode"]}]
 
 
@@ -64,7 +64,7 @@ def test_workers_that_never_meet_need_no_transport(groups, caplog):
     assert "No effect from --tensor-comm-protocol RDMA, --mooncake-port" in caplog.text
 
 
-@pytest.mark.parametrize("groups", [SPLIT, LOCKSTEP], ids=["split", "lockstep"])
+@pytest.mark.parametrize("groups", [SPLIT, TP_GROUP], ids=["split", "tp"])
 async def test_rdma_without_a_device_stops_start_up(groups):
     with pytest.raises(StartupError, match=r"no RDMA device.*SHM, or TCP"):
         await Engine(config_of(groups), transport=Transport("RDMA")).start()

@@ -76,12 +76,12 @@ def test_the_arena_reuses_gaps_and_reports_when_full():
 
 
 def test_an_inlet_restores_order_and_drops_what_follows_the_end():
-    inlet, end = StreamReceiver(), wire.End("stop")
+    receiver, end = StreamReceiver(), wire.End("stop")
     arrivals = [(2, ["c"], end), (3, ["late"], None), (0, ["a", "b"], None)]
     read = [
         item
         for index, items, ending in arrivals
-        for accepted in inlet.accept(wire.Items(0, 0, index, items, None, ending))
+        for accepted in receiver.accept(wire.Items(0, 0, index, items, None, ending))
         for item in accepted.items
     ]
     assert read == ["a", "b", "c"]

@@ -79,9 +79,9 @@ def test_reads_their_failures_and_ports():
 
     # Longer than the landing buffer, and no multiple of it.
     array = np.arange(5_000_001)
-    items, plan = send(wire.Items(3, 0, 0, [array]), wire.ExecuteStep(1, [array[:INLINE_BYTES]]))
+    items, step = send(wire.Items(3, 0, 0, [array]), wire.ExecuteStep(1, [array[:INLINE_BYTES]]))
     np.testing.assert_array_equal(items.items[0], array, strict=True)
-    np.testing.assert_array_equal(plan.plan[0], array[:INLINE_BYTES], strict=True)
+    np.testing.assert_array_equal(step.scheduled[0], array[:INLINE_BYTES], strict=True)
     assert links[0].arena.used_bytes == codecs[0].offered_bytes
     acknowledge()
 

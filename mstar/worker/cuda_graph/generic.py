@@ -38,7 +38,7 @@ class _PerStep(Sequence[Any]):
 
 @contextlib.contextmanager
 def _refusing_syncs() -> Iterator[None]:
-    """A sync then raises in the rehearsal. In the capture itself it would be a CUDA error."""
+    """A sync then raises in the warm-up. In the capture itself it would be a CUDA error."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         torch.cuda.set_sync_debug_mode("error")
@@ -85,7 +85,7 @@ class CapturedFunction:
         """The largest size must come first."""
         self._buffers = self._buffers or self._filled(size)
         buffers, count = [buffer[:size] for buffer in self._buffers], len(self.capture.example)
-        batch = self._batch(size, self._kind(size))
+        batch = self._batch(size, self._mode(size))
         slots = {
             name: (batch._slots[name][0], index)
             for name, index in zip(self._slot_names, buffers[count:], strict=True)
@@ -148,13 +148,13 @@ class CapturedFunction:
                 buffer[count:size] = filler
         if self.is_whole:
             rows = rows + [self._padding] * (size - count)
-        self._input_builder.plan_attention(rows, causal, self._kind(size), self.capture.state)
+        self._input_builder.plan_attention(rows, causal, self._mode(size), self.capture.state)
         graph = self._graphs[size]
         graph.piecewise.replay(count * self.capture.tokens)
         # The node's next replay overwrites the outputs, and starts before these are read.
         return _map(graph.outputs, lambda output: output[:count].clone())
 
-    def _kind(self, size: int) -> GraphMode:
+    def _mode(self, size: int) -> GraphMode:
         tokens = size * self.capture.tokens
         return GraphMode(whole=True) if self.is_whole else GraphMode(padded_tokens=tokens)
 

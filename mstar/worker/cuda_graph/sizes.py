@@ -55,7 +55,7 @@ class CaptureSizes:
 
 
 def choose(candidates: Sequence[CaptureSizes], room: float, eager_bytes: float) -> list[int]:
-    """How many of each ladder's buckets to capture, so that an eager step still fits in `room`."""
+    """How many buckets of each to capture, so that an eager step still fits in `room`."""
     counts = [0] * len(candidates)
     left = room - eager_bytes
     by_cost_alone = sorted(

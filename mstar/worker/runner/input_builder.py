@@ -1,4 +1,4 @@
-"""Builds the `Batch` of a node's step from the plan's rows."""
+"""Builds the `Batch` of a node's step from its scheduled rows."""
 
 import functools
 from collections import defaultdict
