@@ -74,4 +74,6 @@ class FrameNode(AutoregressiveNode):
         call.feed = feed and feed.window(1, endless=bool(call.conditions))
         if not (call.feed or call.conditions):
             raise ValueError("a frame loop needs a feed or conditions")
+        if self.feed_width and call.conditions:
+            raise ValueError(f"node {self.name!r} is fed embeddings, so it takes no conditions")
         return current_request()._enqueue(call)
