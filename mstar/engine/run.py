@@ -248,13 +248,12 @@ class Run:
             return
         by_rank = self.request._take_operations()
         own = by_rank.pop(CONDUCTOR, [])
+        timeline = bool(self.trace and self.trace.complete)
         for rank, operations in by_rank.items():
-            if self.trace and self.trace.complete and rank not in self.ranks:
-                self._post(rank, wire.RecordTimeline(self.number))
             self.ranks.add(rank)
             if self.edges:
                 self.edges.note(rank, operations)
-            self._post(rank, wire.Submit(self.number, operations))
+            self._post(rank, wire.Submit(self.number, operations, timeline))
         for operation in own:
             if isinstance(operation, wire.RouteStream):
                 self._outlet(operation.stream).route(operation.ranks)

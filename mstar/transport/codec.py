@@ -13,7 +13,7 @@ from msgspec import Raw, ValidationError, msgpack
 from mstar.transport.arena import Arena, Blocks, TransferError
 from mstar.transport.buffers import BufferPool
 from mstar.transport.copies import copy_bytes
-from mstar.transport.messages import CONDUCTOR, ExecuteStep, Failed, Frame, Message
+from mstar.transport.messages import CONDUCTOR, ExecuteStep, Failed, Message, Record
 from mstar.transport.mooncake import Mooncake
 from mstar.transport.transfer_timer import TransferTimer
 
@@ -24,6 +24,13 @@ _INLINE, _SHARED, _MOONCAKE, _DEVICE = 1, 2, 3, 4
 # A ticket names a block: its arena's code times this, plus its offset.
 _TICKETS_PER_ARENA = 1 << 40
 _BFLOAT16 = "bfloat16"
+
+
+class Frame(Record):
+    sender: int
+    messages: list[Message]
+    # The tickets of blocks in the receiver's arenas that the sender has finished reading.
+    pulled: list[int]
 
 
 class BFloat16:

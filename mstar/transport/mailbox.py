@@ -8,8 +8,8 @@ from pathlib import Path
 import zmq
 
 from mstar.errors import StartupError
-from mstar.transport.codec import Codec
-from mstar.transport.messages import Frame, Message, Transfer
+from mstar.transport.codec import Codec, Frame
+from mstar.transport.messages import Message, Transfer
 from mstar.transport.transfer_timer import TransferTimer
 
 

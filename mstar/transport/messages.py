@@ -186,6 +186,8 @@ Operation = (
 class Submit(Tagged):
     request: int
     operations: list[Operation]
+    # Whether to record when the request's steps run.
+    timeline: bool = False
 
 
 class Deliver(Tagged):
@@ -231,15 +233,9 @@ class Timing(Record):
     pre: float = 0.0
     forward: float = 0.0
     post: float = 0.0
-    # Only after `RecordTimeline`: the steps' time on the device, and when it began and ended.
+    # Only for a timeline: the steps' time on the device, and when it began and ended.
     seconds: float = 0.0
     spans: list[tuple[float, float]] = field(default_factory=list)
-
-
-class RecordTimeline(Tagged):
-    """Note when this request's steps run, until its `Cancel`."""
-
-    request: int
 
 
 class CancelAck(Tagged):
@@ -394,7 +390,6 @@ Message = (
     | GetStats
     | WorkerStats
     | EnableMetrics
-    | RecordTimeline
     | GetMetrics
     | MetricsReport
     | Transfer
@@ -402,10 +397,3 @@ Message = (
     | KVEvents
     | StepLoad
 )
-
-
-class Frame(Record):
-    sender: int
-    messages: list[Message]
-    # The tickets of blocks in the receiver's arenas that the sender has finished reading.
-    pulled: list[int]

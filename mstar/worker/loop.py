@@ -80,6 +80,9 @@ class Worker:
     def _receive_messages(self) -> None:
         for _, message in self._mailbox.receive():
             match message:
+                case wire.Submit(request, timeline=True):
+                    self._metrics.timelines.add(request)
+                    self._dataflow.handle(message)
                 case wire.Submit() | wire.Deliver() | wire.Items():
                     self._dataflow.handle(message)
                 case wire.ExecuteStep():
@@ -93,8 +96,6 @@ class Worker:
                     self._post_to_conductor(
                         wire.CancelAck(request, self._mailbox.last_frames(), timings)
                     )
-                case wire.RecordTimeline(request):
-                    self._metrics.timelines.add(request)
                 case wire.Release():
                     self._releases.append(message)
                 case wire.Ping():

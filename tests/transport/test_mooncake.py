@@ -17,7 +17,7 @@ from mstar.protocol import Media
 from mstar.transport import messages as wire
 from mstar.transport import mooncake
 from mstar.transport.arena import TransferError, create_segment
-from mstar.transport.codec import INLINE_BYTES, Codec
+from mstar.transport.codec import INLINE_BYTES, Codec, Frame
 from mstar.transport.mooncake import Mooncake
 from mstar.transport.settings import Transport
 from tests.support.engines import engine_for, reply_to, wait_until_idle
@@ -69,12 +69,12 @@ def test_reads_their_failures_and_ports():
     assert [port in range(9016, 9032) for port in ports] == [True] * 4
 
     def send(*messages, to=1):
-        return codecs[to].decode(codecs[0].encode(wire.Frame(0, list(messages), []), to)).messages
+        return codecs[to].decode(codecs[0].encode(Frame(0, list(messages), []), to)).messages
 
     def acknowledge(reader=1):
         assert codecs[0].offered_bytes
         tickets = list(codecs[reader].pulled.pop(0))
-        codecs[0].decode(codecs[reader].encode(wire.Frame(reader, [], tickets), 0))
+        codecs[0].decode(codecs[reader].encode(Frame(reader, [], tickets), 0))
         assert codecs[0].offered_bytes == 0
 
     # Longer than the landing buffer, and no multiple of it.

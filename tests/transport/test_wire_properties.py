@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from mstar.transport import messages as wire
 from mstar.transport.arena import create_segment
-from mstar.transport.codec import INLINE_BYTES, Codec
+from mstar.transport.codec import INLINE_BYTES, Codec, Frame
 from tests.support.properties import examples, plain_data, values_of
 
 DTYPES = st.sampled_from(["?", "u1", "i2", "i4", "i8", "u8", "f2", "f4", "f8"])
@@ -30,8 +30,8 @@ def codecs():
 def carried(codecs, *messages):
     """Then the reader acknowledges, which must leave the sender's arena empty."""
     sender, reader = codecs
-    frame = reader.decode(sender.encode(wire.Frame(0, list(messages), []), 1))
-    sender.decode(reader.encode(wire.Frame(1, [], list(reader.pulled.pop(0, ()))), 0))
+    frame = reader.decode(sender.encode(Frame(0, list(messages), []), 1))
+    sender.decode(reader.encode(Frame(1, [], list(reader.pulled.pop(0, ()))), 0))
     assert sender.offered_bytes == 0
     return frame.messages
 
