@@ -10,6 +10,8 @@ from msgspec import inspect
 # For a deeper search, this multiplies the number of examples.
 _DEPTH = int(os.environ.get("MSTAR_TEST_FUZZ", "1"))
 _INT64 = -(2**63), 2**63 - 1
+# One strategy per struct, since a struct may hold its own kind.
+_STRUCTS = {}
 
 
 def examples(count):
@@ -42,10 +44,8 @@ def values_of(annotation):
 def _strategy(kind):
     few = {"min_size": getattr(kind, "min_length", None) or 0, "max_size": 3}
     match kind:
-        case inspect.StructType(cls=cls, fields=fields):
-            required = {f.name: _strategy(f.type) for f in fields if f.required}
-            optional = {f.name: _strategy(f.type) for f in fields if not f.required}
-            return st.fixed_dictionaries(required, optional=optional).map(lambda v: _build(cls, v))
+        case inspect.StructType(cls=cls):
+            return _STRUCTS.setdefault(cls, st.deferred(lambda: _struct(kind)))
         case inspect.UnionType(types=types):
             return st.one_of(*map(_strategy, types))
         case inspect.LiteralType(values=values):
@@ -77,6 +77,12 @@ def _strategy(kind):
         inspect.StrType: st.text(min_size=few["min_size"], max_size=8),
         inspect.BytesType: st.binary(max_size=8),
     }[type(kind)]
+
+
+def _struct(kind):
+    required = {f.name: _strategy(f.type) for f in kind.fields if f.required}
+    optional = {f.name: _strategy(f.type) for f in kind.fields if not f.required}
+    return st.fixed_dictionaries(required, optional=optional).map(lambda v: _build(kind.cls, v))
 
 
 def _build(cls: type[msgspec.Struct], values):
