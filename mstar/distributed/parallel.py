@@ -111,8 +111,6 @@ class Parallel:
     sequence: Group = Group()
     whole: Group = Group()
     experts: ExpertSettings = field(default_factory=ExpertSettings)
-    # The matrices will be rounded once the module is built.
-    fp8: bool = False
 
 
 ALONE = Parallel()

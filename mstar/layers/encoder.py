@@ -26,10 +26,11 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         suits = x.is_cuda and x.dtype == torch.bfloat16 and x.ndim == 2
-        if suits and self.fc1.bias is not None and self.fc1.rounded is None:
-            # cuBLAS applies GELU as it writes the product. It has only the tanh form, which is
+        weight = self.fc1.method.plain_weight(self.fc1) if suits else None
+        if weight is not None and self.fc1.bias is not None:
+            # cuBLAS applies GELU as it writes its output. It has only the tanh form, which is
             # within 5e-4 of the exact one: less than bfloat16 rounds most activations by.
-            x = torch._addmm_activation(self.fc1.bias, x, self.fc1.weight.T, use_gelu=True)
+            x = torch._addmm_activation(self.fc1.bias, x, weight.T, use_gelu=True)
         else:
             x = F.gelu(self.fc1(x), approximate=self._approximate)
         return self.fc2(x)

@@ -24,7 +24,8 @@ def _has_tensor_cores(x: Tensor) -> bool:
 
 def _skinny_kernels(x: Tensor, linear: Linear) -> ModuleType | None:
     """The fused products, if they suit. With more tokens cuBLAS does better."""
-    if not _has_tensor_cores(x) or linear.bias is not None or linear.rounded is not None:
+    is_plain = linear.bias is None and linear.method.plain_weight(linear) is not None
+    if not (is_plain and _has_tensor_cores(x)):
         return None
     from mstar.layers.kernels import skinny
 

@@ -1,4 +1,4 @@
-"""Matrix products. Weights start uninitialised, for `Weights.load` to fill."""
+"""Linear layers. `Weights.load` fills them, and a `LinearMethod` decides their format."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from mstar.distributed.parallel import Group, current_parallel
 from mstar.errors import StartupError
-from mstar.layers import gemm
 from mstar.layers.loading.shard import Shard
-from mstar.layers.quantization import fp8
+from mstar.layers.quantization.base import LinearBase, Projection
 
-# cuBLAS takes a much slower kernel when a product's width is not aligned.
+# cuBLAS takes a much slower kernel when a GEMM's width is not aligned.
 _VOCAB_ALIGNMENT = 64
 
 
@@ -21,30 +20,18 @@ def _parameter(data: Tensor) -> nn.Parameter:
     return nn.Parameter(data, requires_grad=False)
 
 
-def _packed(matrix: Tensor) -> Tensor:
-    """oneDNN's blocked layout, where there is one. Small CPU batches run nearly twice as fast."""
-    if matrix.is_cpu and matrix.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._reorder_linear_weight(matrix, 8)
-    return matrix
-
-
-def _in_eight_bits(matrix: Tensor, integers: bool = False) -> Tensor | fp8.QuantizedWeight:
-    """A CPU has no use for eight bits, so it gets the same values at their former size."""
-    if matrix.is_cpu:
-        return _packed(fp8.rounded(matrix.to_dense(), integers))
-    return fp8.QuantizedWeight(matrix, integers)
-
-
 def _padded_size(size: int) -> int:
     alignment = _VOCAB_ALIGNMENT * current_parallel().tensor.size
     return -(-size // alignment) * alignment
 
 
-class Linear(nn.Module):
+class Linear(LinearBase):
     """Under tensor parallelism, `split` says which side the ranks divide.
 
     A layer that splits its outputs feeds one that splits its inputs, which sums over the ranks.
     """
+
+    role = "dense"
 
     def __init__(
         self,
@@ -63,65 +50,42 @@ class Linear(nn.Module):
             )
         self._own = group.partition(self._shape[self._dim], "channels")
         own_shape = (outputs, len(self._own)) if self._dim else (len(self._own), inputs)
-        self.weight = _parameter(torch.empty(own_shape))
+        self.method.create_weights(self, weight=own_shape)
         self.bias = _parameter(torch.zeros(own_shape[0])) if bias else None
-        # Takes the place of `weight` under `quantization: fp8`.
-        self.rounded: Tensor | fp8.QuantizedWeight | None = None
-        # Whether long steps may then round their inputs too, for the sake of FP8 arithmetic.
-        self.rounds_inputs = False
-        self._decodes = False
-        # The layer that runs next, if known. In a list, so that it is not a part of this module.
-        self._next: list[Linear] = []
+        # The names of the projections that have no bias in the checkpoint.
+        self._unbiased: tuple[str, ...] = ()
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
-        yield f"{path}.weight", Shard(self.weight, self._shape, self._dim, self._own.start)
-        if self.bias is not None:
-            yield (
-                f"{path}.bias",
-                Shard(self.bias, self._shape[:1], 0, 0 if self._dim else self._own.start),
-            )
+    def projections(self, path: str) -> Iterator[Projection]:
+        yield Projection(path, self._shape, self._dim, self._own.start)
 
-    def after_load(self) -> None:
-        self.weight = _parameter(_packed(self.weight))
-
-    def quantize_fp8(self) -> bool:
-        if self.rounded is None and fp8.can_quantize(self.weight):
-            self.rounded = _in_eight_bits(self.weight.data)
-            del self.weight
-        return self.rounded is not None
+    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
+        yield from super().shards(path)
+        for name, shape, dim, start, index, _ in self.projections(path):
+            if self.bias is not None and not f".{name}".endswith(self._unbiased):
+                yield f"{name}.bias", Shard(self.bias[index], shape[:1], 0, 0 if dim else start)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._summed_over is None:
-            return self._multiply(x, self.bias)
-        total = self._summed_over.all_reduce(self._multiply(x, None))
+            return self.method.apply(self, x, self.bias)
+        total = self._summed_over.all_reduce(self.method.apply(self, x, None))
         return total if self.bias is None else total + self.bias
-
-    def _multiply(self, x: Tensor, bias: Tensor | None, gated: bool = False) -> Tensor:
-        if self.rounds_inputs and self.rounded is not None and gemm.suits_fp8(x, self.rounded):
-            return gemm.multiply_in_fp8(x, self.rounded, bias, gated)
-        upcoming = self._next[0]._matrix if self._next else None
-        return gemm.multiply(x, self._matrix, bias, self._decodes, gated, upcoming)
-
-    @property
-    def _matrix(self) -> gemm.Matrix:
-        return self.weight if self.rounded is None else self.rounded
 
 
 def mark_as_decoder(layers: nn.Module) -> None:
-    """Says that their usual step is a few tokens, and lets such steps use our own kernel.
+    """Says that their usual step is a few tokens, and lets such steps use our own GEMM kernel.
 
-    Elsewhere such a step is rare, and would wait for the kernel to compile. Each product
-    also starts fetching the weights of the one that was declared after it.
+    Elsewhere such a step is rare, and would wait for the kernel to compile. Each GEMM also
+    prefetches the weights of the layer that was declared after it.
     """
     found = [layer for layer in layers.modules() if isinstance(layer, Linear)]
     for layer in found:
-        layer._decodes = True
+        layer.decodes = True
     for layer, following in itertools.pairwise(found):
-        layer._next = [following]
+        layer.followed_by = [following]
 
 
 class FusedLinear(Linear):
-    """Several projections of one input as one product.
+    """Several projections of one input as one GEMM.
 
     `parts` gives each one's name in the checkpoint, beside this module's own, and its width.
     `bias` is True for all of them, or names those that have one. With `split_unit`, tensor
@@ -141,31 +105,27 @@ class FusedLinear(Linear):
         ]
         super().__init__(inputs, unit * sum(map(len, shares)), bool(bias))
         self._parts = dict(parts)
-        self._biased_parts = set(parts if bias is True else bias or ())
+        if not isinstance(bias, bool):
+            self._unbiased = tuple(f".{name}" for name in parts if name not in bias)
         self._starts = [share.start * unit for share in shares]
         self._widths = [len(share) * unit for share in shares]
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
+    def projections(self, path: str) -> Iterator[Projection]:
         parent, offset = path[: path.rfind(".") + 1], 0
         for (part, width), start, own in zip(
             self._parts.items(), self._starts, self._widths, strict=True
         ):
             rows = slice(offset, offset := offset + own)
-            yield (
-                f"{parent}{part}.weight",
-                Shard(self.weight[rows], (width, self._shape[1]), 0, start),
-            )
-            if self.bias is not None and part in self._biased_parts:
-                yield f"{parent}{part}.bias", Shard(self.bias[rows], (width,), 0, start)
+            yield Projection(parent + part, (width, self._shape[1]), 0, start, (rows,))
 
     def swiglu(self, x: Tensor) -> Tensor:
         """SiLU of the first of two parts' outputs, times the second's."""
-        return self._multiply(x, self.bias, gated=True)
+        return self.method.apply(self, x, self.bias, gated=True)
 
     def heads(self, x: Tensor, head_dim: int) -> tuple[Tensor, ...]:
         """Each part's output, as a view shaped [tokens, heads, head_dim]."""
         # Attention follows, and keeps the memory busy by itself.
-        fused = gemm.multiply(x, self._matrix, self.bias, self._decodes)
+        fused = self.method.apply(self, x, self.bias, prefetches=False)
         fused = fused.view(x.shape[0], -1, head_dim)
         return tuple(fused.split_with_sizes([width // head_dim for width in self._widths], dim=1))
 
@@ -181,42 +141,29 @@ class Embedding(nn.Module):
         return self.weight[ids] if ids.is_cuda else self.weight.index_select(0, ids)
 
 
-class OutputHead(nn.Module):
+class OutputHead(LinearBase):
     """Hidden states to logits, through its own matrix or that of the embedding it is tied to.
 
     Tensor parallelism divides the vocabulary, and every rank gets all the logits.
     """
 
     def __init__(self, size: int, width: int, tied_to: Embedding | None = None) -> None:
+        self.role = "head" if tied_to is None else "tied head"
         super().__init__()
-        self._size, self._width, self._tied = size, width, tied_to is not None
-        self._group = current_parallel().tensor
+        self._size, self._width, self._group = size, width, current_parallel().tensor
         self._own = self._group.partition(_padded_size(size), "tokens")
+        self.decodes = True
         if tied_to is None:
-            self._matrix = torch.zeros(len(self._own), width)
+            self.method.create_weights(self, weight=(len(self._own), width))
         else:
-            self._matrix = tied_to.table[self._own.start : self._own.stop]
-        self.rounded: Tensor | fp8.QuantizedWeight | None = None
+            self.weight = _parameter(tied_to.table[self._own.start : self._own.stop])
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
-        if not self._tied:
-            real = self._matrix[: max(0, self._size - self._own.start)]
-            yield (
-                f"{path}.weight",
-                Shard(real, (self._size, self._width), 0, min(self._own.start, self._size)),
-            )
-
-    def after_load(self) -> None:
-        self._matrix = _packed(self._matrix)
-
-    def quantize_fp8(self) -> bool:
-        """To integers, since E4M3 here would cost more accuracy than in all the layers together."""
-        if self.rounded is None and fp8.can_quantize(self._matrix):
-            self.rounded = _in_eight_bits(self._matrix, integers=True)
-            del self._matrix
-        return self.rounded is not None
+    def projections(self, path: str) -> Iterator[Projection]:
+        if self.role == "head":
+            start = min(self._own.start, self._size)
+            real = slice(self._size - start)
+            yield Projection(path, (self._size, self._width), 0, start, (real,))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        matrix = self._matrix if self.rounded is None else self.rounded
-        logits = gemm.multiply(hidden, matrix, decodes=True)
+        logits = self.method.apply(self, hidden, None)
         return self._group.gather(logits, dim=1)[:, : self._size]

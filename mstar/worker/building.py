@@ -3,24 +3,33 @@
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from mstar.config.placement import Placement
 from mstar.distributed.parallel import Parallel, building_for
 from mstar.errors import ConfigError
 from mstar.graph.nodes import Node
 from mstar.layers.loading.weights import Weights
-from mstar.layers.quantization.fp8 import quantize_layers
+from mstar.layers.quantization.base import LinearBase, MethodFactory, unquantized, using_method
+from mstar.layers.quantization.fp8_method import Fp8LinearMethod
+
+_METHODS: dict[str | None, MethodFactory] = {None: unquantized, "fp8": Fp8LinearMethod}
 
 
 def build_module(
-    node: Node, placement: Placement, weights: Weights, parallel: Parallel, rounding: bool = True
+    node: Node, placement: Placement, weights: Weights, parallel: Parallel, quantizes: bool = True
 ) -> Any:
-    fp8 = rounding and placement.quantization[node.name] == "fp8"
-    parallel = replace(parallel, experts=placement.experts[node.name], fp8=fp8)
-    with weights.as_default(), building_for(parallel):
+    quantization = placement.quantization[node.name] if quantizes else None
+    parallel = replace(parallel, experts=placement.experts[node.name])
+    with weights.as_default(), building_for(parallel), using_method(_METHODS[quantization]):
         module = node.build(weights)
-    if fp8 and not quantize_layers(module):
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    layers = [layer for layer in parts if isinstance(layer, LinearBase)]
+    for layer in layers:
+        layer.method.process_weights_after_loading(layer)
+    if quantization and not any(layer.method.is_quantized for layer in layers):
         raise ConfigError(
-            f"node {node.name!r} has no matrix that 'quantization: fp8' can round, which on a GPU "
-            "takes bfloat16; move the node to a group without it"
+            f"node {node.name!r} has no matrix that 'quantization: {quantization}' can quantize, "
+            "which on a GPU takes bfloat16; move the node to a group without it"
         )
     return module

@@ -67,7 +67,7 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
 
 
 def unconnected(instance: Instance, rank: int) -> Parallel:
-    """A rank's places in its groups, as `lockstep.join` gives them: enough to build modules."""
+    """A rank's places in its groups, with no process groups: enough to build modules."""
     index = instance.ranks.index(rank)
     return Parallel(
         tensor=Group(index // instance.sp_size, instance.tp_size),
@@ -93,8 +93,8 @@ def _build_empty(
 ) -> object:
     weights = Weights(deployment.model.checkpoint, torch.device("meta"), dtype)
     try:
-        # Rounding saves no memory on a CPU.
-        return build_module(node, deployment.placement, weights, parallel, rounding=on_gpu)
+        # Quantization saves no memory on a CPU.
+        return build_module(node, deployment.placement, weights, parallel, quantizes=on_gpu)
     except StartupError as error:
         if parallel.tensor.size == 1:
             raise

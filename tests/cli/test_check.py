@@ -116,7 +116,7 @@ def test_the_estimate_matches_what_a_rank_loads(tmp_path, split):
     for name, instance in deployment.placement.hosted[1].items():
         with weights.as_default(), building_for(unconnected(instance, 1)):
             module = deployment.model.nodes[name].build(weights)
-        held = [*module.parameters(), *([module.lm_head._matrix] if name == "LLM" else [])]
+        held = list(module.parameters())
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held}
         assert estimate.weights[name] == pytest.approx(sum(storages.values()), abs=64)
 

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mstar.layers import gemm, ops
-from mstar.layers.kernels import fp8_gemm
+from mstar.layers import FusedLinear, mark_as_decoder, ops
+from mstar.layers.kernels import fp8 as fp8_kernels
 from mstar.layers.kernels import gemm as kernels
 from mstar.layers.quantization import fp8
+from mstar.layers.quantization.base import unquantized, using_method
+from mstar.layers.quantization.fp8_method import Fp8LinearMethod
 from tests.layers.test_experts import assert_rows_close
 from tests.layers.test_fp8 import uneven
 from tests.layers.test_kernels import ON_GPU, random, there
@@ -19,6 +21,16 @@ def weights(packed, *shape):
     """Values that both forms hold exactly, and the form that the kernel gets."""
     matrix = fp8.rounded(uneven(*shape))
     return matrix, fp8.QuantizedWeight(*there(matrix)) if packed else there(matrix)[0]
+
+
+def layer_of(matrix, packed, bias=None):
+    with using_method(Fp8LinearMethod if packed else unquantized):
+        layer = FusedLinear(matrix.shape[1], {"both": len(matrix)}, bias is not None)
+    layer.weight.data = there(matrix)[0]
+    if bias is not None:
+        layer.bias.data = there(bias)[0]
+    layer.method.process_weights_after_loading(layer)
+    return layer
 
 
 # Each tiling, with the inputs whole and in parts.
@@ -34,7 +46,7 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
     expected = ops.swiglu(F.linear(x, matrix, bias)) if gated else F.linear(x, matrix, bias)
     x, bias = there(x, bias)
     # The second finds the counters as the first left them.
-    for upcoming in (None, held):
+    for upcoming in (None, held.words if packed else held):
         assert_rows_close(kernels.multiply(x, held, bias, gated, upcoming), expected)
 
 
@@ -47,7 +59,7 @@ def test_the_kernel_reads_integers(tokens):
 
 
 def as_the_kernel_rounds(x):
-    values, scales = fp8_gemm.quantize_tokens(*there(x))
+    values, scales = fp8_kernels.quantize_tokens(*there(x))
     pairs = values.cpu().float().unflatten(1, (-1, 2))
     return pairs.mT.flatten(1) * scales.cpu()[:, None]
 
@@ -70,25 +82,28 @@ def test_tokens_are_packed_in_the_order_of_weights(inputs):
 )
 def test_fp8_arithmetic_matches_pytorch(tokens, inputs, outputs, biased, gated):
     x, bias = uneven(tokens, inputs) * 64, random(outputs) / 8 if biased else None
-    matrix, held = weights(True, outputs, inputs)
-    if not gemm.suits_fp8(*there(x), held):
+    matrix, _ = weights(True, outputs, inputs)
+    if not fp8_kernels.has_units(torch.device("cuda", 0)):
         pytest.skip("needs a Hopper card")
-    expected = gemm.multiply(as_the_kernel_rounds(x), matrix, bias, gated=gated)
-    x, bias = there(x, bias)
-    assert_rows_close(gemm.multiply_in_fp8(x, held, bias, gated), expected)
+    expected, layer = F.linear(as_the_kernel_rounds(x), matrix, bias), layer_of(matrix, True, bias)
+    layer.quantizes_inputs = True
+    actual = layer.swiglu(*there(x)) if gated else layer(*there(x))
+    assert_rows_close(actual, ops.swiglu(expected) if gated else expected)
 
 
 @pytest.mark.gpu
 @PACKING
 @pytest.mark.parametrize("tokens", [1, 16, 32, 200, 300])
 def test_a_chain_of_real_size_repeats_exactly(tokens, packed):
-    """Each product starts while the one before it runs."""
-    (gate_up, first), (down, second) = weights(packed, 8192, 3072), weights(packed, 3072, 4096)
+    """Each GEMM starts while the one before it runs."""
+    gate_up, down = fp8.rounded(uneven(8192, 3072)), fp8.rounded(uneven(3072, 4096))
+    first, second = layer_of(gate_up, packed), layer_of(down, packed)
+    mark_as_decoder(torch.nn.ModuleList([first, second]))
     [x] = there(random(tokens, 3072))
 
     def chain():
-        inner = gemm.multiply(x, first, decodes=True, gated=True, upcoming=second)
-        return inner, gemm.multiply(inner, second, decodes=True)
+        inner = first.swiglu(x)
+        return inner, second(inner)
 
     (inner, out), *others = (chain() for _ in range(50))
     assert_rows_close(inner, ops.swiglu(F.linear(x.float().cpu(), gate_up)))

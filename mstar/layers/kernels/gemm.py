@@ -156,29 +156,28 @@ def suits(x: Tensor, matrix: Tensor | QuantizedWeight) -> bool:
     return 0 < tokens <= _MAX_TOKENS and fits and has_pdl(x.device)
 
 
-def _words(matrix: Tensor | QuantizedWeight) -> Tensor:
-    return matrix.words if isinstance(matrix, QuantizedWeight) else matrix
-
-
 def multiply(
     x: Tensor,
     matrix: Tensor | QuantizedWeight,
     bias: Tensor | None,
     gated: bool,
-    upcoming: Tensor | QuantizedWeight | None = None,
+    upcoming: Tensor | None = None,
 ) -> Tensor:
-    """`x` is [tokens, inputs]. Few outputs cannot fill the GPU, so the inputs are split as well."""
-    words, scales = _words(matrix), matrix.scales if isinstance(matrix, QuantizedWeight) else x
-    packed, overlap = isinstance(matrix, QuantizedWeight), has_pdl(x.device)
-    integers = isinstance(matrix, QuantizedWeight) and matrix.integers
-    tokens, outputs, width = len(x), len(words) // (1 + gated), words.shape[1]
+    """Few outputs cannot fill the GPU, so the inputs are split as well."""
+    words, scales, integers, packed = (
+        (matrix.words, matrix.scales, matrix.integers, True)
+        if isinstance(matrix, QuantizedWeight)
+        else (matrix, x, False, False)
+    )
+    tokens, outputs, width = x.numel() // x.shape[-1], len(words) // (1 + gated), words.shape[1]
+    overlap = has_pdl(x.device)
     tiling = _tiling(tokens, packed)
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)
     wanted = 1 if gated else min(max(_PROGRAMS // (runs * blocks), 1), tiling.most_parts)
     span = triton.cdiv(width, wanted * tiling.depth) * tiling.depth
-    count, out = triton.cdiv(width, span), x.new_empty(tokens, outputs)
+    count, out = triton.cdiv(width, span), x.new_empty(*x.shape[:-1], outputs)
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)
-    ahead = words if upcoming is None else _words(upcoming)
+    ahead = words if upcoming is None else upcoming
     fetches = upcoming is not None and runs == 1 and ahead.data_ptr() % 16 == 0
     most_pieces = _MOST_PACKED_PIECES if packed else _MOST_PIECES
     pieces = min(ahead.nbytes // _PIECE_BYTES.value, most_pieces) if fetches else 0

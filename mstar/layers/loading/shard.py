@@ -1,6 +1,9 @@
-"""Where a parameter comes from in a checkpoint."""
+"""Where a parameter comes from in a checkpoint, and what a module may add to its loading."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -9,8 +12,7 @@ from torch import Tensor
 class Shard:
     """`target` takes the part of a tensor of `shape` that begins at `start` along `dim`.
 
-    A module lists its own by defining `shards(path)`, which yields each one's name in the
-    checkpoint with it. A name with None instead is a tensor that only other ranks load.
+    It may hold that part in another shape, with the elements in the same order.
     """
 
     target: Tensor
@@ -22,6 +24,17 @@ class Shard:
     def index(self) -> tuple[slice, ...]:
         if not self.shape:
             return ()
-        return (slice(None),) * self.dim + (
-            slice(self.start, self.start + self.target.shape[self.dim]),
-        )
+        length = self.target.numel() * self.shape[self.dim] // max(math.prod(self.shape), 1)
+        return (slice(None),) * self.dim + (slice(self.start, self.start + length),)
+
+
+@runtime_checkable
+class HasShards(Protocol):
+    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
+        """In place of the module's own parameters, by key. None is for other ranks to load."""
+
+
+@runtime_checkable
+class HasAfterLoad(Protocol):
+    def after_load(self) -> None:
+        """Called once all weights are in, on a module before its children."""

@@ -17,7 +17,8 @@ from mstar.layers.loading.files import (
     open_tensors,
     read_pickled,
 )
-from mstar.layers.loading.shard import Shard
+from mstar.layers.loading.shard import HasAfterLoad, HasShards, Shard
+from mstar.layers.quantization.base import MethodFactory, current_method
 from mstar.processing.checkpoint import Checkpoint
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,7 +31,7 @@ class Weights:
         self._checkpoint = checkpoint
         self.device = device
         self.dtype = dtype
-        self._shared: dict[tuple[str, int, bool], Any] = {}
+        self._shared: dict[tuple[str, int, MethodFactory], Any] = {}
         # Per tied head's key, the embedding that it must fill, or "" if that is stored too.
         self._tied: dict[str, str] = {}
 
@@ -40,7 +41,7 @@ class Weights:
 
     def shared(self, name: str, build: Callable[[], M]) -> M:
         """What `build` returns, made once for all of a rank's nodes that ask under this name."""
-        key = name, current_parallel().whole.size, current_parallel().fp8
+        key = name, current_parallel().whole.size, current_method()
         if key not in self._shared:
             self._shared[key] = build()
         return self._shared[key]
@@ -100,8 +101,8 @@ class Weights:
         else:
             self._read(targets, ignore, find_weight_files(self._checkpoint, file), section)
         for part in module.modules():
-            if after_load := getattr(part, "after_load", None):
-                after_load()
+            if isinstance(part, HasAfterLoad):
+                part.after_load()
         return module.eval()
 
     def tensor(self, file: str, shape: tuple[int, ...]) -> Tensor:
@@ -151,8 +152,8 @@ class Weights:
 
 def _shards(root: nn.Module) -> Iterator[tuple[str, Shard | None]]:
     for path, module in root.named_modules():
-        if own_shards := getattr(module, "shards", None):
-            yield from own_shards(path)
+        if isinstance(module, HasShards):
+            yield from module.shards(path)
         else:
             for name, parameter in module.named_parameters(path, recurse=False):
                 yield name, Shard(parameter, tuple(parameter.shape))
@@ -181,7 +182,7 @@ def _copy(name: str, source: Any, shard: Shard) -> None:
     if tuple(shape := _shape(source)) != shard.shape:
         raise StartupError(f"{name} has shape {shape}, but the config implies {list(shard.shape)}")
     if shard.target.numel():
-        shard.target.copy_(stored := source[shard.index or ...])
+        shard.target.copy_(stored := source[shard.index or ...].reshape(shard.target.shape))
         if shard.target.is_floating_point():
             if not stored.is_floating_point() and stored.ndim > 1:
                 raise StartupError(f"{name} is {stored.dtype}; quantized weights are not supported")
@@ -199,4 +200,4 @@ def _randomise(name: str, shard: Shard) -> None:
         whole.normal_(0, whole[0].numel() ** -0.5, generator=generator)
     else:
         whole.normal_(1.0 if name.endswith("weight") else 0.0, 0.1, generator=generator)
-    shard.target.copy_(whole[shard.index])
+    shard.target.copy_(whole[shard.index].reshape(shard.target.shape))

@@ -1,1 +1,1 @@
-"""Quantized weights."""
+"""The formats of weight matrices. Each is a `LinearMethod`, so that layers know none of them."""

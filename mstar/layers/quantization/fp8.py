@@ -1,4 +1,4 @@
-"""Matrices and their inputs, rounded to eight bits."""
+"""Matrices and their inputs, quantized to eight bits."""
 
 import torch
 from torch import Tensor, nn
@@ -54,10 +54,3 @@ class QuantizedWeight(nn.Module):
         pairs = torch.stack(values.view(torch.uint8).chunk(2, dim=-1), dim=-1)
         self.words, self.scales = pairs.view(torch.int16)[..., 0], scales[..., 0]
         self.shape, self.integers = matrix.shape, integers
-
-
-def quantize_layers(module: object) -> bool:
-    """Rounds each layer that has a `quantize_fp8`. False if none of them could be."""
-    layers = list(module.modules()) if isinstance(module, nn.Module) else []
-    done = [layer.quantize_fp8() for layer in layers if hasattr(layer, "quantize_fp8")]  # type: ignore[operator]
-    return any(done)

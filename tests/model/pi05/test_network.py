@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mstar.errors import StartupError
-from mstar.layers import flow, linear
+from mstar.layers import flow
 from mstar.model.pi05 import network, vision
 from tests.model.pi05.oracle import Oracle
 from tests.model.pi05.workers import Worker, save_random_weights
@@ -39,7 +39,7 @@ def test_graphs_give_what_eager_steps_do(tmp_path, monkeypatch, caplog):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels themselves")
 def test_the_flows_kernels_fit_together_in_tritons_interpreter(tmp_path, monkeypatch):
     save_random_weights(tmp_path)
-    monkeypatch.setattr(linear, "_packed", lambda matrix: matrix)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     worker = Worker(tmp_path, model_kwargs={"flow_steps": 2, "action_horizon": 3})
     batch = [(*asked[:2], asked[2][:3]) for asked in (observation(1, 3, 40), observation(2, 1, 9))]
     expected = worker.act(*batch)

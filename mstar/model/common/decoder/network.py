@@ -55,7 +55,7 @@ class GatedMLP(nn.Module):
         )
         self.down_proj = Linear(inner, width, config.mlp_bias, split="inputs")
         # Most of a prompt's arithmetic is here, so attention's projections are spared the error.
-        self.gate_up.rounds_inputs = self.down_proj.rounds_inputs = True
+        self.gate_up.quantizes_inputs = self.down_proj.quantizes_inputs = True
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gate_up.swiglu(x))

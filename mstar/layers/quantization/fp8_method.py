@@ -1,0 +1,89 @@
+"""`quantization: fp8`: matrices load unquantized, and are then quantized to eight bits."""
+
+import functools
+from types import ModuleType
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mstar.layers import ops
+from mstar.layers.moe.ops import run_experts
+from mstar.layers.moe.routes import HeldExperts, Routes
+from mstar.layers.quantization import fp8
+from mstar.layers.quantization.base import LinearBase, UnquantizedLinearMethod, gemm_kernels
+
+# The size of the largest decode step that is captured, so that those keep their inputs exact.
+_MOST_EXACT_TOKENS = 512
+_OUTPUT_ALIGNMENT = 16
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from mstar.layers.kernels import fp8
+
+    return fp8
+
+
+class Fp8LinearMethod(UnquantizedLinearMethod):
+    """A CPU has no use for eight bits, so it keeps the same values in unquantized matrices."""
+
+    def __init__(self, layer: LinearBase) -> None:
+        self._names = ("gate_up", "down") if layer.role == "experts" else ("weight",)
+        # E4M3 in a head would cost more accuracy than in all the other layers together.
+        self._integers = layer.role in ("head", "tied head")
+        # On a GPU, what has taken the place of each matrix.
+        self._packed: list[fp8.QuantizedWeight] = []
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        if self.is_quantized:
+            return
+        matrices = {name: layer.get_parameter(name).data.to_dense() for name in self._names}
+        self.is_quantized = all(map(fp8.can_quantize, matrices.values()))
+        for name, matrix in matrices.items() if self.is_quantized else ():
+            delattr(layer, name)
+            if matrix.is_cpu:
+                values = fp8.rounded(matrix, self._integers)
+                layer.register_parameter(name, nn.Parameter(values, requires_grad=False))
+            else:
+                self._packed.append(fp8.QuantizedWeight(matrix, self._integers))
+                layer.add_module(f"quantized_{name}", self._packed[-1])
+        if not self._packed:
+            super().process_weights_after_loading(layer)
+
+    def apply(
+        self,
+        layer: LinearBase,
+        x: Tensor,
+        bias: Tensor | None,
+        gated: bool = False,
+        prefetches: bool = True,
+    ) -> Tensor:
+        is_long = layer.quantizes_inputs and len(x) > _MOST_EXACT_TOKENS
+        if not self._packed:
+            if is_long and self.is_quantized and not layer.weight.shape[0] % _OUTPUT_ALIGNMENT:
+                x = fp8.fake_quantize_tokens(x)
+            return super().apply(layer, x, bias, gated, prefetches)
+        [weight] = self._packed
+        if gemm_kernels().suits(x, weight):
+            upcoming = layer.next_weight() if prefetches else None
+            return gemm_kernels().multiply(x, weight, bias, gated, upcoming)
+        if is_long and not weight.shape[0] % _OUTPUT_ALIGNMENT and _kernels().has_units(x.device):
+            out = _kernels().scaled_mm(x, weight, bias)
+        else:
+            # Arithmetic sets the pace here, and cuBLAS is the best at that.
+            out = F.linear(x, _kernels().unpack(weight, x.dtype), bias)
+        return ops.swiglu(out) if gated else out
+
+    def apply_experts(
+        self, layer: LinearBase, x: Tensor, routes: Routes, first: int, total: int
+    ) -> Tensor:
+        if not self._packed:
+            return super().apply_experts(layer, x, routes, first, total)
+        gate_up, down = self._packed
+        return run_experts(x, routes, HeldExperts(gate_up, down, first, total))
+
+    def stored_weight(self, layer: LinearBase) -> Tensor:
+        return self._packed[0].words if self._packed else layer.weight
+
+    def plain_weight(self, layer: LinearBase) -> Tensor | None:
+        return None if self.is_quantized else layer.weight
