@@ -1,4 +1,4 @@
-"""The small operations between matrix products: Triton on a GPU, plain PyTorch elsewhere."""
+"""The small operations between GEMMs: Triton on a GPU, plain PyTorch elsewhere."""
 
 import functools
 from types import ModuleType
@@ -32,9 +32,9 @@ def add_layer_norm(
     """The norm of `x + residual`, and that sum, in `dtype` if one is given."""
     dtype = dtype or x.dtype
     if x.is_cuda:
-        from mstar.layers.kernels import vit
+        from mstar.layers.kernels import layer_norm
 
-        return vit.add_layer_norm(x, residual, norm, dtype)
+        return layer_norm.add_layer_norm(x, residual, norm, dtype)
     total = x.to(dtype) if residual is None else x + residual
     weight, bias = norm.weight.to(dtype), norm.bias.to(dtype)
     return F.layer_norm(total, weight.shape, weight, bias, norm.eps).to(x.dtype), total

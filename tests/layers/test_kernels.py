@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from mstar.graph import Sampling
 from mstar.layers import Rotary, Rotation, ops
-from mstar.layers.kernels import convolution, decode_attention, fused, prefill_attention
+from mstar.layers.kernels import decode_attention, fused, prefill_attention
+from mstar.model.common.codec import kernels as convolution
 from mstar.sampling import kernels as sampling_kernels
 from mstar.sampling import metadata
 from mstar.sampling.sampler import sample_on_host

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mstar.layers import FeedForward, ops
-from mstar.layers.kernels import vit
-from mstar.model.common.vjepa import stack
+from mstar.layers.kernels import layer_norm
+from mstar.model.common.vjepa import kernels, stack
 from tests.layers.test_kernels import DEVICE, DTYPE, assert_close, random, there
 
 
@@ -18,7 +18,7 @@ def test_add_layer_norm(adds, dtype):
     x, norm = x.to(DTYPE).float(), torch.nn.LayerNorm(1408, 1e-6).requires_grad_(False)
     norm.weight.data, norm.bias.data = random(2, 1408)
     moved = residual.to(DEVICE, dtype) if adds else None, copy.deepcopy(norm).to(DEVICE, DTYPE)
-    results = vit.add_layer_norm(*there(x), *moved, dtype)
+    results = layer_norm.add_layer_norm(*there(x), *moved, dtype)
     assert results[1].dtype == dtype
     for actual, expected in zip(results, ops.add_layer_norm(x, residual, norm), strict=True):
         assert_close(actual, expected)
@@ -26,7 +26,7 @@ def test_add_layer_norm(adds, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh"])
-def test_gelu_as_part_of_the_product(activation):
+def test_gelu_as_part_of_the_gemm(activation):
     layer, x = FeedForward(256, 1024, activation), random(70, 256)
     for weight in layer.parameters():
         weight.data = random(*weight.shape) / weight.shape[-1] ** 0.5
@@ -38,6 +38,6 @@ def test_queries_and_keys_turn_in_place_and_values_stay(heads, head_dim):
     expected = random(3, 3 * heads, head_dim)
     [actual] = there(expected)
     rotation = stack.GridRotary(head_dim, 16)(torch.tensor([0, 277, 8191]))
-    vit.rotate_neighbours(actual[:, : 2 * heads], *(part.to(DEVICE) for part in rotation))
+    kernels.rotate_neighbours(actual[:, : 2 * heads], *(part.to(DEVICE) for part in rotation))
     stack.rotate_neighbours(expected[:, : 2 * heads], *rotation)
     assert_close(actual, expected)

@@ -17,9 +17,9 @@ from mstar.layers import (
     RMSNorm,
     Rotary,
     Rotation,
-    flow,
 )
 from mstar.layers.ops import geglu, rotate_and_store
+from mstar.model.pi05 import flow
 from mstar.model.pi05.config import MAX_CAMERAS, GemmaConfig, Pi05Config
 
 _CAPTURED_CHUNKS = (1, 2, 3, 4, 6, 8, 12, 16)

@@ -8,8 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mstar.errors import StartupError
-from mstar.layers import flow
-from mstar.model.pi05 import network, vision
+from mstar.model.pi05 import flow, network, vision
 from tests.model.pi05.oracle import Oracle
 from tests.model.pi05.workers import Worker, save_random_weights
 from tests.support.graphs import stand_in_for_cuda_graphs

@@ -44,7 +44,7 @@ def parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
 
 def _convolve(x: Tensor, kernel: Tensor, bias: Tensor, dilation: int, groups: int) -> Tensor:
     if x.is_cuda and groups == 1:
-        from mstar.layers.kernels.convolution import convolve
+        from mstar.model.common.codec.kernels import convolve
 
         return convolve(x, kernel[:, :, 0].mT, bias, dilation)
     if x.is_cuda and groups == len(kernel) == x.shape[2]:
@@ -117,7 +117,7 @@ class Snake(nn.Module):
 
     def forward(self, x: Tensor, past: Past) -> Tensor:
         if x.is_cuda:
-            from mstar.layers.kernels.convolution import snake
+            from mstar.model.common.codec.kernels import snake
 
             return snake(x, self._frequency, self._gain)
         wave = (x * self._frequency).sin_()

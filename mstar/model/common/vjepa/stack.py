@@ -41,9 +41,9 @@ class GridRotary:
 def rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     """Turns [tokens, heads, head_dim] in place."""
     if x.is_cuda:
-        from mstar.layers.kernels import vit
+        from mstar.model.common.vjepa import kernels
 
-        vit.rotate_neighbours(x, cos, sin)
+        kernels.rotate_neighbours(x, cos, sin)
     else:
         partner = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
         x.copy_(x * cos[:, None] + partner * sin[:, None])

@@ -18,30 +18,31 @@ def _has_kernels(x: Tensor) -> bool:
 
 
 def _has_tensor_cores(x: Tensor) -> bool:
-    """The products' tiles are sized for bfloat16, and for the GPUs that have it."""
+    """The GEMMs' tiles are sized for bfloat16, and for the GPUs that have it."""
     return x.is_cuda and x.dtype == torch.bfloat16
 
 
-def _skinny_kernels(x: Tensor, linear: Linear) -> ModuleType | None:
-    """The fused products, if they suit. With more tokens cuBLAS does better."""
+def _fused_gemms(x: Tensor, linear: Linear) -> ModuleType | None:
+    """The fused GEMMs, if they suit. With more tokens cuBLAS does better."""
     is_plain = linear.bias is None and linear.method.plain_weight(linear) is not None
     if not (is_plain and _has_tensor_cores(x)):
         return None
-    from mstar.layers.kernels import skinny
+    from mstar.model.pi05 import kernels
 
-    is_even = not any(side % skinny.TILE for side in linear.weight.shape)
-    return skinny if is_even and len(x) <= skinny.MAX_TOKENS and x.is_contiguous() else None
+    is_even = not any(side % kernels.TILE for side in linear.weight.shape)
+    fits = len(x) <= kernels.MAX_TOKENS and x.is_contiguous()
+    return kernels if is_even and fits else None
 
 
 def project_in_parts(x: Tensor, linear: Linear) -> Tensor:
     """[parts, tokens, outputs], which sum to `linear(x)`."""
-    if kernels := _skinny_kernels(x, linear):
+    if kernels := _fused_gemms(x, linear):
         return kernels.project_in_parts(x, linear.weight)
     return linear(x)[None]
 
 
 def project_geglu(x: Tensor, gate_and_up: FusedLinear) -> Tensor:
-    if kernels := _skinny_kernels(x, gate_and_up):
+    if kernels := _fused_gemms(x, gate_and_up):
         return kernels.project_geglu(x, gate_and_up.weight)
     return ops.geglu(gate_and_up(x))
 
@@ -51,7 +52,7 @@ def project_and_store(
 ) -> Tensor:
     """`ops.rotate_and_store` of the projections, which have one KV head and rotate all of it."""
     head_dim = keys.shape[-1]
-    if head_dim in _KERNEL_HEAD_DIMS and (kernels := _skinny_kernels(x, qkv)):
+    if head_dim in _KERNEL_HEAD_DIMS and (kernels := _fused_gemms(x, qkv)):
         return kernels.project_and_store(x, qkv.weight, rotation, keys, values, slots)
     q, k, v = qkv.heads(x, head_dim)
     return ops.rotate_and_store(q, k, v, rotation, None, keys, values, slots)
@@ -71,9 +72,9 @@ def gated_add_norm(
     `branch` comes in parts, as from `project_in_parts`.
     """
     if _has_kernels(residual):
-        from mstar.layers.kernels import flow
+        from mstar.model.pi05 import kernels
 
-        return flow.gated_add_norm(residual, branch, gate, scale, shift, eps, dtype)
+        return kernels.gated_add_norm(residual, branch, gate, scale, shift, eps, dtype)
     total = residual if branch is None or gate is None else residual + gate * branch.sum(0)
     return (F.rms_norm(total, scale.shape, scale, eps) + shift).to(dtype), total
 
@@ -86,9 +87,9 @@ def attend_to_shared_keys(q: Tensor, keys: Tensor, values: Tensor, counts: Tenso
     """
     rows, width, head_dim = keys.shape
     if _has_tensor_cores(q) and head_dim in _KERNEL_HEAD_DIMS:
-        from mstar.layers.kernels import flow
+        from mstar.model.pi05 import kernels
 
-        return flow.attend_to_shared_keys(q, keys, values, counts)
+        return kernels.attend_to_shared_keys(q, keys, values, counts)
     visible = torch.arange(width, device=q.device) < counts[:, None, None, None]
     queries = q.reshape(rows, 1, -1, head_dim)
     out = F.scaled_dot_product_attention(queries, keys[:, None], values[:, None], visible)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mstar.layers import FusedLinear, Linear, Rotary, Rotation, flow, ops
-from mstar.layers.kernels import flow as kernels
-from mstar.layers.kernels import fused, skinny
+from mstar.layers import FusedLinear, Linear, Rotary, Rotation, ops
+from mstar.layers.kernels import fused
+from mstar.model.pi05 import flow, kernels
 from tests.layers.test_kernels import DEVICE, DTYPE, ON_GPU, assert_close, random, there
 
 # The published action expert's on a GPU, and small ones for the interpreter.
@@ -21,14 +21,14 @@ def filled(linear):
 
 def test_project_in_parts():
     x, linear = random(TOKENS, INNER), filled(Linear(INNER, WIDTH))
-    parts = skinny.project_in_parts(*there(x, linear.weight))
+    parts = kernels.project_in_parts(*there(x, linear.weight))
     assert len(parts) > 1
     assert_close(parts.sum(0), flow.project_in_parts(x, linear)[0])
 
 
 def test_project_geglu():
     x, linear = random(TOKENS, WIDTH), filled(FusedLinear(WIDTH, {"gate": INNER, "up": INNER}))
-    assert_close(skinny.project_geglu(*there(x, linear.weight)), flow.project_geglu(x, linear))
+    assert_close(kernels.project_geglu(*there(x, linear.weight)), flow.project_geglu(x, linear))
 
 
 def test_project_and_store():
@@ -38,7 +38,7 @@ def test_project_and_store():
     rotation = Rotary(HEAD_DIM, {"rope_theta": 1e4})(7 * slots[None])
     x_there, weight, cache_there = there(x, qkv.weight, cache)
     angles = Rotation(*(part.to(DEVICE) for part in rotation))
-    q = skinny.project_and_store(x_there, weight, angles, *cache_there, slots.to(DEVICE))
+    q = kernels.project_and_store(x_there, weight, angles, *cache_there, slots.to(DEVICE))
     assert_close(q, flow.project_and_store(x, qkv, rotation, *cache, slots))
     assert_close(cache_there, cache)
 
