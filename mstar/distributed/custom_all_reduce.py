@@ -1,15 +1,21 @@
-"""Sums of small tensors through the peers' memory, which spares NCCL's latency.
+"""All-reduces of small tensors through the peers' memory, which spares NCCL's latency.
 
 Making one touches only its own rank, and raises if this rank cannot take part. `connect` is
 collective. A call is capturable, and gives None for a tensor that is left to NCCL.
 """
 
+import itertools
+import logging
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from mstar.distributed.parallel import Group
+from mstar.config.schema import EngineConfig
+from mstar.distributed.parallel import Group, Parallel
+
+log = logging.getLogger(__name__)
 
 # The kernels move 16 bytes at a time.
 _VECTOR_BYTES = 16
@@ -33,6 +39,11 @@ class SymmetricAllReduce:
     def __init__(self, group: Group, max_bytes: int, device: torch.device, multicast: bool) -> None:
         from torch.distributed import _symmetric_memory
 
+        cuda = torch._C._autograd.DeviceType.CUDA
+        if multicast and not _symmetric_memory._SymmetricMemory.has_multicast_support(
+            cuda, device.index
+        ):
+            raise RuntimeError("the GPUs or their driver offer no multicast")
         self._rendezvous = _symmetric_memory.rendezvous
         self._name, self._multicast = group.process_group.group_name, multicast
         self._buffer = _symmetric_memory.empty(max_bytes, dtype=torch.uint8, device=device)
@@ -40,7 +51,7 @@ class SymmetricAllReduce:
     def connect(self) -> None:
         handle = self._rendezvous(self._buffer, self._name)
         if self._multicast and not handle.multicast_ptr:
-            raise RuntimeError("the GPUs or their driver offer no multicast")
+            raise RuntimeError("multicast cannot be set up; choose another tp_allreduce")
 
     def __call__(self, x: Tensor) -> Tensor | None:
         if x.dtype not in (torch.bfloat16, torch.float32) or not _fits(x, len(self._buffer)):
@@ -88,3 +99,54 @@ class FlashInferAllReduce:
             x, self._workspace, pattern, output=total, use_oneshot=True, fp32_acc=True
         )
         return total
+
+
+def with_custom_all_reduce(
+    parallel: Parallel,
+    ranks: tuple[int, ...],
+    config: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Parallel:
+    """Gives the groups the all-reduce that `tp_allreduce` names, on every rank or on none."""
+    if config.tp_allreduce == "nccl":
+        return parallel
+    groups, reason = (parallel.tensor, parallel.sequence), None
+    try:
+        made = [_make(g, ranks, config, device, dtype) if g.size > 1 else None for g in groups]
+    except Exception as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+    # The specification asks for a fallback if any rank cannot take part, as when its build fails,
+    # and the others would wait for it in `connect`. tests/distributed/test_all_reduce.py has this.
+    failed = parallel.whole.gather(torch.tensor([int(bool(reason))], device=device)).tolist()
+    if any(failed):
+        if failed.index(1) == parallel.whole.rank:
+            setting = f"tp_allreduce: {config.tp_allreduce}"
+            log.warning("Using the ordinary all-reduce instead of '%s': %s", setting, reason)
+        return parallel
+    for all_reduce in filter(None, made):
+        all_reduce.connect()
+    tensor, sequence = (replace(g, custom_all_reduce=m) for g, m in zip(groups, made, strict=True))
+    return replace(parallel, tensor=tensor, sequence=sequence)
+
+
+def _make(
+    group: Group,
+    ranks: tuple[int, ...],
+    config: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> CustomAllReduce:
+    if device.type != "cuda":
+        raise RuntimeError("there is no GPU")
+    for own, peer in itertools.permutations(map(config.device_of, ranks), 2):
+        if own == peer:
+            raise RuntimeError("two of the ranks share a GPU")
+        if not torch.cuda.can_device_access_peer(own, peer):
+            raise RuntimeError(f"GPU {own} cannot reach the memory of GPU {peer}")
+    if dtype == torch.half or (dtype == torch.float32 and config.tp_allreduce == "flashinfer"):
+        raise RuntimeError(f"it does not take {dtype}")
+    max_bytes = config.tp_allreduce_max_kb << 10
+    if config.tp_allreduce == "flashinfer":
+        return FlashInferAllReduce(group, max_bytes)
+    return SymmetricAllReduce(group, max_bytes, device, config.tp_allreduce == "symm_multimem")

@@ -1,4 +1,4 @@
-"""The ranks that run a node in lockstep. On one rank every operation here is the identity."""
+"""The ranks that run a node together. On one rank every operation here is the identity."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,22 +15,6 @@ from mstar.errors import StartupError
 
 # PyTorch renamed it after 2.11.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_barrier: ContextVar[Callable[[], object] | None] = ContextVar("roll_call", default=None)
-
-
-def enter_failure_barrier() -> None:
-    """Goes right before a collective, or a graph that may hold one. Raises if a rank has failed."""
-    if answer := _barrier.get():
-        answer()
-
-
-@contextlib.contextmanager
-def using_failure_barrier(answer: Callable[[], object]) -> Iterator[None]:
-    restore = _barrier.set(answer)
-    try:
-        yield
-    finally:
-        _barrier.reset(restore)
 
 
 @dataclass(frozen=True)
@@ -52,7 +36,6 @@ class Group:
         """The sum over the ranks, perhaps in place. Every rank gets the same bits."""
         if self.size == 1:
             return x
-        enter_failure_barrier()
         if self.custom_all_reduce and (total := self.custom_all_reduce(x)) is not None:
             return total
         dist.all_reduce(x, group=self.process_group)
@@ -63,7 +46,6 @@ class Group:
         if self.size == 1:
             return x
         joined, own = x.new_empty(self.size * len(x), *x.shape[1:]), x.contiguous()
-        enter_failure_barrier()
         _all_gather(joined, own, group=self.process_group)
         dim %= x.ndim
         return joined.view(self.size, *x.shape).movedim(0, dim).flatten(dim, dim + 1)
@@ -98,7 +80,6 @@ class Group:
 
     def _exchange(self, by_rank: Tensor) -> Tensor:
         received, sent = by_rank.new_empty(by_rank.shape), by_rank.contiguous()
-        enter_failure_barrier()
         dist.all_to_all_single(received, sent, group=self.process_group)
         return received
 

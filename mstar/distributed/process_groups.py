@@ -1,4 +1,4 @@
-"""Joins a worker to the ranks that run nodes in lockstep with it."""
+"""Joins a worker to the other ranks of its tensor- or sequence-parallel instance."""
 
 import datetime
 import os
@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from mstar.config.placement import Instance
 from mstar.config.schema import EngineConfig
-from mstar.distributed.failure_barrier import FailureBarrier
 from mstar.distributed.parallel import Group, Parallel
 
 
@@ -30,7 +29,7 @@ def join(
     timeout = datetime.timedelta(seconds=config.dist_timeout_s) if config.dist_timeout_s else None
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        init_method=f"file://{folder}/lockstep-{instance.leader}",
+        init_method=f"file://{folder}/rendezvous-{instance.leader}",
         world_size=size,
         rank=index,
         timeout=timeout,
@@ -53,26 +52,12 @@ def join(
     )
 
 
-def start_serving(
-    parallel: Parallel,
-    instance: Instance,
-    rank: int,
-    config: EngineConfig,
-    device: torch.device,
-    folder: Path,
-) -> FailureBarrier:
+def reset_timeouts(parallel: Parallel, device: torch.device) -> None:
     """`dist_timeout_s` covers start-up only."""
-
-    def meet() -> None:
-        parallel.whole.all_reduce(torch.zeros(1, device=device)).item()
-
-    barrier = FailureBarrier.join(instance.ranks, rank, folder, meet, spins=device.type == "cuda")
-    if config.dist_timeout_s:
-        backend = dist.constants
-        default = (
-            backend.default_pg_nccl_timeout if device.type == "cuda" else backend.default_pg_timeout
-        )
-        for group in (parallel.tensor, parallel.sequence, parallel.whole):
-            if group.process_group and default:
-                dist.distributed_c10d._set_pg_timeout(default, group.process_group)
-    return barrier
+    backend = dist.constants
+    default = (
+        backend.default_pg_nccl_timeout if device.type == "cuda" else backend.default_pg_timeout
+    )
+    for group in (parallel.tensor, parallel.sequence, parallel.whole):
+        if group.process_group and default:
+            dist.distributed_c10d._set_pg_timeout(default, group.process_group)

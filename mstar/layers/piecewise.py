@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mstar.distributed.parallel import enter_failure_barrier
-
 # Reads its first argument and fills its second, which has the same shape.
 SplitOp = Callable[[Tensor, Tensor], object]
 
@@ -84,10 +82,8 @@ class PiecewiseGraph:
     def replay(self, tokens: int) -> Tensor:
         """The gaps see only the first `tokens`. The result lasts until the node's next step."""
         for graph, (op, source, target) in zip(self._graphs, self._split_ops, strict=False):
-            enter_failure_barrier()
             graph.replay()
             op(source[:tokens], target[:tokens])
-        enter_failure_barrier()
         self._graphs[-1].replay()
         return self._output
 

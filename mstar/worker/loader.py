@@ -11,7 +11,7 @@ import torch
 from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
 from mstar.distributed import process_groups
-from mstar.distributed.all_reduce_setup import with_custom_all_reduce
+from mstar.distributed.custom_all_reduce import with_custom_all_reduce
 from mstar.distributed.parallel import ALONE, Parallel
 from mstar.distributed.tp_group import TPGroup
 from mstar.graph.model import resources_of
@@ -76,7 +76,7 @@ def load_rank(
     shared = ALONE
     if instance:
         shared = process_groups.join(instance, rank, config, device, folder)
-        shared = with_custom_all_reduce(shared, instance, config, device, dtype)
+        shared = with_custom_all_reduce(shared, instance.ranks, config, device, dtype)
     nodes = [node for name, node in model.nodes.items() if name in hosted]
     weights, modules = Weights(model.checkpoint, device, dtype), {}
     resources: dict[Resource, Parallel] = {}
@@ -126,9 +126,8 @@ def load_rank(
         # This raises if the worker has outgrown gpu_memory_fraction.
         room_on_gpu(config, device)
 
-    barrier = None
-    if instance:
-        barrier = process_groups.start_serving(shared, instance, rank, config, device, folder)
+    if config.dist_timeout_s:
+        process_groups.reset_timeouts(shared, device)
     tune_process(config.knobs, core)
     in_lockstep = {node.name for node in nodes if hosted[node.name] == instance}
     in_lockstep_states = {name for name, group in groups.items() if group.size > 1}
@@ -138,7 +137,7 @@ def load_rank(
     return Loaded(
         device,
         f"{name}, {str(dtype).removeprefix('torch.')}",
-        Executor(device, storages, generic, autoregressive, tp_group, barrier),
+        Executor(device, storages, generic, autoregressive, tp_group),
         pools,
         limits,
         max_batch_tokens,

@@ -1,4 +1,4 @@
-"""Ranks in lockstep agree on their all-reduce and on their graphs."""
+"""The ranks of a group agree on their all-reduce and on their graphs."""
 
 import logging
 import re
@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mstar.distributed.all_reduce_setup import attach
+from mstar.config.schema import parse_config
+from mstar.distributed import custom_all_reduce
 from mstar.distributed.custom_all_reduce import SymmetricAllReduce
 from mstar.distributed.parallel import Group, Parallel
 from mstar.worker.cuda_graph.capture import agree
@@ -36,51 +37,40 @@ def on_two_ranks(work):
         return list(pool.map(work, [ThreadGroup(rank, 2) for rank in (0, 1)]))
 
 
-def set_up(faults, stages):
-    """`faults` has, per rank, the stage at which its sum goes wrong."""
+def set_up(monkeypatch, failing, connected):
+    """The ranks in `failing` cannot make their all-reduce."""
 
     class Gathering:
-        def __init__(self, group):
+        def __init__(self, group, *_):
             self.group = group
-            self.reach("make")
-
-        def reach(self, stage):
-            stages.add(stage)
-            if faults.get(self.group.rank) == stage:
-                raise RuntimeError(f"rank {self.group.rank} cannot {stage}")
+            if group.rank in failing:
+                raise RuntimeError(f"rank {group.rank} cannot build it")
 
         def connect(self):
-            self.reach("connect")
+            connected.append(self.group.rank)
 
         def __call__(self, x):
-            return self.group.gather(x[None]).sum(0) + (faults.get(self.group.rank) == "add")
+            return self.group.gather(x[None]).sum(0)
 
-    return lambda group: attach(Parallel(group, whole=group), Gathering, CPU, "a fast sum").tensor
+    monkeypatch.setattr(custom_all_reduce, "_make", Gathering)
+    given = (0, 1), parse_config({"model": "llama", "tp_allreduce": "flashinfer"}), CPU, torch.float
+    attach = custom_all_reduce.with_custom_all_reduce
+    return lambda group: attach(Parallel(group, whole=group), *given).tensor
 
 
-def test_a_sum_that_works_on_every_rank_is_used(caplog):
-    totals = on_two_ranks(lambda group: set_up({}, set())(group).sum(torch.ones(1) + group.rank))
+def test_an_all_reduce_that_every_rank_can_make_is_used(monkeypatch, caplog):
+    attach = set_up(monkeypatch, (), connected := [])
+    totals = on_two_ranks(lambda group: attach(group).all_reduce(torch.ones(1) + group.rank))
     assert ([total.item() for total in totals], caplog.messages) == ([3, 3], [])
+    assert sorted(connected) == [0, 1]
 
 
-@pytest.mark.parametrize(
-    ("faults", "reached", "reason"),
-    [
-        ({1: "make"}, {"make"}, "rank 1 cannot make"),
-        ({0: "make", 1: "make"}, {"make"}, "rank 0 cannot make"),
-        ({0: "connect"}, {"make", "connect"}, "rank 0 cannot connect"),
-        ({1: "add"}, {"make", "connect"}, "a trial sum came out wrong"),
-    ],
-)
-def test_a_fault_on_any_rank_makes_all_fall_back_with_one_warning(caplog, faults, reached, reason):
-    stages = set()
-    assert [group.custom_all_reduce for group in on_two_ranks(set_up(faults, stages))] == [
-        None,
-        None,
-    ]
-    assert stages == reached
+@pytest.mark.parametrize("failing", [(1,), (0, 1)])
+def test_a_fault_on_any_rank_makes_all_fall_back_with_one_warning(monkeypatch, caplog, failing):
+    groups = on_two_ranks(set_up(monkeypatch, failing, connected := []))
+    assert ([group.custom_all_reduce for group in groups], connected) == ([None, None], [])
     [warning] = caplog.messages
-    assert warning.endswith(reason)
+    assert warning.endswith(f"rank {failing[0]} cannot build it")
 
 
 def test_ranks_capture_only_the_buckets_that_all_have_room_for():
@@ -97,22 +87,20 @@ def test_the_symmetric_sum_replays_in_a_graph(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", store=store, world_size=1, rank=0)
     try:
-        custom_all_reduce = SymmetricAllReduce(
+        all_reduce = SymmetricAllReduce(
             Group(0, 1, dist.group.WORLD), 4096, device, multicast=False
         )
-        custom_all_reduce.connect()
+        all_reduce.connect()
         for dtype in (torch.bfloat16, torch.float32):
             x = torch.randn(4, 96, dtype=dtype, device=device)
-            assert torch.equal(custom_all_reduce(x), x)
+            assert torch.equal(all_reduce(x), x)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                total = custom_all_reduce(x)
+                total = all_reduce(x)
             x.normal_()
             graph.replay()
             assert torch.equal(total, x)
-            assert [custom_all_reduce(other) for other in (x.repeat(8, 1), x.T, x.half())] == [
-                None
-            ] * 3
+            assert [all_reduce(other) for other in (x.repeat(8, 1), x.T, x.half())] == [None] * 3
     finally:
         dist.destroy_process_group()
 

@@ -1,7 +1,10 @@
 """A Llama that runs out of memory in the middle of a step, when certain tokens are in it."""
 
+import datetime
+
 import torch
 
+from mstar.distributed import tp_group
 from mstar.distributed.parallel import current_parallel
 from mstar.layers.storage import KVStorage
 from mstar.model.llama.model import Llama
@@ -9,6 +12,8 @@ from mstar.model.llama.model import Llama
 ON_LEADER, ON_FOLLOWER, ON_ALL, IN_COMPANY, AFTER_THE_DRAW, BUG_ON_FOLLOWER, BUG = range(500, 507)
 # The pages of a sequence that cannot be moved out, and of one that cannot be moved in.
 NO_GATHER, NO_SCATTER = 5, 7
+# The pages of one that only a follower cannot take in.
+NO_SCATTER_ON_FOLLOWER = 9
 
 
 def exhaust(like):
@@ -17,10 +22,17 @@ def exhaust(like):
     raise torch.OutOfMemoryError("CUDA out of memory") if like.is_cpu else AssertionError
 
 
+def _expect_no_other_rank():
+    tp_group.FAILURE_TIMEOUT = datetime.timedelta(seconds=1)
+
+
 def _starve_moves(rank):
     def starved(move, fatal):
         def run(storage, pages, *data):
-            if len(pages) == fatal and rank:
+            if data and rank and len(pages) == NO_SCATTER_ON_FOLLOWER:
+                _expect_no_other_rank()
+                exhaust(storage.tensor)
+            if len(pages) == fatal:
                 exhaust(storage.tensor)
             return move(storage, pages, *data)
 
@@ -34,7 +46,7 @@ class Glutton(Llama):
     def _build(self, weights):
         decoder, group = super()._build(weights), current_parallel().whole
         logits, step = decoder.logits, {}
-        _starve_moves(group.rank or group.size == 1)
+        _starve_moves(group.rank)
 
         def note(_, arguments):
             [batch] = arguments
@@ -44,6 +56,8 @@ class Glutton(Llama):
             step.update(asked=asked, rows=len(batch), projections=0)
 
         def between_collectives(_, arguments):
+            if step["asked"] in ({ON_LEADER}, {ON_FOLLOWER}):
+                _expect_no_other_rank()
             fatal = {ON_ALL, (ON_LEADER, ON_FOLLOWER)[group.rank]}
             if step["asked"] & (fatal | ({IN_COMPANY} if step["rows"] > 1 else set())):
                 # It must not outlive the step.

@@ -34,7 +34,7 @@ async def alone(request):
 
 @pytest.fixture(scope="module", params=DEVICES)
 async def pair(request):
-    """Two ranks in lockstep, whose prompts then move to a third."""
+    """Two tensor-parallel ranks, whose prompts then move to a third."""
     async with engine_on(request.param, ([0, 1], ["prefill"]), ([2], ["decode"])) as engine:
         yield engine
 
@@ -89,23 +89,42 @@ async def test_a_running_stream_outlives_the_failures_beside_it(alone):
     await wait_until_idle(alone)
 
 
-@pytest.mark.parametrize("fault", ["ON_LEADER", "ON_FOLLOWER", "ON_ALL"])
-async def test_ranks_in_lockstep_give_up_the_step_together(pair, fault):
-    expected, ids = await outcome(pair, PLAIN), [getattr(glutton, fault)] * 12
-    assert await in_one_step(pair, PLAIN, ids) == [NO_MEMORY] * 2
-    # This one has further chunks planned when its first fails.
-    assert await outcome(pair, ids + list(range(300)) * 3) == NO_MEMORY
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [(glutton.ON_ALL, NO_MEMORY), (glutton.BUG, (500, "node 'LLM' failed: ValueError: a bug"))],
+)
+async def test_an_error_on_every_rank_fails_only_its_request(pair, fault, error):
+    expected, ids = await outcome(pair, PLAIN), [fault] * 12
+    assert await in_one_step(pair, PLAIN, ids) == [expected, error]
+    # This one has further chunks scheduled when its first fails.
+    assert await outcome(pair, ids + list(range(300)) * 3) == error
     assert await outcome(pair, PLAIN) == expected
     await wait_until_idle(pair)
 
 
-async def test_other_errors_in_lockstep_spare_what_they_can(pair):
+async def test_ranks_that_fail_differently_give_up_the_step_together(pair):
     expected = await outcome(pair, PLAIN)
-    bug = 500, "node 'LLM' failed: ValueError: a bug"
-    assert await in_one_step(pair, PLAIN, [glutton.BUG] * 12) == [expected, bug]
-    status, reason = await outcome(pair, [glutton.BUG_ON_FOLLOWER] * 12)
-    assert (status, "only some of the ranks" in reason) == (500, True)
+    ids = [glutton.ON_LEADER, glutton.BUG_ON_FOLLOWER] * 12
+    assert await in_one_step(pair, PLAIN, ids) == [NO_MEMORY] * 2
     assert await outcome(pair, PLAIN) == expected
+    await wait_until_idle(pair)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("walks", "ids"),
+    [
+        ([None], [glutton.ON_LEADER] * 12),
+        # No collective follows in that launch, so the leader could go on with a wrong cache.
+        ([["decode"], ["prefill"]], list(range(glutton.NO_SCATTER_ON_FOLLOWER * PAGE))),
+    ],
+    ids=["a step on the leader", "a move on the follower"],
+)
+async def test_an_error_on_only_one_rank_stops_the_engine(device, walks, ids, capfd):
+    async with engine_on(device, *zip(([0, 1], [2]), walks, strict=False)) as engine:
+        status, reason = await asyncio.wait_for(outcome(engine, ids), 60)
+    assert (status, "worker" in reason) == (503, True)
+    assert "out of memory" in capfd.readouterr().err.partition("cannot give up this step")[2]
 
 
 @pytest.mark.parametrize("pages", [glutton.NO_GATHER, glutton.NO_SCATTER])

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mstar.distributed.parallel import enter_failure_barrier
 from mstar.layers.attention.base import GraphMode
 from mstar.layers.batch import Batch, Spliced
 from mstar.layers.piecewise import GraphMemory, PiecewiseGraph
@@ -65,7 +64,6 @@ class DecodeGraphs:
         if fed is not None:
             self._fed[: len(fed)] = fed
         graph, hidden, sampled = self._graphs[size]
-        enter_failure_barrier()
         graph.replay()
         return hidden, sampled
 

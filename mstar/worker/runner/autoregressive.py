@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mstar.distributed.parallel import enter_failure_barrier
 from mstar.graph.frames import FrameNode
 from mstar.graph.nodes import AutoregressiveNode, TokenNode
 from mstar.graph.request import SPLICE_INPUT
@@ -99,8 +98,6 @@ class AutoregressiveRunner:
             if self._has_sampled or self._input_builder.recurrences:
                 self._corrupted |= {row.task: error for row in rows}
             raise
-        # It may count steps, and ranks in lockstep must agree on the count.
-        enter_failure_barrier()
         self._module.after_step()
         return collect
 

@@ -1,4 +1,4 @@
-"""Executes plans. It decides nothing."""
+"""Executes what the scheduler has decided."""
 
 import logging
 import traceback
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mstar.distributed.failure_barrier import FailureBarrier, StepAborted, out_of_memory
 from mstar.distributed.tp_group import TPGroup
 from mstar.errors import RequestError
 from mstar.kv_cache.ops import CopyPage, GatherPages, ScatterPages, SwapPages
@@ -42,11 +41,10 @@ class Executor:
         generic: Mapping[str, GenericRunner],
         autoregressive: Mapping[str, AutoregressiveRunner],
         tp_group: TPGroup,
-        barrier: FailureBarrier | None,
     ) -> None:
         self._on_gpu = device.type == "cuda"
         self._storages = storages
-        self._tp_group, self._barrier = tp_group, barrier
+        self._tp_group = tp_group
         # By task, until it is forgotten.
         self._failed: dict[int, Exception] = {}
         self._generic = generic
@@ -62,14 +60,14 @@ class Executor:
 
     @property
     def captured_steps(self) -> int:
-        return sum(steps.captured_steps for steps in self._runners)
+        return sum(runner.captured_steps for runner in self._runners)
 
     def launch(self, scheduled: SchedulerOutput) -> PendingStep:
         """Queue the step on the device, without waiting for it."""
         for task in scheduled.forget:
             self._failed.pop(task, None)
-            for steps in self._runners:
-                steps.forget(task)
+            for runner in self._runners:
+                runner.forget(task)
         gathered = []
         failed_moves: dict[int, RequestError] = {}
         for cache_op in scheduled.cache_ops:
@@ -86,7 +84,7 @@ class Executor:
         parts = []
         if scheduled.rows:
             with self.mark(_name(scheduled)) if self.mark else _UNMARKED:
-                parts = self._run_the_living(scheduled)
+                parts = self._run_unfailed(scheduled)
             self.steps += 1
             self.largest_batch[scheduled.node] = max(
                 self.largest_batch[scheduled.node], len(scheduled.rows)
@@ -105,28 +103,25 @@ class Executor:
     ) -> Tensor | None:
         """These copy whole sequences, and so may find no memory."""
         storage = self._storages[cache_op.resource]
-
-        def move() -> Tensor | None:
+        is_shared = cache_op.resource in self._tp_group.states
+        self._tp_group.launches += is_shared
+        try:
             if isinstance(cache_op, GatherPages):
                 return storage.gather(cache_op.pages)
             storage.scatter(cache_op.pages, cache_op.data)
-            return None
+        except torch.OutOfMemoryError as error:
+            if is_shared:
+                self._tp_group.failed_alike(error)
+            failed[cache_op.request] = _out_of_memory(error, f"A move of {cache_op.resource!r}")
+        return None
 
-        try:
-            if self._barrier and cache_op.resource in self._tp_group.states:
-                return self._barrier.run(move)
-            return move()
-        except (torch.OutOfMemoryError, StepAborted) as error:
-            failed[cache_op.request] = _report(error, f"A move of {cache_op.resource!r}")
-            return None
-
-    def _run_the_living(self, scheduled: SchedulerOutput) -> list[Collect]:
-        """A step is planned before the one ahead is known to have failed."""
+    def _run_unfailed(self, scheduled: SchedulerOutput) -> list[Collect]:
+        """A step is scheduled before the one ahead is known to have failed."""
         if not (self._failed and any(row.task in self._failed for row in scheduled.rows)):
             return self._run(scheduled, scheduled.rows)
         errors = [self._failed.get(row.task) for row in scheduled.rows]
-        living = [row for row, error in zip(scheduled.rows, errors, strict=True) if not error]
-        parts = self._run(scheduled, living) if living else []
+        unfailed = [row for row, error in zip(scheduled.rows, errors, strict=True) if not error]
+        parts = self._run(scheduled, unfailed) if unfailed else []
 
         def collect() -> list[RowOutput]:
             results = (result for part in parts for result in part())
@@ -136,12 +131,14 @@ class Executor:
 
     def _run(self, scheduled: SchedulerOutput, rows: list[ScheduledRequest]) -> list[Collect]:
         """If the batch raises, each row runs alone where it can, so a bad one fails by itself."""
+        is_shared = scheduled.node in self._tp_group.nodes
+        self._tp_group.launches += is_shared
         try:
-            if self._barrier and scheduled.node in self._tp_group.nodes:
-                return [self._barrier.run(lambda: self._launch_rows(scheduled, rows))]
             return [self._launch_rows(scheduled, rows)]
         except Exception as error:
-            if len(rows) == 1 or not self._can_repeat(scheduled, rows, error):
+            # Ranks that got unequally far would not agree on which rows can run again.
+            is_alike = not is_shared or self._tp_group.failed_alike(error)
+            if len(rows) == 1 or not (is_alike and self._can_repeat(scheduled, rows, error)):
                 return [self._fail(scheduled, rows, error)]
             # An error that is kept would keep the step's tensors alive.
             traceback.clear_frames(error.__traceback__)
@@ -156,7 +153,7 @@ class Executor:
         self, scheduled: SchedulerOutput, rows: list[ScheduledRequest], error: Exception
     ) -> bool:
         if scheduled.forward is None or not isinstance(error, torch.OutOfMemoryError):
-            return not isinstance(error, StepAborted)
+            return True
         # Memory runs out anywhere in a forward, which may have changed a slot or a carry by then.
         storages = [self._storages[span.resource] for row in rows for span in row.spans]
         return not any(row.step for row in rows) and all(isinstance(s, KVStorage) for s in storages)
@@ -164,22 +161,19 @@ class Executor:
     def _fail(
         self, scheduled: SchedulerOutput, rows: list[ScheduledRequest], error: Exception
     ) -> Collect:
-        if isinstance(error, torch.OutOfMemoryError | StepAborted):
-            error = _report(error, f"A step of node {scheduled.node!r}")
+        if isinstance(error, torch.OutOfMemoryError):
+            error = _out_of_memory(error, f"A step of node {scheduled.node!r}")
         elif not isinstance(error, RequestError):
             log.exception("A step of node %r failed", scheduled.node)
         self._failed |= {row.task: error.with_traceback(None) for row in rows}
         return lambda: [RowOutput(error=error) for _ in rows]
 
 
-def _report(error: torch.OutOfMemoryError | StepAborted, work: str) -> RequestError:
+def _out_of_memory(error: torch.OutOfMemoryError, work: str) -> RequestError:
     """Logs it, and gives the clients an error that holds on to no tensors."""
-    verdict, cause = error if isinstance(error, StepAborted) else out_of_memory(), error.__cause__
-    is_a_bug = cause and verdict.status != 503
-    log.warning("%s was given up: %s", work, cause or error, exc_info=cause if is_a_bug else None)
-    for raised in filter(None, (error, cause)):
-        traceback.clear_frames(raised.__traceback__)
-    return RequestError(str(verdict), verdict.status)
+    log.warning("%s was given up: %s", work, error)
+    traceback.clear_frames(error.__traceback__)
+    return RequestError("the GPU ran out of memory; retry later", 503)
 
 
 def _name(scheduled: SchedulerOutput) -> str:
