@@ -13,7 +13,7 @@ from mstar.errors import ConfigError, StartupError
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import AutoregressiveNode, Node
 from mstar.graph.resources import Attention, PagedCache, Resource, StateSlots
-from mstar.layers.attention.backends import check_backend
+from mstar.layers.attention.backends import has_kernels
 from mstar.layers.loading.weights import Weights
 from mstar.worker.building import build_module
 from mstar.worker.memory import page_bytes
@@ -62,7 +62,7 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
             if settings.cpu_offload_pages:
                 estimate.host[name] = (settings.cpu_offload_pages + 1) * page
         elif isinstance(resource, Attention):
-            check_backend(resource, deployment.attention[name], on_gpu, dtype, group)
+            has_kernels(resource, deployment.attention[name], on_gpu, dtype)
     return estimate
 
 

@@ -19,7 +19,7 @@ from mstar.graph.nodes import AutoregressiveNode, TokenNode
 from mstar.graph.resources import Attention, PagedCache, Resource
 from mstar.graph.text import TextModel
 from mstar.kv_cache.manager import CacheManager
-from mstar.layers.attention.backends import build_paged, build_ragged, check_backend, find_obstacle
+from mstar.layers.attention.backends import build_paged, build_ragged, find_obstacle
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.loading.weights import Weights
 from mstar.layers.storage import KVStorage, Storage
@@ -111,14 +111,13 @@ def load_rank(
             autoregressive[node.name] = steps
             if steps.capturable:
                 steps.warm_up()
-                attentions = sum(resource.name in paged for resource in node.resources)
                 tokens = min(max_batch_tokens, own.max_prefill_tokens or max_batch_tokens)
                 most = (
                     (min(slots, max_batch), tokens)
                     if own.samples_frames
                     else (slots, tokens + slots)
                 )
-                capturable[node.name] = Capturable(steps, attentions, group, *most)
+                capturable[node.name] = Capturable(steps, group, *most)
     if config.cuda_graphs:
         has_others = len(capturable) < len(nodes)
         capture_graphs(capturable, has_others, config, max_batch_tokens, device, report, walks)
@@ -173,7 +172,6 @@ def _build_attention(
         if not isinstance(declared, Attention):
             continue
         name, settings = declared.name, deployment.attention[declared.name]
-        check_backend(declared, settings, device.type == "cuda", dtype, parallel.whole)
         attention = replace(declared, heads=declared.heads // parallel.whole.size)
         if attention.cache is None:
             ragged[name] = build_ragged(attention, settings, device, dtype)
@@ -206,9 +204,5 @@ def _explain_attention(
             log.warning("%r runs on PyTorch's SDPA, as %s", name, obstacle)
         if settings.flashinfer_backend != "fa2" and (obstacle or dense):
             log.warning("flashinfer_backend changes nothing, as %r runs on SDPA", name)
-        tuned = settings.flashinfer_backend != "fa2" or not settings.decode_tensor_cores
-        if tuned and settings.backend == "triton":
+        if settings.flashinfer_backend != "fa2" and settings.backend == "triton":
             log.warning("FlashInfer's settings change nothing, as %r runs on Triton", name)
-        in_graphs = deployment.config.cuda_graphs and not (obstacle or dense)
-        if not (settings.decode_tensor_cores or in_graphs):
-            log.warning("decode_tensor_cores changes nothing, as %r runs in no CUDA graph", name)

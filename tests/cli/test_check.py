@@ -85,11 +85,6 @@ def test_an_id_that_the_hub_does_not_know_is_a_fault(check, monkeypatch):
             "tiny",
             "do not take float32; set 'backend: auto'",
         ),
-        (
-            "model: qwen2\nresources: {attn: {decode_tensor_cores: false}}",
-            "random",
-            "7 query heads per KV head; remove",
-        ),
     ],
 )
 def test_an_invalid_config_exits_with_2(check, config, weights, message):

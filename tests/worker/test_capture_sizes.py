@@ -92,7 +92,7 @@ def test_a_worker_short_of_room_captures_its_smaller_buckets(tmp_path, monkeypat
     monkeypatch.setattr(capture, "room_on_gpu", lambda *_: GIB + (100 << 20))
     nodes = {
         "LLM": capture.Capturable(
-            steps, 1, ALONE.whole, rows := deployment.config.max_concurrent_requests, 64 + rows
+            steps, ALONE.whole, rows := deployment.config.max_concurrent_requests, 64 + rows
         )
     }
     capture.capture_graphs(nodes, True, deployment.config, 64, cpu, print)
@@ -136,16 +136,3 @@ def test_a_small_fraction_leaves_buckets_out_and_keeps_the_answers(tmp_path, cap
     with torch.inference_mode():
         loaded = load_rank(Deployment(config, fetch(str(tmp_path), None)), 0, tmp_path, print)
     assert torch.cuda.memory_reserved(loaded.device) <= allowed
-
-
-@pytest.mark.gpu
-def test_decoding_without_tensor_cores_gives_the_same_answers(tmp_path):
-    texts, exact = texts_and_logprobs(tmp_path)
-    errors = []
-    for tensor_cores in (True, False):
-        attention = FLASHINFER | {"decode_tensor_cores": tensor_cores}
-        resources = {"attn": attention, "kv_cache": {"max_num_pages": 128}}
-        logprobs, replays = forced_logprobs(tmp_path, texts, resources=resources)
-        assert replays >= 30
-        errors.append(relative_error(logprobs, exact).mean())
-    assert errors[1] < 1.25 * errors[0]

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from mstar.config.schema import AttentionSettings
-from mstar.distributed.parallel import Group
 from mstar.errors import StartupError
 from mstar.graph.resources import Attention
 from mstar.kv_cache.pool import PADDING_PAGE, Span
@@ -22,8 +21,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _KERNEL_HEAD_DIMS = (64, 128, 256)
-# The query heads per KV head that FlashInfer's decode kernel without tensor cores is built for.
-_PLAIN_DECODE_RATIOS = (1, 2, 3, 4, 6, 8)
 
 
 def build_paged(
@@ -33,17 +30,15 @@ def build_paged(
     max_rows: int,
     max_length: int,
 ) -> PagedAttention:
-    if not _has_kernels(attention, settings, storage.tensor.device, storage.tensor.dtype):
+    if not has_kernels(attention, settings, storage.tensor.is_cuda, storage.tensor.dtype):
         return DensePagedAttention(storage, attention.heads)
     from mstar.layers.attention.triton import TritonPagedAttention
 
     def on_flashinfer() -> PagedAttention:
         from mstar.layers.attention.flash import FlashPagedAttention
 
-        backend, tensor_cores = settings.flashinfer_backend, settings.decode_tensor_cores
-        paged = FlashPagedAttention(
-            storage, attention.heads, backend, max_rows, max_length, tensor_cores
-        )
+        backend = settings.flashinfer_backend
+        paged = FlashPagedAttention(storage, attention.heads, backend, max_rows, max_length)
         paged.plan([Span("", np.int32(PADDING_PAGE).tobytes(), 0, 1, 0)], [1], causal=True)
         return paged
 
@@ -63,30 +58,20 @@ def build_ragged(
         ragged.plan([1])
         return ragged
 
-    if not _has_kernels(attention, settings, device, dtype):
+    if not has_kernels(attention, settings, device.type == "cuda", dtype):
         return DenseRaggedAttention()
     return _try_flashinfer(attention, settings, on_flashinfer) or DenseRaggedAttention()
 
 
-def check_backend(
-    attention: Attention,
-    settings: AttentionSettings,
-    on_gpu: bool,
-    dtype: torch.dtype,
-    group: Group,
-) -> None:
-    """Refuse settings that no installation could serve. `group` divides the heads."""
+def has_kernels(
+    attention: Attention, settings: AttentionSettings, on_gpu: bool, dtype: torch.dtype
+) -> bool:
+    """False if it runs on SDPA. Refuses a back end that no installation could serve."""
     if settings.backend == "dense":
-        return
+        return False
     if obstacle := find_obstacle(attention, on_gpu, dtype):
         _refuse_if_required(attention, settings, obstacle)
-    elif attention.cache and not settings.decode_tensor_cores and settings.backend != "triton":
-        kv_heads = len(group.partition(attention.cache.kv_heads, "KV heads"))
-        if (ratio := attention.heads // group.size // kv_heads) not in _PLAIN_DECODE_RATIOS:
-            raise StartupError(
-                f"resources.{attention.name}: FlashInfer needs tensor cores for {ratio} query "
-                "heads per KV head; remove 'decode_tensor_cores: false'"
-            )
+    return obstacle is None
 
 
 def find_obstacle(attention: Attention, on_gpu: bool, dtype: torch.dtype) -> str | None:
@@ -107,16 +92,6 @@ def _refuse_if_required(attention: Attention, settings: AttentionSettings, obsta
             f"resources.{attention.name}: cannot use {name}, as {obstacle}; "
             "set 'backend: auto' to take what can run here"
         )
-
-
-def _has_kernels(
-    attention: Attention, settings: AttentionSettings, device: torch.device, dtype: torch.dtype
-) -> bool:
-    if settings.backend == "dense":
-        return False
-    if obstacle := find_obstacle(attention, device.type == "cuda", dtype):
-        _refuse_if_required(attention, settings, obstacle)
-    return obstacle is None
 
 
 def _try_flashinfer(

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 _POOL_BYTES = 64 << 20
 # A pool also keeps outputs and the buffers between pieces, and cannot give back what fragments.
 _POOL_GROWTH = 2
-# Allowed per bucket for the graphs themselves, and what FlashInfer keeps per decode plan.
-_GRAPH_BYTES = _PLAN_BYTES = 8 << 20
+# Allowed per bucket for the graphs themselves, and for one that also holds attention.
+_GRAPH_BYTES, _WHOLE_GRAPH_BYTES = 8 << 20, 16 << 20
 # Allowed for the steps that cannot be rehearsed without a request, such as an encoder's.
 _UNMEASURED_STEP_BYTES = 1 << 30
 
@@ -30,7 +30,6 @@ _UNMEASURED_STEP_BYTES = 1 << 30
 @dataclass
 class Capturable:
     steps: AutoregressiveRunner
-    paged_attentions: int
     # The ranks that run it in lockstep.
     group: Group
     # The most rows and tokens of a step.
@@ -75,10 +74,7 @@ def capture_graphs(
         decode, prefill = decode_sizes(node.max_rows, level), prefill_sizes(node.max_tokens, level)
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
-        plans = _PLAN_BYTES * node.paged_attentions
-        candidates[name, "decode"] = CaptureSizes(
-            decode, _POOL_BYTES, per_row, _GRAPH_BYTES + plans
-        )
+        candidates[name, "decode"] = CaptureSizes(decode, _POOL_BYTES, per_row, _WHOLE_GRAPH_BYTES)
         candidates[name, "prefill"] = CaptureSizes(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
     for walk in walks.values():
         for function in walk.graphs.functions:
@@ -130,9 +126,9 @@ def _measure_function(
         walk.graphs.give_up(function, error)
         return CaptureSizes([], 0, 0, 0), 0
     inputs = sum(tensor.nbytes for tensor in function.capture.example)
-    plans = _PLAN_BYTES * function.is_whole * len(function.capture.state)
+    graph = _WHOLE_GRAPH_BYTES if function.is_whole and function.capture.state else _GRAPH_BYTES
     per_row = _POOL_GROWTH * peak / sizes[-1] + inputs
-    return CaptureSizes(sizes, _POOL_BYTES, per_row, _GRAPH_BYTES + plans), peak
+    return CaptureSizes(sizes, _POOL_BYTES, per_row, graph), peak
 
 
 def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int]:
