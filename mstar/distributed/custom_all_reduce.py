@@ -37,12 +37,11 @@ class SymmetricAllReduce:
     """On PyTorch's symmetric memory: each rank reads its peers, or the switch adds for them."""
 
     def __init__(self, group: Group, max_bytes: int, device: torch.device, multicast: bool) -> None:
+        from torch._C._autograd import DeviceType
+        from torch._C._distributed_c10d import _SymmetricMemory
         from torch.distributed import _symmetric_memory
 
-        cuda = torch._C._autograd.DeviceType.CUDA
-        if multicast and not _symmetric_memory._SymmetricMemory.has_multicast_support(
-            cuda, device.index
-        ):
+        if multicast and not _SymmetricMemory.has_multicast_support(DeviceType.CUDA, device.index):
             raise RuntimeError("the GPUs or their driver offer no multicast")
         self._rendezvous = _symmetric_memory.rendezvous
         self._name, self._multicast = group.process_group.group_name, multicast

@@ -52,8 +52,9 @@ def join(
     )
 
 
-def reset_timeouts(parallel: Parallel, device: torch.device) -> None:
-    """`dist_timeout_s` covers start-up only."""
+def start_serving(parallel: Parallel, device: torch.device) -> None:
+    """Connects NCCL before a request waits for it, and lifts `dist_timeout_s`."""
+    parallel.whole.all_reduce(torch.zeros(1, device=device)).item()
     backend = dist.constants
     default = (
         backend.default_pg_nccl_timeout if device.type == "cuda" else backend.default_pg_timeout

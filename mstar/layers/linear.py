@@ -31,8 +31,6 @@ class Linear(LinearBase):
     A layer that splits its outputs feeds one that splits its inputs, which sums over the ranks.
     """
 
-    role = "dense"
-
     def __init__(
         self,
         inputs: int,
@@ -60,9 +58,9 @@ class Linear(LinearBase):
 
     def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
         yield from super().shards(path)
-        for name, shape, dim, start, index, _ in self.projections(path):
+        for name, shape, dim, start, place, _ in self.projections(path):
             if self.bias is not None and not f".{name}".endswith(self._unbiased):
-                yield f"{name}.bias", Shard(self.bias[index], shape[:1], 0, 0 if dim else start)
+                yield f"{name}.bias", Shard(self.bias[place], shape[:1], 0, 0 if dim else start)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._summed_over is None:

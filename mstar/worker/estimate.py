@@ -62,6 +62,7 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
             if settings.cpu_offload_pages:
                 estimate.host[name] = (settings.cpu_offload_pages + 1) * page
         elif isinstance(resource, Attention):
+            # This raises for a back end that cannot run here.
             has_kernels(resource, deployment.attention[name], on_gpu, dtype)
     return estimate
 

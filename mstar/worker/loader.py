@@ -125,8 +125,8 @@ def load_rank(
         # This raises if the worker has outgrown gpu_memory_fraction.
         room_on_gpu(config, device)
 
-    if config.dist_timeout_s:
-        process_groups.reset_timeouts(shared, device)
+    if instance:
+        process_groups.start_serving(shared, device)
     tune_process(config.knobs, core)
     in_lockstep = {node.name for node in nodes if hosted[node.name] == instance}
     in_lockstep_states = {name for name, group in groups.items() if group.size > 1}

@@ -84,7 +84,7 @@ class LoneRank(Group):
 
     skew: int = 0
 
-    def sum(self, x):
+    def all_reduce(self, x):
         return x
 
     def gather(self, x, dim=0):

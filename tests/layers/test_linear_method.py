@@ -35,7 +35,7 @@ class Bytes(LinearMethod):
         self.held = {name: torch.zeros(shape, dtype=torch.int8) for name, shape in shapes.items()}
 
     def shards(self, layer, part):
-        target = self.held[part.matrix][part.index]
+        target = self.held[part.matrix][part.place]
         yield f"{part.name}.qweight", Shard(target, part.shape, part.dim, part.start)
 
     def process_weights_after_loading(self, layer):

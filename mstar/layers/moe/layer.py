@@ -29,9 +29,9 @@ class _SharingRouter(_Router):
 
     def projections(self, path: str) -> Iterator[Projection]:
         experts, width = self._experts, self._shape[1]
-        yield Projection(path, (experts, width), index=(slice(experts),))
+        yield Projection(path, (experts, width), place=(slice(experts),))
         name = f"{path.removesuffix('gate')}shared_expert_gate"
-        yield Projection(name, (1, width), index=(slice(experts, experts + 1),))
+        yield Projection(name, (1, width), place=(slice(experts, experts + 1),))
 
     def after_load(self) -> None:
         self.weight[self._experts + 1 :] = self.weight[self._experts]
@@ -100,7 +100,7 @@ class MixtureOfExperts(LinearBase):
     def projections(self, path: str) -> Iterator[Projection]:
         for expert in range(self._experts):
             for part in self._of_expert(f"{path}.experts.{expert}", expert - self._own.start, 1):
-                yield part if expert in self._own else part._replace(index=None)
+                yield part if expert in self._own else part._replace(place=None)
         if self._shared:
             parts = slice(self._experts, None)
             yield from self._of_expert(f"{path}.shared_expert", parts, self._shared)

@@ -27,7 +27,7 @@ class Projection(NamedTuple):
     dim: int = 0
     start: int = 0
     # Where that part lies in the layer's `matrix`. None if only other ranks hold it.
-    index: tuple[int | slice, ...] | None = ()
+    place: tuple[int | slice, ...] | None = ()
     matrix: str = "weight"
 
 
@@ -80,7 +80,7 @@ class LinearMethod(ABC):
 class LinearBase(nn.Module):
     """A layer whose matrices belong to a `LinearMethod`, which is chosen by `role`."""
 
-    role: Literal["dense", "router", "head", "tied head", "experts"]
+    role: Literal["dense", "router", "head", "tied head", "experts"] = "dense"
     # These exist only while the method keeps them unquantized. Experts have the last two.
     weight: nn.Parameter
     gate_up: nn.Parameter
@@ -118,8 +118,8 @@ class UnquantizedLinearMethod(LinearMethod):
 
     def shards(self, layer: LinearBase, part: Projection) -> Iterator[tuple[str, Shard | None]]:
         shard = None
-        if part.index is not None:
-            target = layer.get_parameter(part.matrix)[part.index]
+        if part.place is not None:
+            target = layer.get_parameter(part.matrix)[part.place]
             # Several experts that share one projection follow each other along its split side.
             target = target.movedim(0, part.dim) if target.ndim == 3 else target
             shard = Shard(target, part.shape, part.dim, part.start)
