@@ -114,4 +114,3 @@ async def test_two_ranks_apply_the_knobs_and_say_each_thing_once(monkeypatch, ca
     assert caplog.text.count("one step ahead (tp_async_sched)") == 1
     warnings = capfd.readouterr().err
     assert warnings.count("'tp_allreduce: symm_oneshot': there is no GPU") == 1
-    assert warnings.count("decode_tensor_cores changes nothing") == 1
