@@ -1,17 +1,51 @@
-"""Looks at and ends processes. A session is one that we started, and all that it has started."""
+"""Starts, watches and ends processes. A session is a child of ours and all that it has started."""
 
 import contextlib
 import ctypes
 import os
 import select
 import signal
+import socket
+import sys
 import threading
-from collections.abc import Container, Iterator
+import weakref
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from subprocess import DEVNULL, Popen
+from typing import Any, NamedTuple
 
+_PR_SET_PDEATHSIG = 1
 # Some builds of Python lack os.pidfd_open.
 _SYS_PIDFD_OPEN = 434
+
+
+def python_command(*arguments: str) -> list[str]:
+    # Under Triton this process is no ordinary interpreter, so the launcher names one.
+    return [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", *arguments]
+
+
+def spawn(command: Sequence[str], env: Mapping[str, str], **options: Any) -> Popen[bytes]:
+    """The child leads a session, so Ctrl-C reaches us alone, and we stop our children in order."""
+    env = {name: value for name, value in env.items() if name != "MSTAR_API_KEY"}
+    return Popen(command, env=env, start_new_session=True, **{"stdin": DEVNULL} | options)
+
+
+class Sidecar:
+    """A script in a process that ends with this object. Its standard input is a socket to us."""
+
+    def __init__(self, *arguments: str) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = spawn(python_command(*arguments), os.environ, stdin=theirs, stdout=2)
+        self.kill = weakref.finalize(self, _kill, self.process, self.socket)
+
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+
+def _kill(process: Popen[bytes], ours: socket.socket) -> None:
+    with ours, process:
+        process.kill()
 
 
 class Process(NamedTuple):
@@ -71,6 +105,10 @@ def kill_session(leader: int) -> None:
         killed |= found
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def set_parent_death_signal(number: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def die_with_parent() -> None:

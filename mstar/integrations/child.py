@@ -2,37 +2,27 @@
 
 import asyncio
 import contextlib
-import ctypes
 import http.client
-import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from signal import SIGKILL
 
 from mstar.errors import StartupError
-from mstar.processes import kill_session
+from mstar.processes import kill_session, set_parent_death_signal, spawn
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
 _FAILED_GRACE_SECONDS = 1.5
 
 
 @contextlib.contextmanager
 def child_process(
-    command: Sequence[str | Path], environment: Mapping[str, str], grace: float
+    command: Sequence[str], environment: Mapping[str, str], grace: float
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A frontend's server. It gets `grace` seconds to stop when the block ends.
 
     If this process dies it is killed, or it would hold the port until its clients had left.
     """
-    prctl = ctypes.CDLL(None).prctl
-    process = subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),  # noqa: PLW1509
-    )
+    process = spawn(command, environment, preexec_fn=lambda: set_parent_death_signal(SIGKILL))
     try:
         yield process
     finally:

@@ -13,15 +13,13 @@ import os
 import resource
 import signal
 import socket
-import subprocess
 import sys
 import threading
-import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mstar.fair_queue import LEVEL_SECONDS, charge
+from mstar.processes import Sidecar
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -62,8 +60,7 @@ class Trials:
     def __init__(self, path: Path, end_tokens: list[int]) -> None:
         self._arguments = [str(path), json.dumps(end_tokens)]
         self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._stop: Callable[[], object] = lambda: None
+        self._sidecar: Sidecar | None = None
 
     def find_fault(self, grammar: str) -> str | None:
         """None for a sound grammar. Raises `OSError` if the trial could not be held."""
@@ -77,41 +74,21 @@ class Trials:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as answers:
             with theirs, self._lock:
-                if self._running is None or self._running[0].poll() is not None:
-                    self._running = self._start()
-                process, control = self._running
-                socket.send_fds(control, [b"."], [theirs.fileno()])
+                if not (self._sidecar and self._sidecar.is_alive()):
+                    self._sidecar = Sidecar(__file__, *self._arguments)
+                sidecar = self._sidecar
+                socket.send_fds(sidecar.socket, [b"."], [theirs.fileno()])
             ours.settimeout(_SECONDS_PER_TRIAL)
             try:
                 ours.sendall(json.dumps([grammar, seconds]).encode() + b"\n")
                 answer = answers.read()
             except TimeoutError:
-                process.kill()
-                process.wait()
+                with self._lock:
+                    sidecar.kill()
                 raise
         if not answer:
             raise ChildProcessError("the process that checks them ended")
         return answer
-
-    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        self._stop()
-        control, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                # Under Triton this process is no ordinary interpreter, so the launcher names one.
-                [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", __file__, *self._arguments],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"},
-                start_new_session=True,
-            )
-        self._stop = weakref.finalize(self, _end, process, control)
-        return process, control
-
-
-def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
-    with control, process:
-        process.kill()
 
 
 def _serve(path: Path, end_tokens: list[int]) -> None:

@@ -11,9 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-from mstar.processes import kill_session, wait_until_readable
-
-_PR_SET_PDEATHSIG = 1
+from mstar.processes import kill_session, set_parent_death_signal, wait_until_readable
 
 
 def _exit_with_parent(lifeline: int, folder: Path) -> None:
@@ -28,7 +26,7 @@ def _exit_with_parent(lifeline: int, folder: Path) -> None:
 def _exit_even_if_stuck(lifeline: int) -> None:
     """The thread above cannot run while we are stopped, or while native code holds the GIL."""
     libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+    set_parent_death_signal(signal.SIGCONT)
     # The lifeline's closing raises signal 3. Its handler is C's alarm(), which needs no GIL, takes
     # that number for seconds, and so ends us after the thread has had its chance.
     libc.signal(signal.SIGQUIT, libc.alarm)

@@ -232,10 +232,10 @@ def test_a_fault_that_quotes_many_line_breaks_is_explained_at_once():
 def test_a_lost_or_stuck_checker_costs_at_most_one_request(tmp_path, monkeypatch):
     grammars = Judge(tmp_path, BARE).grammars
     grammars.check('start: "a"')
-    (killed := grammars._trials._running[0]).kill()
+    (killed := grammars._trials._sidecar.process).kill()
     killed.wait()
     grammars.check('start: "b"')
-    grammars._trials._running[0].send_signal(signal.SIGSTOP)
+    grammars._trials._sidecar.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
         patch.setattr(grammar_trial, "_SECONDS_PER_TRIAL", 0.1)
         with pytest.raises(RequestError, match="could not be checked") as failure:

@@ -7,8 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mstar.engine.workers.mps import Mps
-from mstar.engine.workers.mps_daemon import PROGRAM
+from mstar.engine.workers.mps import PROGRAM, Mps
 from mstar.errors import StartupError
 from mstar.protocol import Media
 from tests.support.engines import engine_for, reply_to, wait_until_idle

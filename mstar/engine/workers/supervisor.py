@@ -3,27 +3,16 @@
 import asyncio
 import os
 import socket
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from subprocess import DEVNULL, Popen, TimeoutExpired
+from subprocess import Popen, TimeoutExpired
 
 import msgspec
 
 from mstar.deployment import WorkerSpec
 from mstar.engine.workers.folders import compile_caches
 from mstar.errors import writing_to
-from mstar.processes import kill_session
-
-
-def python_module(name: str) -> list[str]:
-    """The command that runs a module of ours."""
-    # Under Triton this process is no ordinary interpreter, so the launcher names one.
-    return [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", "-m", name]
-
-
-def child_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"}
+from mstar.processes import kill_session, python_command, spawn
 
 
 class Supervisor:
@@ -48,22 +37,17 @@ class Supervisor:
         environment |= dict.fromkeys(
             ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "128"
         )
-        environment |= {**child_environment(), **compile_caches(os.environ), **variables}
+        environment |= {**os.environ, **compile_caches(os.environ), **variables}
         # FlashInfer runs the ninja that pip put beside the interpreter, activated or not.
-        command = python_module("mstar.worker")
+        command = python_command("-m", "mstar.worker", str(spec_path))
         environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(command[0]).parent)])
         ours, theirs = socket.socketpair()
         self._lifelines.append(ours)
         with theirs:
-            self.processes[spec.rank] = Popen(
-                [*command, spec_path, str(theirs.fileno())],
-                stdin=DEVNULL,
-                env=environment,
-                pass_fds=[theirs.fileno(), *spec.segments.values()],
-                # Ctrl-C goes to the frontend alone, which then stops the workers in order.
-                start_new_session=True,
-            )
-        self._sessions.append(self.processes[spec.rank].pid)
+            inherited = [theirs.fileno(), *spec.segments.values()]
+            process = spawn([*command, str(theirs.fileno())], environment, pass_fds=inherited)
+        self.processes[spec.rank] = process
+        self._sessions.append(process.pid)
         self._loop.add_reader(ours, self._report_death, spec.rank, ours)
 
     def kill(self) -> None:

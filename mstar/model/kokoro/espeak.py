@@ -8,14 +8,13 @@ import contextlib
 import ctypes
 import json
 import os
-import selectors
-import subprocess
 import sys
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+
+from mstar.processes import Sidecar
 
 _SECONDS_PER_CALL = 30
 # From speak_lib.h.
@@ -33,24 +32,19 @@ class Espeak:
     def __init__(self) -> None:
         self._waiting: deque[object] = deque()
         self._turn_ended = threading.Condition()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._stop: Callable[[], object] = lambda: None
+        self._sidecar: Sidecar | None = None
 
     def transcribe(self, voice: str, phrases: list[str]) -> list[str]:
         """IPA, with "^" between the letters of one phoneme."""
         with self._turn():
-            if self._process is None or self._process.poll() is not None:
-                self._process = self._start()
-            process = self._process
-            assert process.stdin
-            assert process.stdout
-            with contextlib.suppress(OSError, ValueError), selectors.DefaultSelector() as waiter:
-                process.stdin.write(json.dumps([voice, phrases]).encode() + b"\n")
-                process.stdin.flush()
-                waiter.register(process.stdout, selectors.EVENT_READ)
-                if waiter.select(_SECONDS_PER_CALL):
-                    return json.loads(process.stdout.readline())
-            self._stop()
+            if not (self._sidecar and self._sidecar.is_alive()):
+                self._sidecar = Sidecar(__file__)
+            link = self._sidecar.socket
+            link.settimeout(_SECONDS_PER_CALL)
+            with contextlib.suppress(OSError, ValueError), link.makefile("rb") as answers:
+                link.sendall(json.dumps([voice, phrases]).encode() + b"\n")
+                return json.loads(answers.readline())
+            self._sidecar.kill()
             raise EspeakError
 
     @contextlib.contextmanager
@@ -66,31 +60,11 @@ class Espeak:
                 self._waiting.popleft()
                 self._turn_ended.notify_all()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        self._stop()
-        process = subprocess.Popen(
-            # Under Triton this process is no ordinary interpreter, so the launcher names one.
-            [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", __file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={name: value for name, value in os.environ.items() if name != "MSTAR_API_KEY"},
-            start_new_session=True,
-        )
-        self._stop = weakref.finalize(self, _end, process)
-        return process
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
-
 
 def _serve() -> None:
     import espeakng_loader
 
-    # Whatever the library prints must not be taken for an answer.
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    answers = os.fdopen(0, "w", closefd=False)
     library = ctypes.CDLL(espeakng_loader.get_library_path())
     library.espeak_TextToPhonemes.restype = ctypes.c_char_p
     # The library has room for only a short path.

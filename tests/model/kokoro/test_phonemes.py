@@ -98,18 +98,18 @@ def test_nothing_of_one_text_reaches_the_next():
 def test_a_fault_in_espeak_costs_at_most_one_request(monkeypatch):
     phonemize = Phonemizer()
     phonemize.warm_up()
-    (killed := phonemize._espeak._process).kill()
+    (killed := phonemize._espeak._sidecar.process).kill()
     killed.wait()
     assert phonemize("yes", "en-us") == "jˈɛs"
 
-    (stuck := phonemize._espeak._process).send_signal(signal.SIGSTOP)
+    (stuck := phonemize._espeak._sidecar.process).send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
         patch.setattr(espeak, "_SECONDS_PER_CALL", 0.1)
         with pytest.raises(BadRequest, match="failed to read 'no'"):
             phonemize("no", "en-us")
     assert phonemize("yes", "en-us") == "jˈɛs"
 
-    last = phonemize._espeak._process
+    last = phonemize._espeak._sidecar.process
     del phonemize
     assert [stuck.poll(), last.poll()] == [-signal.SIGKILL] * 2
 
@@ -119,7 +119,7 @@ def test_a_long_text_lets_a_short_one_in_and_stops_when_abandoned():
     context.run(ALLOWANCE.set, allowance)
     phonemize.warm_up()
     reader = phonemize._espeak
-    reader._process.send_signal(signal.SIGSTOP)
+    reader._sidecar.process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor(2) as pool:
         long = pool.submit(context.run, phonemize, "😀" * 2000, "en-us")
         while not reader._waiting:
@@ -128,7 +128,7 @@ def test_a_long_text_lets_a_short_one_in_and_stops_when_abandoned():
         while len(reader._waiting) < 2:
             time.sleep(0.01)
         allowance.abandoned = True
-        reader._process.send_signal(signal.SIGCONT)
+        reader._sidecar.process.send_signal(signal.SIGCONT)
     assert short.result() == "jˈɛs"
     assert isinstance(long.exception(), Aborted)
 
