@@ -12,8 +12,8 @@ from mstar.config.schema import (
     SlotSettings,
     locating_faults,
 )
-from mstar.config.strict import convert_settings, describe_unknown
-from mstar.config.tuning import with_environment
+from mstar.config.strict import check_known, convert_settings
+from mstar.config.tuning import check_switches, with_environment
 from mstar.errors import ConfigError
 from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots, TokenNode
 from mstar.graph.model import resources_of
@@ -43,14 +43,14 @@ class Deployment:
             self.placement = self._encoders_alone(traits)
         resources = self.model.resources
         for name in config.resources:
-            if name not in resources and name not in self.model.former_resources:
-                raise ConfigError(f"resources: {describe_unknown('resource', name, resources)}")
+            if name not in self.model.former_resources:
+                check_known("resource", name, resources, "resources")
         self.caches: dict[str, CacheSettings] = self._settings(PagedCache, CacheSettings)
         self.slots: dict[str, SlotSettings] = self._settings(StateSlots, SlotSettings)
         self.attention: dict[str, AttentionSettings] = self._settings(Attention, AttentionSettings)
         self.max_items = self._stream_limits()
         self._check_heads()
-        self._check_switches()
+        check_switches(self.config, {name: self._token_walks(name) for name in traits})
         for name, resource in resources.items():
             if isinstance(resource, Attention):
                 self._check_attention_keys(resource)
@@ -112,14 +112,12 @@ class Deployment:
         """Per client stream. A config may tighten the model's limit, but not loosen it."""
         limits = {name: self.model.stream_limits.get(name) for name in self.model.client_streams}
         for name, settings in self.config.client_streams.items():
-            if name not in limits:
-                raise ConfigError(f"client_streams: {describe_unknown('stream', name, limits)}")
+            check_known("stream", name, limits, "client_streams")
             if isinstance(asked := settings.max_items, UnsetType):
                 continue
             if (most := limits[name]) is not None and (asked is None or asked > most):
-                raise ConfigError(
-                    f"client_streams.{name}: the model takes at most {most} items; lower max_items"
-                )
+                at = f"client_streams.{name}"
+                raise ConfigError(f"the model takes at most {most} items; lower max_items", at)
             limits[name] = asked
         return limits
 
@@ -129,9 +127,8 @@ class Deployment:
             misfits, kind = ["max_segments_per_request", "max_tokens_per_request"], "with no cache"
         for key in misfits:
             if key in self.config.resources.get(attention.name, {}):
-                raise ConfigError(
-                    f"resources.{attention.name}: {key} is only for attention {kind}; remove it"
-                )
+                at = f"resources.{attention.name}"
+                raise ConfigError(f"{key} is only for attention {kind}; remove it", at, key)
 
     def _check_heads(self) -> None:
         for (node, _), instances in self.placement.replicas.items():
@@ -145,26 +142,10 @@ class Deployment:
                         f"one of {', '.join(map(str, _rank_counts(attention)))}"
                     )
 
-    def _check_switches(self) -> None:
-        nodes, listed = self.model.nodes, self.config.tp_async_sched
-        for name in listed if isinstance(listed, list) else ():
-            if name not in nodes:
-                raise ConfigError(f"tp_async_sched: {describe_unknown('node', name, nodes)}")
-        for name, setting in self.config.speculation_mixes_walks.items():
-            where = "speculation_mixes_walks"
-            if name not in nodes:
-                raise ConfigError(f"{where}: {describe_unknown('node', name, nodes)}")
-            if not isinstance(node := nodes[name], TokenNode):
-                raise ConfigError(
-                    f"{where}: node {name!r} has no walks that share a step; remove it"
-                )
-            declared = (*vars(node).values(), *vars(self.model).values())
-            mixed = {w.name for w in declared if isinstance(w, TokenWalk) and w.node is node}
-            for walk in setting if isinstance(setting, dict) else ():
-                if walk not in mixed:
-                    raise ConfigError(
-                        f"{where}.{name}: {describe_unknown('token walk', walk, mixed)}"
-                    )
+    def _token_walks(self, name: str) -> set[str]:
+        node = self.model.nodes[name]
+        declared = (*vars(node).values(), *vars(self.model).values())
+        return {walk.name for walk in declared if isinstance(walk, TokenWalk) and walk.node is node}
 
 
 def _rank_counts(attention: Attention) -> list[int]:

@@ -39,7 +39,16 @@ class StartupError(Exception):
 
 
 class ConfigError(StartupError):
-    """The config is invalid."""
+    """The config is invalid. `path` leads to the entry at fault, and so to its line in a file.
+
+    `at` is a path such as "node_groups[0].ranks", and opens the message. `key` is an entry inside
+    it that the message names already.
+    """
+
+    def __init__(self, message: str, at: str = "", key: object = "") -> None:
+        at = at.lstrip(".")
+        super().__init__(f"{at}: {message}" if at else message)
+        self.path = f"{at}.{key}".strip(".")
 
 
 @contextlib.contextmanager

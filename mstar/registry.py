@@ -53,11 +53,11 @@ def find_family(name: str) -> type[Model]:
     """`name` is a registered name, or an import path such as "package.module:Class"."""
     path = name if ":" in name else families().get(name)
     if path is None:
-        raise ConfigError(describe_unknown("model", name, families()))
+        raise ConfigError(describe_unknown("model", name, families()), key="model")
     try:
         family = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(f"cannot import model {name!r}: {error}") from error
+        raise ConfigError(f"cannot import model {name!r}: {error}", key="model") from error
     if not (isinstance(family, type) and issubclass(family, Model)):
         raise ConfigError(f"{path} is not a subclass of mstar.graph.Model")
     return family

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from mstar.config.schema import EngineConfig, ExpertSettings, NodeGroup
-from mstar.config.strict import describe_unknown
+from mstar.config.strict import check_known
 from mstar.errors import ConfigError
 
 
@@ -52,7 +52,7 @@ class Placement:
             try:
                 self._place(group)
             except ConfigError as error:
-                raise ConfigError(f"node_groups[{index}]: {error}") from None
+                raise ConfigError(str(error), f"node_groups[{index}]") from None
         for node, declared in traits.items():
             if declared.beside and node not in self.experts:
                 self._place_beside(node, declared.beside)
@@ -61,12 +61,13 @@ class Placement:
             for walk in traits[node].walks:
                 if (node, walk) not in self.replicas:
                     raise ConfigError(
-                        f"node_groups: no group runs walk {walk!r} of node {node!r}; add it to one"
+                        f"no group runs walk {walk!r} of node {node!r}; add it to one",
+                        "node_groups",
                     )
         self.ranks = sorted(self.hosted)
         for rank in config.rank_devices:
             if rank not in self.ranks:
-                raise ConfigError(f"rank_devices: no node group uses rank {rank}; remove its entry")
+                raise ConfigError(f"no node group uses rank {rank}; remove it", "rank_devices")
 
     def lockstep_of(self, rank: int) -> Instance | None:
         """The one instance of several ranks that this rank is part of, if any."""
@@ -74,13 +75,10 @@ class Placement:
 
     def _place(self, group: NodeGroup) -> None:
         for node in group.node_names:
-            if node not in self._traits:
-                raise ConfigError(describe_unknown("node", node, self._traits))
+            check_known("node", node, self._traits)
         offered = [(node, walk) for node in group.node_names for walk in self._traits[node].walks]
-        names = {walk for _, walk in offered}
         for walk in group.graph_walks or ():
-            if walk not in names:
-                raise ConfigError(describe_unknown("walk", walk, names))
+            check_known("walk", walk, {name for _, name in offered})
         instances = _instances(group)
         for node, walk in offered:
             if group.graph_walks is None or walk in group.graph_walks:

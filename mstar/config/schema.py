@@ -1,11 +1,12 @@
 """The keys of a config file."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Struct, UnsetType, defstruct, field
 
 from mstar.config.strict import convert_settings
 from mstar.config.yaml_file import MAX_BYTES, read_yaml
@@ -41,16 +42,25 @@ class NodeGroup(Struct):
     quantization: Literal["fp8"] | None = None
 
 
-class Knobs(Struct, frozen=True):
-    device_loopback: Switch = None
-    sampler_ingraph_scatter: Switch = None
-    sampler_slots: Switch = None
-    ingraph_decode_rope: Switch = None
-    kv_chain_lazy_steps: Switch = None
-    kv_plan_cache: Switch = None
-    kv_pinned_indptrs: Switch = None
+# The specification's tuning switches that change nothing, each under what the engine always does.
+INERT_SWITCHES = {
+    "plans one step ahead": ("tp_async_sched", "pre_plan"),
+    "mixes a token node's walks in one step": ("speculation_mixes_walks",),
+    "keeps sampled tokens on the device": ("device_loopback",),
+    "keeps sampler state in device slots": ("sampler_ingraph_scatter", "sampler_slots"),
+    "computes RoPE inside the decode graph": ("ingraph_decode_rope",),
+    "allocates pages step by step unless a sequence reserves its length": ("kv_chain_lazy_steps",),
+    "reuses decode plans and stages them in pinned memory": ("kv_plan_cache", "kv_pinned_indptrs"),
+}
+_INERT_KNOBS = [
+    (name, Switch, None)
+    for name in itertools.chain(*INERT_SWITCHES.values())
+    if name not in ("tp_async_sched", "speculation_mixes_walks")
+]
+
+
+class Knobs(defstruct("InertKnobs", _INERT_KNOBS, frozen=True)):  # type: ignore[misc]
     gc_gen0_threshold: Switch = None
-    pre_plan: Switch = None
     # YAML reads a bare `off` as false.
     step_thread_core: Literal["off", "auto"] | Switch = "off"
 
@@ -139,7 +149,7 @@ def parse_config(data: Any) -> EngineConfig:
     if not isinstance(data, dict):
         raise ConfigError("a config is a mapping with at least the key 'model'")
     if "kv_cache" in data:
-        raise ConfigError("move the top-level 'kv_cache' block under 'resources'")
+        raise ConfigError("move the top-level 'kv_cache' block under 'resources'", key="kv_cache")
     return convert_settings(data, EngineConfig)
 
 
@@ -153,7 +163,7 @@ def load_config(path: str | Path) -> EngineConfig:
     try:
         config = parse_config(data)
     except ConfigError as error:
-        raise ConfigError(source.locate(str(error)) or f"{path}: {error}") from None
+        raise source.locate(error) or ConfigError(f"{path}: {error}") from None
     vars(config)["source"] = source
     return config
 
@@ -164,6 +174,6 @@ def locating_faults(config: EngineConfig) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if (source := vars(config).get("source")) and (message := source.locate(str(error))):
-            raise ConfigError(message) from None
+        if (source := vars(config).get("source")) and (located := source.locate(error)):
+            raise located from None
         raise

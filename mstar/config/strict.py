@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,6 +25,11 @@ def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {shown}; the choices are: {', '.join(choices) or 'none'}"
 
 
+def check_known(kind: str, name: Any, known: Collection[str], at: str = "") -> None:
+    if name not in known:
+        raise ConfigError(describe_unknown(kind, name, known), at, name)
+
+
 def convert(
     data: Any, target: type[T], error: type[Exception], where: str = "", *, from_text: bool = False
 ) -> T:
@@ -32,16 +37,11 @@ def convert(
 
     With `from_text`, numbers and booleans may be strings, as they are in a form.
     """
-    if fault := _find_unknown_key(data, _type_info(target), where):
-        raise error(fault)
     try:
-        return msgspec.convert(data, target, strict=not from_text)
-    except msgspec.ValidationError as invalid:
-        described = str(invalid).replace(" - at `key` in `$", " as a key - at `$")
-        fault, _, path = described.partition(" - at `$")
-        if fault.endswith("got `null`") and from_text:
-            fault += "; give it a value, or remove it"
-        raise error(_located(f"{where}{path.rstrip('`')}", fault[:500])) from None
+        _check_keys(data, _type_info(target), where)
+        return _convert(data, target, where, from_text)
+    except ConfigError as fault:
+        raise error(str(fault)) from None
 
 
 def convert_settings(data: Any, target: type[T], where: str = "") -> T:
@@ -50,9 +50,20 @@ def convert_settings(data: Any, target: type[T], where: str = "") -> T:
     A word that a key does not take also gets the choices.
     """
     data = _as_meant(data, _type_info(target))
-    if fault := _find_unknown_key(data, _type_info(target), where, words=True):
-        raise ConfigError(fault)
-    return convert(data, target, ConfigError, where, from_text=True)
+    _check_keys(data, _type_info(target), where, words=True)
+    return _convert(data, target, where, from_text=True)
+
+
+def _convert(data: Any, target: type[T], where: str, from_text: bool) -> T:
+    try:
+        return msgspec.convert(data, target, strict=not from_text)
+    except msgspec.ValidationError as invalid:
+        # msgspec gives the path only in its message.
+        described = str(invalid).replace(" - at `key` in `$", " as a key - at `$")
+        fault, _, path = described.partition(" - at `$")
+        if fault.endswith("got `null`") and from_text:
+            fault += "; give it a value, or remove it"
+        raise ConfigError(fault[:500], where + path.rstrip("`")) from None
 
 
 def _as_meant(data: Any, expected: inspect.Type) -> Any:
@@ -75,27 +86,21 @@ def _as_meant(data: Any, expected: inspect.Type) -> Any:
     return data
 
 
-def _located(path: str, fault: str) -> str:
-    return f"{path.lstrip('.')}: {fault}" if path else fault
-
-
-def _find_unknown_key(
-    data: Any, expected: inspect.Type, path: str, words: bool = False
-) -> str | None:
+def _check_keys(data: Any, expected: inspect.Type, path: str, words: bool = False) -> None:
     children: list[tuple[Any, inspect.Type, str]] = []
     if isinstance(expected, inspect.StructType) and isinstance(data, dict):
         if expected.tag_field and data.get(expected.tag_field) != expected.tag:
-            return None
+            return
         fields = {field.encode_name: field.type for field in expected.fields}
         for key, value in data.items():
             if key in fields:
                 children.append((value, fields[key], f"{path}.{key}"))
             elif key is None or key != expected.tag_field:
-                return _located(path, describe_unknown("key", key, fields))
+                check_known("key", key, fields, path)
     elif words and isinstance(expected, inspect.LiteralType):
         if isinstance(data, str) and data not in map(str, expected.values):
             choices = ", ".join(map(str, expected.values))
-            return _located(path, f"unknown value {data[:80]!r}; the choices are: {choices}")
+            raise ConfigError(f"unknown value {data[:80]!r}; the choices are: {choices}", path)
     elif isinstance(expected, inspect.DictType) and isinstance(data, dict):
         if isinstance(value_type := expected.value_type, inspect.StructType):
             children = [(value, value_type, f"{path}.{key}") for key, value in data.items()]
@@ -110,4 +115,5 @@ def _find_unknown_key(
     ):
         item_type = expected.item_type
         children = [(item, item_type, f"{path}[{index}]") for index, item in enumerate(data)]
-    return next(filter(None, (_find_unknown_key(*child, words) for child in children)), None)
+    for child in children:
+        _check_keys(*child, words)

@@ -1,29 +1,16 @@
 """The tuning switches: their environment variables, and what to say about those with no effect."""
 
 import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec import structs
 
-from mstar.config.schema import DEFAULT_ALLREDUCE_KB, EngineConfig, Knobs
-from mstar.config.strict import convert
+from mstar.config.schema import DEFAULT_ALLREDUCE_KB, INERT_SWITCHES, EngineConfig, Knobs
+from mstar.config.strict import check_known, convert
 from mstar.errors import ConfigError
 
-ASYNC_VARIABLE = "MSTAR_TP_ASYNC_SCHED"
 _WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
-# What the engine does whatever these switches say.
-_ALWAYS = {
-    "plans one step ahead": ("tp_async_sched", "pre_plan"),
-    "mixes a token node's walks in one step": ("speculation_mixes_walks",),
-    "keeps tokens and sampler state in device slots": (
-        "device_loopback",
-        "sampler_ingraph_scatter",
-        "sampler_slots",
-    ),
-    "computes RoPE inside the decode graph": ("ingraph_decode_rope",),
-    "takes a page only when a sequence needs it": ("kv_chain_lazy_steps",),
-    "reuses decode plans and stages them in pinned memory": ("kv_plan_cache", "kv_pinned_indptrs"),
-}
 
 
 def with_environment(config: EngineConfig) -> EngineConfig:
@@ -39,7 +26,7 @@ def with_environment(config: EngineConfig) -> EngineConfig:
                 words = "off, auto or a CPU" if name == "step_thread_core" else "true, false or a"
                 raise ConfigError(f"{variable} is {text!r}; set it to {words} number") from None
     nodes = config.tp_async_sched
-    if text := os.environ.get(ASYNC_VARIABLE, "").strip():
+    if text := os.environ.get("MSTAR_TP_ASYNC_SCHED", "").strip():
         value = _parse(text)
         nodes = bool(value) if value in (0, 1) else [name.strip() for name in text.split(",")]
     level = _compile_level() if config.compile_level is None else config.compile_level
@@ -57,16 +44,26 @@ def _parse(text: str) -> Any:
     return int(text) if text.isdecimal() else _WORDS.get(text.lower(), text.lower())
 
 
+def check_switches(config: EngineConfig, token_walks: Mapping[str, Collection[str]]) -> None:
+    """The names that switches are given must be those of nodes, and of their token walks."""
+    for node in config.tp_async_sched if isinstance(config.tp_async_sched, list) else ():
+        check_known("node", node, token_walks, "tp_async_sched")
+    at = "speculation_mixes_walks"
+    for node, walks in config.speculation_mixes_walks.items():
+        check_known("node", node, token_walks, at)
+        if not token_walks[node]:
+            raise ConfigError(f"node {node!r} has no walks that share a step; remove it", at)
+        for walk in walks if isinstance(walks, dict) else ():
+            check_known("token walk", walk, token_walks[node], f"{at}.{node}")
+
+
 def describe_inert(config: EngineConfig, on_gpu: bool) -> list[str]:
     """A line for each kind of setting that was given but changes nothing."""
-    values = structs.asdict(config.knobs) | {
-        "tp_async_sched": config.tp_async_sched,
-        "speculation_mixes_walks": config.speculation_mixes_walks or None,
-    }
+    values = structs.asdict(config) | structs.asdict(config.knobs)
     clauses = [
-        f"{habit} ({', '.join(given)})"
-        for habit, names in _ALWAYS.items()
-        if (given := [name for name in names if values[name] is not None])
+        f"{behavior} ({', '.join(given)})"
+        for behavior, names in INERT_SWITCHES.items()
+        if (given := [name for name in names if values[name] not in (None, {})])
     ]
     lines = [f"these switches change nothing, as mstar always {'; '.join(clauses)}"] * bool(clauses)
     if config.tp_allreduce == "nccl":

@@ -13,9 +13,6 @@ MAX_BYTES, MAX_ENTRIES, MAX_DEPTH = 256 << 10, 20_000, 32
 _LINE_END = re.compile(r"\r\n?|\n")
 _REST_IS_BLANK = re.compile(r"[ \t]*[#\r\n\0]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-# What a message about a config starts with, and the name that it then finds fault with.
-_PLACE = re.compile(r"([^\s:]+): ")
-_NAME = re.compile(r"""(?:unknown [a-z ]+?|top-level) ['"]?(.*?)['"]?(?:; | block)""")
 
 
 @dataclass
@@ -25,16 +22,12 @@ class Source:
     name: str
     lines: dict[str, int] = field(default_factory=dict)
 
-    def locate(self, message: str) -> str | None:
-        """The message after its file and line, or None if it is about no entry of the file."""
-        place = found[1] if (found := _PLACE.match(message)) else ""
-        if message.startswith(("unknown model ", "cannot import model ")):
-            place = "model"
-        elif found := _NAME.search(message):
-            place = f"{place}.{found[1]}".lstrip(".")
-        while place and place not in self.lines:
-            place = place[: max(place.rfind("."), place.rfind("["), 0)]
-        return f"{self.name}: line {self.lines[place]}: {message}" if place else None
+    def locate(self, error: ConfigError) -> ConfigError | None:
+        """The error after its file and line, or None if it is about no entry of the file."""
+        path = error.path
+        while path and path not in self.lines:
+            path = path[: max(path.rfind("."), path.rfind("["), 0)]
+        return ConfigError(f"{self.name}: line {self.lines[path]}: {error}") if path else None
 
 
 def read_yaml(content: bytes, name: str) -> tuple[Any, Source]:

@@ -73,7 +73,7 @@ class Pi05(Policy):
         relative = self.settings.relative_actions
         self._relative = config.relative_columns if relative is None else relative
         if max([0, *self._relative, (self.settings.action_dim or 0) - 1]) >= config.max_action_dim:
-            raise ConfigError(f"model_kwargs: an action has {config.max_action_dim} columns")
+            raise ConfigError(f"an action has {config.max_action_dim} columns", "model_kwargs")
         self._robots = observations.known_robots(config, self.settings)
         saved = preprocessor.read_settings(self.checkpoint, preprocessor.RENAME).rename_map
         self._rename_map = {} if self.settings.cameras else saved
@@ -102,7 +102,9 @@ class Pi05(Policy):
     def warm_up(self) -> None:
         _ = self._start_token, self._statistics
         if (self.settings.action_dim or 0) > self._most_columns:
-            raise ConfigError(f"model_kwargs: the robot's action has {self._most_columns} columns")
+            raise ConfigError(
+                f"the robot's action has {self._most_columns} columns", "model_kwargs"
+            )
 
     def describe(self) -> dict[str, Any]:
         return {
