@@ -18,7 +18,7 @@ _PACKAGES = ("torch", "transformers", "triton", "flashinfer-python")
 # A column appears when a result's rows have its key.
 _COLUMNS = {
     "work": ("Work", "{}"),
-    "layout": ("AttentionMetadata", "{}"),
+    "layout": ("Layout", "{}"),
     "precision": ("Weights", "{}"),
     "route": ("Route", "{}"),
     "level": ("Level", "-O{}"),

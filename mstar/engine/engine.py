@@ -28,7 +28,7 @@ from mstar.engine.outputs.processor import OutputProcessor
 from mstar.engine.warmups import load_warmup
 from mstar.engine.workers.folders import socket_folder
 from mstar.errors import Aborted, BadRequest, RequestError, StartupError
-from mstar.graph import Model, Options, Prompt, TextOptions
+from mstar.graph import Model, Options, Prompt
 from mstar.media.fetch import fetch_media
 from mstar.protocol import Chunk, GenerateRequest
 from mstar.registry import find_family
@@ -294,10 +294,7 @@ class Engine:
             raise
         finally:
             self._aborted.discard(request_id)
-        stop = options.stop if isinstance(options, TextOptions) else []
-        reply = OutputProcessor(
-            run, self.model, [stop] if isinstance(stop, str) else stop, request.detokenize
-        )
+        reply = OutputProcessor(run, self.model, request.detokenize, prompt.tensor_dtype)
         delivery = self._open[request_id] = Delivery(
             run, OutputBuffer(run, reply) if live else None
         )

@@ -27,7 +27,8 @@ log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Output:
     modality: str
-    sample_rate: int | None
+    # What each of its chunks must say, even an empty one.
+    metadata: dict[str, Any]
     end: wire.End | None = None
     # What has arrived and the client has not read yet.
     unread: deque[wire.Items] = field(default_factory=deque)
@@ -60,7 +61,6 @@ class Run:
         self.number = number
         self.options = options
         self.prompt_tokens = prompt.prompt_tokens
-        self.tensor_dtype = prompt.tensor_dtype
         self._prompt: Prompt | None = prompt
         self.outputs: list[Output] = []
         # The workers that know of this request, and so take part in its teardown.
@@ -183,8 +183,8 @@ class Run:
     def expect_value(self, value: int) -> Awaitable[Any]:
         return asyncio.shield(self._future_of(value))
 
-    def add_output(self, modality: str, source: Any, sample_rate: int | None) -> None:
-        output = Output(modality, sample_rate)
+    def add_output(self, modality: str, source: Any, metadata: dict[str, Any]) -> None:
+        output = Output(modality, metadata)
         self.outputs.append(output)
         self._lines.setdefault(modality, deque()).append(output)
 

@@ -8,11 +8,12 @@ import pytest
 import soundfile
 from PIL import Image
 
+from mstar.engine.outputs.media import ImageProcessor
+from mstar.engine.run import Output
 from mstar.errors import Aborted, BadRequest
 from mstar.media import decode_audio, decode_image
 from mstar.media.allowance import ALLOWANCE, MAX_REQUEST_PIXELS, Allowance
 from mstar.media.detect import detect_modality
-from mstar.media.encode import encode_item
 from mstar.protocol import Media
 from tests.support.samples import circle, encoded, recording, tone
 
@@ -123,7 +124,7 @@ def test_a_request_has_one_allowance_and_loses_it_when_abandoned():
 
 
 def test_an_image_output_is_a_png():
-    chunk = encode_item("image", np.asarray(circle()), None)
+    chunk = ImageProcessor(None).encode(Output("image", {}), np.asarray(circle()))
     assert decode_image(Media("image", chunk.data)).tobytes() == circle().tobytes()
 
 

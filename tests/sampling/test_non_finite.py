@@ -5,8 +5,9 @@ import asyncio
 import numpy as np
 import pytest
 
+from mstar.engine.outputs.processor import _PROCESSORS
+from mstar.engine.run import Output
 from mstar.errors import RequestError
-from mstar.media.encode import encode_item
 from tests.support.checkpoints import greedy, write_tiny_decoder
 from tests.support.engines import DEVICES, engine_for, reply_to, wait_until_idle
 
@@ -41,4 +42,4 @@ async def test_non_finite_logits_fail_their_request_alone(tmp_path, device):
 @pytest.mark.parametrize("modality", ["audio", "action"])
 def test_non_finite_sound_and_actions_are_not_sent(modality):
     with pytest.raises(RequestError, match="NaN or infinite"):
-        encode_item(modality, np.array([0.0, np.nan]), 16_000)
+        _PROCESSORS[modality](None).encode(Output(modality, {}), np.array([0.0, np.nan]))

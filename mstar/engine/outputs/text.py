@@ -1,0 +1,82 @@
+"""The output processors for text and transcripts."""
+
+from mstar.engine.outputs.base import ModalityProcessor, OutputContext
+from mstar.engine.outputs.detokenizer import Detokenizer
+from mstar.engine.run import Output
+from mstar.graph import TextOptions
+from mstar.graph.transcription import Transcript
+from mstar.protocol import Chunk
+from mstar.transport.messages import End
+
+# Tokens and their alternatives in one chunk. More would hold up the event loop.
+_MAX_ENTRIES = 1024
+
+
+def _new_detokenizer(context: OutputContext) -> Detokenizer:
+    stop = options.stop if isinstance(options := context.run.options, TextOptions) else []
+    return Detokenizer(context.model.tokenizer, [stop] if isinstance(stop, str) else stop)
+
+
+class TextProcessor(ModalityProcessor):
+    """Text that piled up while the reader was busy goes out in few chunks."""
+
+    # That of the output being read. Outputs of one modality come one after another.
+    _detokenizer: Detokenizer | None = None
+
+    async def read(self, output: Output) -> list[Chunk]:
+        chunk, pieces, entries, context = Chunk("text"), [], 0, self.context
+        while output.unread and entries < _MAX_ENTRIES:
+            items = output.unread.popleft()
+            entries += len(items.items) * (1 + len(items.logprobs[0].top) if items.logprobs else 1)
+            for index, item in enumerate(items.items):
+                if isinstance(item, str):
+                    pieces.append(item)
+                    continue
+                chunk.token_ids.append(item)
+                if items.logprobs:
+                    chunk.logprobs.append(items.logprobs[index])
+                if context.detokenize:
+                    detokenizer = self._detokenizer = self._detokenizer or _new_detokenizer(context)
+                    pieces.append(detokenizer.push(item))
+                    if detokenizer.stopped:
+                        output.unread.clear()
+                        context.run.close_output(output, End("stop"))
+                        break
+        if output.end and not output.unread and self._detokenizer:
+            pieces.append(self._detokenizer.finish())
+            self._detokenizer = None
+        context.usage.completion_tokens += len(chunk.token_ids)
+        chunk.data = "".join(pieces).encode()
+        return [chunk] if chunk.data or chunk.token_ids else []
+
+
+class TranscriptProcessor(ModalityProcessor):
+    """Each piece is an output of its own. They share a detokenizer, and so its stop strings."""
+
+    _detokenizer: Detokenizer | None = None
+
+    async def read(self, output: Output) -> list[Chunk]:
+        piece: Transcript = output.unread.popleft().items[0]
+        count, text = len(piece.token_ids), piece.prefix
+        output.end = End(piece.finish_reason, piece.stop_token)
+        for index, token in enumerate(piece.token_ids if self.context.detokenize else ()):
+            self._detokenizer = self._detokenizer or _new_detokenizer(self.context)
+            text += self._detokenizer.push(token)
+            if self._detokenizer.stopped:
+                count = index + 1
+                self._stop_at(output)
+                break
+        self.context.usage.completion_tokens += count
+        tokens, logprobs = piece.token_ids[:count], piece.logprobs[:count]
+        return [Chunk("text", text.encode(), piece.metadata, tokens, logprobs)]
+
+    def flush(self) -> list[Chunk]:
+        held = self._detokenizer.finish() if self._detokenizer else ""
+        return [Chunk("text", held.encode())] if held else []
+
+    def _stop_at(self, output: Output) -> None:
+        run = self.context.run
+        for later in run.outputs[run.outputs.index(output) :]:
+            later.unread.clear()
+            later.end = End("stop")
+        run.end()
