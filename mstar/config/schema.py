@@ -51,11 +51,12 @@ INERT_SWITCHES = {
     "computes RoPE inside the decode graph": ("ingraph_decode_rope",),
     "allocates pages step by step unless a sequence reserves its length": ("kv_chain_lazy_steps",),
     "reuses decode plans and stages them in pinned memory": ("kv_plan_cache", "kv_pinned_indptrs"),
+    "decodes in CUDA graphs with its own attention kernel": ("decode_tensor_cores",),
 }
 _INERT_KNOBS = [
     (name, Switch, None)
     for name in itertools.chain(*INERT_SWITCHES.values())
-    if name not in ("tp_async_sched", "speculation_mixes_walks")
+    if name not in ("tp_async_sched", "speculation_mixes_walks", "decode_tensor_cores")
 ]
 
 

@@ -1,6 +1,7 @@
 """The tuning switches: their environment variables, and what to say about those with no effect."""
 
 import os
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -59,11 +60,11 @@ def check_switches(config: EngineConfig, token_walks: Mapping[str, Collection[st
 
 def describe_inert(config: EngineConfig, on_gpu: bool) -> list[str]:
     """A line for each kind of setting that was given but changes nothing."""
-    values = structs.asdict(config) | structs.asdict(config.knobs)
+    values = ChainMap(*map(structs.asdict, (config, config.knobs)), *config.resources.values())
     clauses = [
         f"{behavior} ({', '.join(given)})"
         for behavior, names in INERT_SWITCHES.items()
-        if (given := [name for name in names if values[name] not in (None, {})])
+        if (given := [name for name in names if values.get(name) not in (None, {})])
     ]
     lines = [f"these switches change nothing, as mstar always {'; '.join(clauses)}"] * bool(clauses)
     if config.tp_allreduce == "nccl":

@@ -51,6 +51,11 @@ def test_a_bad_variable_is_named(monkeypatch, variable, text, advice):
         with_environment(config_of(""))
 
 
+def test_a_resources_inert_switch_is_named():
+    config = config_of("resources: {attn: {decode_tensor_cores: false}}")
+    assert "(decode_tensor_cores)" in describe_inert(config, on_gpu=True)[0]
+
+
 def test_each_knob_either_acts_or_is_named_in_one_line():
     names = set(Knobs.__struct_fields__)
     [line] = describe_inert(config_of(f"knobs: {dict.fromkeys(names, 0)}"), on_gpu=True)
