@@ -27,7 +27,8 @@ def python_command(*arguments: str) -> list[str]:
 def spawn(command: Sequence[str], env: Mapping[str, str], **options: Any) -> Popen[bytes]:
     """The child leads a session, so Ctrl-C reaches us alone, and we stop our children in order."""
     env = {name: value for name, value in env.items() if name != "MSTAR_API_KEY"}
-    return Popen(command, env=env, start_new_session=True, **{"stdin": DEVNULL} | options)
+    options.setdefault("stdin", DEVNULL)
+    return Popen(command, env=env, start_new_session=True, **options)
 
 
 class Sidecar:

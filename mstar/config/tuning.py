@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from msgspec import structs
+from msgspec.structs import asdict, replace
 
 from mstar.config.schema import DEFAULT_ALLREDUCE_KB, INERT_SWITCHES, EngineConfig, Knobs
 from mstar.config.strict import check_known, convert
@@ -16,7 +16,7 @@ _WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "
 
 def with_environment(config: EngineConfig) -> EngineConfig:
     """A copy in which each variable that is set has replaced the file's value."""
-    knobs = structs.asdict(config.knobs)
+    knobs = asdict(config.knobs)
     for name in knobs:
         variable = f"MSTAR_{name.upper()}"
         if text := os.environ.get(variable, "").strip():
@@ -31,7 +31,7 @@ def with_environment(config: EngineConfig) -> EngineConfig:
         value = _parse(text)
         nodes = bool(value) if value in (0, 1) else [name.strip() for name in text.split(",")]
     level = _compile_level() if config.compile_level is None else config.compile_level
-    return structs.replace(config, knobs=Knobs(**knobs), tp_async_sched=nodes, compile_level=level)
+    return replace(config, knobs=Knobs(**knobs), tp_async_sched=nodes, compile_level=level)
 
 
 def _compile_level() -> int:
@@ -60,7 +60,7 @@ def check_switches(config: EngineConfig, token_walks: Mapping[str, Collection[st
 
 def describe_inert(config: EngineConfig, on_gpu: bool) -> list[str]:
     """A line for each kind of setting that was given but changes nothing."""
-    values = ChainMap(*map(structs.asdict, (config, config.knobs)), *config.resources.values())
+    values = ChainMap(asdict(config), asdict(config.knobs), *config.resources.values())
     clauses = [
         f"{behavior} ({', '.join(given)})"
         for behavior, names in INERT_SWITCHES.items()
