@@ -26,7 +26,7 @@ def processor_template(checkpoint: Checkpoint) -> str | None:
 def render(
     template: str | dict[str, str] | None,
     turns: list[dict[str, Any]],
-    tools: list[dict[str, Any]] | None,
+    tools: list[Any] | None,
     variables: dict[str, Any],
 ) -> str:
     """Whatever the template raises is passed on."""
@@ -41,10 +41,10 @@ def render(
             template = template.get("default")
     if template is None:
         raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
-    [text], _ = render_jinja_template(
+    rendered = render_jinja_template(
         [turns], tools=tools, chat_template=template, add_generation_prompt=True, **variables
     )
-    return str(text)
+    return rendered[0][0]
 
 
 def to_turn(message: Message, typed_parts: bool) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def _complete_config(_: Path, class_name: str, settings: dict[str, Any]) -> Any:
         # By its module, since transformers' top level may ask for torchvision in vain.
         loaded = pkgutil.resolve_name(f"transformers.models.{class_name}").from_dict(settings)
         return json.loads(loaded.to_json_string())
-    if (model_type := settings.get("model_type")) in transformers.CONFIG_MAPPING:
+    if (model_type := settings.get("model_type", "")) in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type].from_dict(settings).to_dict()
     return settings
 
