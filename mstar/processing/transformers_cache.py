@@ -20,6 +20,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from mstar.processes import python_command
 from mstar.processing import transformers_jobs
 
 
@@ -66,7 +67,7 @@ def _root(job: str) -> Path:
 
 
 def _run_in_child(query: str) -> str | None:
-    command = [os.environ.get("MSTAR_PYTHON", sys.executable), "-P", transformers_jobs.__file__]
+    command = python_command(transformers_jobs.__file__)
     environment = os.environ | {"TRANSFORMERS_VERBOSITY": "error", "MSTAR_API_KEY": ""}
     child = subprocess.run(
         command, input=query, env=environment, capture_output=True, text=True, check=False
