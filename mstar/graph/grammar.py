@@ -8,7 +8,7 @@ from typing import Any
 from mstar.config.strict import describe_unknown
 from mstar.errors import BadRequest
 from mstar.graph.options import ChatOptions, Function, NamedTool, ResponseFormat
-from mstar.processing.grammar_compiler import MAX_GRAMMAR_BYTES, Grammars
+from mstar.processing.grammar_compiler import MAX_GRAMMAR_BYTES, GrammarCompiler
 from mstar.processing.schemas import PatternCheck, compilable
 from mstar.processing.tokenizer import Tokenizer
 from mstar.processing.tool_format import (
@@ -23,11 +23,11 @@ from mstar.processing.tool_format import (
 _WHITESPACE = r"\x20|\n[\x20\t]{0,40}"
 _ANY_TEXT = "(?s:.*)"
 _PYTHON_TAG = "<|python_tag|>"
-_MAX_PATTERN_TRIALS = 32
+_MAX_PATTERN_CHECKS = 32
 
 
 def checked_grammar(
-    options: ChatOptions, calls: CallFormat | None, tokenizer: Tokenizer, grammars: Grammars
+    options: ChatOptions, calls: CallFormat | None, tokenizer: Tokenizer, grammars: GrammarCompiler
 ) -> str | None:
     """One that workers can take. Patterns are tried one by one only if the whole fails."""
     if (grammar := reply_grammar(options, calls, tokenizer)) is None:
@@ -42,7 +42,7 @@ def checked_grammar(
         @functools.cache
         def compiles(pattern: str) -> bool:
             alone = f"start: %json {json.dumps({'type': 'string', 'pattern': pattern})}"
-            return next(tried) <= _MAX_PATTERN_TRIALS and not grammars.find_fault(alone)
+            return next(tried) <= _MAX_PATTERN_CHECKS and not grammars.find_error(alone)
 
         grammar = reply_grammar(options, calls, tokenizer, compiles) or grammar
         grammars.check(grammar)

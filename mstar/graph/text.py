@@ -11,7 +11,7 @@ from mstar.graph.nodes import TokenNode
 from mstar.graph.options import ChatOptions, Options, TextOptions
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.generation import GenerationConfig, configured_end_tokens
-from mstar.processing.grammar_compiler import Grammars
+from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.processing.tokenizer_loader import LoadedTokenizer, has_tokenizer
 from mstar.processing.tool_format import NO_TOOLS, CallFormat, find_call_format
 from mstar.protocol import GenerateRequest
@@ -59,9 +59,9 @@ class TextModel(Model):
             _ = self.call_format, self.tokenizer.unescaping_backend
 
     @cached_property
-    def grammars(self) -> Grammars | None:
+    def grammars(self) -> GrammarCompiler | None:
         """None for a model whose options cannot constrain its reply."""
-        return Grammars(self.tokenizer_files, self.end_tokens) if self._chats else None
+        return GrammarCompiler(self.tokenizer_files, self.end_tokens) if self._chats else None
 
     @cached_property
     def call_format(self) -> CallFormat | None:

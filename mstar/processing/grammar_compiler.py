@@ -1,4 +1,4 @@
-"""Compiles grammars, on trial to check them and in the workers to follow them."""
+"""Compiles grammars, in a child process to validate them and in the workers to follow them."""
 
 from __future__ import annotations
 
@@ -12,18 +12,23 @@ from typing import TYPE_CHECKING
 
 from mstar.errors import BadRequest, RequestError
 from mstar.processing.checkpoint import Checkpoint
-from mstar.processing.grammar_trial import STACK_BYTES, Trials, index_tokens, start_matcher
+from mstar.processing.grammar_validator import (
+    STACK_BYTES,
+    GrammarValidator,
+    index_tokens,
+    start_matcher,
+)
 from mstar.processing.tokenizer_loader import LoadedTokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR_BYTES = 128 * 1024
-_REMEMBERED = 32
+_CACHE_SIZE = 32
 _STARTING_THREAD = threading.Lock()
 
 
-class Grammars:
+class GrammarCompiler:
     """For one checkpoint's tokens. Safe to share between threads."""
 
     def __init__(self, checkpoint: Checkpoint, end_tokens: list[int]) -> None:
@@ -32,10 +37,10 @@ class Grammars:
         end_tokens = [token for token in end_tokens if token < tokenizer.settings.vocab_size]
         self._path = tokenizer.path
         self._end_tokens = end_tokens
-        self._trials = Trials(self._path, end_tokens)
-        self._find_fault = functools.lru_cache(_REMEMBERED)(self._trials.find_fault)
+        self._validator = GrammarValidator(self._path, end_tokens)
+        self._find_error = functools.lru_cache(_CACHE_SIZE)(self._validator.find_error)
         # For checked grammars. The matcher is at the start, and shared: follow a `deep_copy`.
-        self.compile = functools.lru_cache(_REMEMBERED)(self._start_compiling)
+        self.compile = functools.lru_cache(_CACHE_SIZE)(self._start_compiling)
         # However many others push it out of that cache, one that a call holds is compiled once.
         self._held = weakref.WeakValueDictionary[str, "Future[LLMatcher]"]()
 
@@ -55,12 +60,12 @@ class Grammars:
         """Raise `BadRequest` unless workers can take the grammar."""
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise BadRequest(f"the JSON schemas together are over {MAX_GRAMMAR_BYTES >> 10} KiB")
-        if fault := self.find_fault(grammar):
-            raise explain(fault)
+        if error := self.find_error(grammar):
+            raise explain(error)
 
-    def find_fault(self, grammar: str) -> str | None:
+    def find_error(self, grammar: str) -> str | None:
         try:
-            return self._find_fault(grammar)
+            return self._find_error(grammar)
         except OSError as error:
             raise RequestError(f"the JSON schemas could not be checked: {error}", 503) from None
 
@@ -89,9 +94,9 @@ class Grammars:
             future.set_exception(BadRequest(f"the JSON schemas cannot be compiled: {error}"))
 
 
-def explain(fault: str) -> BadRequest:
+def explain(error: str) -> BadRequest:
     # Numbered lines quote a grammar that the client never saw.
-    reason = re.split(r"\n *\d+ \| ", fault.replace("<non-verbose/>", ""))[0]
+    reason = re.split(r"\n *\d+ \| ", error.replace("<non-verbose/>", ""))[0]
     reason = " ".join(re.sub(r"^at \d+\(\d+\): ", "", reason).split())
     reason = "nothing matches it" if reason == "NoExtensionBias" else reason
     return BadRequest(f"the JSON schema of response_format or of a tool is unusable: {reason:.300}")

@@ -20,7 +20,7 @@ from mstar.protocol import Message
 # template changes these characters.
 ESCAPE = "_0_8361094727_"
 
-_BRIEF_CHARACTERS = 500
+_SHORT_CHARACTERS = 500
 # Prose has about half as many characters a token, so that it is tokenized only once.
 _SUSPECT_CHARACTERS = 8
 # A cut between slices splits a word, which adds fewer tokens than this.
@@ -76,9 +76,9 @@ class Tokenizer:
         try:
             if limit is not None and self._is_far_over(text, limit):
                 raise BadRequest(f"a prompt of {len(text)} characters cannot fit in {limit} tokens")
-            if len(text) <= _BRIEF_CHARACTERS:
+            if len(text) <= _SHORT_CHARACTERS:
                 return list(backend.encode(text, add_special_tokens=special).ids)
-            # The batch form releases the GIL, which for a brief text costs more than the work.
+            # The batch form releases the GIL, which for a short text costs more than the work.
             [encoding] = backend.encode_batch_fast([text], add_special_tokens=special)
         except (TypeError, UnicodeError):
             raise BadRequest("the prompt is not valid Unicode") from None

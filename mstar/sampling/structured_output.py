@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mstar.errors import RequestError
 from mstar.layers.staging import to_host, upload
-from mstar.processing.grammar_compiler import Grammars, explain
+from mstar.processing.grammar_compiler import GrammarCompiler, explain
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -84,7 +84,7 @@ class GrammarMask:
 class StructuredOutput(dict[int, _Call]):
     """The calls that have a grammar, by task."""
 
-    def __init__(self, grammars: Grammars | None, vocab_size: int) -> None:
+    def __init__(self, grammars: GrammarCompiler | None, vocab_size: int) -> None:
         self._grammars = grammars
         self._vocab_size = vocab_size
         if grammars:

@@ -9,7 +9,7 @@ from torch import Tensor
 from mstar.graph import TokenNode
 from mstar.layers.module import TokenModule
 from mstar.layers.staging import to_host, upload
-from mstar.processing.grammar_compiler import Grammars
+from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.sampling.base import Collect, SampledRows, StepSampler, non_finite, positions_of
 from mstar.sampling.sampler import Sampler, finish_logprobs, start_logprobs
 from mstar.sampling.speculative import verify_drafts
@@ -19,7 +19,11 @@ from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 
 class TokenSampler(StepSampler):
     def __init__(
-        self, node: TokenNode, module: TokenModule, sampler: Sampler, grammars: Grammars | None
+        self,
+        node: TokenNode,
+        module: TokenModule,
+        sampler: Sampler,
+        grammars: GrammarCompiler | None,
     ) -> None:
         self.padding = [0]
         self._module, self._sampler, self._draft_tokens = module, sampler, node.draft_tokens

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable
 
 from mstar.errors import BadRequest
-from mstar.processing.grammar_compiler import Grammars
+from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.state import CallTask
 
 
 class GrammarWait:
-    def __init__(self, grammars: Grammars | None, wake: Callable[[], None]) -> None:
+    def __init__(self, grammars: GrammarCompiler | None, wake: Callable[[], None]) -> None:
         self._grammars = grammars
         self._wake = wake
         self._compiled: deque[CallTask] = deque()

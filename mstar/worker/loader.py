@@ -23,7 +23,7 @@ from mstar.layers.attention.backends import build_paged, build_ragged, find_obst
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.loading.weights import Weights
 from mstar.layers.storage import KVStorage, Storage
-from mstar.processing.grammar_compiler import Grammars
+from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.scheduler.calls import NodeLimits
 from mstar.worker.building import build_module
 from mstar.worker.cuda_graph.capture import Capturable, TensorWalks, capture_graphs
@@ -50,7 +50,7 @@ class Loaded:
     tp_group: TPGroup
     # The paged caches of each node that this rank schedules.
     caches: dict[str, list[CacheManager]]
-    grammars: Grammars | None
+    grammars: GrammarCompiler | None
     runs_ahead: bool = True
 
 

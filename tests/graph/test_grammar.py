@@ -20,8 +20,8 @@ from mstar.config.strict import convert
 from mstar.errors import BadRequest, RequestError
 from mstar.graph import ChatOptions, Tokenizer
 from mstar.graph.grammar import checked_grammar, reply_grammar
-from mstar.processing import grammar_trial
-from mstar.processing.grammar_compiler import Grammars, explain
+from mstar.processing import grammar_validator
+from mstar.processing.grammar_compiler import GrammarCompiler, explain
 from mstar.processing.tool_format import CallFormat, find_call_format
 from tests.support.checkpoints import END_TOKEN
 from tests.support.tools import BARE, MARKERS, TAGGED, TOOLS, XML, closed, tool, write_tokenizer
@@ -41,7 +41,10 @@ ANY_OBJECT = {"response_format": {"type": "json_object"}}
 class Judge:
     def __init__(self, folder, template, markers=()):
         checkpoint = write_tokenizer(folder, template, markers)
-        self.tokenizer, self.grammars = Tokenizer(checkpoint), Grammars(checkpoint, [END_TOKEN])
+        self.tokenizer, self.grammars = (
+            Tokenizer(checkpoint),
+            GrammarCompiler(checkpoint, [END_TOKEN]),
+        )
         self.calls = find_call_format(self.tokenizer, typed_parts=False)
 
     def matcher(self, options):
@@ -232,12 +235,12 @@ def test_a_fault_that_quotes_many_line_breaks_is_explained_at_once():
 def test_a_lost_or_stuck_checker_costs_at_most_one_request(tmp_path, monkeypatch):
     grammars = Judge(tmp_path, BARE).grammars
     grammars.check('start: "a"')
-    (killed := grammars._trials._sidecar.process).kill()
+    (killed := grammars._validator._sidecar.process).kill()
     killed.wait()
     grammars.check('start: "b"')
-    grammars._trials._sidecar.process.send_signal(signal.SIGSTOP)
+    grammars._validator._sidecar.process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(grammar_trial, "_SECONDS_PER_TRIAL", 0.1)
+        patch.setattr(grammar_validator, "_TIMEOUT_SECONDS", 0.1)
         with pytest.raises(RequestError, match="could not be checked") as failure:
             grammars.check('start: "c"')
     assert failure.value.status == 503
@@ -247,8 +250,8 @@ def test_a_lost_or_stuck_checker_costs_at_most_one_request(tmp_path, monkeypatch
 def test_the_checker_gets_no_key_and_ends_with_its_parent():
     script = (
         "import sys; sys.executable = 'tritonserver'\n"
-        "from mstar.processing.grammar_trial import Trials\n"
-        "print((trials := Trials('missing.json', [0])).find_fault(''), flush=True); input()"
+        "from mstar.processing.grammar_validator import GrammarValidator\n"
+        "print((held := GrammarValidator('missing.json', [0])).find_error(''), flush=True); input()"
     )
     environment = os.environ | {"MSTAR_API_KEY": "secret", "MSTAR_PYTHON": sys.executable}
     with subprocess.Popen(

@@ -12,7 +12,7 @@ from mstar.graph.request import SPLICE_INPUT
 from mstar.layers.batch import Batch
 from mstar.layers.module import FrameModule, NodeModule, TokenModule, with_base
 from mstar.layers.staging import upload
-from mstar.processing.grammar_compiler import Grammars
+from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.sampling.base import Collect, SampledRows, StepSampler
 from mstar.sampling.frames import FrameSampler
 from mstar.sampling.sampler import Sampler
@@ -40,7 +40,7 @@ class AutoregressiveRunner:
         module: nn.Module,
         input_builder: InputBuilder,
         slots: int,
-        grammars: Grammars | None = None,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
         self._input_builder, self._device = input_builder, input_builder.device
         sampler = Sampler(node.vocab_size, slots, node.masks, self._device)

@@ -1,8 +1,8 @@
-"""Tries grammars out in another process, since the compiler cannot be interrupted.
+"""Validates grammars in another process, since the compiler cannot be interrupted.
 
 A few bytes of schema can take it minutes and gigabytes. Run as a script, this file indexes the
 tokens once. Then, for each socket that it is sent, it forks a process with limits, which reads a
-grammar there and writes back its fault.
+grammar there and writes back its error.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 
 # A worker's step may have to wait for a new grammar. Usual ones take milliseconds.
 MAX_CPU_SECONDS = 0.5
-# A grammar that outlasts this first trial gets its full one among the costly jobs.
+# A grammar that outlasts this first attempt gets its full one among the costly jobs.
 _FIRST_CPU_SECONDS = LEVEL_SECONDS[0]
 MAX_BYTES = 512 * 2**20
 # The compiler recurses along `$ref`s, and a long chain would overflow a usual stack and end the
 # process. This is several times what a grammar of the largest size can use.
 STACK_BYTES = 256 * 2**20
 # Ample for the process to start on a busy host.
-_SECONDS_PER_TRIAL = 30
+_TIMEOUT_SECONDS = 30
 _BEGUN = b"+"
 
 
@@ -49,12 +49,12 @@ def start_matcher(tokens: LLTokenizer, grammar: str) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
     matcher = LLMatcher(tokens, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    # Some faults show only in the first mask.
+    # Some errors show only in the first mask.
     matcher.compute_bitmask()
     return matcher
 
 
-class Trials:
+class GrammarValidator:
     """Safe to share between threads. The process starts when needed, and ends with this object."""
 
     def __init__(self, path: Path, end_tokens: list[int]) -> None:
@@ -62,8 +62,8 @@ class Trials:
         self._lock = threading.Lock()
         self._sidecar: Sidecar | None = None
 
-    def find_fault(self, grammar: str) -> str | None:
-        """None for a sound grammar. Raises `OSError` if the trial could not be held."""
+    def find_error(self, grammar: str) -> str | None:
+        """None for a sound grammar. Raises `OSError` if the check could not be run."""
         for seconds in (_FIRST_CPU_SECONDS, MAX_CPU_SECONDS):
             charge(seconds)
             if (answer := self._try(grammar, seconds)) != _BEGUN:
@@ -78,7 +78,7 @@ class Trials:
                     self._sidecar = Sidecar(__file__, *self._arguments)
                 sidecar = self._sidecar
                 socket.send_fds(sidecar.socket, [b"."], [theirs.fileno()])
-            ours.settimeout(_SECONDS_PER_TRIAL)
+            ours.settimeout(_TIMEOUT_SECONDS)
             try:
                 ours.sendall(json.dumps([grammar, seconds]).encode() + b"\n")
                 answer = answers.read()
@@ -103,12 +103,12 @@ def _serve(path: Path, end_tokens: list[int]) -> None:
     threading.stack_size(STACK_BYTES)
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as asker:
+        with socket.socket(fileno=descriptors[0]) as client:
             if not os.fork():
                 try:
                     control.close()
                     _limit_this_process()
-                    thread = threading.Thread(target=_answer, args=(asker, tokens))
+                    thread = threading.Thread(target=_answer, args=(client, tokens))
                     thread.start()
                     thread.join()
                 finally:
@@ -122,23 +122,23 @@ def _limit_this_process() -> None:
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_AS, (held + STACK_BYTES + MAX_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.alarm(2 * _SECONDS_PER_TRIAL)
+    signal.alarm(2 * _TIMEOUT_SECONDS)
 
 
-def _answer(asker: socket.socket, tokens: LLTokenizer | str) -> None:
-    with contextlib.suppress(OSError, ValueError), asker.makefile("rb") as lines:
+def _answer(client: socket.socket, tokens: LLTokenizer | str) -> None:
+    with contextlib.suppress(OSError, ValueError), client.makefile("rb") as lines:
         grammar, seconds = json.loads(lines.readline())
-        asker.sendall(_BEGUN)
+        client.sendall(_BEGUN)
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            fault = (
+            error = (
                 tokens if isinstance(tokens, str) else start_matcher(tokens, grammar).get_error()
             )
-        except BaseException as error:
+        except BaseException as raised:
             # A panic in Rust is no `Exception`.
-            fault = repr(error)
+            error = repr(raised)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        asker.sendall(json.dumps(fault or None).encode())
+        client.sendall(json.dumps(error or None).encode())
 
 
 if __name__ == "__main__":
