@@ -5,7 +5,7 @@ from mstar.graph.collected import Collected
 from mstar.graph.frames import FrameNode
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
 from mstar.graph.model import Model, Prompt
-from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk
+from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk, lazy
 from mstar.graph.options import ChatOptions, Options, TextOptions
 from mstar.graph.policy import Policy
 from mstar.graph.request import Request
@@ -77,6 +77,7 @@ __all__ = [
     "Windows",
     "check_log_mel",
     "find_loop",
+    "lazy",
     "output_silence",
     "split_passages",
     "split_sentences",

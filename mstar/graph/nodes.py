@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,14 @@ from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
 from mstar.graph.request import Invocation, current_request, literal_tokens
 from mstar.graph.resources import Resource
 from mstar.transport.messages import Sampling
+
+
+def lazy(name: str, *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+    """A `build` that calls "module:function" with `args`, then the weights, then `kwargs`.
+
+    Only a worker that builds the node imports the module, which keeps torch out of the frontend.
+    """
+    return lambda weights: pkgutil.resolve_name(name)(*args, weights, **kwargs)
 
 
 class Node:

@@ -1,7 +1,6 @@
-"""The pre-norm transformer layer that vision and audio encoders share, and SigLIP's stack of it."""
+"""The pre-norm transformer layer that vision and audio encoders share."""
 
 from collections.abc import Collection, Iterable
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -77,34 +76,3 @@ def encode(
     for layer in layers:
         x, residual = layer(x, residual, attention)
     return add_layer_norm(x, residual, norm)[0]
-
-
-class SiglipSizes(Protocol):
-    """As a checkpoint's vision config names them."""
-
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    hidden_act: str
-    layer_norm_eps: float
-
-
-class Siglip(nn.Module):
-    """What follows the embeddings in a checkpoint's `vision_model`, under the same names."""
-
-    def __init__(self, sizes: SiglipSizes) -> None:
-        super().__init__()
-        width, heads, eps = sizes.hidden_size, sizes.num_attention_heads, sizes.layer_norm_eps
-        layers = nn.ModuleList(
-            EncoderLayer(width, heads, sizes.intermediate_size, sizes.hidden_act, eps)
-            for _ in range(sizes.num_hidden_layers)
-        )
-        self.encoder = nn.ModuleDict({"layers": layers})
-        self.post_layernorm = nn.LayerNorm(width, eps)
-
-    def forward(self, x: Tensor, attention: RaggedAttention) -> Tensor:
-        """`x` is [tokens, width]. Under sequence parallelism each rank works on a share of them."""
-        tokens, x = len(x), attention.sequence.split_tokens(x)
-        x = encode(x, self.encoder["layers"].children(), self.post_layernorm, attention)
-        return attention.sequence.join_tokens(x, tokens)

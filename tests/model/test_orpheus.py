@@ -15,7 +15,6 @@ from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.layers import Weights
 from mstar.model.common.decoder.config import DecoderConfig
-from mstar.model.common.decoder.network import load_decoder
 from mstar.model.orpheus.network import CodeWriter
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.scheduler import Scheduler
@@ -293,7 +292,7 @@ def test_an_untied_head_is_read_from_its_own_matrix(tmp_path):
     reference = write_tiny_decoder(tmp_path, "llama", **SIZES | {"hidden_size": 6})
     checkpoint = Checkpoint(tmp_path)
     weights = Weights(checkpoint, torch.device("cpu"), torch.float32)
-    llm = load_decoder(checkpoint.read("config.json", DecoderConfig), weights, kind=CodeWriter)
+    llm = CodeWriter.load(checkpoint.read("config.json", DecoderConfig), weights)
     hidden = torch.randn(1, 6)
     logits = llm.logits(torch.cat([hidden, torch.zeros(1, 8)], 1))[0]
     allowed = [END, *range(FIRST_CODE, FIRST_CODE + 4096)]

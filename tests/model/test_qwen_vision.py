@@ -13,6 +13,7 @@ from mstar.layers.attention.dense import DenseRaggedAttention
 from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
 from mstar.model.common.qwen_vision.positions import Positions, grid, line
 from mstar.model.common.qwen_vision.views import Viewer
+from mstar.model.qwen3_omni.thinker import MERGER_NAMES
 from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.runner.input_builder import InputBuilder
 from tests.support.samples import circle, encoded
@@ -58,7 +59,7 @@ def test_the_tower_and_its_taps_match_transformers(tmp_path, monkeypatch):
         parameter.normal_(0, parameter[0].numel() ** -0.5)
     save_file(reference.state_dict(prefix="visual."), tmp_path / "model.safetensors")
     weights = Weights(Checkpoint(tmp_path), torch.device("cpu"), torch.float32)
-    tower = network.load_tower(CONFIG, PREPROCESSING, weights, "visual.", network.OMNI_NAMES, ())
+    tower = network.VisionTower(CONFIG, PREPROCESSING).load(weights, "visual.", MERGER_NAMES, ())
     monkeypatch.setattr(network, "_PATCHES_AT_ONCE", 200)
 
     images = [circle("red", size) for size in [(5, 9), (200, 90), (41, 27), (300, 3)]]

@@ -4,10 +4,14 @@ from mstar.model.qwen3_omni.model import Qwen3Omni
 
 
 class Captured(Qwen3Omni):
-    def _build_talker(self, weights):
+    def declare(self):
+        super().declare()
+        self.load, self.Talker.build = self.Talker.build, self.build
+
+    def build(self, weights):
         from mstar.layers.moe import layer
         from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
 
         stand_in_for_cuda_graphs()
         layer.run_experts = _as_one_kernel(layer.run_experts)
-        return super()._build_talker(weights)
+        return self.load(weights)

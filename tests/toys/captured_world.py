@@ -4,8 +4,12 @@ from mstar.model.vjepa2_ac.model import VJepa2AC
 
 
 class Captured(VJepa2AC):
-    def _build_encoder(self, weights):
+    def declare(self):
+        super().declare()
+        self.load, self.video_encoder.build = self.video_encoder.build, self.build
+
+    def build(self, weights):
         from tests.support.graphs import stand_in_for_cuda_graphs
 
         stand_in_for_cuda_graphs()
-        return super()._build_encoder(weights)
+        return self.load(weights)

@@ -43,8 +43,12 @@ def _starve_moves(rank):
 
 
 class Glutton(Llama):
-    def _build(self, weights):
-        decoder, group = super()._build(weights), current_parallel().whole
+    def declare(self):
+        super().declare()
+        self.load, self.LLM.build = self.LLM.build, self.build
+
+    def build(self, weights):
+        decoder, group = self.load(weights), current_parallel().whole
         logits, step = decoder.logits, {}
         _starve_moves(group.rank)
 

@@ -16,8 +16,12 @@ class Open(Qwen3TTS):
 class Captured(Open):
     """Its worker replays stand-ins for CUDA graphs."""
 
-    def _build_talker(self, weights):
+    def declare(self):
+        super().declare()
+        self.load, self.Talker.build = self.Talker.build, self.build
+
+    def build(self, weights):
         from tests.support.graphs import stand_in_for_cuda_graphs
 
         stand_in_for_cuda_graphs()
-        return super()._build_talker(weights)
+        return self.load(weights)

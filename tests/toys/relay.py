@@ -5,7 +5,7 @@ import torch
 from mstar.graph import Node, Sampling, StateSlots, TextModel, TextPrompt, TokenNode
 from mstar.layers import Step
 from mstar.model.common.decoder.config import DecoderConfig
-from mstar.model.common.decoder.network import Decoder, load_decoder
+from mstar.model.common.decoder.network import Decoder
 
 TALKER_START = [1, 2, 3]
 SAMPLE_RATE = 8000
@@ -45,7 +45,7 @@ class Relay(TextModel):
         names = {"^": "model.", "model.lm_head": "lm_head"}
         self.Thinker = TokenNode(
             "Thinker",
-            lambda weights: load_decoder(config, weights),
+            lambda weights: Decoder.load(config, weights),
             resources,
             vocab_size=size,
             parallel=["tp"],

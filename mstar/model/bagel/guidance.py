@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mstar.layers import Batch
+from mstar.layers import Batch, NodeModule, Weights
 from mstar.model.bagel.options import Guidance
 
 
@@ -36,7 +36,11 @@ def _no_longer_than(mixed: Tensor, main: Tensor, guidance: Guidance) -> Tensor:
     return mixed * (allowed / (length + 1e-8)).clamp(guidance["renorm_min"], 1)
 
 
-class Combiner(nn.Module):
+class Combiner(NodeModule):
     def combine(self, batch: Batch) -> list[Tensor]:
         names = ("latents", "velocities", "span", "branches", "guidance")
         return list(map(guided_step, *(batch[name] for name in names)))
+
+
+def load_combiner(weights: Weights) -> Combiner:
+    return Combiner()

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Linear, Weights
+from mstar.layers import Batch, Linear, NodeModule, Weights
 from mstar.layers.staging import to_device
 from mstar.model.bagel.autoencoder import build_decoder, build_encoder
 from mstar.model.bagel.config import AUTOENCODER_WEIGHTS, WEIGHTS, BagelConfig
@@ -37,7 +37,7 @@ class LatentEmbedding(nn.Module):
         return x + self.time_embedder["mlp"](waves) + positions
 
 
-class LatentEncoder(nn.Module):
+class LatentEncoder(NodeModule):
     def __init__(self, config: BagelConfig, weights: Weights) -> None:
         super().__init__()
         self._config, self._dtype = config, weights.dtype
@@ -59,7 +59,7 @@ class LatentEncoder(nn.Module):
         return self.embed(to_patches(latents, self._config.latent_patch), 0.0)
 
 
-class LatentDecoder(nn.Module):
+class LatentDecoder(NodeModule):
     def __init__(self, config: BagelConfig, weights: Weights) -> None:
         super().__init__()
         self._config, self._dtype = config, weights.dtype

@@ -47,9 +47,10 @@ class Bagel(graph.TextModel):
         self.placeholders["image"] = config.PATCH
         self._declare_codecs()
         attention, rows = [self.config.llm.attention()], self.settings.pictures_per_step
+        llm = graph.lazy("mstar.model.bagel.network:load_language_model", self.config)
         self.LLM = graph.TokenNode(
             "LLM",
-            self._build_llm,
+            llm,
             attention,
             vocab_size=self.config.llm.vocab_size,
             prefill="prefill_text",
@@ -62,12 +63,11 @@ class Bagel(graph.TextModel):
         self.flow = self.LLM.walk("image_gen", "flow")
         self.guided_flow = self.LLM.walk("image_gen", "guided_flow")
         self.LLM_cfg_text, self.LLM_cfg_img = (
-            graph.Node(
-                name, self._build_llm, attention, max_batch=rows, optional=True, parallel=("tp",)
-            )
+            graph.Node(name, llm, attention, max_batch=rows, optional=True, parallel=("tp",))
             for name in ("LLM_cfg_text", "LLM_cfg_img")
         )
-        self.combine_cfg = graph.Node("combine_cfg", self._build_combiner, optional=True)
+        combiner = graph.lazy("mstar.model.bagel.guidance:load_combiner")
+        self.combine_cfg = graph.Node("combine_cfg", combiner, optional=True)
         # The LLM does the part of each of these that a config leaves out.
         self._spread = {
             "cfg_text": self.LLM_cfg_text.walk("image_gen_cfg", "velocity"),
@@ -80,9 +80,10 @@ class Bagel(graph.TextModel):
     def _declare_codecs(self) -> None:
         heads, width = self.config.vit.num_attention_heads, self.config.vit.hidden_size
         vit_attn = graph.Attention(name="vit_attn", heads=heads, head_dim=width // heads)
+        vit = graph.lazy("mstar.model.bagel.vision:load_patch_encoder", self.config)
         self.vit_encoder = graph.Node(
             "vit_encoder",
-            self._build_vit,
+            vit,
             [vit_attn],
             max_batch=8,
             max_cpu_batch=2,
@@ -90,8 +91,10 @@ class Bagel(graph.TextModel):
             parallel=("tp", "sp"),
         )
         # One picture fills a GPU, and takes gigabytes on its way through.
-        self.vae_encoder = graph.Node("vae_encoder", self._build_encoder, max_batch=1, beside="LLM")
-        self.vae_decoder = graph.Node("vae_decoder", self._build_decoder, max_batch=1, beside="LLM")
+        encoder = graph.lazy("mstar.model.bagel.latents:LatentEncoder", self.config)
+        self.vae_encoder = graph.Node("vae_encoder", encoder, max_batch=1, beside="LLM")
+        decoder = graph.lazy("mstar.model.bagel.latents:LatentDecoder", self.config)
+        self.vae_decoder = graph.Node("vae_decoder", decoder, max_batch=1, beside="LLM")
         self.encode_patches = self.vit_encoder.walk("prefill_vit", "encode")
         self.encode_latents = self.vae_encoder.walk("prefill_vae", "encode")
         self.decode_latents = self.vae_decoder.walk("image_gen", "decode")
@@ -273,31 +276,6 @@ class Bagel(graph.TextModel):
             ]
             latents = combine(latents=latents, velocities=velocities, span=now - then, **mixing)
         return latents
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.bagel.network import load_language_model
-
-        return load_language_model(self.config, weights)
-
-    def _build_combiner(self, weights: Any) -> Any:
-        from mstar.model.bagel.guidance import Combiner
-
-        return Combiner()
-
-    def _build_vit(self, weights: Any) -> Any:
-        from mstar.model.bagel.vision import load_patch_encoder
-
-        return load_patch_encoder(self.config, weights)
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.bagel.latents import LatentEncoder
-
-        return LatentEncoder(self.config, weights)
-
-    def _build_decoder(self, weights: Any) -> Any:
-        from mstar.model.bagel.latents import LatentDecoder
-
-        return LatentDecoder(self.config, weights)
 
 
 def _at_one_position(sequence: graph.Sequence, length: int, commit: bool) -> graph.Segment:

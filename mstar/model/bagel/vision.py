@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Linear, Weights
-from mstar.layers.encoder import Siglip
+from mstar.layers import Batch, Linear, NodeModule, Weights
 from mstar.model.bagel.config import WEIGHTS, BagelConfig
 from mstar.model.bagel.grids import PositionTable, to_patches, to_signed
+from mstar.model.common.siglip.network import Siglip
 
 
-class PatchEncoder(nn.Module):
+class PatchEncoder(NodeModule):
     def __init__(self, config: BagelConfig) -> None:
         super().__init__()
         vit, width = config.vit, config.llm.hidden_size

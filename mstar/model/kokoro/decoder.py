@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mstar.layers import Batch, Weights
+from mstar.layers import Batch, NodeModule, Weights
 from mstar.layers.staging import to_device, to_host, upload
+from mstar.model.common.batching import split_by_size
 from mstar.model.kokoro.blocks import Conv, FrameBlock, SnakeBlock, TwoWayLSTM
 from mstar.model.kokoro.config import WEIGHTS_FILE, KokoroConfig
 from mstar.model.kokoro.packing import Packing
@@ -104,7 +105,7 @@ class Vocoder(nn.Module):
         return self._fourier.synthesise(log_magnitudes.exp(), angles.sin(), packing)
 
 
-class Decoder(nn.Module):
+class Decoder(NodeModule):
     def __init__(self, config: KokoroConfig) -> None:
         super().__init__()
         text, style_dim = config.hidden_dim, config.style_dim
@@ -157,15 +158,7 @@ class Decoder(nn.Module):
 
 
 def _passes(sentences: list[Sentence]) -> Iterator[list[Sentence]]:
-    group: list[Sentence] = []
-    frames = 0
-    for sentence in sentences:
-        frames += (own := int(sentence.frames.sum()))
-        if group and frames > _FRAMES_PER_PASS:
-            yield group
-            group, frames = [], own
-        group.append(sentence)
-    yield group
+    return split_by_size(sentences, lambda sentence: int(sentence.frames.sum()), _FRAMES_PER_PASS)
 
 
 def load_decoder(config: KokoroConfig, weights: Weights) -> Decoder:

@@ -5,11 +5,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mstar.layers import Batch, Step, Weights
+from mstar.graph import Checkpoint
+from mstar.layers import Batch, NodeModule, Step, Weights
 from mstar.layers.staging import to_device, to_host, upload
 from mstar.model.kokoro.blocks import SLOPE, Conv, TwoWayLSTM
 from mstar.model.kokoro.config import WEIGHTS_FILE, KokoroConfig
 from mstar.model.kokoro.packing import Packing
+from mstar.model.kokoro.voices import find_voices
 
 _ALBERT_EPSILON = 1e-12
 # With this bias, made-up weights speak at about the real model's three frames per phoneme.
@@ -118,7 +120,7 @@ class PhonemeEncoder(nn.Module):
         return self.lstm.run(x, packing)
 
 
-class TextEncoder(nn.Module):
+class TextEncoder(NodeModule):
     def __init__(self, config: KokoroConfig, voices: Tensor) -> None:
         """`voices` is [phoneme counts, voices, two styles]."""
         super().__init__()
@@ -171,14 +173,14 @@ class TextEncoder(nn.Module):
 
 
 def load_text_encoder(
-    config: KokoroConfig, voices: list[str], weights: Weights, is_random: bool
+    config: KokoroConfig, checkpoint: Checkpoint, weights: Weights
 ) -> TextEncoder:
     """In float32 on any device: a duration that rounds the other way changes the whole sentence."""
     # For the whole worker: by default cuDNN gives float32 layers only 10 bits of mantissa.
     torch.backends.cudnn.allow_tf32 = False
-    shape = (config.max_phonemes, 1, 2 * config.style_dim)
+    voices, shape = find_voices(checkpoint).names, (config.max_phonemes, 1, 2 * config.style_dim)
     table = torch.cat([weights.tensor(f"voices/{name}.pt", shape) for name in voices], 1)
     encoder = weights.load(TextEncoder(config, table).float(), _RENAME, _NOT_OURS, WEIGHTS_FILE)
-    if is_random:
+    if checkpoint.random:
         nn.init.constant_(encoder.duration.bias, _RANDOM_DURATION_BIAS)
     return encoder

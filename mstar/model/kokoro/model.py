@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta
 
@@ -15,6 +15,7 @@ from mstar.graph import (
     Options,
     Prompt,
     Request,
+    lazy,
     output_silence,
     split_sentences,
     strip_markdown,
@@ -60,9 +61,11 @@ class Kokoro(Model):
         self.sample_rate = SAMPLE_RATE
         self._phonemize = Phonemizer()
         # With equal batches the encoder does not run far ahead, piling up features.
-        self.text_encoder = Node("text_encoder", self._build_text_encoder, max_cpu_batch=2)
+        encoder = lazy("mstar.model.kokoro.encoder:load_text_encoder", self.config, self.checkpoint)
+        self.text_encoder = Node("text_encoder", encoder, max_cpu_batch=2)
         self.encode = self.text_encoder.walk("encode")
-        self.decoder = Node("decoder", self._build_decoder, max_cpu_batch=2)
+        decoder = lazy("mstar.model.kokoro.decoder:load_decoder", self.config)
+        self.decoder = Node("decoder", decoder, max_cpu_batch=2)
         self.synthesize = self.decoder.walk("synthesize")
 
     def warm_up(self) -> None:
@@ -126,15 +129,3 @@ class Kokoro(Model):
             for piece in split_sentences(known, self.config.max_phonemes)
             if any(symbol in vocab for symbol in piece.strip(f"{PUNCTUATION} "))
         ]
-
-    def _build_text_encoder(self, weights: Any) -> Any:
-        from mstar.model.kokoro.encoder import load_text_encoder
-
-        return load_text_encoder(
-            self.config, list(self.voices.names), weights, self.checkpoint.random
-        )
-
-    def _build_decoder(self, weights: Any) -> Any:
-        from mstar.model.kokoro.decoder import load_decoder
-
-        return load_decoder(self.config, weights)

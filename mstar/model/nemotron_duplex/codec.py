@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Capture, Weights
+from mstar.layers import Batch, Capture, NodeModule, Weights
 from mstar.layers.loading.shard import Shard
 from mstar.layers.staging import to_host
 from mstar.model.common.codec.causal import Conv, Past
@@ -63,7 +63,7 @@ class Waveform:
         return wave[:, 0, 0, start : start + config.frame_samples]
 
 
-class Codec(nn.Module):
+class Codec(NodeModule):
     def __init__(self, config: CodecConfig) -> None:
         super().__init__()
         self._config, self._waveform = config, Waveform(config)

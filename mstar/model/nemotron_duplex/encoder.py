@@ -7,10 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Capture, FusedLinear, Linear, Weights
+from mstar.layers import Batch, Capture, FusedLinear, Linear, NodeModule, Weights
 from mstar.layers.mel import mel_filters
 from mstar.model.common.codec.causal import parameter
-from mstar.model.nemotron_duplex.config import ConformerConfig, PerceptionConfig, keys_beside
+from mstar.model.nemotron_duplex.config import (
+    Config,
+    ConformerConfig,
+    LLMConfig,
+    PerceptionConfig,
+    keys_beside,
+)
 from mstar.model.nemotron_duplex.hearing import HOP, SPAN, TAPER
 from mstar.model.nemotron_duplex.pointwise import Pointwise
 
@@ -167,7 +173,7 @@ class ConformerLayer(nn.Module):
         return self.norm_out(x), before
 
 
-class Encoder(nn.Module):
+class Encoder(NodeModule):
     def __init__(self, perception: PerceptionConfig, output_width: int) -> None:
         super().__init__()
         config, bins = perception.encoder, perception.preprocessor.features
@@ -205,9 +211,9 @@ class Encoder(nn.Module):
         return self.proj(x)
 
 
-def load_encoder(config: PerceptionConfig, output_width: int, weights: Weights) -> Encoder:
+def load_encoder(config: Config, llm: LLMConfig, weights: Weights) -> Encoder:
     in_order = "strided.0", "relu", "strided.1", "mixing.0", "relu", "strided.2", "mixing.1"
     names = {f".{name}.": f".conv.{number}." for number, name in enumerate(in_order)}
     names |= {"^pre_encode": "encoder.pre_encode", "^layers": "encoder.layers", "^": _KEYS}
-    encoder = Encoder(config, output_width).requires_grad_(False)
+    encoder = Encoder(config.listener.perception, llm.hidden_size).requires_grad_(False)
     return weights.load(encoder, names, keys_beside(_KEYS))

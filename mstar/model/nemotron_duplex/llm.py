@@ -1,5 +1,7 @@
 """Nemotron-H. Each frame it hears the user, and writes one text token and one function token."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +16,7 @@ from mstar.layers import (
     RMSNorm,
     Weights,
 )
-from mstar.model.nemotron_duplex.config import ListenerConfig, LLMConfig, keys_beside
+from mstar.model.nemotron_duplex.config import Config, ListenerConfig, LLMConfig, keys_beside
 from mstar.model.nemotron_duplex.mamba import Mamba
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 
@@ -113,8 +115,8 @@ class LLM(FrameModule):
 
 
 def load_llm(
-    config: LLMConfig, lanes: ListenerConfig, vocabulary: Vocabulary, weights: Weights
+    config: LLMConfig, call: Config, vocabulary: Callable[[], Vocabulary], weights: Weights
 ) -> LLM:
     names = {"^layers": "llm.layers", "^norm_f": "llm.norm_f", "^": "stt_model."}
-    llm = LLM(config, lanes, vocabulary).requires_grad_(False)
+    llm = LLM(config, call.listener, vocabulary()).requires_grad_(False)
     return weights.load(llm, names, keys_beside("stt_model.llm."))

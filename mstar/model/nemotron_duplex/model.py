@@ -108,10 +108,14 @@ class NemotronDuplex(graph.Model):
             ),
             graph.RecurrentState(name="recurrent_state", shape=llm.state_shape),
         ]
-        self.conformer_encoder = graph.Node("conformer_encoder", self._build_encoder, recent)
+        conformer = graph.lazy("mstar.model.nemotron_duplex.encoder:load_encoder", self.config, llm)
+        self.conformer_encoder = graph.Node("conformer_encoder", conformer, recent)
+        nano = graph.lazy(
+            "mstar.model.nemotron_duplex.llm:load_llm", llm, self.config, lambda: self.vocabulary
+        )
         self.nano_llm = graph.FrameNode(
             "nano_llm",
-            self._build_llm,
+            nano,
             memory,
             codes=2,
             vocab_size=llm.vocab_size,
@@ -135,9 +139,12 @@ class NemotronDuplex(graph.Model):
         )
         heads = 2 * backbone.num_attention_heads
         tails = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
+        eartts = graph.lazy(
+            "mstar.model.nemotron_duplex.talker:load_talker", self.config, lambda: self.vocabulary
+        )
         self.eartts_talker = graph.FrameNode(
             "eartts_talker",
-            self._build_talker,
+            eartts,
             [graph.Attention(name="talker_attn", heads=heads, head_dim=head_dim, cache=cache)],
             codes=talker.num_quantizers + 1,
             vocab_size=talker.mog_head_config.num_predictions,
@@ -145,7 +152,8 @@ class NemotronDuplex(graph.Model):
             decode="talker_decode",
             max_prefill_tokens=_PROMPT_PIECE,
         )
-        self.audio_codec = graph.Node("audio_codec", self._build_codec, [tails])
+        decoder = graph.lazy("mstar.model.nemotron_duplex.codec:load_codec", codec)
+        self.audio_codec = graph.Node("audio_codec", decoder, [tails])
         self.codec_chunk = self.audio_codec.walk("codec_chunk")
 
     @cached_property
@@ -232,23 +240,3 @@ class NemotronDuplex(graph.Model):
                 f"the instructions have {len(ids)} tokens, and may have {MAX_PROMPT_TOKENS}"
             )
         return ids
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.nemotron_duplex.encoder import load_encoder
-
-        return load_encoder(self.config.listener.perception, self.llm_config.hidden_size, weights)
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.nemotron_duplex.llm import load_llm
-
-        return load_llm(self.llm_config, self.config.listener, self.vocabulary, weights)
-
-    def _build_talker(self, weights: Any) -> Any:
-        from mstar.model.nemotron_duplex.talker import load_talker
-
-        return load_talker(self.config, self.vocabulary, weights)
-
-    def _build_codec(self, weights: Any) -> Any:
-        from mstar.model.nemotron_duplex.codec import load_codec
-
-        return load_codec(self.config.speaker.codec_config, weights)

@@ -4,6 +4,8 @@ Guidance needs a second stream that is not told the text. Both advance together,
 sequence, in which each has half of the heads.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -156,7 +158,7 @@ class Talker(FrameModule):
         return self.gated_fusion_audio_text(sound, both)
 
 
-def load_talker(config: Config, vocabulary: Vocabulary, weights: Weights) -> Talker:
+def load_talker(config: Config, vocabulary: Callable[[], Vocabulary], weights: Weights) -> Talker:
     names = speller_names(config.speaker.tts_config.cas_config.backbone_config.encoder) | {
         "proj_mus": "proj_mus.weight",
         "quantiser.books": "rvq_embs",
@@ -164,7 +166,7 @@ def load_talker(config: Config, vocabulary: Vocabulary, weights: Weights) -> Tal
         f"{_KEYS}voice": f"tts_model.audio_prompt_latents.{config.voice}",
         f"{_KEYS}silent_codes": "tts_model.codec_silence_tokens",
     }
-    talker = weights.load(Talker(config, vocabulary), names, keys_beside(_KEYS))
+    talker = weights.load(Talker(config, vocabulary()), names, keys_beside(_KEYS))
     if weights.device.type != "meta":
         talker.prepare()
     return talker

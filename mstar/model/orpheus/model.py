@@ -1,7 +1,7 @@
 """Text in, speech out: per passage, one decode loop whose tokens stream into the codec."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct, field
 
@@ -60,15 +60,19 @@ class Orpheus(graph.Model):
         self.snac = self.checkpoint.read("snac/config.json", config.SnacConfig)
         self.voices = graph.Voices(self.settings.voices, self.settings.voices[0], _ALIASES)
         self.sample_rate = self.snac.sampling_rate
+        llm = graph.lazy("mstar.model.orpheus.network:CodeWriter.load", self.config)
         self.LLM = graph.TokenNode(
             "LLM",
-            self._build_llm,
+            llm,
             [self.config.attention()],
             vocab_size=self.config.vocab_size,
             masks={"endless": [END_OF_SPEECH]},
             parallel=("tp", "sp"),
         )
-        self.snac_decoder = graph.Node("snac_decoder", self._build_snac, max_cpu_batch=8)
+        snac = graph.lazy(
+            "mstar.model.orpheus.snac:load_snac", self.snac, self.settings.chunk_frames
+        )
+        self.snac_decoder = graph.Node("snac_decoder", snac, max_cpu_batch=8)
         self.snac_chunk = self.snac_decoder.walk("snac_chunk")
 
     def warm_up(self) -> None:
@@ -130,14 +134,3 @@ class Orpheus(graph.Model):
         windows = codes.window(stride + self.snac.context_frames * FRAME_TOKENS, stride, flush=True)
         request.output("audio", audio, sample_rate=self.sample_rate)
         return self.snac_chunk.loop(0, feed=windows, emit=audio)
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.common.decoder.network import load_decoder
-        from mstar.model.orpheus.network import CodeWriter
-
-        return load_decoder(self.config, weights, kind=CodeWriter)
-
-    def _build_snac(self, weights: Any) -> Any:
-        from mstar.model.orpheus.snac import load_snac
-
-        return load_snac(self.snac, self.settings.chunk_frames, weights)

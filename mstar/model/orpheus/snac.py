@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mstar.graph import Window
-from mstar.layers import Batch, Capture, Step, Weights
+from mstar.layers import Batch, Capture, NodeModule, Step, Weights
 from mstar.layers.staging import to_host
 from mstar.model.orpheus.config import (
     CODE_TOKENS,
@@ -117,7 +117,7 @@ class Level(nn.Module):
         return latents.repeat_interleave(self._stride, dim=-1)
 
 
-class SnacDecoder(nn.Module):
+class SnacDecoder(NodeModule):
     """Every window has one shape: `context_frames` old frames, then `chunk_frames` new ones."""
 
     def __init__(self, config: SnacConfig, chunk_frames: int) -> None:

@@ -23,6 +23,7 @@ from mstar.graph import (
     Ref,
     Request,
     StartupError,
+    lazy,
 )
 from mstar.model.pi05 import observations, preprocessor
 from mstar.model.pi05.config import (
@@ -90,8 +91,10 @@ class Pi05(Policy):
         )
         rows = self.settings.observations_per_step
         limits: dict[str, Any] = {"max_batch": rows, "max_cpu_batch": min(rows, 4)}
-        self.vit_encoder = Node("vit_encoder", self._build_encoder, **limits)
-        self.LLM = Node("LLM", self._build_llm, [attn], **limits)
+        encoder = lazy("mstar.model.pi05.loading:load_encoder", config, self.checkpoint)
+        self.vit_encoder = Node("vit_encoder", encoder, **limits)
+        llm = lazy("mstar.model.pi05.loading:load_gemmas", config, self.checkpoint)
+        self.LLM = Node("LLM", llm, [attn], **limits)
         self.encode, self.prefill = self.vit_encoder.walk("prefill"), self.LLM.walk("prefill")
         self.action_gen = self.LLM.walk("action_gen", gathers=True)
 
@@ -219,13 +222,3 @@ class Pi05(Policy):
         if (token := self.tokenizer.backend.token_to_id(START_TOKEN)) is None:
             raise StartupError(f"the tokenizer has no {START_TOKEN}, so it is not PaliGemma's")
         return token
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.pi05.loading import load_encoder
-
-        return load_encoder(self.config, self.checkpoint, weights)
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.pi05.loading import load_gemmas
-
-        return load_gemmas(self.config, self.checkpoint, weights)

@@ -14,6 +14,7 @@ from mstar.layers import (
     FusedLinear,
     GemmaRMSNorm,
     Linear,
+    NodeModule,
     RMSNorm,
     Rotary,
     Rotation,
@@ -172,7 +173,7 @@ class Expert(nn.Module):
         return self.action_out_proj(add_and_norm(branch, torch.float32))
 
 
-class Gemmas(nn.Module):
+class Gemmas(NodeModule):
     def __init__(self, config: Pi05Config, norm: type[RMSNorm] = GemmaRMSNorm) -> None:
         super().__init__()
         self._config = config

@@ -4,16 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Capture, Embedding, Linear
+from mstar.layers import Batch, Capture, Embedding, Linear, NodeModule
 from mstar.layers.attention.dense import DenseRaggedAttention
-from mstar.layers.encoder import Siglip
+from mstar.model.common.siglip.network import Siglip
 from mstar.model.pi05.config import Pi05Config
 
 # More go in turns, since SDPA may stop to build a kernel for a shape that is new to it.
 _CAPTURED_PICTURES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
 
 
-class VisionEncoder(nn.Module):
+class VisionEncoder(NodeModule):
     def __init__(self, config: Pi05Config) -> None:
         super().__init__()
         vision, width = config.vision, config.vision.hidden_size

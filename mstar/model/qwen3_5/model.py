@@ -19,6 +19,7 @@ from mstar.graph import (
     TextPrompt,
     Tokenizer,
     TokenNode,
+    lazy,
 )
 from mstar.model.common.qwen_vision.config import read_preprocessing
 from mstar.model.common.qwen_vision.positions import Positions, grid, line
@@ -61,12 +62,14 @@ class Qwen35(TextModel):
         self._viewer = Viewer(vision, self.preprocessing)
         for modality, mark in (("image", files.IMAGE), ("video", files.VIDEO)):
             self.placeholders[modality] = files.VISION_START + mark + files.VISION_END
+        tower = lazy("mstar.model.qwen3_5.network:load_tower", vision, self.preprocessing)
         self.vit_encoder = Node(
-            "vit_encoder", self._build_tower, [vision.attention()], max_batch=16, max_cpu_batch=2
+            "vit_encoder", tower, [vision.attention()], max_batch=16, max_cpu_batch=2
         )
         self.encode_view = self.vit_encoder.walk("prefill", "encode")
+        llm = lazy("mstar.model.qwen3_5.network:load_hybrid", text)
         self.LLM = TokenNode(
-            "LLM", self._build_llm, [text.attention(), text.state()], vocab_size=text.vocab_size
+            "LLM", llm, [text.attention(), text.state()], vocab_size=text.vocab_size
         )
 
     def template_variables(self, request: GenerateRequest) -> dict[str, Any]:
@@ -171,19 +174,6 @@ class Qwen35(TextModel):
         markers = Tokenizer(self.tokenizer_files).encode("".join(files.END_TOKENS))
         own = markers if len(markers) == len(files.END_TOKENS) else []
         return sorted({*super().end_tokens, *(n for n in own if n < self.LLM.vocab_size)})
-
-    def _build_tower(self, weights: Any) -> Any:
-        from mstar.model.common.qwen_vision.network import QWEN3_5_NAMES, load_tower
-
-        vision, others = self.config.vision_config, ("model.language_model.", "lm_head.", "mtp.")
-        return load_tower(
-            vision, self.preprocessing, weights, "model.visual.", QWEN3_5_NAMES, others
-        )
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.qwen3_5.network import load_hybrid
-
-        return load_hybrid(self.config.text_config, weights)
 
 
 def _asks_to_think(request: GenerateRequest) -> bool | None:

@@ -5,21 +5,20 @@ from torch import Tensor, nn
 
 from mstar.layers import (
     Batch,
-    Embedding,
     FusedLinear,
     GemmaRMSNorm,
     Linear,
-    OutputHead,
-    Rotary,
     Rotation,
     Weights,
-    mark_as_decoder,
 )
-from mstar.model.common.decoder.network import GatedMLP, tied_as_stored
+from mstar.model.common.decoder.network import Decoder, GatedMLP
+from mstar.model.common.qwen_vision.config import Preprocessing, VisionConfig
+from mstar.model.common.qwen_vision.network import VisionTower
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.delta import GatedDeltaNet
 
-PREFIX = "model.language_model."
+_TEXT, _VISION = "model.language_model.", "model.visual."
+_MERGER_NAMES = {".wide.": ".linear_fc1.", ".out.": ".linear_fc2."}
 
 
 class GatedAttention(nn.Module):
@@ -77,30 +76,22 @@ class HybridLayer(nn.Module):
         return self.mlp(x), residual
 
 
-class HybridDecoder(nn.Module):
-    def __init__(self, config: TextConfig) -> None:
-        super().__init__()
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(HybridLayer(config, n) for n in range(config.num_hidden_layers))
-        mark_as_decoder(self.layers)
-        self.norm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        tied_to = self.embed_tokens if config.tie_word_embeddings else None
-        self.lm_head = OutputHead(config.vocab_size, config.hidden_size, tied_to)
-        self.rotary = Rotary(config.head_size, config.rope)
+class HybridDecoder(Decoder):
+    norm_type = GemmaRMSNorm
+
+    def build_layer(self, config: TextConfig, layer: int) -> nn.Module:
+        return HybridLayer(config, layer)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = batch.splice(self.embed_tokens(batch.tokens)), None
-        rotation = self.rotary(batch.attention("attn").positions)
-        for layer in self.layers:
-            x, residual = layer(x, residual, batch, rotation)
-        return self.norm(x, residual)[0]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden)
+        x = batch.splice(self.embed_tokens(batch.tokens))
+        return self.run_layers(x, batch, self.rotary(batch.attention("attn").positions))
 
 
 def load_hybrid(config: TextConfig, weights: Weights) -> HybridDecoder:
     # `mtp` is a draft head for speculative decoding.
-    ignore = ("model.visual.", "mtp.")
-    names = {"^": PREFIX, f"^{PREFIX}lm_head": "lm_head"}
-    return weights.load(HybridDecoder(tied_as_stored(config, weights, PREFIX)), names, ignore)
+    return HybridDecoder.load(config, weights, _TEXT, ignore=(_VISION, "mtp."))
+
+
+def load_tower(config: VisionConfig, preprocessing: Preprocessing, weights: Weights) -> VisionTower:
+    others = (_TEXT, "lm_head.", "mtp.")
+    return VisionTower(config, preprocessing).load(weights, _VISION, _MERGER_NAMES, others)

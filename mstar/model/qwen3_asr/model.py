@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
@@ -21,6 +21,7 @@ from mstar.graph import (
     Splice,
     StartupError,
     TokenNode,
+    lazy,
 )
 from mstar.graph.collected import Collected
 from mstar.graph.transcription import (
@@ -85,18 +86,20 @@ class Qwen3ASR(Recogniser):
         self.config = read_config(self.checkpoint)
         audio, text = self.config.audio_config, self.config.text_config
         heads = audio.encoder_attention_heads
+        encoder = lazy("mstar.model.qwen3_asr.network:load_encoder", self.config)
         self.audio_encoder = Node(
             "audio_encoder",
-            self._build_encoder,
+            encoder,
             [Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
             max_cpu_batch=4,
             parallel=("tp",),
         )
         # A short clip's launches take longer than its arithmetic, so a further one costs little.
         self.encode = self.audio_encoder.walk("prefill", gathers=True)
+        llm = lazy("mstar.model.qwen3_asr.network:load_decoder", self.config)
         self.LLM = TokenNode(
             "LLM",
-            self._build_llm,
+            llm,
             [text.attention()],
             vocab_size=text.vocab_size,
             parallel=("tp", "sp"),
@@ -254,16 +257,6 @@ class Qwen3ASR(Recogniser):
         if len(ids) != 1:
             raise StartupError(f"the tokenizer in {self.checkpoint.folder} has no {_TAG} token")
         return ids[0]
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.qwen3_asr.network import load_encoder
-
-        return load_encoder(self.config, weights)
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.qwen3_asr.network import load_decoder
-
-        return load_decoder(self.config, weights)
 
 
 def _plausible_tokens(seconds: float) -> int:

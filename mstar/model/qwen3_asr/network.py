@@ -1,7 +1,7 @@
 """Where each layout of the checkpoint keeps the encoder's weights and the decoder's."""
 
 from mstar.layers import Weights
-from mstar.model.common.decoder.network import Decoder, tied_as_stored
+from mstar.model.common.decoder.network import Decoder
 from mstar.model.common.qwen_audio.network import LAYER_NAMES, AudioEncoder
 from mstar.model.qwen3_asr.config import Qwen3ASRConfig
 
@@ -19,11 +19,9 @@ def load_encoder(config: Qwen3ASRConfig, weights: Weights) -> AudioEncoder:
 
 
 def load_decoder(config: Qwen3ASRConfig, weights: Weights) -> Decoder:
+    text = config.text_config
     if config.makers_layout:
-        body, head, others = "thinker.model.", "thinker.lm_head.", ["thinker.audio_tower."]
-    else:
-        body, head = "model.language_model.", "lm_head."
-        others = ["model.audio_tower.", "model.multi_modal_projector."]
-    names = {"^": body, f"^{body}lm_head.": head}
-    text = tied_as_stored(config.text_config, weights, body, head)
-    return weights.load(Decoder(text), names, tuple(others))
+        others = ("thinker.audio_tower.",)
+        return Decoder.load(text, weights, "thinker.model.", "thinker.lm_head.", others)
+    encoder = ("model.audio_tower.", "model.multi_modal_projector.")
+    return Decoder.load(text, weights, "model.language_model.", ignore=encoder)

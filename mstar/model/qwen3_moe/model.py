@@ -1,7 +1,5 @@
 """Served as the dense families are, with expert parallelism besides."""
 
-from typing import Any
-
 from mstar.model.common.decoder.model import DecoderModel
 from mstar.model.common.moe.config import SparseConfig
 
@@ -9,10 +7,5 @@ from mstar.model.common.moe.config import SparseConfig
 class Qwen3Moe(DecoderModel):
     default_weights = "Qwen/Qwen3-30B-A3B"
     config_type = SparseConfig
+    loader = "mstar.model.common.moe.network:SparseDecoder.load"
     parallel = ("tp", "sp", "ep")
-
-    def _build(self, weights: Any) -> Any:
-        from mstar.model.common.decoder.network import load_decoder
-        from mstar.model.common.moe.network import SparseDecoder
-
-        return load_decoder(self.config, weights, kind=SparseDecoder)

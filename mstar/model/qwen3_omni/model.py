@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
@@ -90,23 +90,26 @@ class Qwen3Omni(graph.TextModel):
     def _declare_listening(self) -> None:
         config = self.config.thinker_config
         audio, heads = config.audio_config, config.audio_config.encoder_attention_heads
+        encoder = graph.lazy("mstar.model.qwen3_omni.thinker:load_audio_encoder", config)
         self.audio_encoder = graph.Node(
             "audio_encoder",
-            self._build_audio_encoder,
+            encoder,
             [graph.Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
             max_batch=32,
             max_cpu_batch=4,
             parallel=("tp",),
         )
+        tower = graph.lazy("mstar.model.qwen3_omni.thinker:load_tower", config, self.preprocessing)
         self.vision_encoder = graph.Node(
             "vision_encoder",
-            self._build_vision_encoder,
+            tower,
             [config.vision_config.attention()],
             max_cpu_batch=4,
         )
+        thinker = graph.lazy("mstar.model.qwen3_omni.thinker:load_thinker", self.config)
         self.Thinker = graph.TokenNode(
             "Thinker",
-            self._build_thinker,
+            thinker,
             [_attention("thinker", config.text_config, config.spare_layers)],
             vocab_size=config.text_config.vocab_size,
             prefill="prefill_text",
@@ -125,15 +128,19 @@ class Qwen3Omni(graph.TextModel):
         attention = _attention("talker", self.config.talker_config)
         size = self.config.code2wav_config.state_size
         state = graph.StateSlots(name="codec_state", shape=(size,))
+        talker = graph.lazy("mstar.model.qwen3_omni.talker:load_talker", self.config)
         self.Talker = talker_node(
             self.config.talker_config,
-            self._build_talker,
+            talker,
             attention,
             max_prefill_tokens=_TALKER_PART,
         )
-        self.Code2Wav = graph.Node(
-            "Code2Wav", self._build_code2wav, [state], max_batch=32, max_cpu_batch=4
+        code2wav = graph.lazy(
+            "mstar.model.qwen3_omni.code2wav:load_code2wav",
+            self.config.code2wav_config,
+            self.settings.chunk_sizes,
         )
+        self.Code2Wav = graph.Node("Code2Wav", code2wav, [state], max_batch=32, max_cpu_batch=4)
         self.project_states = self.Talker.walk("talker_prefill", "project_states")
         self.code2wav_chunk = self.Code2Wav.walk("code2wav_chunk", "codec_chunk", gathers=True)
 
@@ -330,31 +337,6 @@ class Qwen3Omni(graph.TextModel):
         chunks = frames.window(self.settings.chunk_frames, first=self.settings.first_chunk_frames)
         audio = self.code2wav_chunk.map(chunks, state)
         request.output("audio", audio, sample_rate=self.sample_rate)
-
-    def _build_audio_encoder(self, weights: Any) -> Any:
-        from mstar.model.qwen3_omni.thinker import load_audio_encoder
-
-        return load_audio_encoder(self.config.thinker_config, weights)
-
-    def _build_vision_encoder(self, weights: Any) -> Any:
-        from mstar.model.qwen3_omni.thinker import load_vision_encoder
-
-        return load_vision_encoder(self.config.thinker_config, self.preprocessing, weights)
-
-    def _build_thinker(self, weights: Any) -> Any:
-        from mstar.model.qwen3_omni.thinker import load_thinker
-
-        return load_thinker(self.config, weights)
-
-    def _build_talker(self, weights: Any) -> Any:
-        from mstar.model.qwen3_omni.talker import load_talker
-
-        return load_talker(self.config, weights)
-
-    def _build_code2wav(self, weights: Any) -> Any:
-        from mstar.model.qwen3_omni.code2wav import load_code2wav
-
-        return load_code2wav(self.config.code2wav_config, self.settings.chunk_sizes, weights)
 
 
 def _plain_text(request: graph.GenerateRequest) -> str | None:

@@ -5,23 +5,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.layers import Batch, Embedding, MixtureOfExperts, Weights
+from mstar.model.common.decoder.network import Transformer
 from mstar.model.common.talker.network import BaseTalker, TextProjection
-from mstar.model.common.talker.predictor import Transformer
 from mstar.model.qwen3_omni.config import Config, TalkerConfig
 from mstar.model.qwen3_omni.thinker import FractionalRotary, all_but
 
 _WORDS_AT_ONCE = 8192
 
 
-def _experts(config: TalkerConfig) -> MixtureOfExperts:
-    return MixtureOfExperts(
-        config.hidden_size,
-        config.moe_intermediate_size,
-        config.num_experts,
-        config.num_experts_per_tok,
-        config.norm_topk_prob,
-        config.shared_expert_intermediate_size,
-    )
+class SparseTransformer(Transformer):
+    def build_mlp(self, config: TalkerConfig, layer: int) -> MixtureOfExperts:
+        return MixtureOfExperts(
+            config.hidden_size,
+            config.moe_intermediate_size,
+            config.num_experts,
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+            config.shared_expert_intermediate_size,
+        )
 
 
 class Talker(BaseTalker):
@@ -29,7 +30,7 @@ class Talker(BaseTalker):
 
     def __init__(self, config: Config) -> None:
         talker = config.talker_config
-        model = Transformer(talker, _experts)
+        model = SparseTransformer(talker)
         model.rotary = FractionalRotary(talker.head_size, talker.rope)
         super().__init__(talker, model)
         widths = talker.text_hidden_size, talker.intermediate_size, talker.hidden_size

@@ -12,10 +12,11 @@ from mstar.model.common.decoder.network import tied_as_stored
 from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.common.qwen_audio import network as asr
 from mstar.model.common.qwen_vision.config import Preprocessing
-from mstar.model.common.qwen_vision.network import OMNI_NAMES, VisionTower, load_tower
+from mstar.model.common.qwen_vision.network import VisionTower
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
 from mstar.model.qwen3_omni.timeline import UNIT
 
+MERGER_NAMES = {".norm.": ".ln_q.", ".wide.": ".mlp.0.", ".out.": ".mlp.2."}
 _PARTS = (
     "thinker.model.", "thinker.lm_head.", "thinker.audio_tower.", "thinker.visual.", "talker.",
     "code2wav.",
@@ -95,14 +96,7 @@ class AudioEncoder(asr.AudioEncoder):
         return [F.pad(row, (0, self._padding)) for row in self.prefill(batch)]
 
 
-class VisionEncoder(torch.nn.Module):
-    def __init__(self, tower: VisionTower) -> None:
-        super().__init__()
-        self.tower = tower
-
-    def encode(self, batch: Batch) -> list[Tensor]:
-        return self.tower.encode(batch)
-
+class VisionEncoder(VisionTower):
     def interleave(self, batch: Batch) -> list[Tensor]:
         """Per row, the tokens of all its `parts` in `order`."""
         orders = upload([np.array(order) for order in batch["order"]], batch.device)
@@ -124,12 +118,6 @@ def load_audio_encoder(config: ThinkerConfig, weights: Weights) -> AudioEncoder:
     return weights.load(AudioEncoder(config), asr.LAYER_NAMES | {"^": prefix}, all_but(prefix))
 
 
-def load_vision_encoder(
-    config: ThinkerConfig, preprocessing: Preprocessing, weights: Weights
-) -> VisionEncoder:
-    prefix = "thinker.visual."
-    return VisionEncoder(
-        load_tower(
-            config.vision_config, preprocessing, weights, prefix, OMNI_NAMES, all_but(prefix)
-        )
-    )
+def load_tower(config: ThinkerConfig, pixels: Preprocessing, weights: Weights) -> VisionEncoder:
+    tower, prefix = VisionEncoder(config.vision_config, pixels), "thinker.visual."
+    return tower.load(weights, prefix, MERGER_NAMES, all_but(prefix))

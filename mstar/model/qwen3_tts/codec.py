@@ -16,6 +16,7 @@ from mstar.model.common.codec.network import (
     LAYER_NAMES,
     ChunkDecoder,
 )
+from mstar.model.qwen3_tts.config import CODEC_FOLDER
 
 _LEAST_USAGE = 1e-5
 
@@ -63,4 +64,4 @@ def load_codec(config: CodecConfig, chunk_sizes: Sequence[int], weights: Weights
     names = {"^": "decoder."} | LAYER_NAMES
     # The encoder and the quantisers' inputs serve only to turn sound into codes.
     unused = [f"decoder.quantizer.rvq_{part}.input_proj." for part in ("first", "rest")]
-    return weights.load(Codec(config, chunk_sizes), names, ("encoder.", *unused))
+    return weights.part(CODEC_FOLDER).load(Codec(config, chunk_sizes), names, ("encoder.", *unused))

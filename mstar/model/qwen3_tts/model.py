@@ -99,8 +99,12 @@ class Qwen3TTS(graph.Model):
             cache=cache,
         )
         state = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
-        self.Talker = talker_node(talker, self._build_talker, attention)
-        self.Codec = graph.Node("Codec", self._build_codec, [state], max_batch=32, max_cpu_batch=4)
+        load_talker = graph.lazy("mstar.model.qwen3_tts.talker:load_talker", self.config)
+        self.Talker = talker_node(talker, load_talker, attention)
+        load_codec = graph.lazy(
+            "mstar.model.qwen3_tts.codec:load_codec", codec, self.settings.chunk_sizes
+        )
+        self.Codec = graph.Node("Codec", load_codec, [state], max_batch=32, max_cpu_batch=4)
         self.codec_chunk = self.Codec.walk("codec_chunk", gathers=True)
 
     def warm_up(self) -> None:
@@ -201,13 +205,3 @@ class Qwen3TTS(graph.Model):
         first = read("", "do_sample", repetition_penalty=chosen.repetition_penalty)
         residual, talker = read("subtalker_", "subtalker_dosample"), self.config.talker_config
         return talker_sampling(talker, first, residual, options.ignore_eos, MIN_FRAMES)
-
-    def _build_talker(self, weights: Any) -> Any:
-        from mstar.model.qwen3_tts.talker import load_talker
-
-        return load_talker(self.config, weights)
-
-    def _build_codec(self, weights: Any) -> Any:
-        from mstar.model.qwen3_tts.codec import load_codec
-
-        return load_codec(self.codec_config, self.settings.chunk_sizes, weights.part(CODEC_FOLDER))

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from mstar.layers import Batch, Embedding, Weights
+from mstar.model.common.decoder.network import Transformer
 from mstar.model.common.talker.network import BaseTalker, TextProjection
-from mstar.model.common.talker.predictor import Transformer
 from mstar.model.qwen3_tts.config import Config
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, structs
@@ -19,6 +19,7 @@ from mstar.graph import (
     TextModel,
     TextPrompt,
     TokenNode,
+    lazy,
 )
 from mstar.model.common.decoder.model import write_text
 from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig
@@ -54,13 +55,15 @@ class SmolVLM(TextModel):
         text, vision = self.config.text_config, self.config.vision_config
         heads = vision.num_attention_heads
         vit_attn = Attention(name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads)
+        encoder = lazy("mstar.model.smolvlm.network:load_encoder", self.config, self.preprocessing)
         self.vit_encoder = Node(
-            "vit_encoder", self._build_encoder, [vit_attn], max_cpu_batch=2, parallel=("tp", "sp")
+            "vit_encoder", encoder, [vit_attn], max_cpu_batch=2, parallel=("tp", "sp")
         )
         self.encode_tile = self.vit_encoder.walk("prefill")
+        llm = lazy("mstar.model.smolvlm.network:load_decoder", text)
         self.LLM = TokenNode(
             "LLM",
-            self._build_llm,
+            llm,
             [text.attention()],
             vocab_size=text.vocab_size,
             parallel=("tp", "sp"),
@@ -99,17 +102,6 @@ class SmolVLM(TextModel):
             Splice(self.config.image_token_id, embeddings, prompt.tile_keys) if embeddings else None
         )
         write_text(self.LLM, request, prompt, splice)
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.smolvlm.network import load_encoder
-
-        return load_encoder(self.config, self.preprocessing, weights)
-
-    def _build_llm(self, weights: Any) -> Any:
-        from mstar.model.common.decoder.network import load_decoder
-
-        others = ("model.vision_model.", "model.connector.")
-        return load_decoder(self.config.text_config, weights, "model.text_model.", others)
 
 
 def _videos_as_pictures(request: GenerateRequest) -> GenerateRequest:

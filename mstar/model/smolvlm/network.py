@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Embedding, Linear, Weights
-from mstar.layers.encoder import Siglip
+from mstar.layers import Batch, Embedding, Linear, NodeModule, Weights
+from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.decoder.network import Decoder
+from mstar.model.common.siglip.network import Siglip
 from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig
 
 
-class VisionEncoder(nn.Module):
+class VisionEncoder(NodeModule):
     def __init__(self, config: SmolVLMConfig, preprocessing: Preprocessing) -> None:
         super().__init__()
         vision, width = config.vision_config, config.vision_config.hidden_size
@@ -44,3 +46,8 @@ def load_encoder(
     return weights.load(
         VisionEncoder(config, preprocessing), names, ("model.text_model.", "lm_head.")
     )
+
+
+def load_decoder(config: DecoderConfig, weights: Weights) -> Decoder:
+    others = ("model.vision_model.", "model.connector.")
+    return Decoder.load(config, weights, "model.text_model.", ignore=others)

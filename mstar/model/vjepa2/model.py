@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from mstar.graph import BadRequest, GenerateRequest, Model, Node, Request
+from mstar.graph import BadRequest, GenerateRequest, Model, Node, Request, lazy
 from mstar.model.common.vjepa.clips import ClipPrompt, files_of, read_clip
 from mstar.model.common.vjepa.config import VJepa2Config, read_normalisation
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
@@ -48,9 +48,11 @@ class VJepa2(Model):
         limits: dict[str, Any] = {"max_batch": 4, "max_cpu_batch": 2}
         vit_attn = config.encoder.attention("vit_attn")
         attn = config.predictor.attention("predictor_attn")
-        self.video_encoder = Node("video_encoder", self._build_encoder, [vit_attn], **limits)
-        self.predictor = Node("predictor", self._build_predictor, [attn], **limits)
-        self.rollout_predictor = Node("rollout_predictor", self._build_predictor, [attn], **limits)
+        encoder = lazy("mstar.model.vjepa2.network:load_encoder", config, self.normalisation)
+        self.video_encoder = Node("video_encoder", encoder, [vit_attn], **limits)
+        predictor = lazy("mstar.model.vjepa2.network:load_predictor", config)
+        self.predictor = Node("predictor", predictor, [attn], **limits)
+        self.rollout_predictor = Node("rollout_predictor", predictor, [attn], **limits)
         self.encode_only = self.video_encoder.walk("prefill_video_encoder_only", "encode")
         self.encode = self.video_encoder.walk("prefill_video", "encode")
         self.fill = self.predictor.walk("prefill_video", "fill")
@@ -92,16 +94,6 @@ class VJepa2(Model):
             latents, context, target = clip.encode(encode), prompt.context, prompt.target
             filled = fill(latents=latents, context=context, target=target, form=options.form)
             output_latents(request, filled)
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.vjepa2.network import load_encoder
-
-        return load_encoder(self.config, self.normalisation, weights)
-
-    def _build_predictor(self, weights: Any) -> Any:
-        from mstar.model.vjepa2.network import load_predictor
-
-        return weights.shared("predictor", lambda: load_predictor(self.config, weights))
 
 
 def _check_options(options: VJepa2Options, tubelet: int) -> None:

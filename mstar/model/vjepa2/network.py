@@ -70,4 +70,7 @@ def load_predictor(config: VJepa2Config, weights: Weights) -> Predictor:
         "^mask_tokens": "^embeddings.mask_tokens",
         "^": "predictor.",
     }
-    return weights.load(Predictor(config), _TRANSFORMERS_NAMES | names, ignore=("encoder.",))
+    names = _TRANSFORMERS_NAMES | names
+    return weights.shared(
+        "predictor", lambda: weights.load(Predictor(config), names, ("encoder.",))
+    )

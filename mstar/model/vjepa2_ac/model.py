@@ -1,7 +1,7 @@
 """Frames and a robot's actions in, future latents out. Or a goal in, and the actions out."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from msgspec import Meta
@@ -16,6 +16,7 @@ from mstar.graph import (
     Request,
     Segment,
     Sequence,
+    lazy,
 )
 from mstar.model.common.vjepa.clips import Clip, ClipPrompt, files_of, read_clip
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
@@ -61,14 +62,17 @@ class VJepa2AC(Model):
     def declare(self) -> None:
         config = self.config = read_config(self.checkpoint)
         vit_attn, attn = config.encoder.attention("vit_attn"), config.cached_attention()
+        frame_encoder = lazy("mstar.model.vjepa2_ac.network:load_encoder", config)
         encoder = self.video_encoder = Node(
-            "video_encoder", self._build_encoder, [vit_attn], max_batch=8, max_cpu_batch=2
+            "video_encoder", frame_encoder, [vit_attn], max_batch=8, max_cpu_batch=2
         )
+        predictor = lazy("mstar.model.vjepa2_ac.network:load_predictor", config)
         self.predictor, self.rollout_predictor, self.ac_predictor_mpc = (
-            Node(name, self._build_predictor, [attn], max_batch=32, max_cpu_batch=4)
+            Node(name, predictor, [attn], max_batch=32, max_cpu_batch=4)
             for name in ("predictor", "rollout_predictor", "ac_predictor_mpc")
         )
-        self.mpc_scorer = Node("mpc_scorer", self._build_scorer)
+        scorer = lazy("mstar.model.vjepa2_ac.network:load_scorer")
+        self.mpc_scorer = Node("mpc_scorer", scorer)
         self.encode_only = encoder.walk("prefill_video_encoder_only", "encode")
         self.encode = encoder.walk("prefill_video", "encode")
         self.predict = self.predictor.walk("prefill_video", "roll")
@@ -195,21 +199,6 @@ class VJepa2AC(Model):
             if self.config.use_extrinsics
             else None,
         )
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.vjepa2_ac.network import load_encoder
-
-        return load_encoder(self.config, weights)
-
-    def _build_predictor(self, weights: Any) -> Any:
-        from mstar.model.vjepa2_ac.network import load_predictor
-
-        return weights.shared("predictor", lambda: load_predictor(self.config, weights))
-
-    def _build_scorer(self, weights: Any) -> Any:
-        from mstar.model.vjepa2_ac.network import Scorer
-
-        return Scorer()
 
 
 def _check_options(options: ActionOptions, outputs: list[str]) -> None:

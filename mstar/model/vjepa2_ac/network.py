@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Capture, Linear, Step, Weights
+from mstar.layers import Batch, Capture, Linear, NodeModule, Step, Weights
 from mstar.model.common.vjepa.config import Normalisation
 from mstar.model.common.vjepa.encoder import Encoder
 from mstar.model.common.vjepa.latents import results, rollout_step
@@ -95,7 +95,7 @@ class ActionPredictor(Stack):
         return _standardised(self.proj(x[:, leading:].flatten(0, 1))).view(frames.shape)
 
 
-class Scorer(nn.Module):
+class Scorer(NodeModule):
     def score(self, batch: Batch) -> list[Tensor]:
         """Per row, each prediction's mean absolute distance from the goal."""
         return [
@@ -115,4 +115,11 @@ def load_predictor(config: ActionConfig, weights: Weights) -> ActionPredictor:
     names = {f"^{name}.": f"^predictor_{name}." for name in ("blocks", "norm", "embed", "proj")}
     names["^controls."] = "^"
     unused = _CONTROLS[len(config.control_widths) :]
-    return weights.load(ActionPredictor(config), names, unused, WEIGHTS, section="predictor")
+    return weights.shared(
+        "predictor",
+        lambda: weights.load(ActionPredictor(config), names, unused, WEIGHTS, section="predictor"),
+    )
+
+
+def load_scorer(weights: Weights) -> Scorer:
+    return Scorer()

@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ from mstar.graph import (
     Tokenizer,
     TokenNode,
     check_log_mel,
+    lazy,
 )
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
@@ -39,9 +39,10 @@ class Whisper(Recogniser):
         self.tokens = read_generation(self.checkpoint)
         heads = config.encoder_attention_heads
         encoder_attn = Attention(name="encoder_attn", heads=heads, head_dim=config.d_model // heads)
+        encoder = lazy("mstar.model.whisper.network:load_encoder", config)
         self.audio_encoder = Node(
             "audio_encoder",
-            self._build_encoder,
+            encoder,
             [encoder_attn],
             max_batch=16,
             max_cpu_batch=2,
@@ -56,9 +57,10 @@ class Whisper(Recogniser):
         cross = ContextCache(
             name="cross_kv_cache", max_seq_len=config.max_source_positions, **shape
         )
+        decoder = lazy("mstar.model.whisper.network:load_decoder", config, self.tokens)
         self.decoder = TokenNode(
             "decoder",
-            self._build_decoder,
+            decoder,
             [
                 Attention(name="attn", heads=heads, head_dim=head_dim, cache=own),
                 Attention(name="cross_attn", heads=heads, head_dim=head_dim, cache=cross),
@@ -178,16 +180,6 @@ class Whisper(Recogniser):
                 "such as 'en' or 'fr'"
             )
         return code
-
-    def _build_encoder(self, weights: Any) -> Any:
-        from mstar.model.whisper.network import load_encoder
-
-        return load_encoder(self.config, weights)
-
-    def _build_decoder(self, weights: Any) -> Any:
-        from mstar.model.whisper.network import load_decoder
-
-        return load_decoder(self.config, self.tokens, weights)
 
 
 class WhisperLarge(Whisper):

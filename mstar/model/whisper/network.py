@@ -15,18 +15,21 @@ from mstar.layers import (
     FeedForward,
     FusedLinear,
     Linear,
+    NodeModule,
     OutputHead,
     PagedAttention,
+    TokenModule,
     Weights,
     encode,
 )
 from mstar.layers.mel import LogMel
 from mstar.layers.staging import upload
+from mstar.model.common.qwen_audio.network import LAYER_NAMES
 from mstar.model.whisper.config import SAMPLE_RATE, GenerationConfig, WhisperConfig
 from mstar.model.whisper.rules import TimestampRules
 
 
-class AudioEncoder(nn.Module):
+class AudioEncoder(NodeModule):
     def __init__(self, config: WhisperConfig) -> None:
         super().__init__()
         width = config.d_model
@@ -116,7 +119,7 @@ class DecoderLayer(nn.Module):
         return x + self.mlp(self.final_layer_norm(x)), q, k
 
 
-class TextDecoder(nn.Module):
+class TextDecoder(TokenModule):
     def __init__(self, config: WhisperConfig, tokens: GenerationConfig, tied: bool = True) -> None:
         super().__init__()
         self._config, self._tokens = config, tokens
@@ -186,12 +189,7 @@ class TextDecoder(nn.Module):
 
 
 def load_encoder(config: WhisperConfig, weights: Weights) -> AudioEncoder:
-    names = {
-        "^": "model.encoder.",
-        ".layer_norm1": ".self_attn_layer_norm",
-        ".layer_norm2": ".final_layer_norm",
-        ".mlp.": ".",
-    }
+    names = LAYER_NAMES | {"^": "model.encoder."}
     return weights.load(AudioEncoder(config), names, ignore=("model.decoder.", "proj_out."))
 
 

@@ -12,6 +12,7 @@ from mstar.layers import (
     Capture,
     FusedLinear,
     Linear,
+    NodeModule,
     RMSNorm,
     Rotary,
     Rotation,
@@ -142,7 +143,7 @@ def _vocoder(config: CodecConfig) -> Iterator[nn.Module]:
     yield Conv(width, 1, KERNEL)
 
 
-class ChunkDecoder(nn.Module):
+class ChunkDecoder(NodeModule):
     """From frames of codes to samples. A subclass supplies the codes' embeddings."""
 
     # [codebooks * size, width]

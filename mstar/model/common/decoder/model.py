@@ -1,6 +1,6 @@
 """Text in, text out: one prefill and one decode loop."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from mstar.graph import (
     GenerateRequest,
@@ -10,6 +10,7 @@ from mstar.graph import (
     TextOptions,
     TextPrompt,
     TokenNode,
+    lazy,
 )
 from mstar.model.common.decoder.config import DecoderConfig
 
@@ -26,13 +27,15 @@ def write_text(
 class DecoderModel(TextModel):
     tasks = ("chat", "completions")
     config_type: ClassVar[type[DecoderConfig]] = DecoderConfig
+    loader: ClassVar[str] = "mstar.model.common.decoder.network:Decoder.load"
     parallel: ClassVar[tuple[str, ...]] = ("tp", "sp")
 
     def declare(self) -> None:
         self.config = self.checkpoint.config(self.config_type)
+        decoder = lazy(self.loader, self.config)
         self.LLM = TokenNode(
             "LLM",
-            self._build,
+            decoder,
             [self.config.attention()],
             vocab_size=self.config.vocab_size,
             parallel=self.parallel,
@@ -52,8 +55,3 @@ class DecoderModel(TextModel):
 
     async def run(self, request: Request, prompt: TextPrompt) -> None:
         write_text(self.LLM, request, prompt)
-
-    def _build(self, weights: Any) -> Any:
-        from mstar.model.common.decoder.network import load_decoder
-
-        return load_decoder(self.config, weights)

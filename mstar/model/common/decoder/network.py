@@ -1,6 +1,6 @@
 """The decoder. Qwen2 adds biases to q, k and v; Qwen3 adds norms on q and k."""
 
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from msgspec import structs
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from mstar.layers import (
     RMSNorm,
     Rotary,
     Rotation,
+    TokenModule,
     Weights,
     mark_as_decoder,
 )
@@ -79,21 +80,51 @@ class DecoderLayer(nn.Module):
         return self.mlp(x), residual
 
 
-class Decoder(nn.Module):
+class Transformer(nn.Module):
+    """The layers and the last norm, on embeddings that the caller makes."""
+
+    norm_type: ClassVar[type[RMSNorm]] = RMSNorm
+
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(
-            DecoderLayer(config, n, self.build_mlp(config, n))
-            for n in range(config.num_hidden_layers)
+            self.build_layer(config, n) for n in range(config.num_hidden_layers)
         )
         mark_as_decoder(self.layers)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = self.build_head(config)
+        self.norm = self.norm_type(config.hidden_size, config.rms_norm_eps)
         self.rotary = Rotary(config.head_size, config.rope)
+
+    def build_layer(self, config: Any, layer: int) -> nn.Module:
+        return DecoderLayer(config, layer, self.build_mlp(config, layer))
 
     def build_mlp(self, config: Any, layer: int) -> nn.Module:
         return GatedMLP(config)
+
+    def run_layers(self, x: Tensor, attention: Any, rotation: Rotation) -> Tensor:
+        residual = None
+        for layer in self.layers:
+            x, residual = layer(x, residual, attention, rotation)
+        return self.norm(x, residual)[0]
+
+
+class Decoder(Transformer, TokenModule):
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.lm_head = self.build_head(config)
+
+    @classmethod
+    def load(
+        cls,
+        config: DecoderConfig,
+        weights: Weights,
+        body: str = "model.",
+        head: str = "lm_head.",
+        ignore: tuple[str, ...] = (),
+    ) -> Self:
+        """`body` and `head` are the prefixes of its weights in the checkpoint."""
+        decoder = cls(tied_as_stored(config, weights, body, head))
+        return weights.load(decoder, {"^": body, f"^{body}lm_head.": head}, ignore)
 
     def build_head(self, config: DecoderConfig) -> nn.Module:
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
@@ -105,29 +136,15 @@ class Decoder(nn.Module):
         )
 
     def transform(self, x: Tensor, attention: PagedAttention) -> Tensor:
-        rotation, residual = self.rotary(attention.positions), None
-        tokens, x = len(x), attention.sequence.split_tokens(x)
-        for layer in self.layers:
-            x, residual = layer(x, residual, attention, rotation)
-        return attention.sequence.join_tokens(self.norm(x, residual)[0], tokens)
+        sequence, rotation = attention.sequence, self.rotary(attention.positions)
+        hidden = self.run_layers(sequence.split_tokens(x), attention, rotation)
+        return sequence.join_tokens(hidden, len(x))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
 
 
-def tied_as_stored(config: C, weights: Weights, body: str, head: str = "lm_head.") -> C:
+def tied_as_stored(config: C, weights: Weights, body: str, head: str) -> C:
     """The config, but untied if the checkpoint stores a head that differs from the embedding."""
     tied = config.tie_word_embeddings and weights.tie(f"{body}embed_tokens.weight", f"{head}weight")
     return structs.replace(config, tie_word_embeddings=tied)
-
-
-def load_decoder(
-    config: DecoderConfig,
-    weights: Weights,
-    prefix: str = "model.",
-    ignore: tuple[str, ...] = (),
-    kind: type[Decoder] = Decoder,
-) -> Decoder:
-    """In a checkpoint the head lies beside `prefix`."""
-    decoder = kind(tied_as_stored(config, weights, prefix))
-    return weights.load(decoder, {"^": prefix, f"^{prefix}lm_head": "lm_head"}, ignore)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, EncoderLayer, Linear, encode
+from mstar.layers import Batch, EncoderLayer, Linear, NodeModule, encode
 from mstar.layers.mel import LogMel
 from mstar.layers.staging import upload
 from mstar.model.common.qwen_audio.config import HOP, EncoderConfig, reduced
@@ -28,7 +28,7 @@ def _sinusoids(length: int, width: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=1).to(torch.get_default_dtype())
 
 
-class AudioEncoder(nn.Module):
+class AudioEncoder(NodeModule):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width, channels = config.d_model, config.downsample_hidden_size

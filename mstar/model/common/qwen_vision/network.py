@@ -1,7 +1,8 @@
 """The tower: patches in, one embedding per square of patches out."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -12,21 +13,19 @@ from mstar.layers import (
     Embedding,
     FeedForward,
     Linear,
+    NodeModule,
     RaggedAttention,
     Rotary,
     Rotation,
     Weights,
 )
 from mstar.layers.ops import rotate
+from mstar.model.common.batching import split_by_size
 from mstar.model.common.qwen_vision.config import Preprocessing, VisionConfig
 
 _EPS = 1e-6
 # Views vary ten thousandfold in size, so a count of rows does not bound a step's memory.
 _PATCHES_AT_ONCE = 32_768
-
-# What each family's checkpoints call the parts of a `Merger`.
-QWEN3_5_NAMES = {".wide.": ".linear_fc1.", ".out.": ".linear_fc2."}
-OMNI_NAMES = {".norm.": ".ln_q.", ".wide.": ".mlp.0.", ".out.": ".mlp.2."}
 
 
 class Block(nn.Module):
@@ -61,10 +60,10 @@ class Merger(nn.Module):
         return self.out(F.gelu(self.wide(x)))
 
 
-class VisionTower(nn.Module):
-    def __init__(self, config: VisionConfig, preprocessing: Preprocessing, attention: str) -> None:
+class VisionTower(NodeModule):
+    def __init__(self, config: VisionConfig, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self._config, self._attention = config, attention
+        self._config = config
         width, side = config.hidden_size, config.patch_size
         self._mean = 255 * torch.tensor(preprocessing.mean, dtype=torch.float32)
         self._std = 255 * torch.tensor(preprocessing.std, dtype=torch.float32)
@@ -79,25 +78,21 @@ class VisionTower(nn.Module):
             Merger(config, is_tap=True) for _ in config.deepstack_visual_indexes
         )
 
+    def load(
+        self, weights: Weights, prefix: str, merger: Mapping[str, str], ignore: tuple[str, ...]
+    ) -> Self:
+        """`merger` has what the checkpoint calls the parts of a `Merger`."""
+        names = {"patch_embed.": "patch_embed.proj.", "mlp.fc": "mlp.linear_fc", **merger}
+        return weights.load(self, names | {"^": prefix}, ignore)
+
     def encode(self, batch: Batch) -> list[Tensor]:
         """A view's `pixels` per row in, [tokens, (1 + taps) * out_hidden_size] out.
 
         Each token has its embedding first, and then what each tap gives.
         """
-        return [row for views in self._groups(batch["pixels"]) for row in self._run(batch, views)]
-
-    def _groups(self, views: list[Tensor]) -> Iterator[list[Tensor]]:
-        group: list[Tensor] = []
-        room = 0
-        for view in views:
-            patches = view.shape[1] * view.shape[2] // self._config.patch_size**2
-            if patches > room:
-                if group:
-                    yield group
-                group, room = [], _PATCHES_AT_ONCE
-            group.append(view)
-            room -= patches
-        yield group
+        most = _PATCHES_AT_ONCE * self._config.patch_size**2
+        groups = split_by_size(batch["pixels"], lambda v: v.shape[1:3].numel(), most)
+        return [row for views in groups for row in self._run(batch, views)]
 
     def _run(self, batch: Batch, views: list[Tensor]) -> tuple[Tensor, ...]:
         patches, learned, places = zip(*map(self._cut, views), strict=True)
@@ -106,7 +101,7 @@ class VisionTower(nn.Module):
         # Half of a head's frequencies turn with the row, and half with the column.
         angles = self._rotary(torch.cat(places).view(1, -1))
         rotation = Rotation(angles.cos.view(len(x), -1), angles.sin.view(len(x), -1))
-        attention, taps = batch.ragged(self._attention, lengths), []
+        attention, taps = batch.ragged("vit_attn", lengths), []
         tapped = self._config.deepstack_visual_indexes
         for number, block in enumerate(self.blocks):
             x = block(x, attention, rotation)
@@ -136,17 +131,3 @@ class VisionTower(nn.Module):
         merge, patches = self._config.spatial_merge_size, grid.shape[0] * grid.shape[1]
         squares = grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge))
         return squares.transpose(1, 2).reshape(patches, -1)
-
-
-def load_tower(
-    config: VisionConfig,
-    preprocessing: Preprocessing,
-    weights: Weights,
-    prefix: str,
-    merger_names: Mapping[str, str],
-    ignore: tuple[str, ...],
-    attention: str = "vit_attn",
-) -> VisionTower:
-    names = {"patch_embed.": "patch_embed.proj.", "mlp.fc": "mlp.linear_fc", **merger_names}
-    tower = VisionTower(config, preprocessing, attention)
-    return weights.load(tower, names | {"^": prefix}, ignore)

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import Batch, CodeSampler, Embedding, FrameModule, Linear
+from mstar.model.common.decoder.network import Transformer
 from mstar.model.common.talker.config import TalkerConfig
-from mstar.model.common.talker.predictor import CodePredictor, Transformer
+from mstar.model.common.talker.predictor import CodePredictor
 
 
 class TextProjection(nn.Module):
@@ -47,7 +48,7 @@ class BaseTalker(FrameModule):
         codes, text = batch.tokens[:, :-1], batch.tokens[:, -1]
         sound = self._codes[codes + self._starts].sum(1, dtype=torch.float32)
         x, attention = self.embed_text(batch, text).add_(sound), batch.attention("talker_attn")
-        return self.model(x, attention, self.model.rotary(attention.positions))
+        return self.model.run_layers(x, attention, self.model.rotary(attention.positions))
 
     def sample_frame(self, hidden: Tensor, previous: Tensor, sample: CodeSampler) -> Tensor:
         first = sample(self.codec_head(hidden))

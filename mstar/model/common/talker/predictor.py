@@ -1,8 +1,5 @@
 """The code predictor, which writes the rest of a frame once the talker has its first code."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,34 +9,13 @@ from mstar.layers import (
     Embedding,
     Linear,
     RMSNorm,
-    Rotary,
     Rotation,
-    mark_as_decoder,
     ops,
 )
 from mstar.layers.rotary import HeadNorms
 from mstar.model.common.decoder.config import DecoderConfig
-from mstar.model.common.decoder.network import DecoderLayer, GatedMLP
+from mstar.model.common.decoder.network import Transformer
 from mstar.model.common.talker.config import TalkerConfig
-
-
-class Transformer(nn.Module):
-    """Qwen3's layers, on embeddings that the caller makes."""
-
-    def __init__(self, config: DecoderConfig, mlp: Callable[[Any], nn.Module] = GatedMLP) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(
-            DecoderLayer(config, n, mlp(config)) for n in range(config.num_hidden_layers)
-        )
-        mark_as_decoder(self.layers)
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.rotary = Rotary(config.head_size, config.rope)
-
-    def forward(self, x: Tensor, attention: Any, rotation: Rotation) -> Tensor:
-        residual = None
-        for layer in self.layers:
-            x, residual = layer(x, residual, attention, rotation)
-        return self.norm(x, residual)[0]
 
 
 class FrameAttention:
@@ -102,6 +78,7 @@ class CodePredictor(nn.Module):
         for group, head in enumerate(self.lm_head):
             x = self.embeddings[group - 1](codes[-1]) if codes else torch.cat([state, first])
             new = attention.advance(len(x))
-            x = self.model(self.small_to_mtp_projection(x), attention, Rotation(cos[new], sin[new]))
+            x, rotation = self.small_to_mtp_projection(x), Rotation(cos[new], sin[new])
+            x = self.model.run_layers(x, attention, rotation)
             codes.append(sample(head(x[-len(state) :])))
         return codes

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import FeedForward, FusedLinear, Linear
+from mstar.layers import FeedForward, FusedLinear, Linear, NodeModule
 from mstar.layers.ops import add_layer_norm
 from mstar.model.common.vjepa.config import StackSizes, VJepa2Config
 
@@ -75,7 +75,7 @@ class Block(nn.Module):
         return self.mlp(x), residual
 
 
-class Stack(nn.Module):
+class Stack(NodeModule):
     def __init__(self, config: VJepa2Config, sizes: StackSizes, parts: Sequence[str]) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(Block(config, sizes, parts) for _ in range(sizes.layers))
