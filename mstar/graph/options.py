@@ -7,6 +7,12 @@ from msgspec import Meta, Struct, field
 
 from mstar.errors import BadRequest
 
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+# Both 0 and -1 mean no limit, as clients send either.
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+OutputLength = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -35,12 +41,11 @@ class TextOptions(Options, kw_only=True):
     """Options left as None take the checkpoint's defaults."""
 
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    # Both 0 and -1 mean no limit, as clients send either.
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None

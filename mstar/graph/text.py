@@ -1,5 +1,6 @@
 """What every model that writes text shares: prompts, sampling defaults and stop tokens."""
 
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -14,10 +15,11 @@ from mstar.processing.generation import GenerationConfig, configured_end_tokens
 from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.processing.tokenizer_loader import LoadedTokenizer, has_tokenizer
 from mstar.processing.tool_format import NO_TOOLS, CallFormat, find_call_format
-from mstar.protocol import GenerateRequest
+from mstar.protocol import GenerateRequest, Media
 from mstar.transport.messages import Sampling
 
 T = TypeVar("T")
+Piece = TypeVar("Piece", bound=Sized)
 
 _BRIEF_TOKENS, _BRIEF_CHARACTERS, _BRIEF_TURNS = 4096, 400, 8
 # What transformers applies to a checkpoint that samples, and so leaves out when it saves one.
@@ -96,6 +98,35 @@ class TextModel(Model):
         if min(ids) < 0 or max(ids) >= node.vocab_size:
             raise BadRequest(f"prompt token ids must be between 0 and {node.vocab_size - 1}")
         return ids
+
+    def expand_placeholders(
+        self,
+        ids: list[int],
+        media: list[Media],
+        marks: Mapping[str, int],
+        cache: str,
+        expand: Callable[[Media, int], Iterable[Piece]],
+        asked: int | None = None,
+    ) -> list[list[int] | Piece]:
+        """The runs of tokens around the placeholders, and between them each file's pieces.
+
+        `marks` has each modality's placeholder. `expand` gets a file and how many tokens the cache
+        has room for, and gives pieces whose lengths are in tokens. `asked` is the output's length.
+        """
+        files = {m: [file for file in media if marks[file.modality] == m] for m in marks.values()}
+        for mark, own in files.items():
+            if (count := ids.count(mark)) != len(own):
+                name = self.tokenizer.backend.id_to_token(mark)
+                raise BadRequest(f"the prompt has {count} {name} marks for {len(own)} files")
+        pieces: list[list[int] | Piece] = []
+        start, length = 0, len(ids)
+        for place in [place for place, token in enumerate(ids) if token in files] if media else ():
+            # What cannot fit is refused before any further file is decoded.
+            self.output_budget(cache, length, asked)
+            made = list(expand(files[ids[place]].pop(0), self.capacity[cache] - length))
+            pieces += [ids[start:place], *made]
+            start, length = place + 1, length + sum(map(len, made)) - 1
+        return [*pieces, ids[start:]]
 
     def output_budget(self, cache: str, prompt_tokens: int, asked: int | None) -> int:
         """A chat that sets no length has the checkpoint's `max_new_tokens`, if that fits."""

@@ -219,8 +219,8 @@ async def test_the_seed_decides_the_speech(engine):
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
-        (" ", {}, "1 to 20000 characters"),
-        ("a" * 20_001, {}, "1 to 20000 characters"),
+        (" ", {}, "the text is empty"),
+        ("a" * 20_001, {}, "20001 characters, and may have 20000"),
         ("Hi.", {"voice": "tarra"}, "did you mean 'tara'"),
         ("Hi.", {"max_output_tokens": 5000}, "ask for at most"),
         ("Hi.", {"logprobs": 1}, "logprobs"),

@@ -106,5 +106,5 @@ async def test_odd_shapes_are_served(tiny, size):
 
 
 async def test_a_mark_without_a_picture_is_refused(tiny):
-    with pytest.raises(BadRequest, match="2 <image> marks for 1 pictures"):
+    with pytest.raises(BadRequest, match="2 <image> marks for 1 files"):
         await reply_to(tiny, picture(circle()), raw="<image> and <image>?")

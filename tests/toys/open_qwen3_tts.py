@@ -6,8 +6,8 @@ from mstar.model.qwen3_tts.model import Qwen3TTS
 class Open(Qwen3TTS):
     output_modalities = ("audio", "tensor")
 
-    def _talk(self, request, *arguments):
-        frames = super()._talk(request, *arguments)
+    def speak(self, request, *arguments, **state):
+        frames = super().speak(request, *arguments, **state)
         if "tensor" in request.output_modalities:
             request.output("tensor", frames)
         return frames

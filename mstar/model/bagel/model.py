@@ -17,15 +17,7 @@ from mstar.model.bagel.options import (
     refuse_idle_options,
 )
 from mstar.model.bagel.pictures import Picture, View, read_picture
-from mstar.model.bagel.prompt import (
-    CHAT_TEMPLATE,
-    BagelPrompt,
-    Canvas,
-    Markers,
-    Piece,
-    split_at_pictures,
-    start_of_ending,
-)
+from mstar.model.bagel.prompt import CHAT_TEMPLATE, BagelPrompt, Canvas, Markers, Piece
 
 _PLAN_TOKENS = 1000
 # The checkpoint's generation config is that of the Qwen it came from.
@@ -118,30 +110,32 @@ class Bagel(graph.TextModel):
         given = [name for name, value in request.options.items() if value is not None]
         refuse_idle_options(given, outputs, thinks)
         ids = self._frame(self.prompt_ids(request, self.LLM, "kv_cache"), draws, thinks)
-        if (count := ids.count(markers.patch)) != len(request.media):
-            raise graph.BadRequest(
-                f"the prompt has {count} {config.PATCH} marks for {len(request.media)} pictures"
-            )
-        pictures, length = [], len(ids) - count
-        for media in request.media:
-            # What cannot fit is refused before any further picture is decoded.
-            self.output_budget("kv_cache", length, options.max_output_tokens)
-            pictures.append(read_picture(media, self.config, with_latents=draws))
+        pictures: list[Picture] = []
+
+        def read(file: graph.Media, room: int) -> list[Picture]:
+            pictures.append(read_picture(file, self.config, with_latents=draws))
             self.check_segments("vit_attn", [picture.vit.tokens for picture in pictures])
-            length += pictures[-1].tokens
+            return pictures[-1:]
+
+        marks, asked = {"image": markers.patch}, options.max_output_tokens
+        pieces = self.expand_placeholders(ids, request.media, marks, "kv_cache", read, asked)
+        length = sum(map(len, pieces))
         canvas = self._canvas(options, pictures) if draws else None
-        cut = start_of_ending(ids, markers, last_text_only=draws)
+        *context, last = pieces
+        assert isinstance(last, list)
+        starts = [place for place, token in enumerate(last) if token == markers.text_start]
+        cut = starts[-1] if draws and starts else 0
         unset = {name: value for name, value in _GREEDY.items() if getattr(options, name) is None}
         return BagelPrompt(
             ids=ids,
             media_key=pictures[0].vit.key if pictures else b"",
             prompt_tokens=length,
-            context=split_at_pictures(ids[:cut], pictures, markers.patch),
-            ending=ids[cut:],
+            context=[piece for piece in (*context, last[:cut]) if piece],
+            ending=last[cut:],
             canvas=canvas,
             thinks=thinks,
             sampling=self.sampling(structs.replace(options, **unset)),
-            max_tokens=self._text_budget(length, options.max_output_tokens, canvas, thinks),
+            max_tokens=self._text_budget(length, asked, canvas, thinks),
         )
 
     def _frame(self, ids: list[int], draws: bool, thinks: bool) -> list[int]:

@@ -34,9 +34,8 @@ class Picture:
     def views(self) -> list[View]:
         return [self.vae, self.vit] if self.vae else [self.vit]
 
-    @property
-    def tokens(self) -> int:
-        """Each view lies between two markers."""
+    def __len__(self) -> int:
+        """In tokens. Each view lies between two markers."""
         return sum(view.tokens + 2 for view in self.views)
 
 

@@ -1,6 +1,5 @@
 """A prompt as runs of text and pictures."""
 
-import itertools
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -66,22 +65,3 @@ class BagelPrompt(TextPrompt):
     ending: list[int]
     canvas: Canvas | None
     thinks: bool
-
-
-def split_at_pictures(ids: list[int], pictures: list[Picture], mark: int) -> list[Piece]:
-    pieces: list[Piece] = []
-    remaining = iter(pictures)
-    for is_picture, run in itertools.groupby(ids, mark.__eq__):
-        tokens = list(run)
-        pieces += [next(remaining) for _ in tokens] if is_picture else [tokens]
-    return pieces
-
-
-def start_of_ending(ids: list[int], markers: Markers, last_text_only: bool) -> int:
-    """The index after the last picture or, if it comes later, that of the last text."""
-    for index in reversed(range(len(ids))):
-        if ids[index] == markers.patch:
-            return index + 1
-        if last_text_only and ids[index] == markers.text_start:
-            return index
-    return 0

@@ -20,6 +20,7 @@ from mstar.graph import (
     split_sentences,
     strip_markdown,
 )
+from mstar.model.common.speech import checked_text
 from mstar.model.kokoro.config import SAMPLE_RATE, WEIGHTS_FILE, KokoroConfig
 from mstar.model.kokoro.phonemes import PUNCTUATION, Language, Phonemizer, check_script, language_of
 from mstar.model.kokoro.voices import find_voices, parse_blend
@@ -41,7 +42,7 @@ class KokoroOptions(Options, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class Script(Prompt):
+class KokoroPrompt(Prompt):
     sentences: list[list[int]]
     # The share of each of the model's voices.
     blend: list[float]
@@ -71,14 +72,8 @@ class Kokoro(Model):
     def warm_up(self) -> None:
         self._phonemize.warm_up()
 
-    def prepare(self, request: GenerateRequest, options: KokoroOptions) -> Script:
-        if isinstance(request.raw_prompt, list):
-            raise BadRequest("this model takes text or phonemes, not token ids")
-        text = request.raw_prompt or request.text
-        if len(text) > MAX_CHARACTERS:
-            raise BadRequest(f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}")
-        if not text.strip():
-            raise BadRequest("the text is empty")
+    def prepare(self, request: GenerateRequest, options: KokoroOptions) -> KokoroPrompt:
+        text = checked_text(request.raw_prompt or request.text, MAX_CHARACTERS)
         blend = parse_blend(self.voices, options.voice)
         spoken: Iterable[str]
         if options.phonemes:
@@ -89,14 +84,14 @@ class Kokoro(Model):
             check_script(text, language)
             spoken = (self._phonemize(s, language) for s in split_sentences(text, _MAX_SENTENCE))
         sentences = [ids for phonemes in spoken for ids in self._pieces(phonemes)]
-        return Script(
+        return KokoroPrompt(
             sentences=sentences,
             prompt_tokens=sum(map(len, sentences)),
             blend=[blend.get(name, 0.0) for name in self.voices.names],
             speed=options.speed,
         )
 
-    async def run(self, request: Request, prompt: Script) -> None:
+    async def run(self, request: Request, prompt: KokoroPrompt) -> None:
         if not prompt.sentences:
             output_silence(request, SAMPLE_RATE)
             return

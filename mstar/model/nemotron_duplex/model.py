@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct
 
 from mstar import graph
+from mstar.graph.options import OutputLength, RepetitionPenalty, Temperature, TopK, TopP
 from mstar.model.nemotron_duplex.config import (
     FRAME_SAMPLES,
     FRAME_SECONDS,
@@ -28,12 +29,12 @@ _PROMPT_PIECE = 128
 class DuplexOptions(graph.Options, kw_only=True):
     voice: str | None = None
     # In frames, each of which has one token.
-    max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    max_output_tokens: OutputLength | None = None
     # None is 1 beside a top_k or top_p, and otherwise 0.
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    temperature: Temperature | None = None
+    top_k: TopK = 0
+    top_p: TopP = 1.0
+    repetition_penalty: RepetitionPenalty = 1.0
     hush_between_turns: bool = False
 
 

@@ -1,16 +1,16 @@
 """Text in, speech out: per passage, one decode loop whose tokens stream into the codec."""
 
-from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct, field
 
 from mstar import graph
+from mstar.graph.options import OutputLength, RepetitionPenalty, Temperature, TopK, TopP
 from mstar.model.common.decoder.config import DecoderConfig
+from mstar.model.common.speech import Passage, SpeechPrompt, prepare_passages, speak_passages
 from mstar.model.orpheus import config
 from mstar.model.orpheus.config import END_OF_SPEECH, FRAME_TOKENS, PROMPT_END, PROMPT_START
 
-_MAX_CHARACTERS = 20_000
 _PASSAGE_CHARACTERS = 200
 # A passage that outlasts 4 s plus a third of a second per character has lost its way.
 _SPARE_FRAMES, _FRAMES_PER_CHARACTER = 48, 4
@@ -28,20 +28,12 @@ class OrpheusSettings(Struct):
 
 class OrpheusOptions(graph.Options, kw_only=True):
     voice: str | None = None
-    max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.6
-    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 0.8
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.3
+    max_output_tokens: OutputLength | None = None
+    temperature: Temperature = 0.6
+    top_k: TopK = 0
+    top_p: TopP = 0.8
+    repetition_penalty: RepetitionPenalty = 1.3
     ignore_eos: bool = False
-
-
-@dataclass(kw_only=True)
-class Script(graph.Prompt):
-    # Each passage's tokens, and how many codes it may take unless `max_tokens` is set.
-    passages: list[tuple[list[int], int]]
-    sampling: graph.Sampling
-    max_tokens: int | None
 
 
 class Orpheus(graph.Model):
@@ -82,21 +74,8 @@ class Orpheus(graph.Model):
     def text_vocab_size(self) -> int:
         return self.config.vocab_size
 
-    def prepare(self, request: graph.GenerateRequest, options: OrpheusOptions) -> Script:
-        voice, text = self.voices.resolve(options.voice), request.text
-        if not text.strip() or len(text) > _MAX_CHARACTERS:
-            raise graph.BadRequest(f"the text must have 1 to {_MAX_CHARACTERS} characters")
-        texts, passages = graph.split_passages(graph.strip_markdown(text), _PASSAGE_CHARACTERS), []
-        # A fine-tune may add tokens of its own, such as <whisper>.
-        tags = range(config.CODE_TOKENS.stop, self.config.vocab_size)
-        for passage in texts:
-            words = self.tokenizer.encode_text(f"{voice}: {passage}", special=True, allowed=tags)
-            ids = [*PROMPT_START, *words, *PROMPT_END]
-            self.output_budget(
-                "kv_cache", len(ids), None if texts[1:] else options.max_output_tokens
-            )
-            frames = _SPARE_FRAMES + _FRAMES_PER_CHARACTER * len(passage)
-            passages.append((ids, frames * FRAME_TOKENS))
+    def prepare(self, request: graph.GenerateRequest, options: OrpheusOptions) -> SpeechPrompt:
+        voice = self.voices.resolve(options.voice)
         sampling = graph.Sampling(
             temperature=options.temperature,
             top_k=max(0, options.top_k),
@@ -105,30 +84,25 @@ class Orpheus(graph.Model):
             stop_tokens=frozenset([END_OF_SPEECH]),
             mask="endless" if options.ignore_eos else None,
         )
-        read, limit = sum(len(ids) for ids, _ in passages), options.max_output_tokens
-        return Script(prompt_tokens=read, passages=passages, sampling=sampling, max_tokens=limit)
+        # A fine-tune may add tokens of its own, such as <whisper>.
+        tags = range(config.CODE_TOKENS.stop, self.config.vocab_size)
 
-    async def run(self, request: graph.Request, script: Script) -> None:
-        if not script.passages:
-            graph.output_silence(request, self.sample_rate)
-        left = script.max_tokens
-        async for number, (ids, limit) in request.pace(script.passages):
-            spent = self._speak(request, f"passage {number}", ids, script.sampling, left or limit)
-            # Passages that share one limit must take turns.
-            if left and not (left := left - await spent):
-                break
+        def read(text: str, asked: int | None) -> Passage:
+            words = self.tokenizer.encode_text(f"{voice}: {text}", special=True, allowed=tags)
+            ids = [*PROMPT_START, *words, *PROMPT_END]
+            self.output_budget("kv_cache", len(ids), asked)
+            limit = (_SPARE_FRAMES + _FRAMES_PER_CHARACTER * len(text)) * FRAME_TOKENS
+            return Passage(prompt_tokens=len(ids), prefill=ids, sampling=sampling, limit=limit)
 
-    def _speak(
-        self,
-        request: graph.Request,
-        name: str,
-        ids: list[int],
-        sampling: graph.Sampling,
-        limit: int,
-    ) -> graph.Ref:
-        kv = request.sequence("kv_cache", name)
+        return prepare_passages(request.text, _PASSAGE_CHARACTERS, options.max_output_tokens, read)
+
+    async def run(self, request: graph.Request, prompt: SpeechPrompt) -> None:
+        await speak_passages(request, prompt, self.sample_rate, self._speak)
+
+    def _speak(self, request: graph.Request, name: str, passage: Passage, limit: int) -> graph.Ref:
+        kv, sampling = request.sequence("kv_cache", name), passage.sampling
         codes, audio = request.stream("new_token"), request.stream("audio")
-        first = self.LLM.prefill(ids, kv, sampling=sampling, emit=codes)
+        first = self.LLM.prefill(passage.prefill, kv, sampling=sampling, emit=codes)
         self.LLM.decode.loop(first, kv, sampling=sampling, limit=limit - 1, emit=codes)
         stride = self.settings.chunk_frames * FRAME_TOKENS
         windows = codes.window(stride + self.snac.context_frames * FRAME_TOKENS, stride, flush=True)

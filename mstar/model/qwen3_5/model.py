@@ -21,6 +21,7 @@ from mstar.graph import (
     TokenNode,
     lazy,
 )
+from mstar.model.common.decoder.model import write_text
 from mstar.model.common.qwen_vision.config import read_preprocessing
 from mstar.model.common.qwen_vision.positions import Positions, grid, line
 from mstar.model.common.qwen_vision.views import MAX_FRAME_TOKENS, View, Viewer
@@ -81,22 +82,17 @@ class Qwen35(TextModel):
 
     def prepare(self, request: GenerateRequest, options: Qwen35Options) -> ViewPrompt:
         self._check_thinking(request)
-        marked = self.prompt_ids(request, self.LLM, "kv_cache")
         ids: list[int] = []
         views, positions = [], Positions()
-        for piece in self._expand(marked, request.media, options):
+        for piece in self._expand(request, options):
             if isinstance(piece, list):
                 ids += piece
                 positions.add(line(len(piece)))
-                continue
-            views.append(piece)
-            # A view of a video is spliced in like a picture, so one mark serves both.
-            ids += [self.config.image_token_id] * piece.tokens
-            positions.add(grid(piece.rows, piece.columns))
-            # What cannot fit is refused before any further file is decoded.
-            self.output_budget("kv_cache", len(ids), options.max_output_tokens)
-            patches = self.config.vision_config.spatial_merge_size**2
-            self.check_segments("vit_attn", [view.tokens * patches for view in views])
+            else:
+                views.append(piece)
+                # A view of a video is spliced in like a picture, so one mark serves both.
+                ids += [self.config.image_token_id] * len(piece)
+                positions.add(grid(piece.rows, piece.columns))
         return ViewPrompt(
             ids=ids,
             views=views,
@@ -113,18 +109,8 @@ class Qwen35(TextModel):
             embeddings = [self.encode_view(pixels=view.pixels) for view in views]
             splice = Splice(self.config.image_token_id, embeddings, [view.key for view in views])
         kv, state = request.sequence("kv_cache"), request.sequence("recurrent_state")
-        tokens, sampling = request.stream("new_token"), prompt.sampling
-        first = self.LLM.prefill(
-            prompt.ids,
-            prompt.positions.segment(kv) if views else kv,
-            state,
-            sampling=sampling,
-            splice=splice,
-            emit=tokens,
-        )
-        limit = prompt.max_tokens - 1
-        self.LLM.decode.loop(first, kv, state, sampling=sampling, limit=limit, emit=tokens)
-        request.output("text", tokens)
+        segment = prompt.positions.segment(kv) if views else kv
+        write_text(self.LLM, request, prompt, segment, state, splice=splice)
 
     def _check_thinking(self, request: GenerateRequest) -> None:
         thinks = _asks_to_think(request)
@@ -133,35 +119,39 @@ class Qwen35(TextModel):
         if thinks and _has_format(request):
             raise BadRequest("enable_thinking cannot go with response_format: all of it is JSON")
 
-    def _expand(
-        self, marked: list[int], media: list[Media], options: Qwen35Options
-    ) -> Iterator[list[int] | View]:
-        """The prompt as runs of tokens and, in place of each mark, what its file shows."""
-        config = self.config
-        modality_of = {config.image_token_id: "image", config.video_token_id: "video"}
-        marks = [place for place, token in enumerate(marked) if token in modality_of]
-        if [modality_of[marked[place]] for place in marks] != [file.modality for file in media]:
+    def _expand(self, request: GenerateRequest, options: Qwen35Options) -> list[list[int] | View]:
+        config, ids, media = (
+            self.config,
+            self.prompt_ids(request, self.LLM, "kv_cache"),
+            request.media,
+        )
+        marks = {"image": config.image_token_id, "video": config.video_token_id}
+        found = [token for token in ids if token in marks.values()]
+        if found != [marks[file.modality] for file in media]:
             raise BadRequest(
-                f"the prompt has {len(marks)} marks for {len(media)} files; in their order, each "
+                f"the prompt has {len(found)} marks for {len(media)} files; in their order, each "
                 f"picture needs one {files.IMAGE} and each video one {files.VIDEO}"
             )
-        opening, closing, done = [config.vision_start_token_id], [config.vision_end_token_id], 0
-        for place, file in zip(marks, media, strict=True):
-            if file.modality == "image":
-                yield marked[done:place]
-                yield self._viewer.picture(file)
-                done = place + 1
-                continue
-            # Each view gets a pair of its own in place of that around the mark.
-            wrapped = marked[place - 1 : place] + marked[place + 1 : place + 2] == opening + closing
-            yield marked[done : place - wrapped]
-            done = place + 1 + wrapped
+        opening, closing = config.vision_start_token_id, config.vision_end_token_id
+        patches: list[int] = []
+
+        def read(file: Media, room: int) -> Iterator[list[int] | View]:
             rate, most = options.video_fps or self._video.fps or 2.0, options.max_video_frames
-            for view in self._viewer.video(file, rate, most, self._frame_areas):
-                yield self.tokenizer.encode(f"<{view.second:.1f} seconds>") + opening
-                yield view
-                yield closing
-        yield marked[done:]
+            if file.modality == "image":
+                yield from (views := [self._viewer.picture(file)])
+            else:
+                for view in (views := self._viewer.video(file, rate, most, self._frame_areas)):
+                    time = self.tokenizer.encode(f"<{view.second:.1f} seconds>")
+                    yield from ([*time, opening], view, [closing])
+            patches.extend(len(view) * config.vision_config.spatial_merge_size**2 for view in views)
+            self.check_segments("vit_attn", patches)
+
+        # Each view of a video gets a pair of its own in place of that around the mark.
+        for place in reversed(range(len(ids))) if marks["video"] in found else ():
+            if ids[place : place + 3] == [opening, marks["video"], closing]:
+                ids = [*ids[:place], marks["video"], *ids[place + 3 :]]
+        asked = options.max_output_tokens
+        return self.expand_placeholders(ids, media, marks, "kv_cache", read, asked)
 
     def _frame_areas(self, frames: int) -> tuple[float, float]:
         bounds, cap = self._video.size, MAX_FRAME_TOKENS * self.config.vision_config.token_side**2

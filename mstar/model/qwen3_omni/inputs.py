@@ -39,11 +39,10 @@ class FileReader:
     def __init__(self, config: ThinkerConfig, preprocessing: Preprocessing) -> None:
         self._config = config
         self._viewer = Viewer(config.vision_config, preprocessing)
-        # Per token that marks a file, its modality.
         self.marks = {
-            config.image_token_id: "image",
-            config.audio_token_id: "audio",
-            config.video_token_id: "video",
+            "image": config.image_token_id,
+            "audio": config.audio_token_id,
+            "video": config.video_token_id,
         }
 
     def read(self, media: Media, options: OmniOptions, room: int) -> Attachment:

@@ -1,23 +1,28 @@
 """The Thinker's tokens stream to the Talker, and the Talker's frames to Code2Wav."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
 
 from mstar import graph
-from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.qwen_audio.config import HOP
 from mstar.model.common.qwen_vision.config import read_preprocessing
-from mstar.model.common.speech import MAX_CHARACTERS, ChunkSettings
-from mstar.model.common.talker.node import talker_node, talker_sampling
+from mstar.model.common.speech import SpeechPrompt, prepare_passages
+from mstar.model.common.talker.model import (
+    ChunkSettings,
+    TalkerModel,
+    TalkerPassage,
+    named_attention,
+    plausible_frames,
+)
 from mstar.model.qwen3_omni import options as choices
 from mstar.model.qwen3_omni.config import SAMPLE_RATE, TalkerDefaults, read_config
 from mstar.model.qwen3_omni.inputs import Attachment, FileReader
 from mstar.model.qwen3_omni.options import OmniOptions
-from mstar.model.qwen3_omni.script import Script, write_script
+from mstar.model.qwen3_omni.prompt import talker_prompt
 from mstar.model.qwen3_omni.timeline import AXES, Placed, Timeline
 
 # The makers' default length of a reply. Its speech about fills the Talker's.
@@ -25,8 +30,6 @@ _SPOKEN_TOKENS = 1024
 # The Talker reads a long prompt in parts, so that its listeners get frames in between.
 _TALKER_PART = 512
 _PASSAGE_CHARACTERS = 400
-# A passage that misses its end is stopped at 4 s plus 1.3 s a token, far beyond slow speech.
-_SPARE_FRAMES, _FRAMES_PER_TOKEN = 50, 16
 _READ_ALOUD = "<|im_start|>user\nRead this aloud: {}<|im_end|>\n<|im_start|>assistant\n"
 _ALIASES = dict.fromkeys(("alloy", "coral", "marin", "nova", "sage", "shimmer"), "chelsie")
 _ALIASES |= dict.fromkeys(("ash", "echo", "verse"), "aiden")
@@ -37,32 +40,18 @@ class OmniSettings(ChunkSettings, kw_only=True):
     first_chunk_frames: Annotated[int, Meta(ge=1, le=64)] = 2
 
 
-@dataclass(frozen=True)
-class Speech:
-    script: Script
-    max_frames: int
-    sampling: graph.Sampling
-    # The text to read aloud, where no Thinker writes it.
-    words: tuple[int, ...] = ()
-
-
 @dataclass(kw_only=True)
 class Conversation(graph.TextPrompt):
     placed: Placed
     attachments: list[Attachment]
-    speech: Speech | None
+    speech: TalkerPassage | None
+    # The indices of the tokens whose states the Talker reads.
+    recalled: list[int]
     # Names the Thinker's states, which depend on its whole prompt.
     states_key: bytes
 
 
-@dataclass(kw_only=True)
-class Reading(graph.Prompt):
-    passages: list[Speech]
-    # The most frames of all the passages together, if the client set that.
-    max_frames: int | None
-
-
-class Qwen3Omni(graph.TextModel):
+class Qwen3Omni(TalkerModel, graph.TextModel):
     default_weights = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
     input_modalities = ("text", "image", "audio", "video")
     output_modalities = ("text", "audio")
@@ -110,7 +99,7 @@ class Qwen3Omni(graph.TextModel):
         self.Thinker = graph.TokenNode(
             "Thinker",
             thinker,
-            [_attention("thinker", config.text_config, config.spare_layers)],
+            [named_attention("thinker", config.text_config, AXES, config.spare_layers)],
             vocab_size=config.text_config.vocab_size,
             prefill="prefill_text",
             decode="thinker_decode",
@@ -125,15 +114,11 @@ class Qwen3Omni(graph.TextModel):
         self.recall_vision = self.Thinker.walk("prefill_vision", "recall")
 
     def _declare_speaking(self) -> None:
-        attention = _attention("talker", self.config.talker_config)
         size = self.config.code2wav_config.state_size
         state = graph.StateSlots(name="codec_state", shape=(size,))
         talker = graph.lazy("mstar.model.qwen3_omni.talker:load_talker", self.config)
-        self.Talker = talker_node(
-            self.config.talker_config,
-            talker,
-            attention,
-            max_prefill_tokens=_TALKER_PART,
+        self.declare_talker(
+            self.config.talker_config, talker, AXES, max_prefill_tokens=_TALKER_PART
         )
         code2wav = graph.lazy(
             "mstar.model.qwen3_omni.code2wav:load_code2wav",
@@ -142,7 +127,7 @@ class Qwen3Omni(graph.TextModel):
         )
         self.Code2Wav = graph.Node("Code2Wav", code2wav, [state], max_batch=32, max_cpu_batch=4)
         self.project_states = self.Talker.walk("talker_prefill", "project_states")
-        self.code2wav_chunk = self.Code2Wav.walk("code2wav_chunk", "codec_chunk", gathers=True)
+        self.codec_chunk = self.Code2Wav.walk("code2wav_chunk", "codec_chunk", gathers=True)
 
     @property
     def end_tokens(self) -> list[int]:
@@ -171,8 +156,10 @@ class Qwen3Omni(graph.TextModel):
         timeline, attachments = self._read_files(request, options)
         asked = options.max_output_tokens
         max_tokens = self.output_budget("thinker_kv", len(timeline), asked)
+        frames = options.talker_max_output_tokens
+        speech, recalled = self._speech(timeline, options, frames) if speaks else (None, [])
         # A splice has one placeholder. The model never sees that token's own embedding.
-        is_media = np.isin(timeline.ids, list(self._files.marks))
+        is_media = np.isin(timeline.ids, list(self._files.marks.values()))
         content = [array.tobytes() for array in (timeline.ids, timeline.offsets, timeline.steps)]
         content += [key for attachment in attachments for key in attachment.keys]
         return Conversation(
@@ -186,77 +173,67 @@ class Qwen3Omni(graph.TextModel):
             prompt_tokens=len(timeline),
             sampling=sampling,
             max_tokens=min(max_tokens, asked or _SPOKEN_TOKENS) if speaks else max_tokens,
-            speech=self._speech(timeline, options, options.talker_max_output_tokens)
-            if speaks
-            else None,
+            speech=speech,
+            recalled=recalled,
         )
 
     def _read_files(
         self, request: graph.GenerateRequest, options: OmniOptions
     ) -> tuple[Timeline, list[Attachment]]:
         """The prompt with each file's tokens in place of its mark."""
-        ids, marks = self.prompt_ids(request, self.Thinker, "thinker_kv"), self._files.marks
-        files = {kind: [m for m in request.media if m.modality == kind] for kind in marks.values()}
-        for mark, kind in marks.items():
-            if (count := ids.count(mark)) != len(files[kind]):
-                raise graph.BadRequest(
-                    f"the prompt has {count} {kind} marks for {len(files[kind])} {kind} files"
-                )
-        parts, attachments, start, length = [], [], 0, len(ids)
-        for place in np.flatnonzero(np.isin(ids, list(marks))).tolist():
-            # What cannot fit is refused before any further file is decoded.
-            self.output_budget("thinker_kv", length, None)
-            room = self.capacity["thinker_kv"] - length
-            attachment = self._files.read(files[marks[ids[place]]].pop(0), options, room)
-            attachments.append(attachment)
+        ids = self.prompt_ids(request, self.Thinker, "thinker_kv")
+        attachments: list[Attachment] = []
+
+        def read(file: graph.Media, room: int) -> list[Timeline]:
+            attachments.append(self._files.read(file, options, room))
             self._check_encoders(attachments)
-            parts += [Timeline.of_line(ids[start:place]), attachment.timeline]
-            start, length = place + 1, length + len(attachment.timeline) - 1
-        return Timeline.join([*parts, Timeline.of_line(ids[start:])]), attachments
+            return [attachments[-1].timeline]
+
+        pieces = self.expand_placeholders(ids, request.media, self._files.marks, "thinker_kv", read)
+        parts = [Timeline.of_line(piece) if isinstance(piece, list) else piece for piece in pieces]
+        return Timeline.join(parts), attachments
 
     def _check_encoders(self, attachments: list[Attachment]) -> None:
         config = self.config.thinker_config
         patches = config.vision_config.spatial_merge_size**2
-        self.check_segments("vit_attn", [v.tokens * patches for a in attachments for v in a.views])
+        self.check_segments("vit_attn", [len(v) * patches for a in attachments for v in a.views])
         frames = [len(a.samples) // HOP for a in attachments if a.samples is not None]
         blocks = [block for count in frames for block in config.audio_config.blocks(count)]
         self.check_segments("encoder_attn", blocks)
 
-    def _prepare_reading(self, text: str, options: OmniOptions) -> Reading:
+    def _prepare_reading(self, text: str, options: OmniOptions) -> SpeechPrompt:
         """The Talker is handed the text as if the Thinker had written it."""
-        if len(text) > MAX_CHARACTERS:
-            raise graph.BadRequest(
-                f"the text has {len(text)} characters, and may have {MAX_CHARACTERS}"
-            )
-        asked, tokenizer = options.talker_max_output_tokens, self.tokenizer
-        pieces, passages = graph.split_passages(graph.strip_markdown(text), _PASSAGE_CHARACTERS), []
-        for piece in pieces:
-            words, turn = tokenizer.encode_text(piece), _READ_ALOUD.format(tokenizer.escape(piece))
-            prompt = Timeline.of_line(tokenizer.encode(turn))
-            speech = self._speech(prompt, options, asked if len(pieces) == 1 else None)
-            plausible = min(speech.max_frames, _SPARE_FRAMES + _FRAMES_PER_TOKEN * len(words))
-            passages.append(replace(speech, max_frames=plausible, words=tuple(words)))
-        if not text.strip():
-            raise graph.BadRequest("the text is empty")
-        tokens = sum(len(p.script.positions) + len(p.words) for p in passages)
-        return Reading(prompt_tokens=tokens, passages=passages, max_frames=asked)
 
-    def _speech(self, prompt: Timeline, options: OmniOptions, asked: int | None) -> Speech:
-        voice = options.voice
-        voice = self.voices.resolve(
-            voice if voice in self.voices.names else voice and voice.lower()
-        )
-        speaker = self.config.talker_config.speaker_id[voice]
-        script = write_script(self.config, prompt, self._files.marks, speaker)
-        room = self.output_budget("talker_kv", len(script.positions), asked)
-        limit = asked or min(room, self.defaults.talker_max_new_tokens)
+        def read(piece: str, asked: int | None) -> TalkerPassage:
+            words = self.tokenizer.encode_text(piece)
+            turn = self.tokenizer.encode(_READ_ALOUD.format(self.tokenizer.escape(piece)))
+            passage, _ = self._speech(Timeline.of_line(turn), options, asked)
+            passage.text[:0] = words
+            passage.prompt_tokens += len(words)
+            passage.limit = min(passage.limit, plausible_frames(len(words)))
+            return passage
+
+        return prepare_passages(text, _PASSAGE_CHARACTERS, options.talker_max_output_tokens, read)
+
+    def _speech(
+        self, timeline: Timeline, options: OmniOptions, asked: int | None
+    ) -> tuple[TalkerPassage, list[int]]:
+        speaker = self.config.talker_config.speaker_id[self.resolve_voice(options.voice)]
+        prompt = talker_prompt(self.config, timeline, self._files.marks.values(), speaker)
+        room = self.output_budget("talker_kv", len(prompt.positions), asked)
         first, residual = choices.for_talker(options, self.defaults)
-        sampling = talker_sampling(self.config.talker_config, first, residual, options.ignore_eos)
-        return Speech(script, limit, sampling)
+        return TalkerPassage(
+            prompt_tokens=len(prompt.positions),
+            prefill=prompt.positions,
+            segment=prompt.placed.segment,
+            text=[self.config.tts_eos_token_id, self.config.tts_pad_token_id],
+            sampling=self.talker_sampling(first, residual, options.ignore_eos),
+            limit=asked or min(room, self.defaults.talker_max_new_tokens),
+        ), prompt.recalled
 
-    async def run(self, request: graph.Request, prompt: Conversation | Reading) -> None:
-        if isinstance(prompt, Reading):
-            await self._read_aloud(request, prompt)
+    async def run(self, request: graph.Request, prompt: Conversation | SpeechPrompt) -> None:
+        if isinstance(prompt, SpeechPrompt):
+            await self.read_aloud(request, prompt)
             return
         kv, words = request.sequence("thinker_kv"), request.stream("words")
         files, speech, sampling = prompt.attachments, prompt.speech, prompt.sampling
@@ -266,9 +243,9 @@ class Qwen3Omni(graph.TextModel):
         segment, splice = prompt.placed.segment(kv), self._encode(files)
         first = prefill(prompt.ids, segment, sampling=sampling, splice=splice, emit=words)
         states = None
-        if speech and speech.script.recalled:
+        if prompt.recalled:
             # Attention is planned only for a step with a token in it, so this has a scratch one.
-            recalled = recall(kv.segment(1, commit=False), indices=speech.script.recalled)
+            recalled = recall(kv.segment(1, commit=False), indices=prompt.recalled)
             projected = self.project_states(states=recalled)
             states = graph.Splice(graph.NO_TOKEN, [projected], [prompt.states_key])
         limit = prompt.max_tokens - 1
@@ -276,25 +253,8 @@ class Qwen3Omni(graph.TextModel):
         if "text" in request.output_modalities:
             request.output("text", words)
         if speech:
-            frames = self._talk(request, 0, speech, states, words)
-            self._play(request, frames, request.sequence("codec_state"))
-
-    async def _read_aloud(self, request: graph.Request, prompt: Reading) -> None:
-        if not prompt.passages:
-            graph.output_silence(request, SAMPLE_RATE)
-            return
-        # One slot serves all the passages in turn, so a request never waits on itself for one.
-        state, left = request.sequence("codec_state"), prompt.max_frames
-        async for number, passage in request.pace(prompt.passages):
-            frames = self._talk(
-                request, number, replace(passage, max_frames=left or passage.max_frames)
-            )
-            self._play(request, frames, state)
-            # Passages that share one limit must take turns.
-            if left and number + 1 < len(prompt.passages):
-                left -= len((await request.collect(frames)).items)
-                if not left:
-                    break
+            state = request.sequence("codec_state")
+            self.speak(request, "passage 0", speech, speech.limit, state, states, words)
 
     def _encode(self, attachments: list[Attachment]) -> graph.Splice | None:
         embeddings = []
@@ -309,35 +269,6 @@ class Qwen3Omni(graph.TextModel):
         mark = self.config.thinker_config.audio_token_id
         return graph.Splice(mark, embeddings, keys) if embeddings else None
 
-    def _talk(
-        self,
-        request: graph.Request,
-        number: int,
-        speech: Speech,
-        states: graph.Splice | None = None,
-        words: graph.Stream | None = None,
-    ) -> graph.Stream:
-        # A sequence's name seeds its sampling.
-        kv, frames = request.sequence("talker_kv", f"passage {number}"), request.stream("frames")
-        self.Talker.prefill(
-            speech.script.positions, speech.script.placed.segment(kv), splice=states
-        )
-        self.Talker.decode(
-            [self.config.talker_config.codec_bos_id],
-            kv,
-            sampling=speech.sampling,
-            limit=speech.max_frames,
-            feed=words,
-            conditions=[*speech.words, self.config.tts_eos_token_id, self.config.tts_pad_token_id],
-            emit=frames,
-        )
-        return frames
-
-    def _play(self, request: graph.Request, frames: graph.Stream, state: graph.Sequence) -> None:
-        chunks = frames.window(self.settings.chunk_frames, first=self.settings.first_chunk_frames)
-        audio = self.code2wav_chunk.map(chunks, state)
-        request.output("audio", audio, sample_rate=self.sample_rate)
-
 
 def _plain_text(request: graph.GenerateRequest) -> str | None:
     """The request's text, unless it has files or turns."""
@@ -347,11 +278,3 @@ def _plain_text(request: graph.GenerateRequest) -> str | None:
     if raw is not None:
         return None if "<|im_start|>" in raw else raw
     return request.text if [turn.role for turn in request.messages] == ["user"] else None
-
-
-def _attention(name: str, config: DecoderConfig, spare_layers: int = 0) -> graph.Attention:
-    usual = config.attention()
-    assert usual.cache
-    layers = usual.cache.layers + spare_layers
-    cache = replace(usual.cache, name=f"{name}_kv", layers=layers, position_axes=AXES)
-    return replace(usual, name=f"{name}_attn", cache=cache)

@@ -5,11 +5,8 @@ from typing import Annotated, Any
 from msgspec import Meta, structs
 
 from mstar.graph import BadRequest, ChatOptions, Options, Sampling
+from mstar.graph.options import OutputLength, RepetitionPenalty, Temperature, TopK, TopP
 from mstar.model.qwen3_omni.config import TalkerDefaults
-
-_Temperature = Annotated[float, Meta(ge=0, le=100)]
-_TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
-_TopP = Annotated[float, Meta(gt=0, le=1)]
 
 # The checkpoint states none for the Thinker or the code predictor.
 _THINKER_DEFAULTS = {"temperature": 0.7, "top_p": 0.9}
@@ -19,22 +16,22 @@ _PREDICTOR_TEMPERATURE, _PREDICTOR_TOP_K, _PREDICTOR_TOP_P = 1.0, 50, 0.8
 class OmniOptions(ChatOptions, kw_only=True):
     """The usual sampling options are the Thinker's."""
 
-    thinker_temperature: _Temperature | None = None
-    thinker_top_p: _TopP | None = None
+    thinker_temperature: Temperature | None = None
+    thinker_top_p: TopP | None = None
     video_fps: Annotated[float, Meta(gt=0, le=60)] = 2.0
     max_video_frames: Annotated[int, Meta(ge=1, le=256)] = 64
     use_audio_in_video: bool = False
     voice: str | None = None
     # True speaks the text itself, and False a reply to it.
     read_aloud: bool | None = None
-    talker_max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
-    talker_temperature: _Temperature | None = None
-    talker_top_k: _TopK | None = None
-    talker_top_p: _TopP | None = None
-    talker_repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    code_predictor_temperature: _Temperature | None = None
-    code_predictor_top_k: _TopK | None = None
-    code_predictor_top_p: _TopP | None = None
+    talker_max_output_tokens: OutputLength | None = None
+    talker_temperature: Temperature | None = None
+    talker_top_k: TopK | None = None
+    talker_top_p: TopP | None = None
+    talker_repetition_penalty: RepetitionPenalty | None = None
+    code_predictor_temperature: Temperature | None = None
+    code_predictor_top_k: TopK | None = None
+    code_predictor_top_p: TopP | None = None
 
     @classmethod
     def output_of(cls, name: str) -> str | None:

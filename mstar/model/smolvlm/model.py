@@ -1,6 +1,7 @@
 """Pictures, videos and text in, text out."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,7 +10,6 @@ from msgspec import Meta, structs
 
 from mstar.graph import (
     Attention,
-    BadRequest,
     ChatOptions,
     GenerateRequest,
     Media,
@@ -70,21 +70,19 @@ class SmolVLM(TextModel):
         )
 
     def prepare(self, request: GenerateRequest, options: SmolVLMOptions) -> PicturePrompt:
-        placeholder, pictures = self.config.image_token_id, request.media
-        short_ids = self.prompt_ids(_videos_as_pictures(request), self.LLM, "kv_cache")
-        if (count := short_ids.count(placeholder)) != len(pictures):
-            raise BadRequest(f"the prompt has {count} {IMAGE} marks for {len(pictures)} pictures")
-        ids, tiles, remaining = [], [], iter(pictures)
-        for token in short_ids:
-            if token != placeholder:
-                ids.append(token)
-                continue
-            # What cannot fit is refused before any further picture is decoded.
-            self.output_budget("kv_cache", max(len(ids), len(short_ids)), options.max_output_tokens)
-            for tiling in self._tiler(next(remaining), options.video_fps, options.max_video_frames):
-                tiles += tiling.tiles
+        tiles: list[np.ndarray] = []
+
+        def read(file: Media, room: int) -> Iterator[list[int]]:
+            for tiling in self._tiler(file, options.video_fps, options.max_video_frames):
+                tiles.extend(tiling.tiles)
                 self.check_segments("vit_attn", [self.config.patches_per_side**2] * len(tiles))
-                ids += self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
+                yield self.tokenizer.encode(tiling.prompt(self.config.tokens_per_tile))
+
+        ids = self.prompt_ids(_videos_as_pictures(request), self.LLM, "kv_cache")
+        marks = dict.fromkeys(("image", "video"), self.config.image_token_id)
+        asked = options.max_output_tokens
+        pieces = self.expand_placeholders(ids, request.media, marks, "kv_cache", read, asked)
+        ids = [token for piece in pieces for token in piece]
         keys = [hashlib.sha256(tile.tobytes()).digest() for tile in tiles]
         return PicturePrompt(
             ids=ids,
@@ -93,7 +91,7 @@ class SmolVLM(TextModel):
             media_key=keys[0] if keys else b"",
             prompt_tokens=len(ids),
             sampling=self.sampling(options),
-            max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
+            max_tokens=self.output_budget("kv_cache", len(ids), asked),
         )
 
     async def run(self, request: Request, prompt: PicturePrompt) -> None:
@@ -101,7 +99,7 @@ class SmolVLM(TextModel):
         splice = (
             Splice(self.config.image_token_id, embeddings, prompt.tile_keys) if embeddings else None
         )
-        write_text(self.LLM, request, prompt, splice)
+        write_text(self.LLM, request, prompt, request.sequence("kv_cache"), splice=splice)
 
 
 def _videos_as_pictures(request: GenerateRequest) -> GenerateRequest:

@@ -134,7 +134,7 @@ async def test_pictures_are_resized_and_counted(engine):
         (["Hi"], ["text", "image"], {"think_mode": False}, "needs think_mode"),
         (["Hi"], ["text"], {"width": 32}, "'width' is for image output"),
         (["x" * 1000], ["image"], {}, r"picture to make \(38\)"),
-        ([PICTURE], ["text"], {"raw": "<|image_pad|>" * 2}, "2 .* marks for 1 pictures"),
+        ([PICTURE], ["text"], {"raw": "<|image_pad|>" * 2}, "2 .* marks for 1 files"),
         ([PICTURE] * 4, ["text"], {}, "max_segments_per_request"),
         ([Media("image", b"junk")], ["image"], {}, "is not one of"),
     ],

@@ -279,7 +279,7 @@ async def test_chat_speaks_whole_and_streamed(client, oracle, expected):
         (["Hi"], ["audio"], {"min_p": 0.5}, "set read_aloud to false"),
         ([" "], ["audio"], {}, "empty"),
         (["a" * 20_001], ["audio"], {}, "may have 20000"),
-        ([PICTURE], BOTH, {"raw": "<|image_pad|>" * 2}, "2 image marks for 1 image files"),
+        ([PICTURE], BOTH, {"raw": "<|image_pad|>" * 2}, "2 <.image_pad.> marks for 1 files"),
         ([Media("audio", recording(tone(0.01)))], BOTH, {}, "shorter than 0.025 s"),
         (["a" * 4000, LONG_SOUND], BOTH, {}, "longer than the limit"),
         ([Media("video", video(4))], BOTH, {"use_audio_in_video": True}, "sound"),

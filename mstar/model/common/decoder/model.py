@@ -5,6 +5,8 @@ from typing import ClassVar
 from mstar.graph import (
     GenerateRequest,
     Request,
+    Segment,
+    Sequence,
     Splice,
     TextModel,
     TextOptions,
@@ -16,11 +18,17 @@ from mstar.model.common.decoder.config import DecoderConfig
 
 
 def write_text(
-    llm: TokenNode, request: Request, prompt: TextPrompt, splice: Splice | None = None
+    llm: TokenNode,
+    request: Request,
+    prompt: TextPrompt,
+    kv: Sequence | Segment,
+    *state: Sequence,
+    splice: Splice | None = None,
 ) -> None:
-    kv, tokens = request.sequence("kv_cache"), request.stream("new_token")
-    first = llm.prefill(prompt.ids, kv, sampling=prompt.sampling, splice=splice, emit=tokens)
-    llm.decode.loop(first, kv, sampling=prompt.sampling, limit=prompt.max_tokens - 1, emit=tokens)
+    tokens, sampling, limit = request.stream("new_token"), prompt.sampling, prompt.max_tokens - 1
+    first = llm.prefill(prompt.ids, kv, *state, sampling=sampling, splice=splice, emit=tokens)
+    cache = kv.sequence if isinstance(kv, Segment) else kv
+    llm.decode.loop(first, cache, *state, sampling=sampling, limit=limit, emit=tokens)
     request.output("text", tokens)
 
 
@@ -54,4 +62,4 @@ class DecoderModel(TextModel):
         )
 
     async def run(self, request: Request, prompt: TextPrompt) -> None:
-        write_text(self.LLM, request, prompt)
+        write_text(self.LLM, request, prompt, request.sequence("kv_cache"))

@@ -34,8 +34,8 @@ class View:
     # For a `Splice`.
     key: bytes
 
-    @property
-    def tokens(self) -> int:
+    def __len__(self) -> int:
+        """In tokens."""
         return self.rows * self.columns
 
 

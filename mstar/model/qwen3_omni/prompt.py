@@ -14,14 +14,16 @@ _HEADER = 3
 
 
 @dataclass(frozen=True)
-class Script:
+class TalkerPrompt:
     positions: list[list[int]]
     placed: Placed
     # The indices of the Thinker's tokens whose states take the place of text.
     recalled: list[int]
 
 
-def write_script(config: Config, prompt: Timeline, marks: Collection[int], speaker: int) -> Script:
+def talker_prompt(
+    config: Config, prompt: Timeline, marks: Collection[int], speaker: int
+) -> TalkerPrompt:
     """The user's turns, the reply's header and the voice. Its words come one with each frame."""
     ids, talker = prompt.ids, config.talker_config
     header = ids[-_HEADER:].tolist()
@@ -44,4 +46,4 @@ def write_script(config: Config, prompt: Timeline, marks: Collection[int], speak
         [np.stack([np.full_like(text, NO_TOKEN), text], axis=1), closing]
     ).tolist()
     timeline = Timeline.join([prompt.select(is_user), Timeline.of_line([pad] * len(closing))])
-    return Script(positions, timeline.place(), np.flatnonzero(is_media & is_user).tolist())
+    return TalkerPrompt(positions, timeline.place(), np.flatnonzero(is_media & is_user).tolist())
