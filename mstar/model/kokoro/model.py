@@ -7,19 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from mstar.graph import (
-    BadRequest,
-    GenerateRequest,
-    Model,
-    Node,
-    Options,
-    Prompt,
-    Request,
-    lazy,
-    output_silence,
-    split_sentences,
-    strip_markdown,
-)
+from mstar import graph
 from mstar.model.common.speech import checked_text
 from mstar.model.kokoro.config import SAMPLE_RATE, WEIGHTS_FILE, KokoroConfig
 from mstar.model.kokoro.phonemes import PUNCTUATION, Language, Phonemizer, check_script, language_of
@@ -31,7 +19,7 @@ MAX_CHARACTERS = 50_000
 _MAX_SENTENCE = 2_000
 
 
-class KokoroOptions(Options, kw_only=True):
+class KokoroOptions(graph.Options, kw_only=True):
     # A name, or a blend such as "af_heart(2)+af_bella".
     voice: Annotated[str, Meta(max_length=2_000)] | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
@@ -42,14 +30,14 @@ class KokoroOptions(Options, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class KokoroPrompt(Prompt):
+class KokoroPrompt(graph.Prompt):
     sentences: list[list[int]]
     # The share of each of the model's voices.
     blend: list[float]
     speed: float
 
 
-class Kokoro(Model):
+class Kokoro(graph.Model):
     default_weights = "hexgrad/Kokoro-82M"
     extra_files = (WEIGHTS_FILE, "voices/*.pt")
     output_modalities = ("audio",)
@@ -62,17 +50,19 @@ class Kokoro(Model):
         self.sample_rate = SAMPLE_RATE
         self._phonemize = Phonemizer()
         # With equal batches the encoder does not run far ahead, piling up features.
-        encoder = lazy("mstar.model.kokoro.encoder:load_text_encoder", self.config, self.checkpoint)
-        self.text_encoder = Node("text_encoder", encoder, max_cpu_batch=2)
+        encoder = graph.lazy(
+            "mstar.model.kokoro.encoder:load_text_encoder", self.config, self.checkpoint
+        )
+        self.text_encoder = graph.Node("text_encoder", encoder, max_cpu_batch=2)
         self.encode = self.text_encoder.walk("encode")
-        decoder = lazy("mstar.model.kokoro.decoder:load_decoder", self.config)
-        self.decoder = Node("decoder", decoder, max_cpu_batch=2)
+        decoder = graph.lazy("mstar.model.kokoro.decoder:load_decoder", self.config)
+        self.decoder = graph.Node("decoder", decoder, max_cpu_batch=2)
         self.synthesize = self.decoder.walk("synthesize")
 
     def warm_up(self) -> None:
         self._phonemize.warm_up()
 
-    def prepare(self, request: GenerateRequest, options: KokoroOptions) -> KokoroPrompt:
+    def prepare(self, request: graph.GenerateRequest, options: KokoroOptions) -> KokoroPrompt:
         text = checked_text(request.raw_prompt or request.text, MAX_CHARACTERS)
         blend = parse_blend(self.voices, options.voice)
         spoken: Iterable[str]
@@ -80,9 +70,11 @@ class Kokoro(Model):
             spoken = [self._checked_phonemes(text, options)]
         else:
             language = options.language or language_of(next(iter(blend)))
-            text = strip_markdown(text, keep_phonemes=True)
+            text = graph.strip_markdown(text, keep_phonemes=True)
             check_script(text, language)
-            spoken = (self._phonemize(s, language) for s in split_sentences(text, _MAX_SENTENCE))
+            spoken = (
+                self._phonemize(s, language) for s in graph.split_sentences(text, _MAX_SENTENCE)
+            )
         sentences = [ids for phonemes in spoken for ids in self._pieces(phonemes)]
         return KokoroPrompt(
             sentences=sentences,
@@ -91,9 +83,9 @@ class Kokoro(Model):
             speed=options.speed,
         )
 
-    async def run(self, request: Request, prompt: KokoroPrompt) -> None:
+    async def run(self, request: graph.Request, prompt: KokoroPrompt) -> None:
         if not prompt.sentences:
-            output_silence(request, SAMPLE_RATE)
+            graph.output_silence(request, SAMPLE_RATE)
             return
         encoded = request.stream("encoded")
         self.encode.loop(
@@ -109,10 +101,10 @@ class Kokoro(Model):
 
     def _checked_phonemes(self, text: str, options: KokoroOptions) -> str:
         if options.language:
-            raise BadRequest("'language' is for reading text, and cannot go with 'phonemes'")
+            raise graph.BadRequest("'language' is for reading text, and cannot go with 'phonemes'")
         for symbol in text:
             if symbol not in self.config.vocab and not symbol.isspace():
-                raise BadRequest(f"{symbol!r} is not one of this model's phonemes")
+                raise graph.BadRequest(f"{symbol!r} is not one of this model's phonemes")
         return text
 
     def _pieces(self, phonemes: str) -> list[list[int]]:
@@ -121,6 +113,6 @@ class Kokoro(Model):
         known = "".join(s if s in vocab else unicodedata.normalize("NFD", s) for s in phonemes)
         return [
             [vocab[symbol] for symbol in piece if symbol in vocab]
-            for piece in split_sentences(known, self.config.max_phonemes)
+            for piece in graph.split_sentences(known, self.config.max_phonemes)
             if any(symbol in vocab for symbol in piece.strip(f"{PUNCTUATION} "))
         ]

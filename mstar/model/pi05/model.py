@@ -9,22 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
-from mstar.graph import (
-    Attention,
-    BadRequest,
-    ConfigError,
-    GenerateRequest,
-    Message,
-    Node,
-    Options,
-    PagedCache,
-    Policy,
-    Prompt,
-    Ref,
-    Request,
-    StartupError,
-    lazy,
-)
+from mstar import graph
 from mstar.model.pi05 import observations, preprocessor
 from mstar.model.pi05.config import (
     MAX_CAMERAS,
@@ -43,7 +28,7 @@ _LARGEST_STATE = 1e38
 _BIN_EDGES = np.linspace(-1, 1, 256, endpoint=False)
 
 
-class Pi05Options(Options, kw_only=True):
+class Pi05Options(graph.Options, kw_only=True):
     robot_state: list[float] | None = None
     # Where the flow starts, in place of a draw from the seed: [horizon, padded action width].
     noise: list[list[Annotated[float, Meta(ge=-100, le=100)]]] | None = None
@@ -51,7 +36,7 @@ class Pi05Options(Options, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class Observation(Prompt):
+class Observation(graph.Prompt):
     # [cameras, side, side, 3]
     pixels: np.ndarray
     ids: np.ndarray
@@ -60,7 +45,7 @@ class Observation(Prompt):
     origin: np.ndarray
 
 
-class Pi05(Policy):
+class Pi05(graph.Policy):
     default_weights = "lerobot/pi05_base"
     extra_files = ("policy_preprocessor*.safetensors",)
     companions = {"tokenizer": "google/paligemma-3b-pt-224"}  # noqa: RUF012
@@ -74,27 +59,29 @@ class Pi05(Policy):
         relative = self.settings.relative_actions
         self._relative = config.relative_columns if relative is None else relative
         if max([0, *self._relative, (self.settings.action_dim or 0) - 1]) >= config.max_action_dim:
-            raise ConfigError(f"an action has {config.max_action_dim} columns", "model_kwargs")
+            raise graph.ConfigError(
+                f"an action has {config.max_action_dim} columns", "model_kwargs"
+            )
         self._robots = observations.known_robots(config, self.settings)
         saved = preprocessor.read_settings(self.checkpoint, preprocessor.RENAME).rename_map
         self._rename_map = {} if self.settings.cameras else saved
         gemma = config.language
-        cache = PagedCache(
+        cache = graph.PagedCache(
             name="kv_cache",
             layers=gemma.num_hidden_layers,
             kv_heads=1,
             head_dim=gemma.head_dim,
             max_seq_len=config.max_prefix,
         )
-        attn = Attention(
+        attn = graph.Attention(
             name="attn", heads=gemma.num_attention_heads, head_dim=gemma.head_dim, cache=cache
         )
         rows = self.settings.observations_per_step
         limits: dict[str, Any] = {"max_batch": rows, "max_cpu_batch": min(rows, 4)}
-        encoder = lazy("mstar.model.pi05.loading:load_encoder", config, self.checkpoint)
-        self.vit_encoder = Node("vit_encoder", encoder, **limits)
-        llm = lazy("mstar.model.pi05.loading:load_gemmas", config, self.checkpoint)
-        self.LLM = Node("LLM", llm, [attn], **limits)
+        encoder = graph.lazy("mstar.model.pi05.loading:load_encoder", config, self.checkpoint)
+        self.vit_encoder = graph.Node("vit_encoder", encoder, **limits)
+        llm = graph.lazy("mstar.model.pi05.loading:load_gemmas", config, self.checkpoint)
+        self.LLM = graph.Node("LLM", llm, [attn], **limits)
         self.encode, self.prefill = self.vit_encoder.walk("prefill"), self.LLM.walk("prefill")
         self.action_gen = self.LLM.walk("action_gen", gathers=True)
 
@@ -105,7 +92,7 @@ class Pi05(Policy):
     def warm_up(self) -> None:
         _ = self._start_token, self._statistics
         if (self.settings.action_dim or 0) > self._most_columns:
-            raise ConfigError(
+            raise graph.ConfigError(
                 f"the robot's action has {self._most_columns} columns", "model_kwargs"
             )
 
@@ -116,7 +103,7 @@ class Pi05(Policy):
             "has_norm_stats": self._statistics.actions is not None,
         }
 
-    def read_observation(self, observation: Mapping[str, Any]) -> GenerateRequest:
+    def read_observation(self, observation: Mapping[str, Any]) -> graph.GenerateRequest:
         observation = observations.renamed(observation, self._rename_map)
         robot = observations.find_robot(self._robots, observation)
         options: dict[str, Any] = {}
@@ -124,13 +111,17 @@ class Pi05(Policy):
             options["action_dim"] = robot.action_dim
         if robot.state_keys:
             options["robot_state"] = robot.state(observation)
-        turn = Message("user", [*robot.pictures(observation), observations.task_of(observation)])
-        return GenerateRequest(messages=[turn], options=options)
+        turn = graph.Message(
+            "user", [*robot.pictures(observation), observations.task_of(observation)]
+        )
+        return graph.GenerateRequest(messages=[turn], options=options)
 
-    def prepare(self, request: GenerateRequest, options: Pi05Options) -> Observation:
+    def prepare(self, request: graph.GenerateRequest, options: Pi05Options) -> Observation:
         config, cameras = self.config, request.media
         if not 1 <= len(cameras) <= MAX_CAMERAS:
-            raise BadRequest(f"send from 1 to {MAX_CAMERAS} camera pictures, not {len(cameras)}")
+            raise graph.BadRequest(
+                f"send from 1 to {MAX_CAMERAS} camera pictures, not {len(cameras)}"
+            )
         state = self._state(options.robot_state)
         ids = self._tokenize(request.text, state)
         side, antialias = config.vision.image_size, config.type is None
@@ -143,7 +134,7 @@ class Pi05(Policy):
             prompt_tokens=len(cameras) * config.tokens_per_camera + len(ids),
         )
 
-    async def run(self, request: Request, prompt: Observation) -> None:
+    async def run(self, request: graph.Request, prompt: Observation) -> None:
         actions = (await self._enqueue(request, prompt))[:, : len(prompt.origin)]
         if not np.isfinite(actions).all():
             raise FloatingPointError("the actions are not finite")
@@ -151,7 +142,7 @@ class Pi05(Policy):
             actions = scale.restore(actions)
         request.output("action", actions + prompt.origin)
 
-    def _enqueue(self, request: Request, prompt: Observation) -> Ref:
+    def _enqueue(self, request: graph.Request, prompt: Observation) -> graph.Ref:
         """Apart from `run`, so that the handles are dropped before it waits."""
         kv, pictures = request.sequence("kv_cache"), self.encode(pixels=prompt.pixels)
         prefix = kv.segment(prompt.prompt_tokens, causal=False)
@@ -161,15 +152,17 @@ class Pi05(Policy):
     def _state(self, values: list[float] | None) -> np.ndarray:
         state, most = np.array(values or [], float), self.config.max_state_dim
         if len(state) > most or not (abs(state) <= _LARGEST_STATE).all():
-            raise BadRequest(f"robot_state may hold up to {most} numbers, all finite in float32")
+            raise graph.BadRequest(
+                f"robot_state may hold up to {most} numbers, all finite in float32"
+            )
         reads_state = self._statistics.state and self.settings.discrete_state_input
         if not values and (reads_state or self._relative):
-            raise BadRequest("this model needs robot_state")
+            raise graph.BadRequest("this model needs robot_state")
         return state
 
     def _tokenize(self, task: str, state: np.ndarray) -> list[int]:
         if not (task := task.strip().replace("_", " ").replace("\n", " ")):
-            raise BadRequest("send the task as text")
+            raise graph.BadRequest("send the task as text")
         pieces = [task, "\n"]
         if self.settings.discrete_state_input:
             if scale := self._statistics.state:
@@ -180,7 +173,9 @@ class Pi05(Policy):
         for piece in pieces:
             ids += self.tokenizer.encode(self.tokenizer.escape(piece), limit=limit)
         if len(ids) > limit:
-            raise BadRequest(f"the task and state take {len(ids)} tokens, and may take {limit}")
+            raise graph.BadRequest(
+                f"the task and state take {len(ids)} tokens, and may take {limit}"
+            )
         return ids
 
     def _noise(self, rows: list[list[float]] | None) -> np.ndarray | None:
@@ -188,16 +183,18 @@ class Pi05(Policy):
             return None
         horizon, width = self.config.chunk_size, self.config.max_action_dim
         if [len(row) for row in rows] != [width] * horizon:
-            raise BadRequest(f"noise must have the shape [{horizon}, {width}]")
+            raise graph.BadRequest(f"noise must have the shape [{horizon}, {width}]")
         return np.array(rows, np.float32)
 
     def _origin(self, state: np.ndarray, asked_columns: int | None) -> np.ndarray:
         columns = asked_columns or self.settings.action_dim or self._most_columns
         if columns > self._most_columns:
-            raise BadRequest(f"action_dim may be at most {self._most_columns}")
+            raise graph.BadRequest(f"action_dim may be at most {self._most_columns}")
         origin, relative = np.zeros(columns), [c for c in self._relative if c < columns]
         if relative and max(relative) >= len(state):
-            raise BadRequest(f"robot_state needs {max(relative) + 1} values, as actions add to it")
+            raise graph.BadRequest(
+                f"robot_state needs {max(relative) + 1} values, as actions add to it"
+            )
         origin[relative] = state[relative]
         return origin
 
@@ -220,5 +217,7 @@ class Pi05(Policy):
     @cached_property
     def _start_token(self) -> int:
         if (token := self.tokenizer.backend.token_to_id(START_TOKEN)) is None:
-            raise StartupError(f"the tokenizer has no {START_TOKEN}, so it is not PaliGemma's")
+            raise graph.StartupError(
+                f"the tokenizer has no {START_TOKEN}, so it is not PaliGemma's"
+            )
         return token

@@ -7,20 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from mstar.graph import (
-    BadRequest,
-    ChatOptions,
-    GenerateRequest,
-    Media,
-    Node,
-    Request,
-    Splice,
-    TextModel,
-    TextPrompt,
-    Tokenizer,
-    TokenNode,
-    lazy,
-)
+from mstar import graph
 from mstar.model.common.decoder.model import write_text
 from mstar.model.common.qwen_vision.config import read_preprocessing
 from mstar.model.common.qwen_vision.positions import Positions, grid, line
@@ -33,7 +20,7 @@ class TemplateOptions(Struct):
     enable_thinking: bool | None = None
 
 
-class Qwen35Options(ChatOptions, kw_only=True):
+class Qwen35Options(graph.ChatOptions, kw_only=True):
     # None leaves it to the chat template.
     enable_thinking: bool | None = None
     # Where the makers' examples put that option.
@@ -44,12 +31,12 @@ class Qwen35Options(ChatOptions, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class ViewPrompt(TextPrompt):
+class ViewPrompt(graph.TextPrompt):
     views: list[View]
     positions: Positions
 
 
-class Qwen35(TextModel):
+class Qwen35(graph.TextModel):
     default_weights = "Qwen/Qwen3.5-0.8B"
     input_modalities = ("text", "image", "video")
     options_type = Qwen35Options
@@ -63,24 +50,24 @@ class Qwen35(TextModel):
         self._viewer = Viewer(vision, self.preprocessing)
         for modality, mark in (("image", files.IMAGE), ("video", files.VIDEO)):
             self.placeholders[modality] = files.VISION_START + mark + files.VISION_END
-        tower = lazy("mstar.model.qwen3_5.network:load_tower", vision, self.preprocessing)
-        self.vit_encoder = Node(
+        tower = graph.lazy("mstar.model.qwen3_5.network:load_tower", vision, self.preprocessing)
+        self.vit_encoder = graph.Node(
             "vit_encoder", tower, [vision.attention()], max_batch=16, max_cpu_batch=2
         )
         self.encode_view = self.vit_encoder.walk("prefill", "encode")
-        llm = lazy("mstar.model.qwen3_5.network:load_hybrid", text)
-        self.LLM = TokenNode(
+        llm = graph.lazy("mstar.model.qwen3_5.network:load_hybrid", text)
+        self.LLM = graph.TokenNode(
             "LLM", llm, [text.attention(), text.state()], vocab_size=text.vocab_size
         )
 
-    def template_variables(self, request: GenerateRequest) -> dict[str, Any]:
+    def template_variables(self, request: graph.GenerateRequest) -> dict[str, Any]:
         thinks = _asks_to_think(request)
         # A grammar holds from the first token, so it leaves no room for thoughts.
         if thinks is None and _has_format(request):
             thinks = False
         return {} if thinks is None else {"enable_thinking": thinks}
 
-    def prepare(self, request: GenerateRequest, options: Qwen35Options) -> ViewPrompt:
+    def prepare(self, request: graph.GenerateRequest, options: Qwen35Options) -> ViewPrompt:
         self._check_thinking(request)
         ids: list[int] = []
         views, positions = [], Positions()
@@ -103,23 +90,31 @@ class Qwen35(TextModel):
             max_tokens=self.output_budget("kv_cache", len(ids), options.max_output_tokens),
         )
 
-    async def run(self, request: Request, prompt: ViewPrompt) -> None:
+    async def run(self, request: graph.Request, prompt: ViewPrompt) -> None:
         splice = None
         if views := prompt.views:
             embeddings = [self.encode_view(pixels=view.pixels) for view in views]
-            splice = Splice(self.config.image_token_id, embeddings, [view.key for view in views])
+            splice = graph.Splice(
+                self.config.image_token_id, embeddings, [view.key for view in views]
+            )
         kv, state = request.sequence("kv_cache"), request.sequence("recurrent_state")
         segment = prompt.positions.segment(kv) if views else kv
         write_text(self.LLM, request, prompt, segment, state, splice=splice)
 
-    def _check_thinking(self, request: GenerateRequest) -> None:
+    def _check_thinking(self, request: graph.GenerateRequest) -> None:
         thinks = _asks_to_think(request)
         if thinks is not None and request.raw_prompt is not None:
-            raise BadRequest("enable_thinking is for the chat template, which a raw prompt skips")
+            raise graph.BadRequest(
+                "enable_thinking is for the chat template, which a raw prompt skips"
+            )
         if thinks and _has_format(request):
-            raise BadRequest("enable_thinking cannot go with response_format: all of it is JSON")
+            raise graph.BadRequest(
+                "enable_thinking cannot go with response_format: all of it is JSON"
+            )
 
-    def _expand(self, request: GenerateRequest, options: Qwen35Options) -> list[list[int] | View]:
+    def _expand(
+        self, request: graph.GenerateRequest, options: Qwen35Options
+    ) -> list[list[int] | View]:
         config, ids, media = (
             self.config,
             self.prompt_ids(request, self.LLM, "kv_cache"),
@@ -128,14 +123,14 @@ class Qwen35(TextModel):
         marks = {"image": config.image_token_id, "video": config.video_token_id}
         found = [token for token in ids if token in marks.values()]
         if found != [marks[file.modality] for file in media]:
-            raise BadRequest(
+            raise graph.BadRequest(
                 f"the prompt has {len(found)} marks for {len(media)} files; in their order, each "
                 f"picture needs one {files.IMAGE} and each video one {files.VIDEO}"
             )
         opening, closing = config.vision_start_token_id, config.vision_end_token_id
         patches: list[int] = []
 
-        def read(file: Media, room: int) -> Iterator[list[int] | View]:
+        def read(file: graph.Media, room: int) -> Iterator[list[int] | View]:
             rate, most = options.video_fps or self._video.fps or 2.0, options.max_video_frames
             if file.modality == "image":
                 yield from (views := [self._viewer.picture(file)])
@@ -161,18 +156,18 @@ class Qwen35(TextModel):
     def end_tokens(self) -> list[int]:
         """A base model's files all leave out the token that ends a turn."""
         # Not `self.tokenizer`, which a worker would then keep.
-        markers = Tokenizer(self.tokenizer_files).encode("".join(files.END_TOKENS))
+        markers = graph.Tokenizer(self.tokenizer_files).encode("".join(files.END_TOKENS))
         own = markers if len(markers) == len(files.END_TOKENS) else []
         return sorted({*super().end_tokens, *(n for n in own if n < self.LLM.vocab_size)})
 
 
-def _asks_to_think(request: GenerateRequest) -> bool | None:
+def _asks_to_think(request: graph.GenerateRequest) -> bool | None:
     places = request.options, request.options.get("chat_template_kwargs", {})
     choices = {place.get("enable_thinking") for place in places} - {None}
     if len(choices) > 1:
-        raise BadRequest("enable_thinking and chat_template_kwargs disagree")
+        raise graph.BadRequest("enable_thinking and chat_template_kwargs disagree")
     return choices.pop() if choices else None
 
 
-def _has_format(request: GenerateRequest) -> bool:
+def _has_format(request: graph.GenerateRequest) -> bool:
     return bool((request.options.get("response_format") or {}).get("type", "text") != "text")

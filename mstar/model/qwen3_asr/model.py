@@ -10,19 +10,7 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from mstar.graph import (
-    Attention,
-    BadRequest,
-    GenerateRequest,
-    Node,
-    Prompt,
-    Request,
-    Sampling,
-    Splice,
-    StartupError,
-    TokenNode,
-    lazy,
-)
+from mstar import graph
 from mstar.graph.collected import Collected
 from mstar.graph.transcription import (
     Recogniser,
@@ -62,10 +50,10 @@ class Qwen3ASROptions(TranscriptionOptions, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class Job(Prompt):
+class Job(graph.Prompt):
     recording: Recording
     options: Qwen3ASROptions
-    sampling: Sampling
+    sampling: graph.Sampling
     language: str | None
     has_context: bool
     before_audio: list[int]
@@ -86,18 +74,18 @@ class Qwen3ASR(Recogniser):
         self.config = read_config(self.checkpoint)
         audio, text = self.config.audio_config, self.config.text_config
         heads = audio.encoder_attention_heads
-        encoder = lazy("mstar.model.qwen3_asr.network:load_encoder", self.config)
-        self.audio_encoder = Node(
+        encoder = graph.lazy("mstar.model.qwen3_asr.network:load_encoder", self.config)
+        self.audio_encoder = graph.Node(
             "audio_encoder",
             encoder,
-            [Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
+            [graph.Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
             max_cpu_batch=4,
             parallel=("tp",),
         )
         # A short clip's launches take longer than its arithmetic, so a further one costs little.
         self.encode = self.audio_encoder.walk("prefill", gathers=True)
-        llm = lazy("mstar.model.qwen3_asr.network:load_decoder", self.config)
-        self.LLM = TokenNode(
+        llm = graph.lazy("mstar.model.qwen3_asr.network:load_decoder", self.config)
+        self.LLM = graph.TokenNode(
             "LLM",
             llm,
             [text.attention()],
@@ -109,16 +97,16 @@ class Qwen3ASR(Recogniser):
         super().warm_up()
         _ = self._tag
 
-    def prepares_quickly(self, request: GenerateRequest) -> bool:
+    def prepares_quickly(self, request: graph.GenerateRequest) -> bool:
         ready = all(ready_clip(media, SAMPLE_RATE, _QUICK_SECONDS) for media in request.media)
         return ready and self.is_brief(request)
 
-    def prepare(self, request: GenerateRequest, options: Qwen3ASROptions) -> Job:
+    def prepare(self, request: graph.GenerateRequest, options: Qwen3ASROptions) -> Job:
         media = self.recording_of(request, options)
         language = languages.requested_code(options.language) if options.language else None
         text = str(request.raw_prompt or request.text).strip()
         if text and options.context:
-            raise BadRequest("give the context as the prompt or as 'context', not as both")
+            raise graph.BadRequest("give the context as the prompt or as 'context', not as both")
         context = text or options.context.strip()
         forced = f" {languages.NAMES[language]}{_TAG}" if language else ""
         after = self.tokenizer.encode(_AFTER_AUDIO + forced)
@@ -151,7 +139,7 @@ class Qwen3ASR(Recogniser):
             tokens_left=options.max_output_tokens,
         )
 
-    async def run(self, request: Request, job: Job) -> None:
+    async def run(self, request: graph.Request, job: Job) -> None:
         async def transcribe(clip: Clip) -> list[Transcript]:
             heard = clip if job.options.ignore_eos else await clip.levelled()
             return await self._transcribe(request, job, heard)
@@ -173,7 +161,7 @@ class Qwen3ASR(Recogniser):
         )
         request.output("text", summary)
 
-    async def _transcribe(self, request: Request, job: Job, clip: Clip) -> list[Transcript]:
+    async def _transcribe(self, request: graph.Request, job: Job, clip: Clip) -> list[Transcript]:
         guarded = not job.options.ignore_eos
         if job.tokens_left == 0 or (guarded and clip.is_silent):
             return []
@@ -198,7 +186,7 @@ class Qwen3ASR(Recogniser):
         return [self._report(job, clip, language, reply)]
 
     def _enqueue(
-        self, request: Request, job: Job, clip: Clip, limit: int
+        self, request: graph.Request, job: Job, clip: Clip, limit: int
     ) -> tuple[Awaitable[Collected] | None, Awaitable[Collected]]:
         """The tokens of the language's name, unless that is forced, and those of the words."""
         samples = clip.samples
@@ -206,7 +194,7 @@ class Qwen3ASR(Recogniser):
             samples = np.pad(samples, (0, _MIN_SAMPLES - len(samples)))
         pad, count = self.config.audio_token_id, self.config.audio_config.token_count
         ids = [pad] * count(len(samples) // HOP) + job.after_audio
-        splice = Splice(pad, [self.encode(samples=samples)])
+        splice = graph.Splice(pad, [self.encode(samples=samples)])
         # Draws are seeded by the sequence's name.
         kv = request.sequence("kv_cache", f"{clip.start:.2f}-{clip.end:.2f}")
         if job.has_context:
@@ -221,7 +209,10 @@ class Qwen3ASR(Recogniser):
             first = self.LLM.prefill(ids, kv, sampling=sampling, splice=splice, emit=text)
             self.LLM.decode.loop(first, kv, sampling=sampling, limit=limit - 1, emit=text)
             return None, request.collect(text)
-        name, greedy = request.stream("language"), Sampling(stop_tokens=frozenset([self._tag]))
+        name, greedy = (
+            request.stream("language"),
+            graph.Sampling(stop_tokens=frozenset([self._tag])),
+        )
         first = self.LLM.prefill(ids, kv, sampling=greedy, splice=splice, emit=name)
         self.LLM.decode.loop(first, kv, sampling=greedy, limit=_NAME_TOKENS - 1, emit=name)
         self.LLM.decode.loop(self._tag, kv, sampling=sampling, limit=limit, emit=text)
@@ -255,7 +246,9 @@ class Qwen3ASR(Recogniser):
     def _tag(self) -> int:
         ids = self.tokenizer.encode(_TAG)
         if len(ids) != 1:
-            raise StartupError(f"the tokenizer in {self.checkpoint.folder} has no {_TAG} token")
+            raise graph.StartupError(
+                f"the tokenizer in {self.checkpoint.folder} has no {_TAG} token"
+            )
         return ids[0]
 
 

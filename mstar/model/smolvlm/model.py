@@ -8,36 +8,24 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, structs
 
-from mstar.graph import (
-    Attention,
-    ChatOptions,
-    GenerateRequest,
-    Media,
-    Node,
-    Request,
-    Splice,
-    TextModel,
-    TextPrompt,
-    TokenNode,
-    lazy,
-)
+from mstar import graph
 from mstar.model.common.decoder.model import write_text
 from mstar.model.smolvlm.config import Preprocessing, SmolVLMConfig
 from mstar.model.smolvlm.tiles import IMAGE, Tiler
 
 
-class SmolVLMOptions(ChatOptions, kw_only=True):
+class SmolVLMOptions(graph.ChatOptions, kw_only=True):
     video_fps: Annotated[float, Meta(gt=0, le=60)] = 1.0
     max_video_frames: Annotated[int, Meta(ge=1, le=64)] = 16
 
 
 @dataclass(kw_only=True)
-class PicturePrompt(TextPrompt):
+class PicturePrompt(graph.TextPrompt):
     tiles: list[np.ndarray]
     tile_keys: list[bytes]
 
 
-class SmolVLM(TextModel):
+class SmolVLM(graph.TextModel):
     default_weights = "HuggingFaceTB/SmolVLM-256M-Instruct"
     input_modalities = ("text", "image", "video")
     options_type = SmolVLMOptions
@@ -54,14 +42,18 @@ class SmolVLM(TextModel):
         self.placeholders |= {"image": IMAGE, "video": IMAGE}
         text, vision = self.config.text_config, self.config.vision_config
         heads = vision.num_attention_heads
-        vit_attn = Attention(name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads)
-        encoder = lazy("mstar.model.smolvlm.network:load_encoder", self.config, self.preprocessing)
-        self.vit_encoder = Node(
+        vit_attn = graph.Attention(
+            name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads
+        )
+        encoder = graph.lazy(
+            "mstar.model.smolvlm.network:load_encoder", self.config, self.preprocessing
+        )
+        self.vit_encoder = graph.Node(
             "vit_encoder", encoder, [vit_attn], max_cpu_batch=2, parallel=("tp", "sp")
         )
         self.encode_tile = self.vit_encoder.walk("prefill")
-        llm = lazy("mstar.model.smolvlm.network:load_decoder", text)
-        self.LLM = TokenNode(
+        llm = graph.lazy("mstar.model.smolvlm.network:load_decoder", text)
+        self.LLM = graph.TokenNode(
             "LLM",
             llm,
             [text.attention()],
@@ -69,10 +61,10 @@ class SmolVLM(TextModel):
             parallel=("tp", "sp"),
         )
 
-    def prepare(self, request: GenerateRequest, options: SmolVLMOptions) -> PicturePrompt:
+    def prepare(self, request: graph.GenerateRequest, options: SmolVLMOptions) -> PicturePrompt:
         tiles: list[np.ndarray] = []
 
-        def read(file: Media, room: int) -> Iterator[list[int]]:
+        def read(file: graph.Media, room: int) -> Iterator[list[int]]:
             for tiling in self._tiler(file, options.video_fps, options.max_video_frames):
                 tiles.extend(tiling.tiles)
                 self.check_segments("vit_attn", [self.config.patches_per_side**2] * len(tiles))
@@ -94,17 +86,19 @@ class SmolVLM(TextModel):
             max_tokens=self.output_budget("kv_cache", len(ids), asked),
         )
 
-    async def run(self, request: Request, prompt: PicturePrompt) -> None:
+    async def run(self, request: graph.Request, prompt: PicturePrompt) -> None:
         embeddings = [self.encode_tile(tile=tile) for tile in prompt.tiles]
         splice = (
-            Splice(self.config.image_token_id, embeddings, prompt.tile_keys) if embeddings else None
+            graph.Splice(self.config.image_token_id, embeddings, prompt.tile_keys)
+            if embeddings
+            else None
         )
         write_text(self.LLM, request, prompt, request.sequence("kv_cache"), splice=splice)
 
 
-def _videos_as_pictures(request: GenerateRequest) -> GenerateRequest:
+def _videos_as_pictures(request: graph.GenerateRequest) -> graph.GenerateRequest:
     """For the chat template, which has a mark for pictures only."""
-    mark = Media("image", b"")
+    mark = graph.Media("image", b"")
     messages = [
         structs.replace(turn, parts=[p if isinstance(p, str) else mark for p in turn.parts])
         for turn in request.messages

@@ -6,18 +6,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from mstar.graph import (
-    BadRequest,
-    GenerateRequest,
-    Media,
-    Model,
-    Node,
-    Ref,
-    Request,
-    Segment,
-    Sequence,
-    lazy,
-)
+from mstar import graph
 from mstar.model.common.vjepa.clips import Clip, ClipPrompt, files_of, read_clip
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
 from mstar.model.vjepa2_ac.config import EXTRINSICS_WIDTH, POSE_WIDTH, read_config
@@ -50,7 +39,7 @@ class ActionPrompt(ClipPrompt):
     candidates: np.ndarray | None = None
 
 
-class VJepa2AC(Model):
+class VJepa2AC(graph.Model):
     default_weights = "https://dl.fbaipublicfiles.com/vjepa2/vjepa2-ac-vitg.pt"
     extra_files = ("*.pt",)
     input_modalities = ("video", "image")
@@ -62,17 +51,17 @@ class VJepa2AC(Model):
     def declare(self) -> None:
         config = self.config = read_config(self.checkpoint)
         vit_attn, attn = config.encoder.attention("vit_attn"), config.cached_attention()
-        frame_encoder = lazy("mstar.model.vjepa2_ac.network:load_encoder", config)
-        encoder = self.video_encoder = Node(
+        frame_encoder = graph.lazy("mstar.model.vjepa2_ac.network:load_encoder", config)
+        encoder = self.video_encoder = graph.Node(
             "video_encoder", frame_encoder, [vit_attn], max_batch=8, max_cpu_batch=2
         )
-        predictor = lazy("mstar.model.vjepa2_ac.network:load_predictor", config)
+        predictor = graph.lazy("mstar.model.vjepa2_ac.network:load_predictor", config)
         self.predictor, self.rollout_predictor, self.ac_predictor_mpc = (
-            Node(name, predictor, [attn], max_batch=32, max_cpu_batch=4)
+            graph.Node(name, predictor, [attn], max_batch=32, max_cpu_batch=4)
             for name in ("predictor", "rollout_predictor", "ac_predictor_mpc")
         )
-        scorer = lazy("mstar.model.vjepa2_ac.network:load_scorer")
-        self.mpc_scorer = Node("mpc_scorer", scorer)
+        scorer = graph.lazy("mstar.model.vjepa2_ac.network:load_scorer")
+        self.mpc_scorer = graph.Node("mpc_scorer", scorer)
         self.encode_only = encoder.walk("prefill_video_encoder_only", "encode")
         self.encode = encoder.walk("prefill_video", "encode")
         self.predict = self.predictor.walk("prefill_video", "roll")
@@ -82,14 +71,16 @@ class VJepa2AC(Model):
         self.imagine = self.ac_predictor_mpc.walk("prefill_video_mpc", "imagine")
         self.score = self.mpc_scorer.walk("prefill_video_mpc", "score")
 
-    def prepare(self, request: GenerateRequest, options: ActionOptions) -> ActionPrompt:
+    def prepare(self, request: graph.GenerateRequest, options: ActionOptions) -> ActionPrompt:
         config, files = self.config, files_of(request)
         _check_options(options, request.output_modalities or [])
         goal = self._take_goal(files, options) if options.mpc else None
         # Each frame goes with a row of actions, so a clip that is too long is not thinned out.
         clip = read_clip(files, options.num_frames, config.max_steps + 1, config.shortest_edge)
         if len(clip) > config.max_steps:
-            raise BadRequest(f"the model takes {config.max_steps} frames at most; set num_frames")
+            raise graph.BadRequest(
+                f"the model takes {config.max_steps} frames at most; set num_frames"
+            )
         frames = len(clip) + isinstance(goal, Clip)
         self.check_segments("vit_attn", [config.tokens_per_step] * frames)
         prompt = ActionPrompt(
@@ -107,7 +98,7 @@ class VJepa2AC(Model):
             prompt.motion = self._motion(options, len(clip), prompt.horizon)
         return prompt
 
-    async def run(self, request: Request, prompt: ActionPrompt) -> None:
+    async def run(self, request: graph.Request, prompt: ActionPrompt) -> None:
         clip, options, motion = prompt.clip, prompt.options, prompt.motion
         if motion is None:
             output_latents(request, clip.encode(self.encode_only, options.form))
@@ -123,13 +114,13 @@ class VJepa2AC(Model):
             inputs = {"frames": clip.encode(encode), "first": 0, "controls": controls}
             roll_out(request, walk, options, len(controls), step, **inputs)
 
-    async def _plan(self, request: Request, prompt: ActionPrompt, motion: Motion) -> None:
+    async def _plan(self, request: graph.Request, prompt: ActionPrompt, motion: Motion) -> None:
         """The frames before the last are cached once, and every candidate forks from there."""
         frames, now = prompt.clip.encode(self.encode_for_plan), len(prompt.clip) - 1
         given, past = prompt.goal, request.sequence("kv_cache")
         goal = given.encode(self.encode_for_plan) if isinstance(given, Clip) else given
 
-        def imagine(sequence: Sequence, first: int, controls: np.ndarray) -> Ref:
+        def imagine(sequence: graph.Sequence, first: int, controls: np.ndarray) -> graph.Ref:
             step, steps = self._step(sequence), len(controls)
             return self.imagine.loop(
                 None, step, limit=steps, frames=frames, first=first, controls=controls
@@ -158,25 +149,27 @@ class VJepa2AC(Model):
             request.output("action", plan)
         output_latents(request, costs)
 
-    def _step(self, sequence: Sequence) -> Segment:
+    def _step(self, sequence: graph.Sequence) -> graph.Segment:
         return sequence.segment(self.config.step_length, causal=False)
 
-    def _take_goal(self, files: list[Media], options: ActionOptions) -> Clip | np.ndarray:
+    def _take_goal(self, files: list[graph.Media], options: ActionOptions) -> Clip | np.ndarray:
         """A goal that is a picture is taken out of `files`."""
         if options.goal_hidden is not None:
             goal = as_array("goal_hidden", options.goal_hidden, self.config.hidden_size)
             if len(goal) != self.config.tokens_per_step:
-                raise BadRequest(f"goal_hidden must have {self.config.tokens_per_step} rows")
+                raise graph.BadRequest(f"goal_hidden must have {self.config.tokens_per_step} rows")
             return goal.astype(np.float32)
         pictures = [index for index, file in enumerate(files) if file.modality == "image"]
         if not pictures or len(files) < 2:
-            raise BadRequest("mpc needs a goal: goal_hidden, or a last picture besides the frames")
+            raise graph.BadRequest(
+                "mpc needs a goal: goal_hidden, or a last picture besides the frames"
+            )
         return read_clip([files.pop(pictures[-1])], 1, 1, None)
 
     def _motion(self, options: ActionOptions, frames: int, horizon: int) -> Motion:
         steps, most = frames + horizon - 1, self.capacity["kv_cache"] // self.config.step_length
         if steps > most:
-            raise BadRequest(
+            raise graph.BadRequest(
                 f"{frames} frames and a horizon of {horizon} make {steps} steps, "
                 f"and the limit is {most}"
             )
@@ -188,7 +181,9 @@ class VJepa2AC(Model):
             # Rows about the future would contradict the actions that a plan chooses.
             if len(given) < least or (options.mpc and len(given) > least):
                 amount = f"{'' if options.mpc else 'at least '}{least} rows"
-                raise BadRequest(f"{name} needs {amount} for {frames} frames, not {len(given)}")
+                raise graph.BadRequest(
+                    f"{name} needs {amount} for {frames} frames, not {len(given)}"
+                )
             return as_array(name, given[:used], width) if given else np.empty((0, width))
 
         taken = frames - 1 if options.mpc else steps
@@ -209,13 +204,13 @@ def _check_options(options: ActionOptions, outputs: list[str]) -> None:
         if options.candidates is not None:
             options.refuse_idle("with candidates, whose length is the horizon", "rollout_horizon")
             if isinstance(options.mpc, Search):
-                raise BadRequest("candidates take the place of a search, so mpc must be true")
+                raise graph.BadRequest("candidates take the place of a search, so mpc must be true")
         elif "action" not in outputs:
-            raise BadRequest("a plan comes as the output modality 'action'; ask for that")
+            raise graph.BadRequest("a plan comes as the output modality 'action'; ask for that")
         return
     options.refuse_idle("without mpc", "candidates", "goal_hidden")
     if "action" in outputs:
-        raise BadRequest("the output modality 'action' needs mpc")
+        raise graph.BadRequest("the output modality 'action' needs mpc")
     if options.actions is None:
         options.refuse_idle("without actions", "states", "extrinsics", "rollout_horizon")
     if options.rollout_horizon is None:

@@ -5,21 +5,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from mstar.graph import (
-    Attention,
-    BadRequest,
-    ContextCache,
-    GenerateRequest,
-    Node,
-    PagedCache,
-    Recogniser,
-    Ref,
-    Request,
-    Tokenizer,
-    TokenNode,
-    check_log_mel,
-    lazy,
-)
+from mstar import graph
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
 from mstar.model.whisper.config import SAMPLE_RATE, WhisperConfig, read_generation
@@ -27,7 +13,7 @@ from mstar.model.whisper.prompt import SpeechPrompt, WhisperOptions
 from mstar.model.whisper.transcriber import Transcriber
 
 
-class Whisper(Recogniser):
+class Whisper(graph.Recogniser):
     default_weights = "openai/whisper-small"
     tasks = ("transcription", "translation", "chat")
     timestamps = ("segment", "word")
@@ -35,12 +21,14 @@ class Whisper(Recogniser):
 
     def declare(self) -> None:
         config = self.config = self.checkpoint.config(WhisperConfig)
-        check_log_mel(self.checkpoint)
+        graph.check_log_mel(self.checkpoint)
         self.tokens = read_generation(self.checkpoint)
         heads = config.encoder_attention_heads
-        encoder_attn = Attention(name="encoder_attn", heads=heads, head_dim=config.d_model // heads)
-        encoder = lazy("mstar.model.whisper.network:load_encoder", config)
-        self.audio_encoder = Node(
+        encoder_attn = graph.Attention(
+            name="encoder_attn", heads=heads, head_dim=config.d_model // heads
+        )
+        encoder = graph.lazy("mstar.model.whisper.network:load_encoder", config)
+        self.audio_encoder = graph.Node(
             "audio_encoder",
             encoder,
             [encoder_attn],
@@ -53,17 +41,17 @@ class Whisper(Recogniser):
         heads = config.decoder_attention_heads
         head_dim = config.d_model // heads
         shape = {"layers": config.decoder_layers, "kv_heads": heads, "head_dim": head_dim}
-        own = PagedCache(name="kv_cache", max_seq_len=config.max_target_positions, **shape)
-        cross = ContextCache(
+        own = graph.PagedCache(name="kv_cache", max_seq_len=config.max_target_positions, **shape)
+        cross = graph.ContextCache(
             name="cross_kv_cache", max_seq_len=config.max_source_positions, **shape
         )
-        decoder = lazy("mstar.model.whisper.network:load_decoder", config, self.tokens)
-        self.decoder = TokenNode(
+        decoder = graph.lazy("mstar.model.whisper.network:load_decoder", config, self.tokens)
+        self.decoder = graph.TokenNode(
             "decoder",
             decoder,
             [
-                Attention(name="attn", heads=heads, head_dim=head_dim, cache=own),
-                Attention(name="cross_attn", heads=heads, head_dim=head_dim, cache=cross),
+                graph.Attention(name="attn", heads=heads, head_dim=head_dim, cache=own),
+                graph.Attention(name="cross_attn", heads=heads, head_dim=head_dim, cache=cross),
             ],
             vocab_size=config.vocab_size,
             masks=self._masks(),
@@ -74,20 +62,20 @@ class Whisper(Recogniser):
         self.align = self.decoder.walk("prefill", forward="align")
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> graph.Tokenizer:
         """Checkpoints list timestamps as ordinary tokens, which would show in the text."""
-        tokenizer = Tokenizer(self.checkpoint, vocab_size=self.config.vocab_size)
+        tokenizer = graph.Tokenizer(self.checkpoint, vocab_size=self.config.vocab_size)
         added = tokenizer.backend.get_added_tokens_decoder()
         times = [t.content for number, t in added.items() if number >= self.tokens.first_timestamp]
         tokenizer.backend.add_special_tokens(times)
         return tokenizer
 
-    def prepares_quickly(self, request: GenerateRequest) -> bool:
+    def prepares_quickly(self, request: graph.GenerateRequest) -> bool:
         seconds = self.config.window_seconds
         ready = all(ready_clip(media, SAMPLE_RATE, seconds) for media in request.media)
         return ready and self.is_brief(request)
 
-    def prepare(self, request: GenerateRequest, options: WhisperOptions) -> SpeechPrompt:
+    def prepare(self, request: graph.GenerateRequest, options: WhisperOptions) -> SpeechPrompt:
         media, config = self.recording_of(request, options), self.config
         language, task = self._language_and_task(options)
         hint = self._hint(str(request.raw_prompt or request.text))
@@ -98,7 +86,9 @@ class Whisper(Recogniser):
         # Timestamps show what a window left out, so long recordings always have them.
         timed = bool(options.timestamps) or recording.is_long
         if timed and options.stop_token_ids:
-            raise BadRequest(f"stop_token_ids cannot go with timestamps or audio over {window:g} s")
+            raise graph.BadRequest(
+                f"stop_token_ids cannot go with timestamps or audio over {window:g} s"
+            )
         length = len(hint) + 1 + 2 * bool(self.tokens.lang_to_id) + (not timed)
         asked = None if recording.is_long else options.max_output_tokens
         sampling = self.sampling(options)
@@ -116,16 +106,16 @@ class Whisper(Recogniser):
             room=self.output_budget("kv_cache", length, asked),
         )
 
-    async def run(self, request: Request, prompt: SpeechPrompt) -> None:
+    async def run(self, request: graph.Request, prompt: SpeechPrompt) -> None:
         transcribe = Transcriber(self, request, prompt).transcribe
         limited = prompt.options.max_output_tokens is not None
         windows, duration = prompt.recording.windows(), prompt.recording.duration
         await self.output_windows(request, windows, transcribe, limited=limited, duration=duration)
 
-    def opening(self, language: str | Ref, task: str, timed: bool) -> list[int | Ref]:
+    def opening(self, language: str | graph.Ref, task: str, timed: bool) -> list[int | graph.Ref]:
         """The tokens that tell the decoder what to do."""
         tokens = self.tokens
-        ids: list[int | Ref] = [tokens.decoder_start_token_id]
+        ids: list[int | graph.Ref] = [tokens.decoder_start_token_id]
         if tokens.lang_to_id:
             token = tokens.lang_to_id[f"<|{language}|>"] if isinstance(language, str) else language
             ids += [token, tokens.task_to_id[task]]
@@ -152,7 +142,7 @@ class Whisper(Recogniser):
         if not text.strip():
             return []
         if self.tokens.prev_sot_token_id is None:
-            raise BadRequest("this checkpoint takes no text prompt")
+            raise graph.BadRequest("this checkpoint takes no text prompt")
         most = self.config.max_target_positions // 2 - 1
         return [self.tokens.prev_sot_token_id, *self.last_tokens(f" {text.strip()}", most)]
 
@@ -172,10 +162,10 @@ class Whisper(Recogniser):
         code = language_code(options.language) if options.language else None
         if not known:
             if code not in (None, "en") or options.task == "translate":
-                raise BadRequest("this checkpoint only transcribes English")
+                raise graph.BadRequest("this checkpoint only transcribes English")
             return "en"
         if options.language and code not in known:
-            raise BadRequest(
+            raise graph.BadRequest(
                 f"language {options.language[:40]!r} is not a code that this model knows, "
                 "such as 'en' or 'fr'"
             )
