@@ -13,7 +13,7 @@ from mstar.engine.handoff import DividedRequest
 from mstar.engine.router import Router
 from mstar.errors import Aborted, RequestError
 from mstar.graph import Attention, Options, Prompt, Ref, Request, Stream, TextPrompt
-from mstar.graph.collected import Collected
+from mstar.graph.handles import Collected
 from mstar.graph.request import CURRENT
 from mstar.telemetry.trace import Trace
 from mstar.telemetry.transfer_labels import TransferLabels

@@ -1,9 +1,8 @@
 """The model author's API. It imports no torch: tensors appear only in a node's module."""
 
 from mstar.errors import BadRequest, ConfigError, StartupError
-from mstar.graph.collected import Collected
 from mstar.graph.frames import FrameNode
-from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Window, Windows
+from mstar.graph.handles import Collected, Ref, Segment, Sequence, Splice, Stream, Window, Windows
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import Node, TokenNode, TokenWalk, Walk, lazy
 from mstar.graph.options import ChatOptions, Options, TextOptions

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from mstar.graph.resources import State
+from mstar.protocol import TokenLogprobs
+from mstar.transport.messages import Items
 
 
 class _Owner(Protocol):
@@ -156,3 +158,19 @@ class Window:
     items: list[Any]
     fresh: int
     last: bool
+
+
+@dataclass
+class Collected:
+    """What `Request.collect` gives. `finish_reason` is "stop" or "length"."""
+
+    items: list[Any] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: str = ""
+    stop_token: int | None = None
+
+    def _add(self, arrived: Items) -> None:
+        self.items += arrived.items
+        self.logprobs += arrived.logprobs or ()
+        if arrived.end:
+            self.finish_reason, self.stop_token = arrived.end.reason, arrived.end.stop_token

@@ -100,7 +100,8 @@ class Model:
 
     def warm_up(self) -> None:
         """Load what `prepare` needs. Runs in the conductor while the workers start."""
-        if "text" in self.output_modalities and has_tokenizer(self.tokenizer_files):
+        writes_text = "text" in self.output_modalities and has_tokenizer(self.tokenizer_files)
+        if writes_text or ("speech" in self.tasks and self.text_vocab_size):
             self.tokenizer.encode("warm")
 
     def prepare(self, request: GenerateRequest, options: Any) -> Prompt:

@@ -19,6 +19,10 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _ToolName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,64}\Z")]
 
 
+def first_given(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
+
+
 class Options(Struct, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     # False neither reads nor fills the prefix cache.

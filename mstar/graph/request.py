@@ -11,8 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from mstar.graph.collected import Collected
-from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
+from mstar.graph.handles import Collected, Ref, Segment, Sequence, Splice, Stream, Windows
 from mstar.graph.options import Options
 from mstar.graph.resources import State
 from mstar.transport import messages as wire

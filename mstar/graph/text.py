@@ -9,7 +9,7 @@ from mstar.errors import BadRequest
 from mstar.graph.grammar import checked_grammar
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
-from mstar.graph.options import ChatOptions, Options, TextOptions
+from mstar.graph.options import ChatOptions, Options, TextOptions, first_given
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.generation import GenerationConfig, configured_end_tokens
 from mstar.processing.grammar_compiler import GrammarCompiler
@@ -18,7 +18,6 @@ from mstar.processing.tool_format import NO_TOOLS, CallFormat, find_call_format
 from mstar.protocol import GenerateRequest, Media
 from mstar.transport.messages import Sampling
 
-T = TypeVar("T")
 Piece = TypeVar("Piece", bound=Sized)
 
 _BRIEF_TOKENS, _BRIEF_CHARACTERS, _BRIEF_TURNS = 4096, 400, 8
@@ -33,10 +32,6 @@ class TextPrompt(Prompt):
     max_tokens: int
     # Tells prompts with equal tokens and different media apart, when a replica is chosen.
     media_key: bytes = b""
-
-
-def _first(*values: T | None, otherwise: T) -> T:
-    return next((value for value in values if value is not None), otherwise)
 
 
 class TextModel(Model):
@@ -144,15 +139,15 @@ class TextModel(Model):
         stop_tokens = set(options.stop_token_ids)
         if not options.ignore_eos:
             stop_tokens.update(self.end_tokens)
-        temperature = _first(defaults.temperature, otherwise=1.0) if defaults.do_sample else 0.0
+        temperature = first_given(defaults.temperature, 1.0) if defaults.do_sample else 0.0
         top_k = _TOP_K if defaults.do_sample else 0
         return Sampling(
-            temperature=_first(options.temperature, otherwise=temperature),
-            top_k=max(0, _first(options.top_k, defaults.top_k, otherwise=top_k)),
-            top_p=_first(options.top_p, defaults.top_p, otherwise=1.0),
-            min_p=_first(options.min_p, defaults.min_p, otherwise=0.0),
-            repetition_penalty=_first(
-                options.repetition_penalty, defaults.repetition_penalty, otherwise=1.0
+            temperature=first_given(options.temperature, temperature),
+            top_k=max(0, first_given(options.top_k, defaults.top_k, top_k)),
+            top_p=first_given(options.top_p, defaults.top_p, 1.0),
+            min_p=first_given(options.min_p, defaults.min_p, 0.0),
+            repetition_penalty=first_given(
+                options.repetition_penalty, defaults.repetition_penalty, 1.0
             ),
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,

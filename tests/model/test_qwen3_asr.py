@@ -9,7 +9,7 @@ import torch
 
 from mstar.errors import BadRequest, StartupError
 from mstar.graph import Checkpoint
-from mstar.graph.collected import Collected
+from mstar.graph.handles import Collected
 from mstar.layers import Weights
 from mstar.media.recording import Clip, Recording
 from mstar.model.qwen3_asr.config import read_config

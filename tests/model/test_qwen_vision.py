@@ -11,7 +11,7 @@ from mstar.kv_cache.hashing import TokenHistory
 from mstar.layers import Rotary, Weights
 from mstar.layers.attention.dense import DenseRaggedAttention
 from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
-from mstar.model.common.qwen_vision.positions import Positions, grid, line
+from mstar.model.common.qwen_vision.positions import UNIT, Timeline, grid
 from mstar.model.common.qwen_vision.views import Viewer
 from mstar.model.qwen3_omni.thinker import MERGER_NAMES
 from mstar.scheduler.output import ScheduledRequest
@@ -99,22 +99,25 @@ def test_a_sliver_is_refused():
         VIEWER.picture(Media("image", encoded(circle(size=(402, 2)))))
 
 
+def positions_around(before, offsets, *after):
+    block = Timeline.of_block(np.full(offsets.shape[1], 9), UNIT * offsets)
+    return Timeline.join([before, block, *after]).place().positions[:3]
+
+
 def test_rotation_on_three_axes_matches_transformers():
     from transformers.models.qwen3_5 import modeling_qwen3_5 as theirs
 
     rope = {"rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [8, 5, 3]}
     config = theirs.Qwen3_5TextConfig(head_dim=64, rope_parameters=rope | {"rope_type": "default"})
-    positions = Positions()
-    for block in (line(2), grid(2, 3, [0, 6.5, 13]), line(0), line(1)):
-        positions.add(block)
-    assert positions.offsets[:, [1, 2, 7, 19, 20]].T.tolist() == [
+    positions = positions_around([7] * 2, grid(2, 3, [0, 6.5, 13]), [], [7])
+    assert positions[:, [1, 2, 7, 19, 20]].T.tolist() == [
         [1, 1, 1],
         [2, 2, 2],
         [2, 3, 4],
         [15, 3, 4],
         [16, 16, 16],
     ]
-    offsets = torch.from_numpy(positions.offsets)
+    offsets = torch.from_numpy(positions)
     _, sin = theirs.Qwen3_5TextRotaryEmbedding(config)(torch.zeros(1), offsets[:, None])
     torch.testing.assert_close(Rotary(64, rope)(offsets).sin, sin[0, :, :16])
 
@@ -128,10 +131,8 @@ def test_page_keys_cover_positions_however_the_calls_were_cut():
             history.tokens += [7] * (block if isinstance(block, int) else block.shape[1])
         return history.block_hashes("", 4)
 
-    whole = Positions()
-    for block in (line(5), grid(2, 3), line(5)):
-        whole.add(block)
+    whole = positions_around([7] * 5, grid(2, 3), [7] * 5)
     plain, wide, tall = keys(16), keys(5, grid(2, 3), 5), keys(5, grid(3, 2), 5)
-    assert keys(whole.offsets) == wide
+    assert keys(whole) == wide
     assert plain[0] == wide[0] == tall[0]
     assert len({plain[1], wide[1], tall[1]}) == 3

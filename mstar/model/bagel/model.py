@@ -70,13 +70,10 @@ class Bagel(graph.TextModel):
         self.combine = self.LLM.walk("image_gen", "combine")
 
     def _declare_codecs(self) -> None:
-        heads, width = self.config.vit.num_attention_heads, self.config.vit.hidden_size
-        vit_attn = graph.Attention(name="vit_attn", heads=heads, head_dim=width // heads)
-        vit = graph.lazy("mstar.model.bagel.vision:load_patch_encoder", self.config)
         self.vit_encoder = graph.Node(
             "vit_encoder",
-            vit,
-            [vit_attn],
+            graph.lazy("mstar.model.bagel.vision:load_patch_encoder", self.config),
+            [self.config.vit.attention()],
             max_batch=8,
             max_cpu_batch=2,
             beside="LLM",

@@ -1,4 +1,4 @@
-"""Bounds the memory of a step whose rows vary widely in size."""
+"""Bounds the work done at once, where rows vary widely in size."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar

@@ -3,13 +3,13 @@
 import importlib.util
 import re
 import unicodedata
-from collections.abc import Iterator
 from typing import Literal
 
 import regex
 
 from mstar.graph import BadRequest, StartupError
 from mstar.media.allowance import spend
+from mstar.model.common.batching import split_by_size
 from mstar.model.kokoro.english import spell_out
 from mstar.model.kokoro.espeak import Espeak, EspeakError
 
@@ -113,7 +113,8 @@ class Phonemizer:
         texts = [_phrases_and_pauses(_cleaned(text, language)) for text in parts[::2]]
         phrases = [phrase for text in texts for phrase in text[::2]]
         readings = []
-        for turn in _turns(phrases):
+        # Requests share eSpeak, so each has it for no more than the longest phrase at a time.
+        for turn in split_by_size(phrases, len, _MAX_PHRASE):
             spend()
             try:
                 readings += self._espeak.transcribe(_ESPEAK_VOICES.get(language, language), turn)
@@ -158,19 +159,6 @@ def _phrases_and_pauses(text: str) -> list[str]:
         else:
             pieces += pause, word
     return pieces
-
-
-def _turns(phrases: list[str]) -> Iterator[list[str]]:
-    """Requests share eSpeak, so each has it for no more than the longest phrase at a time."""
-    turn: list[str] = []
-    length = 0
-    for phrase in phrases:
-        length += len(phrase)
-        if turn and length > _MAX_PHRASE:
-            yield turn
-            turn, length = [], len(phrase)
-        turn.append(phrase)
-    yield turn
 
 
 def _in_kokoro_symbols(ipa: str, language: Language) -> str:

@@ -52,10 +52,9 @@ class Orpheus(graph.Model):
         self.snac = self.checkpoint.read("snac/config.json", config.SnacConfig)
         self.voices = graph.Voices(self.settings.voices, self.settings.voices[0], _ALIASES)
         self.sample_rate = self.snac.sampling_rate
-        llm = graph.lazy("mstar.model.orpheus.network:CodeWriter.load", self.config)
         self.LLM = graph.TokenNode(
             "LLM",
-            llm,
+            graph.lazy("mstar.model.orpheus.network:CodeWriter.load", self.config),
             [self.config.attention()],
             vocab_size=self.config.vocab_size,
             masks={"endless": [END_OF_SPEECH]},
@@ -66,9 +65,6 @@ class Orpheus(graph.Model):
         )
         self.snac_decoder = graph.Node("snac_decoder", snac, max_cpu_batch=8)
         self.snac_chunk = self.snac_decoder.walk("snac_chunk")
-
-    def warm_up(self) -> None:
-        self.tokenizer.encode_text("warm")
 
     @property
     def text_vocab_size(self) -> int:

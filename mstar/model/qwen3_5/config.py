@@ -4,16 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct, field
 
-from mstar.graph import (
-    Attention,
-    Checkpoint,
-    PagedCache,
-    RecurrentState,
-    StartupError,
-)
+from mstar.graph import Checkpoint, RecurrentState, StartupError
 from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
-from mstar.model.common.qwen_vision.positions import AXES
 
 VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 IMAGE, VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -46,18 +39,6 @@ class TextConfig(DecoderConfig, kw_only=True):
     @property
     def rope(self) -> dict[str, Any]:
         return _DEFAULT_ROPE | super().rope
-
-    def attention(self) -> Attention:
-        cache = PagedCache(
-            name="kv_cache",
-            layers=self.layer_types.count("full_attention"),
-            kv_heads=self.kv_heads,
-            head_dim=self.head_size,
-            max_seq_len=self.max_position_embeddings,
-            position_axes=AXES,
-        )
-        heads = self.num_attention_heads
-        return Attention(name="attn", heads=heads, head_dim=self.head_size, cache=cache)
 
     def state(self) -> RecurrentState:
         """Per layer and value head: its matrix, then the last inputs of its convolution.

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct, field
 
 from mstar import graph
 from mstar.model.common.decoder.model import write_text
 from mstar.model.common.qwen_vision.config import read_preprocessing
-from mstar.model.common.qwen_vision.positions import Positions, grid, line
+from mstar.model.common.qwen_vision.positions import AXES, UNIT, Placed, Timeline, grid
 from mstar.model.common.qwen_vision.views import MAX_FRAME_TOKENS, View, Viewer
 from mstar.model.qwen3_5 import config as files
 from mstar.model.qwen3_5.config import Qwen35Config
@@ -33,7 +34,7 @@ class Qwen35Options(graph.ChatOptions, kw_only=True):
 @dataclass(kw_only=True)
 class ViewPrompt(graph.TextPrompt):
     views: list[View]
-    positions: Positions
+    placed: Placed
 
 
 class Qwen35(graph.TextModel):
@@ -56,9 +57,8 @@ class Qwen35(graph.TextModel):
         )
         self.encode_view = self.vit_encoder.walk("prefill", "encode")
         llm = graph.lazy("mstar.model.qwen3_5.network:load_hybrid", text)
-        self.LLM = graph.TokenNode(
-            "LLM", llm, [text.attention(), text.state()], vocab_size=text.vocab_size
-        )
+        attn = text.attention(layers=text.layer_types.count("full_attention"), position_axes=AXES)
+        self.LLM = graph.TokenNode("LLM", llm, [attn, text.state()], vocab_size=text.vocab_size)
 
     def template_variables(self, request: graph.GenerateRequest) -> dict[str, Any]:
         thinks = _asks_to_think(request)
@@ -69,21 +69,12 @@ class Qwen35(graph.TextModel):
 
     def prepare(self, request: graph.GenerateRequest, options: Qwen35Options) -> ViewPrompt:
         self._check_thinking(request)
-        ids: list[int] = []
-        views, positions = [], Positions()
-        for piece in self._expand(request, options):
-            if isinstance(piece, list):
-                ids += piece
-                positions.add(line(len(piece)))
-            else:
-                views.append(piece)
-                # A view of a video is spliced in like a picture, so one mark serves both.
-                ids += [self.config.image_token_id] * len(piece)
-                positions.add(grid(piece.rows, piece.columns))
+        timeline, views = self._expand(request, options)
+        ids = timeline.ids.tolist()
         return ViewPrompt(
             ids=ids,
             views=views,
-            positions=positions,
+            placed=timeline.place(),
             media_key=views[0].key if views else b"",
             prompt_tokens=len(ids),
             sampling=self.sampling(options),
@@ -98,7 +89,7 @@ class Qwen35(graph.TextModel):
                 self.config.image_token_id, embeddings, [view.key for view in views]
             )
         kv, state = request.sequence("kv_cache"), request.sequence("recurrent_state")
-        segment = prompt.positions.segment(kv) if views else kv
+        segment = prompt.placed.segment(kv) if views else kv
         write_text(self.LLM, request, prompt, segment, state, splice=splice)
 
     def _check_thinking(self, request: graph.GenerateRequest) -> None:
@@ -114,12 +105,9 @@ class Qwen35(graph.TextModel):
 
     def _expand(
         self, request: graph.GenerateRequest, options: Qwen35Options
-    ) -> list[list[int] | View]:
-        config, ids, media = (
-            self.config,
-            self.prompt_ids(request, self.LLM, "kv_cache"),
-            request.media,
-        )
+    ) -> tuple[Timeline, list[View]]:
+        config, media = self.config, request.media
+        ids = self.prompt_ids(request, self.LLM, "kv_cache")
         marks = {"image": config.image_token_id, "video": config.video_token_id}
         found = [token for token in ids if token in marks.values()]
         if found != [marks[file.modality] for file in media]:
@@ -128,25 +116,32 @@ class Qwen35(graph.TextModel):
                 f"picture needs one {files.IMAGE} and each video one {files.VIDEO}"
             )
         opening, closing = config.vision_start_token_id, config.vision_end_token_id
-        patches: list[int] = []
+        views: list[View] = []
 
-        def read(file: graph.Media, room: int) -> Iterator[list[int] | View]:
-            rate, most = options.video_fps or self._video.fps or 2.0, options.max_video_frames
+        def show(view: View) -> Timeline:
+            views.append(view)
+            patches = config.vision_config.spatial_merge_size**2
+            self.check_segments("vit_attn", [each.tokens * patches for each in views])
+            # A view of a video is spliced in like a picture, so one mark serves both.
+            placeholders = np.full(view.tokens, config.image_token_id)
+            return Timeline.of_block(placeholders, UNIT * grid(view.rows, view.columns))
+
+        def read(file: graph.Media, room: int) -> Iterator[list[int] | Timeline]:
             if file.modality == "image":
-                yield from (views := [self._viewer.picture(file)])
-            else:
-                for view in (views := self._viewer.video(file, rate, most, self._frame_areas)):
-                    time = self.tokenizer.encode(f"<{view.second:.1f} seconds>")
-                    yield from ([*time, opening], view, [closing])
-            patches.extend(len(view) * config.vision_config.spatial_merge_size**2 for view in views)
-            self.check_segments("vit_attn", patches)
+                yield show(self._viewer.picture(file))
+                return
+            rate, most = options.video_fps or self._video.fps or 2.0, options.max_video_frames
+            for view in self._viewer.video(file, rate, most, self._frame_areas):
+                time = self.tokenizer.encode(f"<{view.second:.1f} seconds>")
+                yield from ([*time, opening], show(view), [closing])
 
         # Each view of a video gets a pair of its own in place of that around the mark.
         for place in reversed(range(len(ids))) if marks["video"] in found else ():
             if ids[place : place + 3] == [opening, marks["video"], closing]:
                 ids = [*ids[:place], marks["video"], *ids[place + 3 :]]
         asked = options.max_output_tokens
-        return self.expand_placeholders(ids, media, marks, "kv_cache", read, asked)
+        pieces = self.expand_placeholders(ids, media, marks, "kv_cache", read, asked)
+        return Timeline.join(pieces), views
 
     def _frame_areas(self, frames: int) -> tuple[float, float]:
         bounds, cap = self._video.size, MAX_FRAME_TOKENS * self.config.vision_config.token_side**2

@@ -11,7 +11,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from mstar import graph
-from mstar.graph.collected import Collected
+from mstar.graph.handles import Collected
 from mstar.graph.transcription import (
     Recogniser,
     TimedSegment,
@@ -73,21 +73,18 @@ class Qwen3ASR(Recogniser):
     def declare(self) -> None:
         self.config = read_config(self.checkpoint)
         audio, text = self.config.audio_config, self.config.text_config
-        heads = audio.encoder_attention_heads
-        encoder = graph.lazy("mstar.model.qwen3_asr.network:load_encoder", self.config)
         self.audio_encoder = graph.Node(
             "audio_encoder",
-            encoder,
-            [graph.Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
+            graph.lazy("mstar.model.qwen3_asr.network:load_encoder", self.config),
+            [audio.attention()],
             max_cpu_batch=4,
             parallel=("tp",),
         )
         # A short clip's launches take longer than its arithmetic, so a further one costs little.
         self.encode = self.audio_encoder.walk("prefill", gathers=True)
-        llm = graph.lazy("mstar.model.qwen3_asr.network:load_decoder", self.config)
         self.LLM = graph.TokenNode(
             "LLM",
-            llm,
+            graph.lazy("mstar.model.qwen3_asr.network:load_decoder", self.config),
             [text.attention()],
             vocab_size=text.vocab_size,
             parallel=("tp", "sp"),

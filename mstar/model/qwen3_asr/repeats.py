@@ -1,6 +1,6 @@
 """Tidies the output of a decoder that got stuck."""
 
-from mstar.graph.collected import Collected
+from mstar.graph.handles import Collected
 from mstar.graph.transcription import find_loop
 
 

@@ -9,11 +9,10 @@ from mstar.graph import BadRequest, Media
 from mstar.media import decode_audio
 from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
 from mstar.model.common.qwen_vision.config import Preprocessing
-from mstar.model.common.qwen_vision.positions import grid, line
+from mstar.model.common.qwen_vision.positions import UNIT, Timeline, grid, line
 from mstar.model.common.qwen_vision.views import View, Viewer
 from mstar.model.qwen3_omni.config import ThinkerConfig
 from mstar.model.qwen3_omni.options import OmniOptions
-from mstar.model.qwen3_omni.timeline import UNIT, Timeline
 
 # The makers' limit.
 MAX_AUDIO_SECONDS = 40 * 60
@@ -80,10 +79,7 @@ class FileReader:
         ids = np.concatenate([seen.timeline.ids, heard.timeline.ids])
         offsets = np.hstack([seen.timeline.offsets, UNIT * line(len(heard.timeline))])
         order = np.argsort(offsets[0], kind="stable")
-        parts = [
-            Timeline.of_line([self._config.audio_start_token_id]),
-            Timeline.of_block(ids[order], offsets[:, order]),
-            Timeline.of_line([self._config.audio_end_token_id]),
-        ]
+        start, end = self._config.audio_start_token_id, self._config.audio_end_token_id
+        timeline = Timeline.join([[start], Timeline.of_block(ids[order], offsets[:, order]), [end]])
         key = hashlib.sha256(b"".join(seen.keys + heard.keys)).digest()
-        return Attachment(Timeline.join(parts), seen.views, heard.samples, order.tolist(), [key])
+        return Attachment(timeline, seen.views, heard.samples, order.tolist(), [key])

@@ -10,12 +10,12 @@ from msgspec import Meta
 from mstar import graph
 from mstar.model.common.qwen_audio.config import HOP
 from mstar.model.common.qwen_vision.config import read_preprocessing
+from mstar.model.common.qwen_vision.positions import AXES, Placed, Timeline
 from mstar.model.common.speech import SpeechPrompt, prepare_passages
 from mstar.model.common.talker.model import (
     ChunkSettings,
     TalkerModel,
     TalkerPassage,
-    named_attention,
     plausible_frames,
 )
 from mstar.model.qwen3_omni import options as choices
@@ -23,7 +23,6 @@ from mstar.model.qwen3_omni.config import SAMPLE_RATE, TalkerDefaults, read_conf
 from mstar.model.qwen3_omni.inputs import Attachment, FileReader
 from mstar.model.qwen3_omni.options import OmniOptions
 from mstar.model.qwen3_omni.prompt import talker_prompt
-from mstar.model.qwen3_omni.timeline import AXES, Placed, Timeline
 
 # The makers' default length of a reply. Its speech about fills the Talker's.
 _SPOKEN_TOKENS = 1024
@@ -78,29 +77,29 @@ class Qwen3Omni(TalkerModel, graph.TextModel):
 
     def _declare_listening(self) -> None:
         config = self.config.thinker_config
-        audio, heads = config.audio_config, config.audio_config.encoder_attention_heads
-        encoder = graph.lazy("mstar.model.qwen3_omni.thinker:load_audio_encoder", config)
         self.audio_encoder = graph.Node(
             "audio_encoder",
-            encoder,
-            [graph.Attention(name="encoder_attn", heads=heads, head_dim=audio.d_model // heads)],
+            graph.lazy("mstar.model.qwen3_omni.thinker:load_audio_encoder", config),
+            [config.audio_config.attention()],
             max_batch=32,
             max_cpu_batch=4,
             parallel=("tp",),
         )
-        tower = graph.lazy("mstar.model.qwen3_omni.thinker:load_tower", config, self.preprocessing)
         self.vision_encoder = graph.Node(
             "vision_encoder",
-            tower,
+            graph.lazy("mstar.model.qwen3_omni.thinker:load_tower", config, self.preprocessing),
             [config.vision_config.attention()],
             max_cpu_batch=4,
         )
-        thinker = graph.lazy("mstar.model.qwen3_omni.thinker:load_thinker", self.config)
+        text, layers = (
+            config.text_config,
+            config.text_config.num_hidden_layers + config.spare_layers,
+        )
         self.Thinker = graph.TokenNode(
             "Thinker",
-            thinker,
-            [named_attention("thinker", config.text_config, AXES, config.spare_layers)],
-            vocab_size=config.text_config.vocab_size,
+            graph.lazy("mstar.model.qwen3_omni.thinker:load_thinker", self.config),
+            [text.attention("thinker_attn", "thinker_kv", layers=layers, position_axes=2 * AXES)],
+            vocab_size=text.vocab_size,
             prefill="prefill_text",
             decode="thinker_decode",
             parallel=("tp", "ep"),
@@ -118,7 +117,7 @@ class Qwen3Omni(TalkerModel, graph.TextModel):
         state = graph.StateSlots(name="codec_state", shape=(size,))
         talker = graph.lazy("mstar.model.qwen3_omni.talker:load_talker", self.config)
         self.declare_talker(
-            self.config.talker_config, talker, AXES, max_prefill_tokens=_TALKER_PART
+            self.config.talker_config, talker, 2 * AXES, max_prefill_tokens=_TALKER_PART
         )
         code2wav = graph.lazy(
             "mstar.model.qwen3_omni.code2wav:load_code2wav",
@@ -190,13 +189,12 @@ class Qwen3Omni(TalkerModel, graph.TextModel):
             return [attachments[-1].timeline]
 
         pieces = self.expand_placeholders(ids, request.media, self._files.marks, "thinker_kv", read)
-        parts = [Timeline.of_line(piece) if isinstance(piece, list) else piece for piece in pieces]
-        return Timeline.join(parts), attachments
+        return Timeline.join(pieces), attachments
 
     def _check_encoders(self, attachments: list[Attachment]) -> None:
         config = self.config.thinker_config
         patches = config.vision_config.spatial_merge_size**2
-        self.check_segments("vit_attn", [len(v) * patches for a in attachments for v in a.views])
+        self.check_segments("vit_attn", [v.tokens * patches for a in attachments for v in a.views])
         frames = [len(a.samples) // HOP for a in attachments if a.samples is not None]
         blocks = [block for count in frames for block in config.audio_config.blocks(count)]
         self.check_segments("encoder_attn", blocks)

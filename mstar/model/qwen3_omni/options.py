@@ -5,7 +5,14 @@ from typing import Annotated, Any
 from msgspec import Meta, structs
 
 from mstar.graph import BadRequest, ChatOptions, Options, Sampling
-from mstar.graph.options import OutputLength, RepetitionPenalty, Temperature, TopK, TopP
+from mstar.graph.options import (
+    OutputLength,
+    RepetitionPenalty,
+    Temperature,
+    TopK,
+    TopP,
+    first_given,
+)
 from mstar.model.qwen3_omni.config import TalkerDefaults
 
 # The checkpoint states none for the Thinker or the code predictor.
@@ -56,7 +63,7 @@ def _either(options: OmniOptions, name: str, alias: str) -> Any:
 
 def for_thinker(options: OmniOptions) -> OmniOptions:
     chosen = {
-        name: _or(_either(options, name, f"thinker_{name}"), default)
+        name: first_given(_either(options, name, f"thinker_{name}"), default)
         for name, default in _THINKER_DEFAULTS.items()
     }
     return structs.replace(options, **chosen)
@@ -71,23 +78,19 @@ def for_reading(options: OmniOptions) -> OmniOptions:
 
 def for_talker(options: OmniOptions, defaults: TalkerDefaults) -> tuple[Sampling, Sampling]:
     """For a frame's first code, and for its others."""
-    temperature = _or(options.talker_temperature, defaults.talker_temperature)
+    temperature = first_given(options.talker_temperature, defaults.talker_temperature)
     return Sampling(
         temperature=temperature,
-        top_k=max(0, _or(options.talker_top_k, defaults.talker_top_k)),
-        top_p=_or(options.talker_top_p, defaults.talker_top_p),
-        repetition_penalty=_or(
+        top_k=max(0, first_given(options.talker_top_k, defaults.talker_top_k)),
+        top_p=first_given(options.talker_top_p, defaults.talker_top_p),
+        repetition_penalty=first_given(
             options.talker_repetition_penalty, defaults.talker_repetition_penalty
         ),
     ), Sampling(
         # A greedy Talker makes the predictor greedy too, as in transformers.
-        temperature=_or(
+        temperature=first_given(
             options.code_predictor_temperature, _PREDICTOR_TEMPERATURE * bool(temperature)
         ),
-        top_k=max(0, _or(options.code_predictor_top_k, _PREDICTOR_TOP_K)),
-        top_p=_or(options.code_predictor_top_p, _PREDICTOR_TOP_P),
+        top_k=max(0, first_given(options.code_predictor_top_k, _PREDICTOR_TOP_K)),
+        top_p=first_given(options.code_predictor_top_p, _PREDICTOR_TOP_P),
     )
-
-
-def _or(value: Any, default: Any) -> Any:
-    return default if value is None else value

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mstar.graph import NO_TOKEN, BadRequest
+from mstar.model.common.qwen_vision.positions import Placed, Timeline
 from mstar.model.qwen3_omni.config import Config
-from mstar.model.qwen3_omni.timeline import Placed, Timeline
 
 # "<|im_start|>assistant\n"
 _HEADER = 3
@@ -45,5 +45,5 @@ def talker_prompt(
     positions = np.vstack(
         [np.stack([np.full_like(text, NO_TOKEN), text], axis=1), closing]
     ).tolist()
-    timeline = Timeline.join([prompt.select(is_user), Timeline.of_line([pad] * len(closing))])
+    timeline = Timeline.join([prompt.select(is_user), [pad] * len(closing)])
     return TalkerPrompt(positions, timeline.place(), np.flatnonzero(is_media & is_user).tolist())

@@ -13,8 +13,8 @@ from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.common.qwen_audio import network as asr
 from mstar.model.common.qwen_vision.config import Preprocessing
 from mstar.model.common.qwen_vision.network import VisionTower
+from mstar.model.common.qwen_vision.positions import UNIT
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
-from mstar.model.qwen3_omni.timeline import UNIT
 
 MERGER_NAMES = {".norm.": ".ln_q.", ".wide.": ".mlp.0.", ".out.": ".mlp.2."}
 _PARTS = (

@@ -85,9 +85,6 @@ class Qwen3TTS(TalkerModel):
         self.Codec = graph.Node("Codec", load_codec, [state], max_batch=32, max_cpu_batch=4)
         self.codec_chunk = self.Codec.walk("codec_chunk", gathers=True)
 
-    def warm_up(self) -> None:
-        self.tokenizer.encode_text("warm")
-
     @property
     def text_vocab_size(self) -> int:
         return self.config.talker_config.text_vocab_size

@@ -41,21 +41,16 @@ class SmolVLM(graph.TextModel):
         self._tiler = Tiler(self.preprocessing)
         self.placeholders |= {"image": IMAGE, "video": IMAGE}
         text, vision = self.config.text_config, self.config.vision_config
-        heads = vision.num_attention_heads
-        vit_attn = graph.Attention(
-            name="vit_attn", heads=heads, head_dim=vision.hidden_size // heads
-        )
         encoder = graph.lazy(
             "mstar.model.smolvlm.network:load_encoder", self.config, self.preprocessing
         )
         self.vit_encoder = graph.Node(
-            "vit_encoder", encoder, [vit_attn], max_cpu_batch=2, parallel=("tp", "sp")
+            "vit_encoder", encoder, [vision.attention()], max_cpu_batch=2, parallel=("tp", "sp")
         )
         self.encode_tile = self.vit_encoder.walk("prefill")
-        llm = graph.lazy("mstar.model.smolvlm.network:load_decoder", text)
         self.LLM = graph.TokenNode(
             "LLM",
-            llm,
+            graph.lazy("mstar.model.smolvlm.network:load_decoder", text),
             [text.attention()],
             vocab_size=text.vocab_size,
             parallel=("tp", "sp"),

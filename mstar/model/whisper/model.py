@@ -27,10 +27,9 @@ class Whisper(graph.Recogniser):
         encoder_attn = graph.Attention(
             name="encoder_attn", heads=heads, head_dim=config.d_model // heads
         )
-        encoder = graph.lazy("mstar.model.whisper.network:load_encoder", config)
         self.audio_encoder = graph.Node(
             "audio_encoder",
-            encoder,
+            graph.lazy("mstar.model.whisper.network:load_encoder", config),
             [encoder_attn],
             max_batch=16,
             max_cpu_batch=2,
@@ -45,10 +44,9 @@ class Whisper(graph.Recogniser):
         cross = graph.ContextCache(
             name="cross_kv_cache", max_seq_len=config.max_source_positions, **shape
         )
-        decoder = graph.lazy("mstar.model.whisper.network:load_decoder", config, self.tokens)
         self.decoder = graph.TokenNode(
             "decoder",
-            decoder,
+            graph.lazy("mstar.model.whisper.network:load_decoder", config, self.tokens),
             [
                 graph.Attention(name="attn", heads=heads, head_dim=head_dim, cache=own),
                 graph.Attention(name="cross_attn", heads=heads, head_dim=head_dim, cache=cross),

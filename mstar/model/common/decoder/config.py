@@ -1,5 +1,6 @@
 """The part of a checkpoint's config.json that shapes a Llama-style decoder."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -67,15 +68,16 @@ class DecoderConfig(Struct, kw_only=True):
         # In transformers these decoders turn whole heads, whatever the config says.
         return rope if self.partial_rotary else rope | {"partial_rotary_factor": 1}
 
-    def attention(self) -> Attention:
-        """The resource `attn`, over the cache `kv_cache`."""
-        cache = PagedCache(
-            name="kv_cache",
+    def attention(
+        self, resource: str = "attn", cache: str = "kv_cache", **changes: Any
+    ) -> Attention:
+        """`changes` are to the fields of its `PagedCache`."""
+        usual = PagedCache(
+            name=cache,
             layers=self.num_hidden_layers,
             kv_heads=self.kv_heads,
             head_dim=self.head_size,
             max_seq_len=self.max_position_embeddings,
         )
-        return Attention(
-            name="attn", heads=self.num_attention_heads, head_dim=self.head_size, cache=cache
-        )
+        heads, paged = self.num_attention_heads, replace(usual, **changes)
+        return Attention(name=resource, heads=heads, head_dim=self.head_size, cache=paged)

@@ -29,10 +29,9 @@ class DecoderModel(graph.TextModel):
 
     def declare(self) -> None:
         self.config = self.checkpoint.config(self.config_type)
-        decoder = graph.lazy(self.loader, self.config)
         self.LLM = graph.TokenNode(
             "LLM",
-            decoder,
+            graph.lazy(self.loader, self.config),
             [self.config.attention()],
             vocab_size=self.config.vocab_size,
             parallel=self.parallel,

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from mstar.graph import Attention
+
 SAMPLE_RATE = 16_000
 HOP = 160
 # Three convolutions each halve the frames and the mel bins.
@@ -24,6 +26,10 @@ class EncoderConfig(Struct, kw_only=True):
     def slice_frames(self) -> int:
         """The convolutions see one slice at a time, and positions restart in each."""
         return 2 * self.n_window
+
+    def attention(self) -> Attention:
+        heads = self.encoder_attention_heads
+        return Attention(name="encoder_attn", heads=heads, head_dim=self.d_model // heads)
 
     def token_count(self, frames: int) -> int:
         slices, rest = divmod(frames, self.slice_frames)

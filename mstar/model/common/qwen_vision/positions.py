@@ -1,12 +1,19 @@
-"""The positions of a prompt's tokens on three axes: time, row and column."""
+"""Tokens and their positions in time, row and column.
 
-from collections.abc import Sequence as Values
+A video's times are fractions, and the engine's positions are whole. Those take six axes:
+the three whole parts, and then each of those again plus its fraction, counted in 1 / `UNIT`. The
+engine gives a plain token one number on all six, which is a fraction of zero.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from mstar.graph import Segment, Sequence
+from mstar.graph import PagedCache, Segment, Sequence
 
-AXES = 3
+AXES, UNIT = 3, 1 << 16
 
 
 def line(count: int) -> np.ndarray:
@@ -14,31 +21,66 @@ def line(count: int) -> np.ndarray:
     return np.tile(np.arange(count), (AXES, 1))
 
 
-def grid(rows: int, columns: int, times: Values[float] = (0,)) -> np.ndarray:
+def grid(rows: int, columns: int, times: Iterable[float] = (0,)) -> np.ndarray:
     """[3, tokens] for a view at each of `times`. Positions are whole, so those are rounded."""
-    axes = np.rint(times).astype(int), np.arange(rows), np.arange(columns)
+    axes = np.rint([*times]).astype(int), np.arange(rows), np.arange(columns)
     return np.stack(np.meshgrid(*axes, indexing="ij")).reshape(AXES, -1)
 
 
-class Positions:
-    """Built from blocks, each of which starts after the highest position of the one before."""
+@dataclass(frozen=True)
+class Timeline:
+    """Positions are relative, so that any choice of its tokens is a timeline too."""
 
-    def __init__(self) -> None:
-        self._blocks: list[np.ndarray] = []
-        self.next = 0
+    ids: np.ndarray
+    # [3, tokens]: how far each token lies beyond the running position, in 1 / UNIT.
+    offsets: np.ndarray
+    # How far the running position moves after each.
+    steps: np.ndarray
 
-    def add(self, block: np.ndarray) -> None:
-        if block.size:
-            self._blocks.append(block + self.next)
-            self.next += int(block.max()) + 1
+    @classmethod
+    def of_line(cls, ids: Iterable[int]) -> Self:
+        """Text or sound."""
+        tokens = np.fromiter(ids, np.int64)
+        return cls(tokens, np.zeros((3, len(tokens)), np.int64), np.full(len(tokens), UNIT))
 
-    @property
-    def offsets(self) -> np.ndarray:
-        return np.concatenate(self._blocks, axis=1)
+    @classmethod
+    def of_block(cls, ids: np.ndarray, offsets: np.ndarray) -> Self:
+        """What follows goes on from the highest position in the last run of equal ids."""
+        [others] = np.nonzero(ids != ids[-1])
+        steps = np.zeros(len(ids), np.int64)
+        steps[-1] = offsets[:, others.max(initial=-1) + 1 :].max() + UNIT
+        return cls(ids, offsets, steps)
 
-    def segment(self, cache: Sequence) -> Sequence | Segment:
-        """What to give the prefill in place of `cache`. Later calls go on from `next`."""
-        offsets = self.offsets
-        if np.array_equal(offsets, line(offsets.shape[1])):
-            return cache
-        return cache.segment(offsets=offsets, advance=self.next)
+    @classmethod
+    def join(cls, pieces: Iterable[list[int] | Self]) -> Self:
+        parts = [cls.of_line(piece) if isinstance(piece, list) else piece for piece in pieces]
+        columns = zip(*((part.ids, part.offsets, part.steps) for part in parts), strict=True)
+        return cls(*(np.concatenate(column, axis=-1) for column in columns))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def select(self, chosen: np.ndarray) -> "Timeline":
+        return Timeline(self.ids[chosen], self.offsets[:, chosen], self.steps[chosen])
+
+    def place(self) -> "Placed":
+        """Attention sees only distances, so all move until the next token's position is whole."""
+        total = int(self.steps.sum())
+        shift = -total % UNIT
+        whole, fraction = np.divmod(self.offsets + self.steps.cumsum() - self.steps + shift, UNIT)
+        return Placed(np.concatenate([whole, whole + fraction]), (total + shift) // UNIT)
+
+
+@dataclass(frozen=True)
+class Placed:
+    # [2 * AXES, tokens]
+    positions: np.ndarray
+    next: int
+
+    def segment(self, sequence: Sequence) -> Segment:
+        total = self.positions.shape[1]
+        if self.next == total and (self.positions == np.arange(total)).all():
+            return sequence.segment(total)
+        assert isinstance(sequence.resource, PagedCache)
+        offsets = self.positions[: sequence.resource.position_axes]
+        return sequence.segment(total, offsets=offsets, advance=self.next)

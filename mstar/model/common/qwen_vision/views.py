@@ -34,8 +34,8 @@ class View:
     # For a `Splice`.
     key: bytes
 
-    def __len__(self) -> int:
-        """In tokens."""
+    @property
+    def tokens(self) -> int:
         return self.rows * self.columns
 
 

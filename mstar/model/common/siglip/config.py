@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from mstar.graph import Attention
+
 
 class VisionConfig(Struct, kw_only=True):
     hidden_size: int = 1152
@@ -12,3 +14,7 @@ class VisionConfig(Struct, kw_only=True):
     patch_size: int = 32
     hidden_act: str = "gelu_pytorch_tanh"
     layer_norm_eps: float = 1e-6
+
+    def attention(self) -> Attention:
+        heads = self.num_attention_heads
+        return Attention(name="vit_attn", heads=heads, head_dim=self.hidden_size // heads)

@@ -1,14 +1,13 @@
 """Serves a talker and its codec: a prefill, and then a loop whose frames stream to the codec."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
 from mstar import graph
-from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.speech import Passage, SpeechPrompt, speak_passages
 from mstar.model.common.talker.config import TalkerConfig
 
@@ -52,7 +51,7 @@ class TalkerModel(graph.Model):
         self.Talker = graph.FrameNode(
             "Talker",
             build,
-            [named_attention("talker", config, axes)],
+            [config.attention("talker_attn", "talker_kv", position_axes=axes)],
             codes=config.num_code_groups,
             vocab_size=config.vocab_size,
             masks={"may end": tags - {config.codec_eos_token_id}, "must go on": tags},
@@ -112,14 +111,3 @@ class TalkerModel(graph.Model):
 
 def plausible_frames(text_tokens: int) -> int:
     return _SPARE_FRAMES + _FRAMES_PER_TOKEN * text_tokens
-
-
-def named_attention(
-    name: str, config: DecoderConfig, axes: int, spare_layers: int = 0
-) -> graph.Attention:
-    """The resource `{name}_attn`, over the cache `{name}_kv`."""
-    usual = config.attention()
-    assert usual.cache
-    layers = usual.cache.layers + spare_layers
-    cache = replace(usual.cache, name=f"{name}_kv", layers=layers, position_axes=axes)
-    return replace(usual, name=f"{name}_attn", cache=cache)
