@@ -211,9 +211,9 @@ class Request:
         return inputs, refs
 
     def _seed_for(self, call: Invocation, segments: list[Segment]) -> int:
-        """A key for the call's draws that neither placement nor batching can change.
+        """A key for the call's sampling that neither placement nor batching can change.
 
-        A token's draw also depends on its place in the sequence, and on nothing else, so a reply
+        A token's sample also depends on its place in the sequence, and on nothing else, so a reply
         resumed from its own prefix continues as it would have.
         """
         if call.tokens:

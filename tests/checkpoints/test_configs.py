@@ -13,7 +13,7 @@ from PIL import Image
 
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint, Media
-from mstar.model.common.qwen_vision.views import Viewer
+from mstar.model.common.qwen_vision.views import VisionProcessor
 from mstar.model.smolvlm.tiles import Tiler
 from tests.checkpoints.folders import edit, fresh_model, our_decoder, ours, theirs, write_configs
 from tests.support.checkpoints import greedy, write_tiny_decoder
@@ -134,7 +134,7 @@ def test_qwen_reads_processor_config(tmp_path, family):
     save_only_processor_config(tmp_path, image_processor=stated, video_processor=video)
     model = ours(tmp_path, family)
     vision = getattr(model.config, "thinker_config", model.config).vision_config
-    view = Viewer(vision, model.preprocessing).picture(Media("image", encoded(NOISE)))
+    view = VisionProcessor(vision, model.preprocessing).picture(Media("image", encoded(NOISE)))
     expected = transformers.Qwen2VLImageProcessorPil.from_pretrained(tmp_path)(NOISE)
     assert [1, 2 * view.rows, 2 * view.columns] == list(expected["image_grid_thw"][0])
     patch = np.reshape(expected["pixel_values"][0], (3, 2, 16, 16))[:, 0].transpose(1, 2, 0)

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 import torch
-from mstar.model.qwen_vision import network
 from safetensors.torch import save_file
 
 from mstar.graph import BadRequest, Checkpoint, Media, Node
 from mstar.kv_cache.hashing import TokenHistory
 from mstar.layers import Rotary, Weights
 from mstar.layers.attention.dense import DenseRaggedAttention
+from mstar.model.common.qwen_vision import network
 from mstar.model.common.qwen_vision.config import Areas, Preprocessing, VisionConfig
 from mstar.model.common.qwen_vision.positions import UNIT, Timeline, grid
-from mstar.model.common.qwen_vision.views import Viewer
+from mstar.model.common.qwen_vision.views import VisionProcessor
 from mstar.model.qwen3_omni.thinker import MERGER_NAMES
 from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.runner.input_builder import InputBuilder
@@ -33,7 +33,7 @@ CONFIG = VisionConfig(**SIZES)
 PREPROCESSING = Preprocessing(
     size=Areas(400, 3000), image_mean=(0.4, 0.5, 0.6), image_std=(0.3, 0.5, 0.7)
 )
-VIEWER = Viewer(CONFIG, PREPROCESSING)
+VIEWER = VisionProcessor(CONFIG, PREPROCESSING)
 
 
 def processed(images):

@@ -54,8 +54,8 @@ class LatentEncoder(NodeModule):
         x, vae = to_signed(pixels, self._dtype).permute(2, 0, 1).contiguous(), self._config.vae
         mean, log_variance = self.encoder(x[None])[0].float().chunk(2)
         noise = torch.randn(mean.shape, generator=torch.Generator().manual_seed(seed))
-        drawn = mean + (log_variance / 2).exp() * to_device(noise, mean.device)
-        latents = (vae.scale_factor * (drawn - vae.shift_factor)).permute(1, 2, 0)
+        sampled = mean + (log_variance / 2).exp() * to_device(noise, mean.device)
+        latents = (vae.scale_factor * (sampled - vae.shift_factor)).permute(1, 2, 0)
         return self.embed(to_patches(latents, self._config.latent_patch), 0.0)
 
 

@@ -51,7 +51,7 @@ class Bagel(graph.TextModel):
         )
         self.prefill_vit = self.LLM.token_walk("prefill_vit")
         self.prefill_vae = self.LLM.token_walk("prefill_vae")
-        self.draw_noise = self.LLM.walk("image_gen", "draw_noise")
+        self.sample_noise = self.LLM.walk("image_gen", "sample_noise")
         self.flow = self.LLM.walk("image_gen", "flow")
         self.guided_flow = self.LLM.walk("image_gen", "guided_flow")
         self.LLM_cfg_text, self.LLM_cfg_img = (
@@ -102,26 +102,28 @@ class Bagel(graph.TextModel):
 
     def prepare(self, request: graph.GenerateRequest, options: BagelOptions) -> BagelPrompt:
         outputs = request.output_modalities or ["text"]
-        draws, markers = "image" in outputs, self.markers
-        thinks = draws and "text" in outputs if options.think_mode is None else options.think_mode
+        makes_image, markers = "image" in outputs, self.markers
+        thinks = (
+            makes_image and "text" in outputs if options.think_mode is None else options.think_mode
+        )
         given = [name for name, value in request.options.items() if value is not None]
         refuse_idle_options(given, outputs, thinks)
-        ids = self._frame(self.prompt_ids(request, self.LLM, "kv_cache"), draws, thinks)
+        ids = self._frame(self.prompt_ids(request, self.LLM, "kv_cache"), makes_image, thinks)
         pictures: list[Picture] = []
 
         def read(file: graph.Media, room: int) -> list[Picture]:
-            pictures.append(read_picture(file, self.config, with_latents=draws))
+            pictures.append(read_picture(file, self.config, with_latents=makes_image))
             self.check_segments("vit_attn", [picture.vit.tokens for picture in pictures])
             return pictures[-1:]
 
         marks, asked = {"image": markers.patch}, options.max_output_tokens
         pieces = self.expand_placeholders(ids, request.media, marks, "kv_cache", read, asked)
         length = sum(map(len, pieces))
-        canvas = self._canvas(options, pictures) if draws else None
+        canvas = self._canvas(options, pictures) if makes_image else None
         *context, last = pieces
         assert isinstance(last, list)
         starts = [place for place, token in enumerate(last) if token == markers.text_start]
-        cut = starts[-1] if draws and starts else 0
+        cut = starts[-1] if makes_image and starts else 0
         unset = {name: value for name, value in _GREEDY.items() if getattr(options, name) is None}
         return BagelPrompt(
             ids=ids,
@@ -135,13 +137,15 @@ class Bagel(graph.TextModel):
             max_tokens=self._text_budget(length, asked, canvas, thinks),
         )
 
-    def _frame(self, ids: list[int], draws: bool, thinks: bool) -> list[int]:
+    def _frame(self, ids: list[int], makes_image: bool, thinks: bool) -> list[int]:
         """Adds think mode's instruction. The marker that opens a reply goes only before text."""
         start, settings = self.markers.text_start, self.settings
         if thinks:
-            instruction = settings.planning_instruction if draws else settings.reasoning_instruction
+            instruction = (
+                settings.planning_instruction if makes_image else settings.reasoning_instruction
+            )
             ids = [start, *self.tokenizer.encode(instruction), self.markers.text_end, *ids]
-        if draws:
+        if makes_image:
             return ids[:-1] if ids[-1] == start else ids
         return [*ids, start] if ids[-1] == self.markers.patch else ids
 
@@ -188,7 +192,7 @@ class Bagel(graph.TextModel):
             name: _at_one_position(sequence, prompt.canvas.tokens, commit=False)
             for name, sequence in sequences.items()
         }
-        latents = self.draw_noise(rows=prompt.canvas.rows, columns=prompt.canvas.columns)
+        latents = self.sample_noise(rows=prompt.canvas.rows, columns=prompt.canvas.columns)
         for phase in prompt.canvas.phases:
             latents = self._denoise(request, latents, phase, scratch)
         request.output("image", self.decode_latents(latents=latents))

@@ -71,10 +71,10 @@ class LanguageModel(Decoder, Combiner):
         plain = (batch.tokens != latent_token).nonzero()[:, 0]
         return self._transform_latents(batch, batch.splice(self.embed_tokens(batch.tokens)), plain)
 
-    def draw_noise(self, batch: Batch) -> list[Tensor]:
+    def sample_noise(self, batch: Batch) -> list[Tensor]:
         side = self._config.latent_side
-        drawn = batch.noise(side, side, self._config.latent_width)
-        sizes = zip(drawn, batch["rows"], batch["columns"], strict=True)
+        sampled = batch.noise(side, side, self._config.latent_width)
+        sizes = zip(sampled, batch["rows"], batch["columns"], strict=True)
         return [noise[:rows, :columns].clone() for noise, rows, columns in sizes]
 
     def flow(self, batch: Batch) -> list[Tensor]:

@@ -18,7 +18,7 @@ _MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
 def normal_noise(keys: Tensor, places: Tensor) -> Tensor:
-    """A standard normal draw that depends only on its int64 key and place."""
+    """A standard normal sample that depends only on its int64 key and place."""
     bits = keys + places * _GAMMA
     for shift, multiplier in _MIXERS:
         bits = (bits ^ ((bits >> shift) & ((1 << 64 - shift) - 1))) * multiplier
@@ -39,7 +39,7 @@ class HarmonicSource(nn.Module):
         first = torch.arange(packing.size, device=device)[:, None]
         first = (first - packing.spread(packing.starts[:, None])) * per_cell
         places = first + torch.arange(per_cell, device=device)
-        # Each harmonic has noise of its own, and their mix is one normal draw.
+        # Each harmonic has noise of its own, and their mix is one normal sample.
         noise = normal_noise(packing.spread(keys[:, None]), places).view_as(tone) * mix.norm()
         voiced = _AMPLITUDE * tone + _VOICED_NOISE * noise
         signal = torch.where(pitch > _VOICED_ABOVE_HERTZ, voiced, _AMPLITUDE / 3 * noise)
@@ -62,7 +62,7 @@ class HarmonicSource(nn.Module):
 
 
 class ShortTimeFourier:
-    """With windows this short, a matrix product serves, and needs no plan for each length.
+    """With windows this short, a GEMM serves, and needs no plan for each length.
 
     A row of n hops has n + 1 windows, so its packing overhangs.
     """

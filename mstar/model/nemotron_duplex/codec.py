@@ -13,7 +13,7 @@ from mstar.layers.staging import to_host
 from mstar.model.common.codec.causal import Conv, Past
 from mstar.model.nemotron_duplex.config import CodecConfig, keys_beside
 from mstar.model.nemotron_duplex.mixture import Quantiser
-from mstar.model.nemotron_duplex.pointwise import Pointwise, Spread
+from mstar.model.nemotron_duplex.pointwise import Pointwise, Upsample
 
 _KEYS = "tts_model.audio_codec."
 _MAX_MAGNITUDE = 100
@@ -70,7 +70,7 @@ class Codec(NodeModule):
         self.prvq = Codebooks(config.num_quantizers, config.codebook_size, config.latent_size)
         self.layers, width = nn.ModuleList(), config.latent_size
         for multiple, rate in zip(config.channel_mult[::-1], config.rates[::-1], strict=True):
-            self.layers.append(Spread(width, width := multiple * config.base_hidden_size, rate))
+            self.layers.append(Upsample(width, width := multiple * config.base_hidden_size, rate))
             self.layers.extend(
                 ConvNeXt(width, config.kernel_size) for _ in range(config.num_blocks)
             )

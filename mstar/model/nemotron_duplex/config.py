@@ -18,7 +18,7 @@ _Positive = Annotated[int, Meta(ge=1)]
 class Flags:
     """The bits of the last code in a frame of the talker."""
 
-    # The next step is told that this one made silence.
+    # The next step reads that this one made silence.
     SILENT = 1
     IN_TURN = 2
     # The call has `hush_between_turns`.

@@ -17,7 +17,7 @@ from mstar.model.nemotron_duplex.config import (
     PerceptionConfig,
     keys_beside,
 )
-from mstar.model.nemotron_duplex.hearing import HOP, SPAN, TAPER
+from mstar.model.nemotron_duplex.framing import HOP, SPAN, TAPER
 from mstar.model.nemotron_duplex.pointwise import Pointwise
 
 _FFT, _LEAST_POWER = 512, 2**-24
@@ -113,7 +113,7 @@ class RelativeAttention(nn.Module):
     def forward(self, x: Tensor, ring: Ring) -> Tensor:
         qkv = self.qkv(x).float().view(len(x), 3, self._heads, -1)
         ring.pool[ring.slots, self._layer, :, :, ring.newest] = qkv[:, 1:]
-        # Gathered apart, so that each is dense for its product.
+        # Gathered apart, so that each is dense for its GEMM.
         keys, values = (ring.pool[ring.slots, self._layer, part] for part in (0, 1))
         q = qkv[:, 0]
         by_age = ((q + self.pos_bias_v).transpose(0, 1) @ self._age_keys).transpose(0, 1)

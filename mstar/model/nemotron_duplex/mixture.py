@@ -11,17 +11,20 @@ from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import MixtureConfig, SpeakerConfig, TalkerConfig
 
-_ROUNDS = 8
+_ITERATIONS = 8
 
 
-def plan_rounds(config: TalkerConfig) -> list[range]:
-    """The codebooks that each draw fixes. Rounds that fix none are left out."""
+def plan_iterations(config: TalkerConfig) -> list[range]:
+    """The codebooks that each iteration fixes. Iterations that fix none are left out."""
     books, power = config.num_quantizers, config.exponent
-    left = [math.ceil(books * (1 - (n / _ROUNDS) ** power) ** (1 / power)) for n in range(_ROUNDS)]
-    rounds = (
+    left = [
+        math.ceil(books * (1 - (n / _ITERATIONS) ** power) ** (1 / power))
+        for n in range(_ITERATIONS)
+    ]
+    spans = (
         range(books - before, books - after) for before, after in itertools.pairwise([*left, 0])
     )
-    return list(filter(None, rounds))
+    return list(filter(None, spans))
 
 
 class HeadLayer(nn.Module):
@@ -54,8 +57,10 @@ class MixtureHead(nn.Module):
         x, residual = states.flatten(0, 1), None
         for layer in self.mlp_stack:
             x, residual = layer(x, residual)
-        told, untold = x.view_as(states).unbind(1)
-        x = told.add(told - untold, alpha=self._speaker.inference_guidance_scale)
+        conditional, unconditional = x.view_as(states).unbind(1)
+        x = conditional.add(
+            conditional - unconditional, alpha=self._speaker.inference_guidance_scale
+        )
         chosen = sample(self.proj_logits(x))
         to_rank = self.proj_mus.view(-1, self._config.low_rank, x.shape[1]).index_select(0, chosen)
         mean = self.low_mat.index_select(0, chosen) @ (to_rank @ x[:, :, None])

@@ -18,7 +18,7 @@ from mstar.model.nemotron_duplex.config import (
     Flags,
     LLMConfig,
 )
-from mstar.model.nemotron_duplex.hearing import Spans
+from mstar.model.nemotron_duplex.framing import Spans
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 
 MAX_PROMPT_TOKENS = 4096
@@ -130,7 +130,7 @@ class NemotronDuplex(graph.Model):
     def _declare_speaker(self) -> None:
         talker, codec = self.config.speaker.tts_config, self.config.speaker.codec_config
         backbone, head_dim = talker.backbone_config, talker.backbone_config.padded_head_dim
-        # Twice the heads: those of the stream that is told the text, and of the one that is not.
+        # Twice the heads: those of the stream conditioned on the text, and of the one that is not.
         cache = graph.PagedCache(
             name="talker_kv",
             layers=backbone.num_hidden_layers,

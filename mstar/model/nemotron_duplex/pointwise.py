@@ -1,4 +1,4 @@
-"""Convolutions that are matrix products, on tensors with the channels last."""
+"""Convolutions that are GEMMs, on tensors with the channels last."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ class Pointwise(Linear):
         yield f"{path}.weight", Shard(self.weight.view(self._saved_shape), self._saved_shape)
 
 
-class Spread(Linear):
+class Upsample(Linear):
     """A transposed convolution whose kernel is its stride: each step becomes `rate` steps."""
 
     def __init__(self, inputs: int, outputs: int, rate: int) -> None:

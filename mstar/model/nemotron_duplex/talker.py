@@ -1,6 +1,6 @@
 """The talker, which turns each frame's text token into that frame's codes.
 
-Guidance needs a second stream that is not told the text. Both advance together, so they share one
+Guidance needs a second stream without the text. Both advance together, so they share one
 sequence, in which each has half of the heads.
 """
 
@@ -25,8 +25,8 @@ from mstar.layers import (
 from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex import gemma
 from mstar.model.nemotron_duplex.config import Config, Flags, GemmaConfig, keys_beside
-from mstar.model.nemotron_duplex.mixture import MixtureHead, Quantiser, plan_rounds
-from mstar.model.nemotron_duplex.speller import Speller, speller_names
+from mstar.model.nemotron_duplex.mixture import MixtureHead, Quantiser, plan_iterations
+from mstar.model.nemotron_duplex.subwords import SubwordEncoder, subword_names
 from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 
 _KEYS = "tts_model.tts_model."
@@ -94,13 +94,15 @@ class Talker(FrameModule):
         backbone, width = talker.backbone_config, talker.backbone_config.hidden_size
         self._speaker, self._pad = speaker, vocabulary.pad
         self._start, self._end = vocabulary.start, vocabulary.end
-        self._rounds = plan_rounds(talker)
+        self._iterations = plan_iterations(talker)
         self.backbone = gemma.Stack(
             [PairAttention(backbone, n) for n in range(backbone.num_hidden_layers)]
         )
         bases = backbone.rope_local_base_freq, backbone.rope_theta or 1_000_000
         self._rotaries = [Rotary(backbone.head_dim, {"rope_theta": base}) for base in bases]
-        self.embed_subword = Speller(talker.cas_config.backbone_config.encoder, vocabulary, width)
+        self.embed_subword = SubwordEncoder(
+            talker.cas_config.backbone_config.encoder, vocabulary, width
+        )
         self.embed_code = Linear(talker.latent_size, width)
         self.gated_fusion_audio_text = Fusion(width)
         self.mog_head = MixtureHead(speaker)
@@ -138,9 +140,9 @@ class Talker(FrameModule):
 
     def sample_frame(self, hidden: Tensor, previous: Tensor, sample: CodeSampler) -> Tensor:
         rows, width = len(hidden), self._silence.shape[1]
-        noise = sample.noise(len(self._rounds) * width).view(rows, -1, width)
+        noise = sample.noise(len(self._iterations) * width).view(rows, -1, width)
         latent, codes = noise.new_zeros(rows, width), []
-        for number, books in enumerate(self._rounds):
+        for number, books in enumerate(self._iterations):
             rest = self.mog_head(hidden + self._embed(latent)[:, None], sample, noise[:, number])
             codes.append(self.quantiser.quantise(rest, books))
             latent = latent + self.quantiser.look_up(codes[-1], books.start)
@@ -159,7 +161,7 @@ class Talker(FrameModule):
 
 
 def load_talker(config: Config, vocabulary: Callable[[], Vocabulary], weights: Weights) -> Talker:
-    names = speller_names(config.speaker.tts_config.cas_config.backbone_config.encoder) | {
+    names = subword_names(config.speaker.tts_config.cas_config.backbone_config.encoder) | {
         "proj_mus": "proj_mus.weight",
         "quantiser.books": "rvq_embs",
         "^": _KEYS,

@@ -12,7 +12,7 @@ from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.decoder.network import Decoder
 from mstar.model.orpheus.config import CODE_TOKENS, CODEBOOK_SIZE, END_OF_SPEECH, FRAME_TOKENS
 
-# The codes, and enough before them to take in the end token and to align the product's width.
+# The codes, and enough before them to take in the end token and to align the GEMM's width.
 _SCORED = range(CODE_TOKENS.start - 64, CODE_TOKENS.stop)
 # A token's place in its frame rides on its hidden state, in columns enough to keep rows aligned.
 _PLACE_COLUMNS = 8

@@ -30,7 +30,7 @@ _BIN_EDGES = np.linspace(-1, 1, 256, endpoint=False)
 
 class Pi05Options(graph.Options, kw_only=True):
     robot_state: list[float] | None = None
-    # Where the flow starts, in place of a draw from the seed: [horizon, padded action width].
+    # Where the flow starts, in place of noise from the seed: [horizon, padded action width].
     noise: list[list[Annotated[float, Meta(ge=-100, le=100)]]] | None = None
     action_dim: Count | None = None
 

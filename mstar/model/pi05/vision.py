@@ -35,7 +35,7 @@ class VisionEncoder(NodeModule):
 
     def _encode(self, batch: Batch, pixels: Tensor) -> Tensor:
         positions, cells = self.position_embedding.weight, self._side // self._patch
-        # As a matrix product, the convolution needs no choice of algorithm for each batch size.
+        # As a GEMM, the convolution needs no choice of algorithm for each batch size.
         grid = (pixels / 127.5 - 1).view(len(pixels), cells, self._patch, cells, self._patch, 3)
         patches = grid.to(positions.dtype).permute(0, 1, 3, 5, 2, 4).flatten(3).flatten(1, 2)
         x = F.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)

@@ -181,7 +181,7 @@ def _step(
 def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """The inverse of the identity plus a strictly lower triangle, by doubling diagonal squares.
 
-    A power series would take as few products, but its terms grow huge when keys are alike.
+    A power series would take as few GEMMs, but its terms grow huge when keys are alike.
     """
     rows, columns = tl.arange(0, _BLOCK)[:, None], tl.arange(0, _BLOCK)[None, :]
     apart = rows ^ columns

@@ -8,7 +8,7 @@ L2_EPS = 1e-6
 
 
 class Mixer(NamedTuple):
-    """A layer's sizes, and the weights that lie between its two matrix products."""
+    """A layer's sizes, and the weights that lie between its two GEMMs."""
 
     key_heads: int
     key_dim: int

@@ -12,7 +12,7 @@ from mstar import graph
 from mstar.model.common.decoder.model import write_text
 from mstar.model.common.qwen_vision.config import read_preprocessing
 from mstar.model.common.qwen_vision.positions import AXES, UNIT, Placed, Timeline, grid
-from mstar.model.common.qwen_vision.views import MAX_FRAME_TOKENS, View, Viewer
+from mstar.model.common.qwen_vision.views import MAX_FRAME_TOKENS, View, VisionProcessor
 from mstar.model.qwen3_5 import config as files
 from mstar.model.qwen3_5.config import Qwen35Config
 
@@ -48,7 +48,7 @@ class Qwen35(graph.TextModel):
         self.preprocessing = read_preprocessing(self.checkpoint)
         self._video = files.read_video_preprocessing(self.checkpoint, self.preprocessing)
         text, vision = self.config.text_config, self.config.vision_config
-        self._viewer = Viewer(vision, self.preprocessing)
+        self._processor = VisionProcessor(vision, self.preprocessing)
         for modality, mark in (("image", files.IMAGE), ("video", files.VIDEO)):
             self.placeholders[modality] = files.VISION_START + mark + files.VISION_END
         tower = graph.lazy("mstar.model.qwen3_5.network:load_tower", vision, self.preprocessing)
@@ -128,10 +128,10 @@ class Qwen35(graph.TextModel):
 
         def read(file: graph.Media, room: int) -> Iterator[list[int] | Timeline]:
             if file.modality == "image":
-                yield show(self._viewer.picture(file))
+                yield show(self._processor.picture(file))
                 return
             rate, most = options.video_fps or self._video.fps or 2.0, options.max_video_frames
-            for view in self._viewer.video(file, rate, most, self._frame_areas):
+            for view in self._processor.video(file, rate, most, self._frame_areas):
                 time = self.tokenizer.encode(f"<{view.second:.1f} seconds>")
                 yield from ([*time, opening], show(view), [closing])
 

@@ -50,7 +50,7 @@ class Qwen3ASROptions(TranscriptionOptions, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class Job(graph.Prompt):
+class ASRPrompt(graph.Prompt):
     recording: Recording
     options: Qwen3ASROptions
     sampling: graph.Sampling
@@ -98,7 +98,7 @@ class Qwen3ASR(Recogniser):
         ready = all(ready_clip(media, SAMPLE_RATE, _QUICK_SECONDS) for media in request.media)
         return ready and self.is_brief(request)
 
-    def prepare(self, request: graph.GenerateRequest, options: Qwen3ASROptions) -> Job:
+    def prepare(self, request: graph.GenerateRequest, options: Qwen3ASROptions) -> ASRPrompt:
         media = self.recording_of(request, options)
         language = languages.requested_code(options.language) if options.language else None
         text = str(request.raw_prompt or request.text).strip()
@@ -120,7 +120,7 @@ class Qwen3ASR(Recogniser):
         before = opening + self.last_tokens(context, self.capacity["kv_cache"] - taken) + closing
         text_tokens = len(before) + len(after)
         longest = text_tokens + audio_tokens
-        return Job(
+        return ASRPrompt(
             prompt_tokens=text_tokens + encoder.token_count(_frame_count(recording.duration)),
             recording=recording,
             options=options,
@@ -136,7 +136,7 @@ class Qwen3ASR(Recogniser):
             tokens_left=options.max_output_tokens,
         )
 
-    async def run(self, request: graph.Request, job: Job) -> None:
+    async def run(self, request: graph.Request, job: ASRPrompt) -> None:
         async def transcribe(clip: Clip) -> list[Transcript]:
             heard = clip if job.options.ignore_eos else await clip.levelled()
             return await self._transcribe(request, job, heard)
@@ -158,7 +158,9 @@ class Qwen3ASR(Recogniser):
         )
         request.output("text", summary)
 
-    async def _transcribe(self, request: graph.Request, job: Job, clip: Clip) -> list[Transcript]:
+    async def _transcribe(
+        self, request: graph.Request, job: ASRPrompt, clip: Clip
+    ) -> list[Transcript]:
         guarded = not job.options.ignore_eos
         if job.tokens_left == 0 or (guarded and clip.is_silent):
             return []
@@ -183,7 +185,7 @@ class Qwen3ASR(Recogniser):
         return [self._report(job, clip, language, reply)]
 
     def _enqueue(
-        self, request: graph.Request, job: Job, clip: Clip, limit: int
+        self, request: graph.Request, job: ASRPrompt, clip: Clip, limit: int
     ) -> tuple[Awaitable[Collected] | None, Awaitable[Collected]]:
         """The tokens of the language's name, unless that is forced, and those of the words."""
         samples = clip.samples
@@ -192,7 +194,7 @@ class Qwen3ASR(Recogniser):
         pad, count = self.config.audio_token_id, self.config.audio_config.token_count
         ids = [pad] * count(len(samples) // HOP) + job.after_audio
         splice = graph.Splice(pad, [self.encode(samples=samples)])
-        # Draws are seeded by the sequence's name.
+        # Sampling is seeded by the sequence's name.
         kv = request.sequence("kv_cache", f"{clip.start:.2f}-{clip.end:.2f}")
         if job.has_context:
             # In a call of its own, the context goes into the prefix cache for the next clip.
@@ -215,7 +217,9 @@ class Qwen3ASR(Recogniser):
         self.LLM.decode.loop(self._tag, kv, sampling=sampling, limit=limit, emit=text)
         return request.collect(name), request.collect(text)
 
-    def _report(self, job: Job, clip: Clip, language: str | None, reply: Collected) -> Transcript:
+    def _report(
+        self, job: ASRPrompt, clip: Clip, language: str | None, reply: Collected
+    ) -> Transcript:
         spaced = clip.start > 0 and reply.items and language not in languages.WITHOUT_SPACES
         piece = Transcript(
             token_ids=reply.items,

@@ -10,7 +10,7 @@ from mstar.media import decode_audio
 from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
 from mstar.model.common.qwen_vision.config import Preprocessing
 from mstar.model.common.qwen_vision.positions import UNIT, Timeline, grid, line
-from mstar.model.common.qwen_vision.views import View, Viewer
+from mstar.model.common.qwen_vision.views import View, VisionProcessor
 from mstar.model.qwen3_omni.config import ThinkerConfig
 from mstar.model.qwen3_omni.options import OmniOptions
 
@@ -34,10 +34,10 @@ class Attachment:
     keys: list[bytes] = field(default_factory=list)
 
 
-class FileReader:
+class MediaReader:
     def __init__(self, config: ThinkerConfig, preprocessing: Preprocessing) -> None:
         self._config = config
-        self._viewer = Viewer(config.vision_config, preprocessing)
+        self._processor = VisionProcessor(config.vision_config, preprocessing)
         self.marks = {
             "image": config.image_token_id,
             "audio": config.audio_token_id,
@@ -49,8 +49,8 @@ class FileReader:
         if media.modality == "audio":
             return self._hear(media, room)
         if media.modality == "image":
-            return self._see([self._viewer.picture(media)], self._config.image_token_id)
-        views = self._viewer.video(media, options.video_fps, options.max_video_frames)
+            return self._see([self._processor.picture(media)], self._config.image_token_id)
+        views = self._processor.video(media, options.video_fps, options.max_video_frames)
         seen = self._see(views, self._config.video_token_id)
         if not options.use_audio_in_video:
             return seen

@@ -20,7 +20,7 @@ from mstar.model.common.talker.model import (
 )
 from mstar.model.qwen3_omni import options as choices
 from mstar.model.qwen3_omni.config import SAMPLE_RATE, TalkerDefaults, read_config
-from mstar.model.qwen3_omni.inputs import Attachment, FileReader
+from mstar.model.qwen3_omni.inputs import Attachment, MediaReader
 from mstar.model.qwen3_omni.options import OmniOptions
 from mstar.model.qwen3_omni.prompt import talker_prompt
 
@@ -63,7 +63,7 @@ class Qwen3Omni(TalkerModel, graph.TextModel):
         self.preprocessing = read_preprocessing(self.checkpoint)
         self.defaults = self.checkpoint.generation(TalkerDefaults)
         thinker, talker = self.config.thinker_config, self.config.talker_config
-        self._files = FileReader(thinker, self.preprocessing)
+        self._files = MediaReader(thinker, self.preprocessing)
         names = sorted(talker.speaker_id)
         self.voices = graph.Voices(names, "ethan" if "ethan" in names else names[0], _ALIASES)
         self.sample_rate = SAMPLE_RATE

@@ -1,4 +1,4 @@
-"""The cross-entropy method: draw action sequences, keep the cheapest, and draw again near them."""
+"""The cross-entropy method: sample action sequences, keep the cheapest, and resample near them."""
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated
@@ -42,9 +42,9 @@ class Search(Struct, kw_only=True, forbid_unknown_fields=True):
         lowest = []
         for _ in range(self.rounds):
             noise = random.standard_normal((self.samples, horizon, 4))
-            drawn = (mean + noise * deviation).clip(-limits, limits)
-            costs = await score(_as_actions(drawn))
-            best = drawn[np.argsort(costs, kind="stable")[: self.elites]]
+            sampled = (mean + noise * deviation).clip(-limits, limits)
+            costs = await score(_as_actions(sampled))
+            best = sampled[np.argsort(costs, kind="stable")[: self.elites]]
             mean = self._blend(mean, best.mean(0))
             deviation = self._blend(deviation, best.std(0, ddof=1))
             lowest.append(costs.min())

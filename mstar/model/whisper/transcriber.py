@@ -44,7 +44,7 @@ _SKIPPED_SECONDS, _SKIPPED_SPEECH_SECONDS = 1.0, 0.5
 _LEAST_PROGRESS = 1.0
 
 
-class _Hearing(NamedTuple):
+class _Mode(NamedTuple):
     """How a window, or a part of it, is heard."""
 
     # Set when the windows before it are done.
@@ -82,7 +82,7 @@ class Transcriber:
         # a client's limit, so then only a result that looks short gets them.
         may_time = self._guarded and not (self._tokens_left or self._options.stop_token_ids)
         timed = self._prompt.timed or (may_time and window.loudness.longest_pause() is not None)
-        pieces = await self._hear(window, _Hearing(earlier, timed)) or [Transcript()]
+        pieces = await self._decode(window, _Mode(earlier, timed)) or [Transcript()]
         await earlier.wait()
         for piece in pieces:
             if piece.language:
@@ -105,7 +105,7 @@ class Transcriber:
     def _usual_language(self) -> str | None:
         return max(self._spoken, key=self._spoken.__getitem__, default=None)
 
-    async def _hear(self, clip: Clip, how: _Hearing) -> list[Transcript]:
+    async def _decode(self, clip: Clip, how: _Mode) -> list[Transcript]:
         if self._guarded and clip.is_silent:
             return []
         if self._tokens_left == 0:
@@ -120,7 +120,7 @@ class Transcriber:
         return await self._check_doubtful(attempt, how)
 
     async def _attempt(
-        self, clip: Clip, how: _Hearing, language: str | None, scored: bool = False
+        self, clip: Clip, how: _Mode, language: str | None, scored: bool = False
     ) -> Attempt:
         plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
         room = self._prompt.room
@@ -129,7 +129,7 @@ class Transcriber:
             clip, language, limit, timed=how.timed, hinted=how.hinted, scored=scored or how.doubted
         )
 
-    async def _if_misled(self, attempt: Attempt, how: _Hearing) -> Attempt | None:
+    async def _if_misled(self, attempt: Attempt, how: _Mode) -> Attempt | None:
         """An attempt without the prompt, if the model went on with that in place of listening."""
         if len(attempt.piece.token_ids) == self._tokens_left:
             return None
@@ -145,7 +145,7 @@ class Transcriber:
         differs = SequenceMatcher(None, one, two, autojunk=False).ratio() < _ALIKE
         return other if differs and (echoes or len(two) > len(one)) else None
 
-    async def _check_doubtful(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+    async def _check_doubtful(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
         """The model is unsure that this is speech, or of its language. Few clips get here."""
         clip, speech = attempt.clip, await attempt.clip.speech()
         if not len(speech):
@@ -157,10 +157,10 @@ class Transcriber:
             # The detector misses song, so the rest is not simply dropped.
             spoken, rest = how._replace(trimmed=True), how._replace(trimmed=True, doubted=True)
             parts = [(0, begin, rest), (begin, end, spoken), (end, clip.seconds, rest)]
-            return [p for a, b, way in parts for p in await self._hear(clip.part(a, b), way)]
+            return [p for a, b, way in parts for p in await self._decode(clip.part(a, b), way)]
         return await self._check(await self._in_likely_language(attempt, how), how)
 
-    async def _check_unspoken(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+    async def _check_unspoken(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
         """The detector hears no speech, so the text stands only if the model has no doubt."""
         no_speech, clip = attempt.no_speech, attempt.clip
         if (
@@ -179,14 +179,14 @@ class Transcriber:
             self._sung, piece.language = self._sung or piece.language, None
         return pieces
 
-    async def _in_likely_language(self, attempt: Attempt, how: _Hearing) -> Attempt:
+    async def _in_likely_language(self, attempt: Attempt, how: _Mode) -> Attempt:
         if attempt.certainty < _LIKELY_LANGUAGE:
             await how.earlier.wait()
             if (usual := self._usual_language()) not in (None, attempt.piece.language):
                 return await self._attempt(attempt.clip, how, usual)
         return attempt
 
-    async def _check(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+    async def _check(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
         """For a loop, and then for speech that was skipped."""
         clip, piece = attempt.clip, attempt.piece
         if how.doubted and self._decoder.mean_logprob(piece) < _UNLIKELY:
@@ -197,29 +197,29 @@ class Transcriber:
         repeat = find_loop([piece.token_ids[place] for place in places])
         stuck = repeat is not None or piece.finish_reason == "length"
         if stuck and clip.seconds >= _MIN_HALVED_SECONDS:
-            return [p for half in clip.halves() for p in await self._hear(half, how)]
+            return [p for half in clip.halves() for p in await self._decode(half, how)]
         if repeat is not None:
             attempt.piece = _part(piece, 0, places[repeat])
         elif not (how.timed or self._options.stop_token_ids) and _looks_short(clip, len(places)):
-            return await self._hear_with_times(attempt, how)
+            return await self._decode_with_times(attempt, how)
         return await self._finish(attempt, how)
 
-    async def _hear_with_times(self, untimed: Attempt, how: _Hearing) -> list[Transcript]:
+    async def _decode_with_times(self, untimed: Attempt, how: _Mode) -> list[Transcript]:
         """If they bring no more to light, the first text stands."""
         tokens_left = self._tokens_left
-        pieces = await self._hear(untimed.clip, how._replace(timed=True))
+        pieces = await self._decode(untimed.clip, how._replace(timed=True))
         self._tokens_left = tokens_left
         for piece in pieces:
             self._drop_timestamps(piece)
         has_more = self._says_more(pieces, len(untimed.piece.token_ids))
         return list(map(self._spend, pieces if has_more else [untimed.piece]))
 
-    async def _finish(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+    async def _finish(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
         if how.timed:
             return await self._follow_segments(attempt, how)
         return [self._spend(attempt.piece)]
 
-    async def _follow_segments(self, attempt: Attempt, how: _Hearing) -> list[Transcript]:
+    async def _follow_segments(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
         """The attempt's segments, and in and around them whatever speech it left out."""
         clip, whole = attempt.clip, attempt.piece
         spans = find_spans(attempt, self._first_timestamp)
@@ -236,33 +236,33 @@ class Transcriber:
             gap = clip.part(span.end, following.start if following else None)
             sound = sounding(clip, span.end, span.end + gap.seconds).sum() * FRAME_SECONDS
             if left_open and not following and (left_open.text or sound):
-                pieces += await self._hear(gap, how._replace(doubted=False))
+                pieces += await self._decode(gap, how._replace(doubted=False))
             elif checked and span.end >= _LEAST_PROGRESS:
-                pieces += await self._hear_skipped(gap, sound, how)
+                pieces += await self._decode_skipped(gap, sound, how)
         return pieces
 
     async def _check_segment(
-        self, clip: Clip, span: Span, segment: Transcript, how: _Hearing
+        self, clip: Clip, span: Span, segment: Transcript, how: _Mode
     ) -> list[Transcript]:
         """One with few words may be made up for music, or hold only one of its two sentences."""
         part, count = clip.part(span.start, span.end), len(span.text)
         if self._tokens_left is not None or not _looks_short(part, count):
             return [segment]
         if part.seconds <= clip.seconds - _LEAST_PROGRESS and not len(await part.speech()):
-            return await self._hear(part, how)
+            return await self._decode(part, how)
         if (pause := part.loudness.longest_pause()) is None:
             return [segment]
         sides = part.part(0, pause), part.part(pause)
-        pieces = [piece for side in sides for piece in await self._hear(side, how)]
+        pieces = [piece for side in sides for piece in await self._decode(side, how)]
         return pieces if self._says_more(pieces, count) else [segment]
 
-    async def _hear_skipped(self, gap: Clip, sound: float, how: _Hearing) -> list[Transcript]:
+    async def _decode_skipped(self, gap: Clip, sound: float, how: _Mode) -> list[Transcript]:
         if gap.seconds < _SKIPPED_SPEECH_SECONDS or not gap.varying_seconds():
             return []
         spoken = len(await gap.speech()) * VOICE_FRAME_SECONDS
         if spoken < _SKIPPED_SPEECH_SECONDS and sound < _SKIPPED_SECONDS:
             return []
-        return await self._hear(gap, how._replace(doubted=spoken < _SKIPPED_SECONDS))
+        return await self._decode(gap, how._replace(doubted=spoken < _SKIPPED_SECONDS))
 
     def _says_more(self, pieces: list[Transcript], count: int) -> bool:
         return len(self._text(pieces)) >= count + _LEAST_SKIPPED_TOKENS

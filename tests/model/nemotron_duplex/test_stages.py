@@ -13,9 +13,9 @@ from mstar.graph import Checkpoint, ConfigError, Media, Sampling, StartupError
 from mstar.layers import Weights
 from mstar.media.raw import sound_file
 from mstar.model.nemotron_duplex.config import Flags
-from mstar.model.nemotron_duplex.hearing import Spans
+from mstar.model.nemotron_duplex.framing import Spans
 from mstar.model.nemotron_duplex.mamba import Mamba
-from mstar.model.nemotron_duplex.mixture import plan_rounds
+from mstar.model.nemotron_duplex.mixture import plan_iterations
 from mstar.model.nemotron_duplex.model import DuplexSettings, NemotronDuplex
 from mstar.sampling.sampler import Sampler
 from tests.model.nemotron_duplex.checkpoints import (
@@ -201,7 +201,7 @@ def test_each_80_ms_is_answered_without_waiting_for_the_next(rate):
 def test_the_published_sizes_give_the_published_model(tmp_path):
     NemotronDuplex.write_configs(checkpoint := Checkpoint(tmp_path, random=True), tiny=False)
     model = NemotronDuplex(checkpoint, DuplexSettings())
-    rounds = plan_rounds(model.config.speaker.tts_config)
+    rounds = plan_iterations(model.config.speaker.tts_config)
     assert [len(books) for books in rounds] == [1, 1, 3, 4, 22]
     assert (model.config.voice_frames, model.stream_limits) == (37, {"audio_in": 1500})
     weights = Weights(checkpoint, torch.device("meta"), torch.bfloat16)

@@ -67,7 +67,7 @@ class VisionTower(NodeModule):
         width, side = config.hidden_size, config.patch_size
         self._mean = 255 * torch.tensor(preprocessing.mean, dtype=torch.float32)
         self._std = 255 * torch.tensor(preprocessing.std, dtype=torch.float32)
-        # It holds the weights only: as patches do not overlap, a plain product does the work.
+        # It holds the weights only: as patches do not overlap, a plain GEMM does the work.
         self.patch_embed = nn.Conv3d(3, width, (config.temporal_patch_size, side, side))
         self.pos_embed = Embedding(config.num_position_embeddings, width)
         theta = (config.rope_parameters or {}).get("rope_theta", 10_000.0)

@@ -39,7 +39,7 @@ class View:
         return self.rows * self.columns
 
 
-class Viewer:
+class VisionProcessor:
     def __init__(self, config: VisionConfig, preprocessing: Preprocessing) -> None:
         self._side, self._frames = config.token_side, config.temporal_patch_size
         self._areas = preprocessing.size.shortest_edge, preprocessing.size.longest_edge

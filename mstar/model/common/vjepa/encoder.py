@@ -46,7 +46,7 @@ class Encoder(Stack):
         side, patch = self._config.side, self._config.patch_size
         cut = frames.view(-1, self._config.tubelet_size, 3, side, patch, side, patch)
         tubelets = cut.permute(0, 3, 5, 2, 1, 4, 6).reshape(sum(lengths), -1)
-        # The convolution's windows do not overlap, which makes it a plain product.
+        # The convolution's windows do not overlap, which makes it a plain GEMM.
         x = F.linear(tubelets, self.patch_embed.weight.flatten(1), self.patch_embed.bias)
         places = torch.cat([torch.arange(length, device=x.device) for length in lengths])
         return self.transform(x, places, within_rows(batch, "vit_attn", lengths))

@@ -14,7 +14,7 @@ from mstar.model.nemotron_duplex.vocabulary import Vocabulary
 _CHARACTERS_AT_ONCE = 16_384
 
 
-class SpellingAttention(gemma.Projections):
+class SubwordAttention(gemma.Projections):
     """T5Gemma's, over each word of `length` characters."""
 
     def forward(self, x: Tensor, length: int, rotation: Rotation) -> Tensor:
@@ -45,7 +45,7 @@ class Kinds(nn.Module):
         return self.embedding[self.of_token[tokens].long().clamp(0, len(self.embedding) - 1)]
 
 
-class Speller(nn.Module):
+class SubwordEncoder(nn.Module):
     def __init__(self, config: GemmaConfig, vocabulary: Vocabulary, width: int) -> None:
         super().__init__()
         self._vocabulary, self._width = vocabulary, width
@@ -55,7 +55,7 @@ class Speller(nn.Module):
         self._letters = {letter: number for number, letter in enumerate(alphabet)}
         self.embed_tokens = Embedding(len(alphabet) + 1, config.hidden_size)
         self.encoder = gemma.Stack(
-            [SpellingAttention(config) for _ in range(config.num_hidden_layers)]
+            [SubwordAttention(config) for _ in range(config.num_hidden_layers)]
         )
         self._rotary = Rotary(config.head_dim, {"rope_theta": config.rope_theta or 10_000})
         self.proj_embedding = Linear(config.hidden_size, width)
@@ -87,7 +87,7 @@ class Speller(nn.Module):
         return self.proj_embedding(x.view(words, length, -1).mean(1))
 
 
-def speller_names(config: GemmaConfig) -> dict[str, str]:
+def subword_names(config: GemmaConfig) -> dict[str, str]:
     """For `Weights.load`."""
     norms = {"input_layernorm": "pre_self_attn", "post_attention_layernorm": "post_self_attn"}
     return {
