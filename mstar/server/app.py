@@ -15,7 +15,7 @@ from mstar import __version__
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
 from mstar.server import timelines
-from mstar.server.guards import OPEN_PATHS, CountRefusals, LimitBody, RequireKey
+from mstar.server.guards import OPEN_PATHS, CountRefusals, RequireKey
 from mstar.server.openapi import describe_api
 from mstar.server.origins import RefuseForeignOrigins
 from mstar.server.playground import description
@@ -69,8 +69,7 @@ def create_app(
         app.add_exception_handler(failure, _refuse)
     app.state.timelines = {}
     app.add_middleware(timelines.RecordTimelines, timelines=app.state.timelines)
-    app.add_middleware(AdmitBodies, uploads=app.state.uploads)
-    app.add_middleware(LimitBody, max_bytes=int(max_body_mb * 2**20))
+    app.add_middleware(AdmitBodies, uploads=app.state.uploads, max_bytes=int(max_body_mb * 2**20))
     if api_key:
         app.add_middleware(RequireKey, key=api_key)
     app.add_middleware(ServePage)

@@ -3,7 +3,6 @@
 import hmac
 from collections.abc import Awaitable, Container
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mstar.engine import Engine
@@ -12,9 +11,6 @@ from mstar.server.responses import error_response
 from mstar.telemetry.recorder import SUBMISSIONS
 
 OPEN_PATHS = ("/health", "/healthz", "/metrics")
-# Recordings are far larger than other input.
-_RECORDING_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
-_RECORDING_BYTES = 512 << 20
 
 
 class RequireKey:
@@ -36,31 +32,6 @@ class RequireKey:
         # The second is what openpi's client sends, to the socket at the root.
         schemes = (b"bearer", b"api-key") if scope["path"] == "/" else (b"bearer",)
         return hmac.compare_digest(key.strip(), self._key) and scheme.lower() in schemes
-
-
-class LimitBody:
-    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
-        self._app = app
-        self._max_bytes = max_bytes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        declared, received = int(Headers(scope=scope).get("content-length", 0)), 0
-        limit = self._max_bytes
-        if scope["path"] in _RECORDING_PATHS:
-            limit = max(limit, _RECORDING_BYTES)
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            _check_size(declared, limit)
-            message = await receive()
-            received += len(message.get("body", b""))
-            _check_size(received, limit)
-            return message
-
-        await self._app(scope, receive_within_limit, send)
 
 
 class CountRefusals:
@@ -90,9 +61,3 @@ class CountRefusals:
 def _is_refusal(status: int, path: str) -> bool:
     # 499 is a client that left, and /health's 503 is an answer.
     return 400 <= status < 499 or (status == 503 and path not in OPEN_PATHS)
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        shown = f"{limit / 2**20:g} MiB"
-        raise RequestError(f"the body is over the limit of {shown} (MSTAR_MAX_BODY_MB)", 413)

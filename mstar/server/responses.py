@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from msgspec.json import encode
@@ -30,10 +31,15 @@ def error_response(path: str, error: RequestError) -> Response:
     return Response(encode(body), error.status, headers, media_type="application/json")
 
 
+def connection_of(scope: Mapping[str, Any]) -> Any:
+    """None when another ASGI server runs the application."""
+    return scope.get("state", {}).get(CONNECTION)
+
+
 @contextlib.contextmanager
-def holding_unsent(scope: Scope, size: int) -> Iterator[None]:
+def holding_unsent(scope: Mapping[str, Any], size: int) -> Iterator[None]:
     """Counts a reply that waits for its client toward what stalled readers may leave unread."""
-    connection = scope["state"][CONNECTION]
+    connection = connection_of(scope) or SimpleNamespace(unsent=0)
     connection.unsent += size
     try:
         yield

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
@@ -28,23 +29,9 @@ _LAST_WORDS_SECONDS = 2
 
 
 class Server(uvicorn.Server):
-    def __init__(
-        self,
-        engine: Engine,
-        name: str,
-        api_key: str = "",
-        max_body_mb: float = 128,
-        upload_dir: Path | None = None,
-        allowed_origins: Sequence[str] = (),
-    ) -> None:
-        app = create_app(
-            engine,
-            name,
-            api_key=api_key,
-            max_body_mb=max_body_mb,
-            upload_dir=upload_dir,
-            allowed_origins=allowed_origins,
-        )
+    def __init__(self, engine: Engine, name: str, max_body_mb: float = 128, **options: Any) -> None:
+        """`options` are those of `create_app`."""
+        app = create_app(engine, name, max_body_mb=max_body_mb, **options)
         self._engine, self._socket_work = engine, app.state.socket_work
         config = uvicorn.Config(
             app,
@@ -97,9 +84,10 @@ async def serve(
     _check_upload_dir(upload_dir)
     if not api_key:
         log.warning("No API key is set: anyone who can reach %s:%d can use the model.", host, port)
+    options = {"api_key": api_key, "upload_dir": upload_dir, "allowed_origins": allowed_origins}
     with bind(host, port) as listener:
         async with launch.engine() as engine:
-            server = Server(engine, launch.name, api_key, max_body_mb, upload_dir, allowed_origins)
+            server = Server(engine, launch.name, max_body_mb, **options)
             listen(listener, server.config.backlog)
             serving = asyncio.create_task(server.serve([listener]))
             # Later collections then skip the long-lived objects, and so cannot stall streams.

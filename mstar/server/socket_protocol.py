@@ -2,27 +2,46 @@
 
 import asyncio
 import zlib
+from collections.abc import Generator
 from typing import Any
 
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame
 from websockets.http11 import Request
+from websockets.protocol import State
+from websockets.streams import StreamReader
 
 from mstar.errors import RequestError
 from mstar.server.connections import BODY_SECONDS, Swept
 from mstar.server.inflating import MESSAGE_END, Inflater
-from mstar.server.large_frames import LargeFrameProtocol
+from mstar.server.responses import holding_unsent
 from mstar.server.uploads import FREE_BYTES, Upload
 
 # A large `websocket.receive` event has its `Upload` under this key. The route closes it.
 UPLOAD = "mstar.upload"
+# A `websocket.send` event may have a whole frame, in pieces, under this key.
+FRAME = "mstar.frame"
 _DAMAGED, _BAD_TEXT, _TOO_SLOW, _TOO_BIG, _TRY_LATER = 1002, 1007, 1008, 1009, 1013
 # What inflates to more passes through the disk, since joining it would take twice the memory.
 _JOINED_BYTES = 16 << 20
 
 
-class SocketProtocol(Swept, LargeFrameProtocol):
+class _Reader(StreamReader):
+    # The length of the payload that is arriving, or of a frame's few opening bytes.
+    awaited = 0
+
+    def read_exact(self, n: int) -> Generator[None, None, bytearray]:
+        self.awaited = n
+        return super().read_exact(n)
+
+
+class SocketProtocol(Swept, WebSocketsSansIOProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        # The library's parser is already waiting on its own reader.
+        self.conn.reader = self._reader = _Reader()
+        self.conn.parser = self.conn.parse()
+        next(self.conn.parser)
         self._uploads = self.config.app.state.uploads
         self._arriving: Upload | None = None
         self._queued: set[Upload] = set()
@@ -41,23 +60,17 @@ class SocketProtocol(Swept, LargeFrameProtocol):
             self._inflater = Inflater(*self.conn.extensions)
             self.conn.extensions = [self._inflater]
 
-    # The library's parser keeps its last frame for as long as the client is quiet.
-    def handle_text(self, event: Frame) -> None:
-        super().handle_text(event)
-        event.data = b""
-
-    def handle_bytes(self, event: Frame) -> None:
-        super().handle_bytes(event)
-        event.data = b""
-
-    def handle_cont(self, event: Frame) -> None:
-        super().handle_cont(event)
-        event.data = b""
+    def handle_events(self) -> None:
+        last = self.conn.events[-1] if self.conn.events else None
+        super().handle_events()
+        if isinstance(last, Frame):
+            # The library's parser keeps it for as long as the client is quiet.
+            last.data = b""
 
     def data_received(self, data: bytes) -> None:
         self.connection.received += len(data)
         super().data_received(data)
-        awaited = self.reader.awaited
+        awaited = self._reader.awaited
         # A frame takes no room while an earlier message may still need it.
         is_halted = self._claiming or self.read_paused or self.close_sent
         if (self.frames or awaited > FREE_BYTES) and not is_halted:
@@ -104,18 +117,16 @@ class SocketProtocol(Swept, LargeFrameProtocol):
     async def send(self, message: Any) -> None:
         if not self.connection.awaited:
             self.connection.waited = 0
-        if self.writable.is_set():
-            await super().send(message)
-            return
-        size = len(message.get("bytes") or message.get("text") or "")
-        self.connection.unsent += size
-        try:
-            # All senders wake together, and would all write.
-            while not self.writable.is_set():
+        # All senders wake together, and would all write.
+        while not self.writable.is_set():
+            with holding_unsent(self.scope, len(message.get("bytes") or message.get("text") or "")):
                 await self.writable.wait()
-        finally:
-            self.connection.unsent -= size
-        await super().send(message)
+        if FRAME in message and self.conn.state is State.OPEN and not self.transport.is_closing():
+            self.transport.writelines(message[FRAME])
+            # Its request is not over before the client has taken it.
+            await self.writable.wait()
+        else:
+            await super().send(message)
 
     def keepalive_timeout(self) -> None:
         if self._claiming or self._queued:
@@ -219,11 +230,6 @@ class SocketProtocol(Swept, LargeFrameProtocol):
         for upload in filter(None, (self._arriving, *self._queued)):
             upload.close()
         self._arriving, self._queued = None, set()
-
-
-async def _read_back(upload: Upload) -> bytes:
-    await upload.reserve(upload.size)
-    return await upload.read(upload.size)
 
 
 class Incoming:

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,9 +22,9 @@ _BLOCK_BYTES = 1 << 20
 _MIN_DISK_BYTES, _DISK_PER_MEMORY = 1 << 30, 16
 # While JSON is read, a file in it exists as the body, as text, and twice decoded.
 _JSON_COPIES = 4
-
-T = TypeVar("T")
-U = TypeVar("U")
+# Recordings are far larger than other input.
+_RECORDING_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+_RECORDING_BYTES = 512 << 20
 
 
 class Uploads:
@@ -33,9 +33,6 @@ class Uploads:
         self.disk = Budget(max(_MIN_DISK_BYTES, _DISK_PER_MEMORY * self.memory.total))
         # A slow disk must not take the threads that encode replies.
         self.threads = ThreadPoolExecutor(8, "mstar-upload")
-
-    def in_thread(self, function: Callable[[T], U], argument: T) -> asyncio.Future[U]:
-        return asyncio.wrap_future(self.threads.submit(function, argument))
 
 
 class Upload:
@@ -57,7 +54,7 @@ class Upload:
         self._pieces.append(data)
         self.size += len(data)
         self.in_memory += len(data)
-        return self.memory.resize(self.in_memory)
+        return self.in_memory <= FREE_BYTES or self.memory.resize(self.in_memory)
 
     def spill(self) -> None:
         with self._spilling() as file:
@@ -65,7 +62,7 @@ class Upload:
 
     async def spill_in_thread(self) -> None:
         with self._spilling() as file:
-            await self._uploads.in_thread(file.writelines, self._pieces)
+            await asyncio.wrap_future(self._uploads.threads.submit(file.writelines, self._pieces))
 
     async def reserve(self, size: int) -> None:
         """Waits on disk until there is room."""
@@ -85,7 +82,9 @@ class Upload:
             if self._disk.size:
                 self._disk.release()
                 self._file.seek(0)
-            if data := await self._uploads.in_thread(self._file.read, most):
+            if data := await asyncio.wrap_future(
+                self._uploads.threads.submit(self._file.read, most)
+            ):
                 return data
             self._close_file()
         data, self.in_memory = b"".join(self._pieces), 0
@@ -133,66 +132,64 @@ def _no_room(where: str) -> RequestError:
 class AdmitBodies:
     """A route gets a body once all of it has arrived, so a slow client holds little memory."""
 
-    def __init__(self, app: ASGIApp, uploads: Uploads) -> None:
-        self._app = app
-        self._uploads = uploads
+    def __init__(self, app: ASGIApp, uploads: Uploads, max_bytes: int) -> None:
+        self._app, self._uploads, self._max_bytes = app, uploads, max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        with contextlib.closing(_Body(self._uploads, scope, receive)) as body:
+        limit = max(self._max_bytes, _RECORDING_BYTES if scope["path"] in _RECORDING_PATHS else 0)
+        with contextlib.closing(_Body(self._uploads, scope, receive, limit)) as body:
             await self._app(scope, body.receive, send)
 
 
-class _Body:
-    def __init__(self, uploads: Uploads, scope: Scope, receive: Receive) -> None:
-        self._uploads, self._scope, self._receive = uploads, scope, receive
-        self._upload: Upload | None = None
-        self._is_read = False
+class _Body(Upload):
+    def __init__(self, uploads: Uploads, scope: Scope, receive: Receive, limit: int) -> None:
+        super().__init__(uploads)
+        self._headers, self._receive, self._limit = Headers(scope=scope), receive, limit
+        self._has_arrived = self._is_read = False
 
     async def receive(self) -> Message:
         if self._is_read:
-            if self._upload:
-                # The route has parsed the body, and now only watches for a disconnect.
-                self._upload.memory.resize(self._upload.size)
+            # The route has parsed the body, and now only watches for a disconnect.
+            self.memory.resize(min(self.size, self.memory.size))
             return await self._receive()
-        if not self._upload:
-            message = await self._receive()
-            if not message.get("more_body") and len(message.get("body", b"")) <= FREE_BYTES:
-                self._is_read = True
-                return message
-            self._upload = Upload(self._uploads)
-            if not (await self._gather(self._upload, message) and await self._admit(self._upload)):
+        if not self._has_arrived:
+            if not (await self._gather() and await self._admit()):
                 return {"type": "http.disconnect"}
-        data = await self._upload.read()
-        self._is_read = not self._upload.is_on_disk
+            self._has_arrived = True
+        data = await self.read()
+        self._is_read = not self.is_on_disk
         return {"type": "http.request", "body": data, "more_body": not self._is_read}
 
-    def close(self) -> None:
-        if self._upload:
-            self._upload.close()
-
-    async def _gather(self, upload: Upload, message: Message) -> bool:
+    async def _gather(self) -> bool:
         """False if the client has left."""
+        self._check_size(int(self._headers.get("content-length", 0)))
         memory = self._uploads.memory
-        while message["type"] == "http.request":
-            has_room = upload.add(message.pop("body", b""))
+        while (message := await self._receive())["type"] == "http.request":
+            self._check_size(self.size + len(message.get("body", b"")))
+            has_room = self.add(message.pop("body", b""))
             if not message.get("more_body"):
                 return True
             # Bodies that are still arriving must leave room for any that has arrived.
             is_crowded = not has_room or memory.used > memory.total // 4
-            if upload.in_memory > (FREE_BYTES if is_crowded else _BLOCK_BYTES):
-                await upload.spill_in_thread()
-            message = await self._receive()
+            if self.in_memory > (FREE_BYTES if is_crowded else _BLOCK_BYTES):
+                await self.spill_in_thread()
         return False
 
-    async def _admit(self, upload: Upload) -> bool:
-        kind = Headers(scope=self._scope).get("content-type", "").lower()
-        size = upload.size * (1 if kind.startswith("multipart/") else _JSON_COPIES)
-        if upload.size <= FREE_BYTES or upload.memory.resize(size):
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            shown = f"{self._limit / 2**20:g} MiB"
+            raise RequestError(f"the body is over the limit of {shown} (MSTAR_MAX_BODY_MB)", 413)
+
+    async def _admit(self) -> bool:
+        if self.size <= FREE_BYTES:
             return True
-        waiting = asyncio.ensure_future(upload.reserve(size))
+        is_form = self._headers.get("content-type", "").lower().startswith("multipart/")
+        if self.memory.resize(size := self.size * (1 if is_form else _JSON_COPIES)):
+            return True
+        waiting = asyncio.ensure_future(self.reserve(size))
         leaving = asyncio.ensure_future(self._receive())
         try:
             await asyncio.wait((waiting, leaving), return_when=asyncio.FIRST_COMPLETED)

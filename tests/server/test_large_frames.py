@@ -3,14 +3,17 @@
 import asyncio
 import os
 
+import httpx
 import msgspec
 import numpy as np
 import pytest
+import uvicorn
 from websockets.asyncio.client import connect
 from websockets.extensions.permessage_deflate import PerMessageDeflate
 from websockets.frames import Frame, Opcode
 
-from mstar.server.large_frames import _LargeFrameReader
+from mstar.launch import bind
+from mstar.server.app import create_app
 from tests.server.test_websocket import replies
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
@@ -60,16 +63,23 @@ async def test_large_and_small_requests_share_a_socket(url, compression):
     assert {end["request_id"] for end in ends} == set(names)
 
 
-def test_a_payload_ends_where_the_next_frame_begins():
-    reader, data = _LargeFrameReader(), os.urandom(LARGE + 5)
-    reading = reader.read_exact(LARGE)
-    for piece in (data[:1], data[1:70_000]):
-        reader.feed_data(piece)
-        next(reading)
-    reader.feed_data(data[70_000:])
-    with pytest.raises(StopIteration) as done:
-        next(reading)
-    assert (done.value.value, reader.buffer) == (data[:LARGE], data[LARGE:])
+async def test_the_application_sends_large_replies_under_a_plain_asgi_server(engine):
+    server = uvicorn.Server(uvicorn.Config(create_app(engine, "test"), log_config=None))
+    with bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        url = f"://127.0.0.1:{listener.getsockname()[1]}/generate"
+        serving = asyncio.create_task(server.serve([listener]))
+        fields = {"text": "Hi", "model_kwargs": f'{{"size": {1 << 19}}}', "streaming": False}
+        try:
+            async with httpx.AsyncClient(trust_env=False) as http:
+                assert len((await http.post(f"http{url}", data=fields)).content) > 2 << 20
+            async with connect(f"ws{url}/ws", max_size=None, proxy=None) as socket:
+                for codec in (msgspec.json, msgspec.msgpack):
+                    await socket.send(codec.encode(fields), text=codec is msgspec.json)
+                    assert len((await replies(socket, codec.decode))[0]["data"]) >= 2 << 20
+        finally:
+            server.should_exit = True
+            await serving
 
 
 async def test_a_client_that_leaves_in_the_middle_of_a_frame_harms_no_other(url, caplog):
