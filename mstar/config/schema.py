@@ -125,7 +125,8 @@ class CacheSettings(Struct):
     cpu_offload_pages: Index = 0
     prefix_cache: bool = True
     prefix_cache_salt: str = ""
-    prefix_cache_tp: bool = False
+    # Safe in any layout: the leader alone owns the pages, and a rank that misses a step exits.
+    prefix_cache_tp: bool = True
 
     def keeps_prefixes(self, ranks: int) -> bool:
         return self.prefix_cache and (ranks == 1 or self.prefix_cache_tp)

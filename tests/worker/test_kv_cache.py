@@ -16,6 +16,7 @@ TP2 = {
     "node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}],
     "rank_devices": {1: 0},
 }
+SP2 = TP2 | {"node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "sp_size": 2}]}
 SAMPLED = {"temperature": 0.9, "repetition_penalty": 1.2, "ignore_eos": True, "seed": 1}
 
 
@@ -45,7 +46,7 @@ async def unconstrained(tiny_llama):
         ({}, {}, {"recomputes"}),
         ({}, {"cpu_offload_pages": 128}, {"offloads"}),
         ({"layout": ["LLM:prefill", "LLM:decode"]}, {"prefix_cache": False}, {"recomputes"}),
-        (TP2, {"cpu_offload_pages": 4, "prefix_cache_tp": True}, {"offloads", "recomputes"}),
+        (TP2, {"cpu_offload_pages": 4}, {"offloads", "recomputes"}),
         pytest.param(
             {"device": "cuda", "dtype": "float32"},
             {"cpu_offload_pages": 4},
@@ -75,10 +76,11 @@ async def test_32_requests_in_a_pool_that_holds_4(tiny_llama, unconstrained, lay
     [
         ({}, {"prefix_cache_salt": "a"}, True),
         ({}, {"prefix_cache": False}, False),
-        (TP2, {}, False),
-        (TP2, {"prefix_cache_tp": True}, True),
+        (TP2, {"prefix_cache_tp": False}, False),
+        (TP2, {}, True),
+        (SP2, {}, True),
     ],
-    ids=["on", "off", "tp", "tp on"],
+    ids=["on", "off", "tp off", "tp", "sp"],
 )
 async def test_a_shared_prefix_is_reused_and_changes_nothing(tiny_llama, layout, cache, caches):
     folder, reference = tiny_llama
@@ -99,6 +101,12 @@ async def test_a_shared_prefix_is_reused_and_changes_nothing(tiny_llama, layout,
             reply = await reply_to(engine, raw=ids, max_output_tokens=20, **options)
             assert reply.token_ids == greedy(reference, ids, 20)
             assert await hit_tokens(engine) - before == hits * caches
+        # Every rank samples, so each must penalise the tokens of a hit as well.
+        fresh, reused = [
+            await reply_to(engine, raw=start, max_output_tokens=20, prefix_cache=on, **SAMPLED)
+            for on in (False, True)
+        ]
+        assert reused.token_ids == fresh.token_ids
 
 
 async def test_a_reply_that_ends_at_a_stop_string_is_reused(tiny_llama):
@@ -116,12 +124,13 @@ async def test_a_reply_that_ends_at_a_stop_string_is_reused(tiny_llama):
         assert await hit_tokens(engine) >= len(turn) - 18
 
 
+@pytest.mark.parametrize("layout", [{}, TP2], ids=["one rank", "tp"])
 @pytest.mark.parametrize("device", DEVICES)
-async def test_a_prefix_evicted_from_the_device_comes_back_from_the_host(tiny_llama, device):
+async def test_an_evicted_prefix_comes_back_from_the_host(tiny_llama, device, layout):
     folder, reference = tiny_llama
     resources = {"kv_cache": {"max_num_pages": 6, "cpu_offload_pages": 32}}
     async with engine_for(
-        "llama", folder, resources=resources, device=device, dtype="float32"
+        "llama", folder, resources=resources, device=device, dtype="float32", **layout
     ) as engine:
         for seed in (0, 1, 2, 0):
             assert await hit_tokens(engine) == 0

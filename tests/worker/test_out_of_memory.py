@@ -98,6 +98,8 @@ async def test_an_error_on_every_rank_fails_only_its_request(pair, fault, error)
     assert await in_one_step(pair, PLAIN, ids) == [expected, error]
     # This one has further chunks scheduled when its first fails.
     assert await outcome(pair, ids + list(range(300)) * 3) == error
+    # No rank wrote the pages of a failed step, so they must not give a prefix hit.
+    assert await outcome(pair, ids + list(range(300)) * 3) == error
     assert await outcome(pair, PLAIN) == expected
     await wait_until_idle(pair)
 
