@@ -41,7 +41,8 @@ class TokenRunner:
         gathered = [
             data for cache_op in scheduled.cache_ops for data in self._run_cache_op(cache_op)
         ]
-        return ModelRunnerOutput([self._output(row) for row in scheduled.rows], gathered)
+        rows = [self._output(row) if row.spans else RowOutput() for row in scheduled.rows]
+        return ModelRunnerOutput(rows, gathered)
 
     def _output(self, row):
         token = self._row(row)
@@ -188,7 +189,14 @@ def simulate(seed, slots=64, runner_type=TokenRunner, program=program, **limits)
         pool.host = HostPool("kv", host_pages)
     dataflow = Dataflow(0, {"kv": pool}, lambda _, message: sent.append(message))
     node = NodeLimits(4, slots, VOCAB, **limits)
-    scheduler = Scheduler(dataflow, {"LLM": node}, chance.randrange(1, 30))
+    scheduler = Scheduler(dataflow, {"LLM": node, "codec": NodeLimits(1)}, chance.randrange(1, 30))
+    if seed % 4 == 0:
+        # Preemption then happens while another node has a step in flight.
+        busy = wire.Call(
+            result=1, node="codec", forward="chunk", seed=0, segments=[], inputs={}, refs={},
+            loop=wire.Loop(150, None),
+        )  # fmt: skip
+        dataflow.handle(wire.Submit(99, [busy]))
     expected, aborted, running = {}, set(), None
     for _ in range(20_000):
         if len(expected) < 30 and chance.random() < 0.5:
