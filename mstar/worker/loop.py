@@ -33,18 +33,17 @@ class Worker:
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
         )
-        self._runs_ahead = loaded.runs_ahead
         self._metrics = StepMetrics(self._scheduler, self._dataflow, loaded.caches)
         self._last_end = 0.0
         self._kv_events: KVEventPublisher | None = None
         self._releases: list[wire.Release] = []
 
-    def serve(self) -> None:
+    def serve(self, runs_ahead: bool) -> None:
         """Schedule and launch step N+1 while the device runs step N, then collect N."""
         running = None
         while True:
             self._receive_messages()
-            launched = self._launch_step() if self._runs_ahead or not running else None
+            launched = self._launch_step() if runs_ahead or not running else None
             if running:
                 self._finish_step(running)
             if self._kv_events:

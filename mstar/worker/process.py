@@ -79,5 +79,7 @@ def run(spec_path: Path) -> None:
     gc.freeze()
     capacity = {n: pool.max_length for n, pool in loaded.pools.items() if n in deployment.caches}
     sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
-    send(wire.Ready(loaded.description, capacity, min(sequences, default=None), str(dtype)))
-    Worker(spec.rank, mailbox, loaded, connector).serve()
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    description = f"{name}, {str(dtype).removeprefix('torch.')}"
+    send(wire.Ready(description, capacity, min(sequences, default=None), str(dtype)))
+    Worker(spec.rank, mailbox, loaded, connector).serve(deployment.config.run_ahead)

@@ -83,19 +83,20 @@ def test_a_worker_beyond_its_fraction_does_not_start(card):
 
 @torch.inference_mode()
 def test_a_worker_short_of_room_captures_its_smaller_buckets(tmp_path, monkeypatch, caplog):
-    """The rehearsals run for real; only the card's counters and the captures are stand-ins."""
+    """The warm-ups run for real; only the card's counters and the captures are stand-ins."""
     deployment, cpu = deploy(tmp_path, "llama", device="cpu"), torch.device("cpu")
-    steps, captured = load_rank(deployment, 0, tmp_path, print).runner._autoregressive["LLM"], []
+    loaded = load_rank(deployment, 0, tmp_path, print)
+    steps, captured = loaded.runner._autoregressive["LLM"], []
     monkeypatch.setattr(steps, "capture", lambda *sizes: captured.extend(sizes))
     for counter in ("reset_peak_memory_stats", "memory_allocated", "max_memory_allocated"):
         monkeypatch.setattr(torch.cuda, counter, lambda device: 0)
     monkeypatch.setattr(capture, "room_on_gpu", lambda *_: GIB + (100 << 20))
-    nodes = {
-        "LLM": capture.Capturable(
-            steps, ALONE.whole, rows := deployment.config.max_concurrent_requests, 64 + rows
-        )
-    }
-    capture.capture_graphs(nodes, True, deployment.config, 64, cpu, print)
+    steps.capturable = True
+    llm = capture.NodeRunners(
+        loaded.runner._generic["LLM"], steps, loaded.limits["LLM"], ALONE.whole
+    )
+    nodes = {"LLM": llm, "encoder": llm._replace(autoregressive=None)}
+    capture.capture_graphs(nodes, deployment.config, 64, cpu, print)
     assert captured == [[], [16, 32, 64, 96]]
     assert "the larger steps of 'LLM' run eagerly" in caplog.text
 

@@ -44,7 +44,7 @@ class DecodeGraphs:
             batch = input_builder.build(rows, [{}] * size, [0] * size, True, GraphMode(whole=True))
             batch._spliced = (self._places[:size], self._fed[:size]) if feed_width else None
             ids, metadata = upload(sampling.describe(rows), device, self._inputs)
-            # A rehearsal compiles kernels, which a capture cannot.
+            # A warm-up run compiles kernels, which a capture cannot.
             sampling.sample(forward(batch, ids), batch.tokens, metadata)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):

@@ -3,17 +3,19 @@
 import functools
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from mstar.config.schema import EngineConfig
 from mstar.distributed.parallel import Group
 from mstar.errors import StartupError
-from mstar.worker.cuda_graph.generic import CapturedFunction, GenericGraphs
+from mstar.scheduler.calls import NodeLimits
+from mstar.worker.cuda_graph.generic import CapturedFunction
 from mstar.worker.cuda_graph.sizes import CaptureSizes, choose, decode_sizes, prefill_sizes
 from mstar.worker.memory import room_on_gpu
 from mstar.worker.runner.autoregressive import AutoregressiveRunner
+from mstar.worker.runner.generic import GenericRunner
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +25,15 @@ _POOL_BYTES = 64 << 20
 _POOL_GROWTH = 2
 # Allowed per bucket for the graphs themselves, and for one that also holds attention.
 _GRAPH_BYTES, _WHOLE_GRAPH_BYTES = 8 << 20, 16 << 20
-# Allowed for the steps that cannot be rehearsed without a request, such as an encoder's.
+# Allowed for the steps that cannot be measured without a request, such as an encoder's.
 _UNMEASURED_STEP_BYTES = 1 << 30
 
 
-@dataclass
-class Capturable:
-    steps: AutoregressiveRunner
-    # The ranks that run it in lockstep.
-    group: Group
-    # The most rows and tokens of a step.
-    max_rows: int
-    max_tokens: int
-
-
-@dataclass
-class TensorWalks:
-    graphs: GenericGraphs
-    max_batch: int
+class NodeRunners(NamedTuple):
+    generic: GenericRunner
+    autoregressive: AutoregressiveRunner | None
+    limits: NodeLimits
+    # The ranks that run the node together.
     group: Group
 
 
@@ -49,36 +42,36 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def capture_graphs(
-    nodes: Mapping[str, Capturable],
-    has_other_nodes: bool,
+    runners: Mapping[str, NodeRunners],
     config: EngineConfig,
     max_batch_tokens: int,
     device: torch.device,
     report: Callable[[str], None],
-    tensor_walks: Mapping[str, TensorWalks] | None = None,
 ) -> None:
     rows = config.max_concurrent_requests
     level = 1 if config.compile_level is None else config.compile_level
-    eager_bytes = _UNMEASURED_STEP_BYTES * has_other_nodes
-    walks = {
-        name: node
-        for name, node in (tensor_walks or {}).items()
-        if node.graphs.functions and has_graphs(device)
+    nodes = {
+        name: node.autoregressive
+        for name, node in runners.items()
+        if node.autoregressive and node.autoregressive.capturable
     }
+    walks = {n: r for n, r in runners.items() if r.generic.graphs.functions and has_graphs(device)}
+    eager_bytes = _UNMEASURED_STEP_BYTES * (len(nodes) < len(runners))
     if not (nodes or walks):
         return
     candidates: dict[Hashable, CaptureSizes] = {}
-    for name, node in nodes.items():
-        measure = functools.partial(_step_bytes, name, node.steps, device)
-        eager_bytes = max(eager_bytes, measure(max(node.max_tokens, node.max_rows), node.max_rows))
-        decode, prefill = decode_sizes(node.max_rows, level), prefill_sizes(node.max_tokens, level)
+    for name, runner in nodes.items():
+        max_rows, max_tokens = _largest_step(runners[name].limits, max_batch_tokens)
+        measure = functools.partial(_step_bytes, name, runner, device)
+        eager_bytes = max(eager_bytes, measure(max(max_tokens, max_rows), max_rows))
+        decode, prefill = decode_sizes(max_rows, level), prefill_sizes(max_tokens, level)
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
         candidates[name, "decode"] = CaptureSizes(decode, _POOL_BYTES, per_row, _WHOLE_GRAPH_BYTES)
         candidates[name, "prefill"] = CaptureSizes(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
     for walk in walks.values():
-        for function in walk.graphs.functions:
-            sizes = decode_sizes(min(rows, walk.max_batch), level)
+        for function in walk.generic.graphs.functions:
+            sizes = decode_sizes(min(rows, walk.limits.max_batch), level)
             sizes = prefill_sizes(max_batch_tokens, level) if function.capture.packed else sizes
             sizes = sorted(function.capture.sizes) or sizes
             candidates[function], peak = _measure_function(walk, function, sizes, device)
@@ -86,7 +79,8 @@ def capture_graphs(
     chosen = choose(list(candidates.values()), room_on_gpu(config, device), eager_bytes)
     counts = dict(zip(candidates, chosen, strict=True))
 
-    def settle(name: str, group: Group, keys: Sequence[Hashable]) -> list[list[int]]:
+    def settle(name: str, keys: Sequence[Hashable]) -> list[list[int]]:
+        group = runners[name].group
         agreed = agree([counts[key] for key in keys], group, device)
         wanted = sum(len(candidates[key].sizes) for key in keys)
         if group.rank == 0:
@@ -99,13 +93,13 @@ def capture_graphs(
                 )
         return [list(candidates[key].sizes[:n]) for key, n in zip(keys, agreed, strict=True)]
 
-    for name, node in nodes.items():
-        node.steps.capture(*settle(name, node.group, [(name, "decode"), (name, "prefill")]))
+    for name, runner in nodes.items():
+        runner.capture(*settle(name, [(name, "decode"), (name, "prefill")]))
         torch.cuda.empty_cache()
     for name, walk in walks.items():
-        functions = walk.graphs.functions
-        settled = dict(zip(functions, settle(name, walk.group, functions), strict=True))
-        failed = walk.graphs.record(settled)
+        functions = walk.generic.graphs.functions
+        settled = dict(zip(functions, settle(name, functions), strict=True))
+        failed = walk.generic.graphs.record(settled)
         kept = agree([int(function not in failed) for function in functions], walk.group, device)
         for function, by_all in zip(functions, kept, strict=True):
             if not by_all:
@@ -113,17 +107,25 @@ def capture_graphs(
         torch.cuda.empty_cache()
 
 
+def _largest_step(limits: NodeLimits, max_batch_tokens: int) -> tuple[int, int]:
+    """Its rows and its tokens. A step of frames never has both prompts and decodes."""
+    tokens = min(max_batch_tokens, limits.max_prefill_tokens or max_batch_tokens)
+    if limits.samples_frames:
+        return min(limits.slots, limits.max_batch), tokens
+    return limits.slots, tokens + limits.slots
+
+
 def _measure_function(
-    walk: TensorWalks, function: CapturedFunction, sizes: list[int], device: torch.device
+    walk: NodeRunners, function: CapturedFunction, sizes: list[int], device: torch.device
 ) -> tuple[CaptureSizes, int]:
-    """Its ladder, which is empty if it cannot run, and the bytes of its largest eager step."""
+    """Its capture sizes, or none if it cannot run, and the bytes of its largest eager step."""
     try:
         peak = _peak_bytes(functools.partial(function.warm_up, sizes[-1]), device)
     except Exception as error:
         if walk.group.size > 1:
             # The other ranks may be waiting for this one in a collective.
             raise
-        walk.graphs.give_up(function, error)
+        walk.generic.graphs.give_up(function, error)
         return CaptureSizes([], 0, 0, 0), 0
     inputs = sum(tensor.nbytes for tensor in function.capture.example)
     graph = _WHOLE_GRAPH_BYTES if function.is_whole and function.capture.state else _GRAPH_BYTES
@@ -137,11 +139,11 @@ def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int
 
 
 def _step_bytes(
-    name: str, steps: AutoregressiveRunner, device: torch.device, tokens: int, rows: int
+    name: str, runner: AutoregressiveRunner, device: torch.device, tokens: int, rows: int
 ) -> int:
     """The most that an eager step of `tokens`, which samples `rows`, holds at once."""
     try:
-        return _peak_bytes(functools.partial(steps.warm_up, tokens, rows), device)
+        return _peak_bytes(functools.partial(runner.warm_up, tokens, rows), device)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"a step of {tokens} tokens of {name!r} does not fit on the GPU; "
