@@ -15,7 +15,7 @@ class Pointwise(Linear):
         super().__init__(inputs, outputs, bias)
         self._saved_shape = (outputs, inputs, *[1] * axes)
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard]]:
+    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
         yield from super().shards(path)
         yield f"{path}.weight", Shard(self.weight.view(self._saved_shape), self._saved_shape)
 
