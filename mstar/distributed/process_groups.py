@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,13 +13,23 @@ from mstar.config.schema import EngineConfig
 from mstar.distributed.parallel import Group, Parallel
 
 
-def join(
-    instance: Instance, rank: int, config: EngineConfig, device: torch.device, folder: Path
-) -> Parallel:
-    """Each instance is a torch.distributed world of its own, so replicas never wait for each other.
+def places_of(instance: Instance, rank: int) -> Parallel:
+    """A rank's places in its groups, with no process groups: enough to build modules.
 
     Ranks that differ only in their place in the sequence are neighbours, and so are their heads.
     """
+    index = instance.ranks.index(rank)
+    return Parallel(
+        tensor=Group(index // instance.sp_size, instance.tp_size),
+        sequence=Group(index % instance.sp_size, instance.sp_size),
+        whole=Group(index, len(instance.ranks)),
+    )
+
+
+def join(
+    instance: Instance, rank: int, config: EngineConfig, device: torch.device, folder: Path
+) -> Parallel:
+    """Each instance is a torch.distributed world of its own, so no replica waits for another."""
     size, index = len(instance.ranks), instance.ranks.index(rank)
     # All ranks are on this host, so nothing needs to listen beyond it.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -34,21 +45,19 @@ def join(
         rank=index,
         timeout=timeout,
     )
-    whole = Group(index, size, dist.group.WORLD)
+    places = places_of(instance, rank)
 
-    def own_group(candidates: list[range]) -> Group:
-        if len(candidates[0]) in (1, size):
-            return whole if len(candidates) == 1 else Group()
-        # Every rank must take part in making every group.
-        groups = {members: dist.new_group(list(members), timeout) for members in candidates}
-        members = next(members for members in candidates if index in members)
-        return Group(members.index(index), len(members), groups[members])
+    def connect(group: Group, members: list[list[int]]) -> Group:
+        if group.size in (1, size):
+            return replace(group, process_group=dist.group.WORLD if group.size > 1 else None)
+        own, _ = dist.new_subgroups_by_enumeration(members, timeout)
+        return replace(group, process_group=own)
 
-    sp_size = size // instance.tp_size
+    grid = torch.arange(size).view(instance.tp_size, instance.sp_size)
     return Parallel(
-        tensor=own_group([range(first, size, sp_size) for first in range(sp_size)]),
-        sequence=own_group([range(first, first + sp_size) for first in range(0, size, sp_size)]),
-        whole=whole,
+        tensor=connect(places.tensor, grid.T.tolist()),
+        sequence=connect(places.sequence, grid.tolist()),
+        whole=connect(places.whole, []),
     )
 
 

@@ -1,27 +1,18 @@
 """The small operations between GEMMs: Triton on a GPU, plain PyTorch elsewhere."""
 
-import functools
-from types import ModuleType
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mstar.layers import kernels
 from mstar.layers.rotary import HeadNorms, Rotation
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    from mstar.layers.kernels import fused
-
-    return fused
 
 
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     if x.is_cuda:
-        return _kernels().add_rms_norm(x, residual, weight, eps)
+        return kernels.fused.add_rms_norm(x, residual, weight, eps)
     total = x if residual is None else x + residual
     return F.rms_norm(total, weight.shape, weight, eps), total
 
@@ -32,9 +23,7 @@ def add_layer_norm(
     """The norm of `x + residual`, and that sum, in `dtype` if one is given."""
     dtype = dtype or x.dtype
     if x.is_cuda:
-        from mstar.layers.kernels import layer_norm
-
-        return layer_norm.add_layer_norm(x, residual, norm, dtype)
+        return kernels.layer_norm.add_layer_norm(x, residual, norm, dtype)
     total = x.to(dtype) if residual is None else x + residual
     weight, bias = norm.weight.to(dtype), norm.bias.to(dtype)
     return F.layer_norm(total, weight.shape, weight, bias, norm.eps).to(x.dtype), total
@@ -43,7 +32,7 @@ def add_layer_norm(
 def swiglu(gate_and_up: Tensor) -> Tensor:
     """SiLU of the first half of each row times the second half."""
     if gate_and_up.is_cuda:
-        return _kernels().swiglu(gate_and_up)
+        return kernels.fused.swiglu(gate_and_up)
     gate, up = gate_and_up.chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
 
@@ -51,7 +40,7 @@ def swiglu(gate_and_up: Tensor) -> Tensor:
 def geglu(gate_and_up: Tensor) -> Tensor:
     """`swiglu` with GELU's tanh form, as Gemma has."""
     if gate_and_up.is_cuda:
-        return _kernels().swiglu(gate_and_up, gelu=True)
+        return kernels.fused.swiglu(gate_and_up, gelu=True)
     gate, up = gate_and_up.chunk(2, dim=-1)
     return F.gelu(gate, approximate="tanh").mul_(up)
 
@@ -59,7 +48,7 @@ def geglu(gate_and_up: Tensor) -> Tensor:
 def store_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     """Write [tokens, heads, head_dim] keys and values to their slots in a flat cache."""
     if k.is_cuda:
-        _kernels().store_kv(k, v, keys, values, slots)
+        kernels.fused.store_kv(k, v, keys, values, slots)
     else:
         keys[slots], values[slots] = k, v
 
@@ -76,7 +65,7 @@ def rotate_and_store(
 ) -> Tensor:
     """Rotate `q` and `k`, cache `k` and `v`, and return the rotated `q`."""
     if q.is_cuda:
-        return _kernels().rotate_and_store(q, k, v, rotation, norms, keys, values, slots)
+        return kernels.fused.rotate_and_store(q, k, v, rotation, norms, keys, values, slots)
     if norms:
         q = F.rms_norm(q, norms.query.shape, norms.query, norms.eps)
         k = F.rms_norm(k, norms.key.shape, norms.key, norms.eps)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from mstar.config.placement import Instance
 from mstar.deployment import Deployment
 from mstar.distributed.parallel import ALONE, Group, Parallel
+from mstar.distributed.process_groups import places_of
 from mstar.errors import ConfigError, StartupError
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import AutoregressiveNode, Node
@@ -40,7 +40,7 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
     estimate, requests = Estimate(), deployment.config.max_concurrent_requests
     resources: dict[Resource, Group] = {}
     for name, instance in deployment.placement.hosted[rank].items():
-        node, parallel = deployment.model.nodes[name], unconnected(instance, rank)
+        node, parallel = deployment.model.nodes[name], places_of(instance, rank)
         module = _build_empty(deployment, node, parallel, dtype, on_gpu)
         estimate.weights[name] = tensor_bytes(module)
         resources |= dict.fromkeys(resources_of(node), parallel.whole)
@@ -65,16 +65,6 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
             # This raises for a back end that cannot run here.
             has_kernels(resource, deployment.attention[name], on_gpu, dtype)
     return estimate
-
-
-def unconnected(instance: Instance, rank: int) -> Parallel:
-    """A rank's places in its groups, with no process groups: enough to build modules."""
-    index = instance.ranks.index(rank)
-    return Parallel(
-        tensor=Group(index // instance.sp_size, instance.tp_size),
-        sequence=Group(index % instance.sp_size, instance.sp_size),
-        whole=Group(index, len(instance.ranks)),
-    )
 
 
 def tensor_bytes(module: object) -> int:

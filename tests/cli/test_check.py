@@ -8,8 +8,9 @@ from huggingface_hub.errors import RepositoryNotFoundError
 
 from mstar.cli.main import main
 from mstar.distributed.parallel import building_for
+from mstar.distributed.process_groups import places_of
 from mstar.layers.loading.weights import Weights
-from mstar.worker.estimate import estimate_rank, unconnected
+from mstar.worker.estimate import estimate_rank
 from mstar.worker.memory import allocate_state
 from tests.config.test_layouts import deploy, group
 from tests.support.checkpoints import write_tiny_decoder
@@ -109,7 +110,7 @@ def test_the_estimate_matches_what_a_rank_loads(tmp_path, split):
     estimate = estimate_rank(deployment, 1, True, torch.bfloat16)
     weights = Weights(deployment.model.checkpoint, torch.device("cpu"), torch.bfloat16)
     for name, instance in deployment.placement.hosted[1].items():
-        with weights.as_default(), building_for(unconnected(instance, 1)):
+        with weights.as_default(), building_for(places_of(instance, 1)):
             module = deployment.model.nodes[name].build(weights)
         held = list(module.parameters())
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held}
@@ -120,7 +121,7 @@ def test_the_estimate_matches_the_caches_that_a_rank_allocates(tmp_path):
     sizes = {"kv_cache": {"max_num_pages": 9}, "cross_kv_cache": {"max_num_pages": 200}}
     deployment = deploy(tmp_path, "whisper", resources=sizes)
     caches = [deployment.model.resources[name] for name in sizes]
-    groups = dict.fromkeys(sizes, unconnected(deployment.placement.hosted[0]["decoder"], 0).whole)
+    groups = dict.fromkeys(sizes, places_of(deployment.placement.hosted[0]["decoder"], 0).whole)
     _, storages = allocate_state(deployment, 0, caches, torch.device("cpu"), torch.float32, groups)
     allocated = {name: storage.tensor.nbytes for name, storage in storages.items()}
     assert estimate_rank(deployment, 0, False, torch.float32).states == allocated

@@ -1,8 +1,6 @@
 """Attention on FlashInfer, with a kernel of our own for the graphs that decode."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import flashinfer
@@ -35,11 +33,10 @@ class _Planned:
         self.wrapper = wrapper
         self._uploaded = torch.cuda.Event()
 
-    @contextlib.contextmanager
-    def replanning(self) -> Iterator[Any]:
+    def plan(self, *args: Any, **kwargs: Any) -> None:
         # FlashInfer stages every plan in one pinned buffer, which the last copy must have left.
         self._uploaded.synchronize()
-        yield self.wrapper
+        self.wrapper.plan(*args, **kwargs)
         self._uploaded.record()
 
 
@@ -60,8 +57,7 @@ class FlashPagedAttention(TritonPagedAttention):
     def _plan_prefill(self, metadata: AttentionMetadata, causal: bool) -> None:
         tables = [boundaries(metadata.query_lengths), metadata.page_edges, metadata.pages]
         tables.append((metadata.kv_lengths - 1) % metadata.page_size + 1)
-        with self._prefill.replanning() as wrapper:
-            wrapper.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
+        self._prefill.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
 
     def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
         self._prefill.wrapper.run(q, self._storage.paged[layer], out=out)
@@ -79,10 +75,9 @@ class FlashRaggedAttention(RaggedAttention):
     def plan(self, lengths: list[int]) -> None:
         super().plan(lengths)
         edges = _pinned(boundaries(np.array(lengths)))
-        with self._planned.replanning() as wrapper:
-            wrapper.plan(
-                edges, edges, self._heads, self._heads, self._head_dim, q_data_type=self._dtype
-            )
+        self._planned.plan(
+            edges, edges, self._heads, self._heads, self._head_dim, q_data_type=self._dtype
+        )
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out = q.new_empty(q.shape)

@@ -1,1 +1,10 @@
-"""Triton kernels. Import them only where a GPU, or Triton's interpreter, will run them."""
+"""Triton kernels. Each module loads at its first use, since a CPU host may have no Triton."""
+
+import importlib
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("experts", "fp8", "fused", "gemm", "layer_norm"):
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.{name}")

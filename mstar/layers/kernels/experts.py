@@ -110,7 +110,7 @@ def _queue_pairs(
 
 
 @triton.jit
-def _add_product(
+def _accumulate(
     total: tl.tensor, rows: tl.tensor, later_rows: tl.tensor, block: tl.tensor, FP8: tl.constexpr
 ) -> tl.tensor:
     if FP8:
@@ -169,10 +169,10 @@ def _project(
         in_rows = filled[:, None] & inside[None, :]
         rows = tl.load(rows_at + start, in_rows, other=0.0)
         later_rows = tl.load(rows_at + WORDS + start, in_rows, other=0.0) if FP8 else rows
-        out = _add_product(out, rows, later_rows, tl.load(matrix_at + start, in_matrix, 0), FP8)
+        out = _accumulate(out, rows, later_rows, tl.load(matrix_at + start, in_matrix, 0), FP8)
         if GATED:
             up_block = tl.load(matrix_at + OUTPUTS * WORDS + start, in_matrix, 0)
-            up = _add_product(up, rows, later_rows, up_block, FP8)
+            up = _accumulate(up, rows, later_rows, up_block, FP8)
     if FP8:
         scales_at = scales + expert * (1 + GATED) * OUTPUTS + columns
         out *= tl.load(scales_at, columns < OUTPUTS)[None, :]
@@ -246,11 +246,7 @@ def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
         source: Tensor, matrices: Tensor | QuantizedWeight, outputs: int, gated: bool
     ) -> Tensor:
         fp8 = int(isinstance(matrices, QuantizedWeight))
-        parts = (
-            (matrices.words, matrices.scales)
-            if isinstance(matrices, QuantizedWeight)
-            else (matrices, x)
-        )
+        parts = (matrices, x) if isinstance(matrices, Tensor) else (matrices.words, matrices.scales)
         # Long queues' tiles would outgrow shared memory with twice the inputs to a step.
         depth = tiling.depth_bytes // x.itemsize >> (fp8 and tiling.rows > 16)
         target, columns = x.new_empty(pairs, outputs), tiling.columns // (1 + gated)

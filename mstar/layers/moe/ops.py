@@ -1,21 +1,12 @@
 """Routing tokens to experts, and running those: Triton on a GPU, plain PyTorch elsewhere."""
 
-import functools
-from types import ModuleType
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mstar.layers import kernels
 from mstar.layers.moe.routes import NO_EXPERT, HeldExperts, Routes
 from mstar.layers.ops import swiglu
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    from mstar.layers.kernels import experts
-
-    return experts
 
 
 def route(
@@ -27,7 +18,7 @@ def route(
     the sigmoid of its logit.
     """
     if logits.is_cuda:
-        return _kernels().route(logits, top_k, renormalise, wanted, shared)
+        return kernels.experts.route(logits, top_k, renormalise, wanted, shared)
     routed = logits.shape[1] - shared
     weights, experts = logits[:, :routed].float().softmax(1).topk(top_k)
     if renormalise:
@@ -43,7 +34,7 @@ def route(
 def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
     """Per token, the weighted sum of those of its experts that are `held`."""
     if x.is_cuda:
-        return _kernels().run_experts(x, routes, held)
+        return kernels.experts.run_experts(x, routes, held)
     assert isinstance(held.gate_up, Tensor)
     assert isinstance(held.down, Tensor)
     total, local = torch.zeros_like(x, dtype=torch.float32), routes.experts - held.first

@@ -1,18 +1,16 @@
 """The interface between a layer and the format of its matrices, and the unquantized format."""
 
 import contextlib
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import ops
+from mstar.layers import kernels, ops
 from mstar.layers.loading.shard import Shard
 from mstar.layers.moe.ops import run_experts
 from mstar.layers.moe.routes import HeldExperts, Routes
@@ -142,9 +140,9 @@ class UnquantizedLinearMethod(LinearMethod):
         prefetches: bool = True,
     ) -> Tensor:
         weight = layer.weight
-        if layer.decodes and x.is_cuda and gemm_kernels().suits(x, weight):
+        if layer.decodes and x.is_cuda and kernels.gemm.suits(x, weight):
             upcoming = layer.next_weight() if prefetches else None
-            return gemm_kernels().multiply(x, weight, bias, gated, upcoming)
+            return kernels.gemm.multiply(x, weight, bias, gated, upcoming)
         if weight.is_mkldnn:
             out = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         else:
@@ -161,13 +159,6 @@ class UnquantizedLinearMethod(LinearMethod):
 
     def plain_weight(self, layer: LinearBase) -> Tensor | None:
         return layer.weight
-
-
-@functools.cache
-def gemm_kernels() -> ModuleType:
-    from mstar.layers.kernels import gemm
-
-    return gemm
 
 
 # Gives each layer its method as it is constructed.

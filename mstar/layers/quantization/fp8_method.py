@@ -1,27 +1,17 @@
 """`quantization: fp8`: matrices load unquantized, and are then quantized to eight bits."""
 
-import functools
-from types import ModuleType
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import ops
+from mstar.layers import kernels, ops
 from mstar.layers.moe.ops import run_experts
 from mstar.layers.moe.routes import HeldExperts, Routes
 from mstar.layers.quantization import fp8
-from mstar.layers.quantization.base import LinearBase, UnquantizedLinearMethod, gemm_kernels
+from mstar.layers.quantization.base import LinearBase, UnquantizedLinearMethod
 
 # The size of the largest decode step that is captured, so that those keep their inputs exact.
 _MOST_EXACT_TOKENS = 512
 _OUTPUT_ALIGNMENT = 16
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    from mstar.layers.kernels import fp8
-
-    return fp8
 
 
 class Fp8LinearMethod(UnquantizedLinearMethod):
@@ -64,14 +54,14 @@ class Fp8LinearMethod(UnquantizedLinearMethod):
                 x = fp8.fake_quantize_tokens(x)
             return super().apply(layer, x, bias, gated, prefetches)
         [weight] = self._packed
-        if gemm_kernels().suits(x, weight):
+        if kernels.gemm.suits(x, weight):
             upcoming = layer.next_weight() if prefetches else None
-            return gemm_kernels().multiply(x, weight, bias, gated, upcoming)
-        if is_long and not weight.shape[0] % _OUTPUT_ALIGNMENT and _kernels().has_units(x.device):
-            out = _kernels().scaled_mm(x, weight, bias)
+            return kernels.gemm.multiply(x, weight, bias, gated, upcoming)
+        if is_long and not weight.shape[0] % _OUTPUT_ALIGNMENT and kernels.fp8.has_units(x.device):
+            out = kernels.fp8.scaled_mm(x, weight, bias)
         else:
             # Arithmetic sets the pace here, and cuBLAS is the best at that.
-            out = F.linear(x, _kernels().unpack(weight, x.dtype), bias)
+            out = F.linear(x, kernels.fp8.unpack(weight, x.dtype), bias)
         return ops.swiglu(out) if gated else out
 
     def apply_experts(
