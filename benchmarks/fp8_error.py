@@ -17,10 +17,12 @@ WINDOW = 512
 def round_like_the_engine(model: PreTrainedModel) -> None:
     head = model.get_output_embeddings()
     # A new parameter, since the embedding that it may be tied to stays as it is.
-    head.weight = nn.Parameter(fp8.rounded(head.weight.data, integers=True), requires_grad=False)
+    head.weight = nn.Parameter(
+        fp8.fake_quantize(head.weight.data, integers=True), requires_grad=False
+    )
     for layer in model.get_decoder().modules():
         if isinstance(layer, nn.Linear) and fp8.can_quantize(layer.weight):
-            layer.weight.data = fp8.rounded(layer.weight.data)
+            layer.weight.data = fp8.fake_quantize(layer.weight.data)
 
 
 def round_mlp_inputs(model: PreTrainedModel) -> None:

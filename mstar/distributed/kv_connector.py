@@ -20,7 +20,7 @@ from mstar.transport.tensors import TensorConverter
 log = logging.getLogger(__name__)
 
 _READERS_PER_PEER = 2
-# A parcel's bytes, and the seconds that reading them took.
+# A transfer's bytes, and the seconds that reading them took.
 _Fetched = tuple[np.ndarray, float]
 
 
@@ -62,7 +62,7 @@ class KVConnector:
             self._wake()
 
         if (peer := asked.descriptor.peer) not in self._readers:
-            self._readers[peer] = ThreadPoolExecutor(_READERS_PER_PEER, "mstar-courier")
+            self._readers[peer] = ThreadPoolExecutor(_READERS_PER_PEER, "mstar-kv-connector")
         self._reads[peer] += 1
         self._readers[peer].submit(read).add_done_callback(announce)
 

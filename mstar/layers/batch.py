@@ -68,7 +68,7 @@ class Batch:
     steps: list[int]
     # Per row, how many sequences the call named.
     sequence_counts: list[int]
-    # Per row, a key for its draws that is fixed by the request's seed, the node and the call.
+    # Per row, a key for its random numbers, fixed by the request's seed, the node and the call.
     seeds: list[int]
     # In a token walk, the rows' new tokens, packed.
     tokens: Tensor = field(init=False)
@@ -84,7 +84,7 @@ class Batch:
     _read_cache: Callable[[str, int], tuple[Tensor, Tensor]] = field(init=False)
     _write_cache: Callable[[str, Tensor], None] = field(init=False)
     _spliced: Spliced | None = None
-    _draws: int = 0
+    _noise_calls: int = 0
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -166,10 +166,12 @@ class Batch:
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal float32 [rows, *shape], fixed by each row's request, node and step."""
-        self._draws += 1
+        self._noise_calls += 1
         generator = torch.Generator()
         rows = [
-            torch.randn(shape, generator=generator.manual_seed(hash((seed, step, self._draws))))
+            torch.randn(
+                shape, generator=generator.manual_seed(hash((seed, step, self._noise_calls)))
+            )
             for seed, step in zip(self.seeds, self.steps, strict=True)
         ]
         return to_device(torch.stack(rows), self.device)

@@ -1,7 +1,7 @@
-"""Captures a forward as CUDA graphs with eager gaps between them.
+"""Captures a forward as a piecewise CUDA graph, with split ops that run eagerly in between.
 
 The pieces depend only on the number of tokens. What depends on how those divide into rows, such as
-attention, runs in the gaps, so one capture serves any mix of prompts and running streams.
+attention, is a split op, so one capture serves any mix of prompts and running streams.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch import Tensor
 # Reads its first argument and fills its second, which has the same shape.
 SplitOp = Callable[[Tensor, Tensor], object]
 
-_capturing: ContextVar["PiecewiseGraph | None"] = ContextVar("recording", default=None)
+_capturing: ContextVar["PiecewiseGraph | None"] = ContextVar("capturing", default=None)
 
 
 def run_split_op(op: SplitOp, x: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class PiecewiseGraph:
         restore = _capturing.set(self)
         try:
             with torch.cuda.stream(memory.stream):
-                # A rehearsal compiles kernels and allocates buffers, which a capture cannot.
+                # A warm-up run compiles kernels and allocates buffers, which a capture cannot.
                 self._output, _ = memory.buffers_like(forward())
                 self._begin()
                 try:
@@ -76,11 +76,11 @@ class PiecewiseGraph:
             self._graphs[-1].capture_end()
             self._split_ops.append((op, source, target))
             self._begin()
-        # The next gap reuses the buffer.
+        # The next split op reuses the buffer.
         return target.clone()
 
     def replay(self, tokens: int) -> Tensor:
-        """The gaps see only the first `tokens`. The result lasts until the node's next step."""
+        """Split ops see only the first `tokens`. The result lasts until the node's next step."""
         for graph, (op, source, target) in zip(self._graphs, self._split_ops, strict=False):
             graph.replay()
             op(source[:tokens], target[:tokens])

@@ -1,4 +1,4 @@
-"""Tells the kernels of a recurrent layer which tokens of a step go into which slot."""
+"""Metadata for recurrent layers' kernels: which tokens of a step go into which slot."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ BLOCK = 64
 class Recurrence:
     """A `RecurrentState`, planned for the current step.
 
-    A graph sees `table` at a fixed address, so its kernels need no gap whatever the rows are. It
+    A graph sees `table` at a fixed address, so its kernels need no split op in any step. It
     is int32 [entries, 4]. The first entry counts the three kinds that follow it, in this order:
     rows of one token, longer rows, and the longer rows' blocks of up to `BLOCK` tokens. Each of
     those is (first token, end, slot, its row's first token). Tokens that pad a step may be in none.

@@ -164,7 +164,7 @@ class TransferDescriptor(Struct):
     size: Annotated[int, Meta(ge=0, lt=2**40)]
     # The offset of its msgpack.
     contents: int
-    seal: str
+    nonce: str
 
 
 class Import(Tagged):

@@ -105,7 +105,7 @@ async def test_three_engines_give_the_reply_of_one(caplog, monkeypatch):
 
 
 @isolated
-def test_a_reader_never_gets_a_parcel_that_was_overwritten():
+def test_a_reader_never_gets_a_transfer_that_was_overwritten():
     giver, taker = (Mooncake(Transport("TCP", 9000, "lo"), 0) for _ in range(2))
     ring, random = KVBuffer(giver, 1 << 16, np.asarray), np.random.default_rng(0)
     assert ring.put(np.zeros(1 << 16, np.uint8)) is None

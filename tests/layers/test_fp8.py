@@ -1,4 +1,4 @@
-"""The rounding, and the kernels that read packed matrices against products with rounded ones."""
+"""The rounding, and the kernels that read packed matrices against GEMMs with rounded ones."""
 
 import pytest
 import torch
@@ -21,14 +21,14 @@ def test_a_weight_moves_by_at_most_a_sixteenth():
     matrix = uneven(40, 64)
     matrix[3] = 0
     smallest = matrix.abs().amax(1, keepdim=True) / 2**17
-    assert ((fp8.rounded(matrix) - matrix).abs() <= matrix.abs() / 16 + smallest).all()
-    assert fp8.rounded(matrix).ne(matrix).any()
+    assert ((fp8.fake_quantize(matrix) - matrix).abs() <= matrix.abs() / 16 + smallest).all()
+    assert fp8.fake_quantize(matrix).ne(matrix).any()
 
 
 def test_as_an_integer_it_moves_by_at_most_half_a_step():
     matrix = uneven(40, 64)
     matrix[3] = 0
-    errors = (fp8.rounded(matrix, integers=True) - matrix).abs()
+    errors = (fp8.fake_quantize(matrix, integers=True) - matrix).abs()
     assert errors.any()
     assert (errors <= matrix.abs().amax(1, keepdim=True) / 253).all()
 
@@ -45,8 +45,8 @@ def test_a_tokens_largest_input_keeps_its_value():
 def test_a_ranks_part_of_a_row_rounds_as_the_whole():
     matrix = uneven(40, 64)
     matrix[matrix.abs() < matrix.abs().amax(1, keepdim=True) / 14_000] = 0
-    parts = [fp8.rounded(part) for part in matrix.chunk(2, dim=1)]
-    assert torch.equal(torch.cat(parts, dim=1), fp8.rounded(matrix))
+    parts = [fp8.fake_quantize(part) for part in matrix.chunk(2, dim=1)]
+    assert torch.equal(torch.cat(parts, dim=1), fp8.fake_quantize(matrix))
 
 
 def test_every_value_of_a_byte_survives_packing():
@@ -54,21 +54,21 @@ def test_every_value_of_a_byte_survives_packing():
     matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
     packed = fp8.QuantizedWeight(*there(matrix))
     assert packed.words.nbytes == matrix.numel()
-    assert torch.equal(kernels.unpack(packed, DTYPE).float().cpu(), matrix)
+    assert torch.equal(kernels.dequantize(packed, DTYPE).float().cpu(), matrix)
 
 
 def test_every_integer_survives_packing():
     values = torch.arange(-128.0, 128).clamp(min=-127)
     matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
     packed = fp8.QuantizedWeight(*there(matrix), integers=True)
-    assert torch.allclose(kernels.unpack(packed, DTYPE).float().cpu(), matrix, 1e-6, 0)
+    assert torch.allclose(kernels.dequantize(packed, DTYPE).float().cpu(), matrix, 1e-6, 0)
 
 
 @pytest.mark.parametrize("tokens", [3, 20, pytest.param(150, marks=pytest.mark.gpu)])
 def test_experts(tokens):
     x, matrices = random(tokens, 160), (uneven(4, 192, 160), uneven(4, 160, 96))
     routes = ops.route(random(tokens, 4), 2, True)
-    expected = ops.run_experts(x, routes, HeldExperts(*map(fp8.rounded, matrices), 0, 4))
+    expected = ops.run_experts(x, routes, HeldExperts(*map(fp8.fake_quantize, matrices), 0, 4))
     actual = expert_kernels.run_experts(
         *there(x),
         Routes(*(part.to(DEVICE) for part in routes)),

@@ -1,4 +1,4 @@
-"""The kernel for a few tokens, and FP8 arithmetic for many, against PyTorch's product."""
+"""The kernel for a few tokens, and FP8 arithmetic for many, against PyTorch's GEMM."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ PACKING = pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed
 
 def weights(packed, *shape):
     """Values that both forms hold exactly, and the form that the kernel gets."""
-    matrix = fp8.rounded(uneven(*shape))
+    matrix = fp8.fake_quantize(uneven(*shape))
     return matrix, fp8.QuantizedWeight(*there(matrix)) if packed else there(matrix)[0]
 
 
@@ -53,7 +53,7 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_the_kernel_reads_integers(tokens):
     x, [matrix] = random(tokens, 320), there(uneven(144, 320))
-    expected = F.linear(x, fp8.rounded(matrix.float().cpu(), integers=True))
+    expected = F.linear(x, fp8.fake_quantize(matrix.float().cpu(), integers=True))
     actual = kernels.multiply(*there(x), fp8.QuantizedWeight(matrix, integers=True), None, False)
     assert_rows_close(actual, expected)
 
@@ -83,7 +83,7 @@ def test_tokens_are_packed_in_the_order_of_weights(inputs):
 def test_fp8_arithmetic_matches_pytorch(tokens, inputs, outputs, biased, gated):
     x, bias = uneven(tokens, inputs) * 64, random(outputs) / 8 if biased else None
     matrix, _ = weights(True, outputs, inputs)
-    if not fp8_kernels.has_units(torch.device("cuda", 0)):
+    if not fp8_kernels.has_fp8_tensor_cores(torch.device("cuda", 0)):
         pytest.skip("needs a Hopper card")
     expected, layer = F.linear(as_the_kernel_rounds(x), matrix, bias), layer_of(matrix, True, bias)
     layer.quantizes_inputs = True
@@ -96,7 +96,7 @@ def test_fp8_arithmetic_matches_pytorch(tokens, inputs, outputs, biased, gated):
 @pytest.mark.parametrize("tokens", [1, 16, 32, 200, 300])
 def test_a_chain_of_real_size_repeats_exactly(tokens, packed):
     """Each GEMM starts while the one before it runs."""
-    gate_up, down = fp8.rounded(uneven(8192, 3072)), fp8.rounded(uneven(3072, 4096))
+    gate_up, down = fp8.fake_quantize(uneven(8192, 3072)), fp8.fake_quantize(uneven(3072, 4096))
     first, second = layer_of(gate_up, packed), layer_of(down, packed)
     mark_as_decoder(torch.nn.ModuleList([first, second]))
     [x] = there(random(tokens, 3072))

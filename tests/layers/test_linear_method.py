@@ -109,7 +109,7 @@ def test_fp8_quantizes_once_and_spares_routers():
     after = {name: w.to_dense() for name, w in process(process(module)).named_parameters()}
     for name, weight in before.items():
         kept = name.endswith(("bias", "moe.gate.weight"))
-        expected = weight if kept else fp8.rounded(weight, integers=name == "head.weight")
+        expected = weight if kept else fp8.fake_quantize(weight, integers=name == "head.weight")
         assert torch.equal(after[name], expected), name
     assert isinstance(module.moe.gate.method, UnquantizedLinearMethod)
     assert module.mlp.fc1.method.plain_weight(module.mlp.fc1) is None

@@ -72,7 +72,7 @@ async def test_it_matches_transformers_with_the_same_rounding(tmp_path, device, 
     unrounded = errors()
     fp8_error.round_like_the_engine(reference)
     for matrices in reference.model.layers[1].mlp.experts.parameters():
-        matrices.data = fp8.rounded(matrices)
+        matrices.data = fp8.fake_quantize(matrices)
     assert errors().median() < unrounded.median() / 2
     assert dtype == "bfloat16" or errors().max() < 1e-3
 

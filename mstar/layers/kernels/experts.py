@@ -1,4 +1,4 @@
-"""Routing and grouped products for a mixture of experts. See `mstar.layers.moe.ops`.
+"""Routing and grouped GEMMs for a mixture of experts. See `mstar.layers.moe.ops`.
 
 A pair is one token with one of its experts, numbered token * top_k + place. Shapes and grids depend
 on the token count alone, and nothing is read back, so a CUDA graph can hold all of it.
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.fp8 import widen
+from mstar.layers.kernels.fp8 import dequantize_words
 from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 from mstar.layers.moe.routes import NO_EXPERT, HeldExperts, Routes
 from mstar.layers.quantization.fp8 import QuantizedWeight
@@ -114,7 +114,7 @@ def _accumulate(
     total: tl.tensor, rows: tl.tensor, later_rows: tl.tensor, block: tl.tensor, FP8: tl.constexpr
 ) -> tl.tensor:
     if FP8:
-        low, high = widen(block, rows.dtype)
+        low, high = dequantize_words(block, rows.dtype)
         total = tl.dot(rows, low, total, input_precision="ieee")
         return tl.dot(later_rows, high, total, input_precision="ieee")
     else:  # noqa: RET505 (Triton would compile both ends)
@@ -142,7 +142,7 @@ def _project(
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A tile is up to `ROWS` pairs of one queue. With `GATED`, two products and their SwiGLU."""
+    """A tile is up to `ROWS` pairs of one queue. With `GATED`, two GEMMs and their SwiGLU."""
     tile, held = tl.program_id(1), tl.arange(0, HELD_BLOCK)
     pdl_sync(OVERLAP)
     all_lengths = tl.load(lengths + held, held < HELD, other=0)
@@ -214,7 +214,7 @@ def _combine(
 
 class _Tiling(NamedTuple):
     rows: int
-    # Of the weights, so a gated product has half as many outputs.
+    # Of the weights, so a gated GEMM has half as many outputs.
     columns: int
     depth_bytes: int
     warps: int

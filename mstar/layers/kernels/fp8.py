@@ -13,7 +13,7 @@ from mstar.layers.quantization.fp8 import QuantizedWeight
 _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 # A weight's bits move into a bfloat16's, and a factor of 2^120 makes up for the exponents' biases.
 # That takes no FP8 hardware, and does two words at once.
-_WIDEN_PAIRS = tl.constexpr("""{
+_DEQUANTIZE_PAIRS = tl.constexpr("""{
 .reg .b32 low, high, sign, factor, zero;
 mov.b32 factor, 0x7B807B80;
 mov.b32 zero, 0x80008000;
@@ -28,7 +28,7 @@ fma.rn.bf16x2 $0, low, factor, zero;
 fma.rn.bf16x2 $1, high, factor, zero;
 }""")
 # A byte's low seven bits make a bfloat16 of 128 more, and its top bit one of -128 or -256.
-_WIDEN_INTEGER_PAIRS = tl.constexpr("""{
+_DEQUANTIZE_INTEGER_PAIRS = tl.constexpr("""{
 .reg .b32 high, value, offset, one;
 mov.b32 one, 0x3F803F80;
 shr.b32 high, $2, 8;
@@ -42,30 +42,30 @@ fma.rn.bf16x2 $1, value, one, offset;
 
 
 @triton.jit
-def _widen_byte(byte: tl.tensor, INTEGERS: tl.constexpr) -> tl.tensor:
+def _dequantize_byte(byte: tl.tensor, INTEGERS: tl.constexpr) -> tl.tensor:
     if INTEGERS:
         return ((byte & 0x7F) - (byte & 0x80)).to(tl.float32)
     return ((byte & 0x80) << 24 | (byte & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
-def widen(
+def dequantize_words(
     words: tl.tensor, DTYPE: tl.constexpr, INTEGERS: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights in the low and in the high bytes, not yet scaled."""
     if DTYPE.is_bf16():
-        code: tl.constexpr = _WIDEN_INTEGER_PAIRS if INTEGERS else _WIDEN_PAIRS
+        code: tl.constexpr = _DEQUANTIZE_INTEGER_PAIRS if INTEGERS else _DEQUANTIZE_PAIRS
         low, high = tl.inline_asm_elementwise(
             code, "=r,=r,r", [words], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=2
         )
     else:
         both = words.to(tl.int32)
-        low, high = _widen_byte(both, INTEGERS), _widen_byte(both >> 8, INTEGERS)
+        low, high = _dequantize_byte(both, INTEGERS), _dequantize_byte(both >> 8, INTEGERS)
     return low, high
 
 
 @triton.jit
-def _unpack(
+def _dequantize(
     words: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
@@ -76,28 +76,28 @@ def _unpack(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, scale = columns < half, tl.load(scales + row)
     own = tl.load(words + row * half + columns, inside, 0)
-    low, high = widen(own, out.dtype.element_ty, INTEGERS)
+    low, high = dequantize_words(own, out.dtype.element_ty, INTEGERS)
     tl.store(out + row * 2 * half + columns, low * scale, inside)
     tl.store(out + (row * 2 + 1) * half + columns, high * scale, inside)
 
 
-def unpack(matrix: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def dequantize(matrix: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     (outputs, half), block = matrix.words.shape, 2048
     out = matrix.words.new_empty(outputs, 2 * half, dtype=dtype)
-    _unpack[(outputs, triton.cdiv(half, block))](
+    _dequantize[(outputs, triton.cdiv(half, block))](
         matrix.words, matrix.scales, out, half, block, matrix.integers
     )
     return out
 
 
 @functools.cache
-def has_units(device: torch.device) -> bool:
+def has_fp8_tensor_cores(device: torch.device) -> bool:
     """Hopper only. On other cards PyTorch takes other kernels, which we have not tested."""
     return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @triton.jit
-def _pack_tokens(
+def _quantize_tokens(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -123,7 +123,7 @@ def quantize_tokens(x: Tensor) -> tuple[Tensor, Tensor]:
     values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(tokens, dtype=torch.float32)
     block, overlap = triton.next_power_of_2(half), has_pdl(x.device)
-    _pack_tokens[(tokens,)](
+    _quantize_tokens[(tokens,)](
         x.contiguous(), values, scales, half, block, overlap,
         num_warps=min(max(block // 512, 1), 16), launch_pdl=overlap,
     )  # fmt: skip

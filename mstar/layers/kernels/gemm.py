@@ -1,4 +1,4 @@
-"""Products of a few tokens, whose pace is that of reading the weights.
+"""GEMMs of a few tokens, whose pace is that of reading the weights.
 
 Unlike cuBLAS's, each starts up while the kernel before it ends, and needs no kernel after it to
 join its parts or to apply SwiGLU.
@@ -12,18 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.fp8 import widen
+from mstar.layers.kernels.fp8 import dequantize_words
 from mstar.layers.kernels.pdl import has_pdl, pdl_launch_dependents, pdl_wait, prefetch
 from mstar.layers.quantization.fp8 import QuantizedWeight
 
 _MAX_TOKENS, _MAX_PACKED_TOKENS = 16, 256
-# A product's inputs are divided only while that makes no more programs than this.
+# A GEMM's inputs are divided only while that makes no more programs than this.
 _PROGRAMS = 264
-# The words of each row that are drawn into the L2 cache while the kernel before is still at work.
+# The words of each row that are prefetched into the L2 cache while the kernel before still runs.
 # More than these slow that kernel by more than they save.
 _EARLY_WORDS = tl.constexpr(128)
-# Memory would stand idle from the end of a product's reads to the start of the next one's. So the
-# first few megabytes of the next matrix are drawn in meanwhile, in pieces.
+# Memory would stand idle from the end of a GEMM's reads to the start of the next one's. So the
+# first few megabytes of the next matrix are prefetched meanwhile, in pieces.
 _PIECE_BYTES, _MOST_PIECES, _MOST_PACKED_PIECES = tl.constexpr(4096), 1024, 2048
 
 
@@ -44,7 +44,7 @@ def _tiling(tokens: int, packed: bool) -> _Tiling:
 
 
 @triton.jit
-def _fetch_pieces(upcoming: tl.tensor, pieces: tl.tensor, THREADS: tl.constexpr) -> None:
+def _prefetch_next(upcoming: tl.tensor, pieces: tl.tensor, THREADS: tl.constexpr) -> None:
     programs = tl.num_programs(1) * tl.num_programs(2)
     own = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
     numbers = own + tl.arange(0, THREADS) * programs
@@ -91,7 +91,7 @@ def _multiply(
         prefetch(rows_at[:, None] + tl.arange(0, 2)[None, :] * half, 2 * half)
     scale = tl.load(scales + rows)[:, None] if PACKED else 1.0
     pdl_wait(OVERLAP)
-    # Measured: after a long gated product, the next one is faster if it starts as this one ends.
+    # Measured: after a long gated GEMM, the next one is faster if it starts as this one ends.
     late: tl.constexpr = GATED and not PACKED
     pdl_launch_dependents(OVERLAP and not late)
     # The weights are the left side, which is the one that tensor cores take from registers.
@@ -103,14 +103,14 @@ def _multiply(
         real = inside[:, None] & (own < tokens)[None, :]
         weights = tl.load(words_at + first, inside[None, :], 0)
         if PACKED:
-            low, high = widen(weights, x.dtype.element_ty, INTEGERS)
+            low, high = dequantize_words(weights, x.dtype.element_ty, INTEGERS)
             total = tl.dot(low, tl.load(x_at + first, real, 0.0), total, "ieee")
             total = tl.dot(high, tl.load(x_at + width + first, real, 0.0), total, "ieee")
         else:
             total = tl.dot(weights, tl.load(x_at + first, real, 0.0), total, "ieee")
     pdl_launch_dependents(OVERLAP and late)
     if OVERLAP:
-        _fetch_pieces(upcoming, pieces, 2 * ROWS)
+        _prefetch_next(upcoming, pieces, 2 * ROWS)
     total *= scale
     if BIASED:
         total += tl.where(part == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
@@ -140,9 +140,9 @@ def _multiply(
 
 @functools.cache
 def _finished(device: torch.device) -> Tensor:
-    """Per tile, how many of its parts have finished. Zero between products.
+    """Per tile, how many of its parts have finished. Zero between GEMMs.
 
-    All matrices share it, so a process must keep its products on one stream at a time.
+    All matrices share it, so a process must keep its GEMMs on one stream at a time.
     """
     return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
 

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch, which hides the gap between one kernel and the next."""
+"""Programmatic dependent launch, which hides the launch latency between kernels."""
 
 import functools
 
@@ -35,7 +35,7 @@ def pdl_sync(OVERLAP: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(starts: tl.tensor, size: tl.tensor) -> None:
-    """Draws `size` bytes from each address into the L2 cache. Both are multiples of 16."""
+    """Loads `size` bytes from each address into the L2 cache. Both are multiples of 16."""
     tl.inline_asm_elementwise(
         "{ .reg .pred any; setp.gt.s32 any, $2, 0; "
         "@any cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",

@@ -111,7 +111,7 @@ def _attend(
 def attend(
     q: Tensor, keys: Tensor, values: Tensor, tables: PrefillTables, causal: bool, out: Tensor
 ) -> None:
-    """`q` and `out` are [tokens, heads, head_dim]; the cache is as for `decoding.attend`."""
+    """`q` and `out` are [tokens, heads, head_dim] and the cache as in `decode_attention.attend`."""
     (_, heads, dim), (_, page_size, kv_heads, _) = q.shape, keys.shape
     q = q if q.stride()[1:] == (dim, 1) else q.contiguous()
     # Wider heads would not fit in the 99 KiB of shared memory that consumer cards have.

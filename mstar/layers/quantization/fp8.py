@@ -29,7 +29,7 @@ def _encode(matrix: Tensor, integers: bool) -> tuple[Tensor, Tensor]:
     return (wide / scales.to(wide.dtype)).to(torch.float8_e4m3fn), scales
 
 
-def rounded(matrix: Tensor, integers: bool = False) -> Tensor:
+def fake_quantize(matrix: Tensor, integers: bool = False) -> Tensor:
     """The values that a `QuantizedWeight` holds, in the matrix's own dtype."""
     values, scales = _encode(matrix, integers)
     return (values.float() * scales).to(matrix.dtype)

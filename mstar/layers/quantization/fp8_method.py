@@ -32,7 +32,7 @@ class Fp8LinearMethod(UnquantizedLinearMethod):
         for name, matrix in matrices.items() if self.is_quantized else ():
             delattr(layer, name)
             if matrix.is_cpu:
-                values = fp8.rounded(matrix, self._integers)
+                values = fp8.fake_quantize(matrix, self._integers)
                 layer.register_parameter(name, nn.Parameter(values, requires_grad=False))
             else:
                 self._packed.append(fp8.QuantizedWeight(matrix, self._integers))
@@ -57,11 +57,15 @@ class Fp8LinearMethod(UnquantizedLinearMethod):
         if kernels.gemm.suits(x, weight):
             upcoming = layer.next_weight() if prefetches else None
             return kernels.gemm.multiply(x, weight, bias, gated, upcoming)
-        if is_long and not weight.shape[0] % _OUTPUT_ALIGNMENT and kernels.fp8.has_units(x.device):
+        if (
+            is_long
+            and not weight.shape[0] % _OUTPUT_ALIGNMENT
+            and kernels.fp8.has_fp8_tensor_cores(x.device)
+        ):
             out = kernels.fp8.scaled_mm(x, weight, bias)
         else:
             # Arithmetic sets the pace here, and cuBLAS is the best at that.
-            out = F.linear(x, kernels.fp8.unpack(weight, x.dtype), bias)
+            out = F.linear(x, kernels.fp8.dequantize(weight, x.dtype), bias)
         return ops.swiglu(out) if gated else out
 
     def apply_experts(
