@@ -84,7 +84,7 @@ class Batch:
     _read_cache: Callable[[str, int], tuple[Tensor, Tensor]] = field(init=False)
     _write_cache: Callable[[str, Tensor], None] = field(init=False)
     _spliced: Spliced | None = None
-    _noise_calls: int = 0
+    _noises: int = 0
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -166,12 +166,10 @@ class Batch:
 
     def noise(self, *shape: int) -> Tensor:
         """Standard normal float32 [rows, *shape], fixed by each row's request, node and step."""
-        self._noise_calls += 1
+        self._noises += 1
         generator = torch.Generator()
         rows = [
-            torch.randn(
-                shape, generator=generator.manual_seed(hash((seed, step, self._noise_calls)))
-            )
+            torch.randn(shape, generator=generator.manual_seed(hash((seed, step, self._noises))))
             for seed, step in zip(self.seeds, self.steps, strict=True)
         ]
         return to_device(torch.stack(rows), self.device)

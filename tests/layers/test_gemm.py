@@ -50,6 +50,20 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
         assert_rows_close(kernels.multiply(x, held, bias, gated, upcoming), expected)
 
 
+@pytest.mark.parametrize("tokens", [(2, 3), (260,)], ids=["our kernel", "dequantized"])
+def test_layers_with_packed_weights(tokens):
+    """A CPU's layers never pack, so there the interpreter gets weights that are packed here."""
+    x, (matrix, held) = random(*tokens, 64), weights(True, 64, 64)
+    layers = torch.nn.Sequential(layer_of(matrix, True), layer_of(matrix, True))
+    mark_as_decoder(layers)
+    for layer in () if ON_GPU else layers:
+        layer.method._packed = [held]
+        del layer.weight
+    actual = layers[0](*there(x))
+    assert_rows_close(actual.flatten(0, -2), F.linear(x, matrix).flatten(0, -2))
+    assert actual.shape == x.shape
+
+
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_the_kernel_reads_integers(tokens):
     x, [matrix] = random(tokens, 320), there(uneven(144, 320))

@@ -14,6 +14,12 @@ _MOST_EXACT_TOKENS = 512
 _OUTPUT_ALIGNMENT = 16
 
 
+def _suits_fp8_gemm(layer: LinearBase, x: Tensor, outputs: int) -> bool:
+    if not layer.quantizes_inputs or len(x) <= _MOST_EXACT_TOKENS or outputs % _OUTPUT_ALIGNMENT:
+        return False
+    return x.is_cpu or kernels.fp8.has_fp8_tensor_cores(x.device)
+
+
 class Fp8LinearMethod(UnquantizedLinearMethod):
     """A CPU has no use for eight bits, so it keeps the same values in unquantized matrices."""
 
@@ -48,20 +54,15 @@ class Fp8LinearMethod(UnquantizedLinearMethod):
         gated: bool = False,
         prefetches: bool = True,
     ) -> Tensor:
-        is_long = layer.quantizes_inputs and len(x) > _MOST_EXACT_TOKENS
         if not self._packed:
-            if is_long and self.is_quantized and not layer.weight.shape[0] % _OUTPUT_ALIGNMENT:
+            if self.is_quantized and _suits_fp8_gemm(layer, x, layer.weight.shape[0]):
                 x = fp8.fake_quantize_tokens(x)
             return super().apply(layer, x, bias, gated, prefetches)
         [weight] = self._packed
         if kernels.gemm.suits(x, weight):
             upcoming = layer.next_weight() if prefetches else None
             return kernels.gemm.multiply(x, weight, bias, gated, upcoming)
-        if (
-            is_long
-            and not weight.shape[0] % _OUTPUT_ALIGNMENT
-            and kernels.fp8.has_fp8_tensor_cores(x.device)
-        ):
+        if _suits_fp8_gemm(layer, x, weight.shape[0]):
             out = kernels.fp8.scaled_mm(x, weight, bias)
         else:
             # Arithmetic sets the pace here, and cuBLAS is the best at that.
