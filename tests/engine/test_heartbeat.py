@@ -53,7 +53,9 @@ async def test_a_stuck_worker_fails_its_requests_and_is_killed(act, limits, reas
 async def test_of_ranks_in_lockstep_the_stopped_one_is_named():
     groups = [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}]
     layout = {"node_groups": groups, "rank_devices": {1: 0}, "dist_timeout_s": 120}
-    async with engine_for("llama", "tiny", timeout=30, **layout, **IMPATIENT) as engine:
+    async with engine_for(
+        "llama", "tiny", timeout=30, processes=True, **layout, **IMPATIENT
+    ) as engine:
         asking = asyncio.create_task(chunks_of(engine, raw=[1], ignore_eos=True))
         await asyncio.sleep(0.3)
         psutil.Process(engine.worker_pids[1]).suspend()

@@ -40,7 +40,9 @@ DROID = {
 
 @pytest.fixture(scope="module")
 async def engine():
-    async with engine_for("pi05", "tiny", model_kwargs={"action_horizon": 15}) as engine:
+    async with engine_for(
+        "pi05", "tiny", processes=True, model_kwargs={"action_horizon": 15}
+    ) as engine:
         yield engine
         await wait_until_idle(engine)
 

@@ -8,17 +8,27 @@ import pytest
 
 from mstar.engine import Engine, Transport, parse_config
 from mstar.protocol import Chunk, GenerateRequest, Message
+from tests.support.in_process import InProcessEngine, can_share_a_process
 from tests.support.namespace import is_isolated
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def engine_for(
-    model, weights, layout=(), timeout=600, protocol="SHM", telemetry=None, role=None, **config
+    model,
+    weights,
+    layout=(),
+    timeout=600,
+    protocol="SHM",
+    telemetry=None,
+    role=None,
+    processes=False,
+    **config,
 ):
     """`layout` has one entry per rank: "node", "node node" or "node:walk,walk".
 
     A `protocol` other than SHM is for tests marked with `tests.support.namespace.isolated`.
+    The workers are threads where they can be, unless a test of their processes sets `processes`.
     """
     assert (protocol == "SHM" and not role) or is_isolated(), (
         "Mooncake would listen on every interface"
@@ -34,9 +44,13 @@ def engine_for(
         "rank_devices": dict.fromkeys(range(len(layout)), 0),
         "max_concurrent_requests": 32,
     }
-    config = {"model": model, "weights": str(weights)} | shared | config
-    return Engine(
-        parse_config(config),
+    given = {"model": model, "weights": str(weights)} | shared | config
+    kind = Engine
+    if not (processes or is_isolated()) and can_share_a_process(parse_config(given)):
+        # The heartbeat cannot see that a thread in a long step is at work.
+        kind, given = InProcessEngine, {"heartbeat_timeout_s": 600} | given
+    return kind(
+        parse_config(given),
         timeout=timeout,
         transport=Transport(protocol),
         telemetry=telemetry,
