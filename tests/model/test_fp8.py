@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import random
+import statistics
 from dataclasses import replace
 from pydoc_data.topics import topics
 
@@ -21,6 +23,7 @@ from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
 from tests.model.test_llama import PROMPTS
 from tests.model.test_qwen3_moe import SIZES, errors_of
+from tests.support.bfloat16 import PRECISIONS, assert_as_close, in_bfloat16
 from tests.support.checkpoints import SMOLLM, VOCAB, real_reference, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
@@ -77,10 +80,16 @@ async def test_it_matches_transformers_with_the_same_rounding(tmp_path, device, 
     assert dtype == "bfloat16" or errors().max() < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype"),
-    [("cpu", "float32"), pytest.param("cuda", "bfloat16", marks=pytest.mark.gpu)],
-)
+def logprobs_of(model, prompts, replies):
+    """What the model gives the tokens that each reply of one token lists as its best."""
+    found = []
+    for ids, reply in zip(prompts, replies, strict=True):
+        logits = model(torch.tensor([ids]), logits_to_keep=1).logits[0, 0].float()
+        found.append(logits.log_softmax(0)[[token for token, _ in reply.logprobs[0].top]])
+    return torch.stack(found)
+
+
+@pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
 async def test_a_long_step_rounds_the_inputs_of_its_mlps(tmp_path, device, dtype):
     reference = write_tiny_decoder(tmp_path, "llama", intermediate_size=192, mlp_bias=True)
     for weight in reference.parameters():
@@ -95,18 +104,29 @@ async def test_a_long_step_rounds_the_inputs_of_its_mlps(tmp_path, device, dtype
     }
     async with engine_for("llama", tmp_path, device=device, **layout) as engine:
         replies = [
-            await reply_to(engine, raw=ids, max_output_tokens=1, logprobs=0) for ids in prompts
+            await reply_to(engine, raw=ids, max_output_tokens=1, logprobs=20) for ids in prompts
         ]
 
-    def error():
-        pairs = zip(prompts, replies, strict=True)
-        return torch.cat([errors_of(reference, *pair) for pair in pairs]).median()
-
+    found = torch.tensor([reply.logprobs[0].top for reply in replies])[:, :, 1]
     fp8_error.round_like_the_engine(reference)
-    assert error() > 0.01
+    unrounded = logprobs_of(reference, prompts, replies)
     fp8_error.round_mlp_inputs(reference)
-    # bfloat16's own noise sends many inputs the other way, which gives 0.05 on a CPU.
-    assert error() < (0.1 if dtype == "bfloat16" else 1e-3)
+    rounded = logprobs_of(reference, prompts, replies)
+    assert (found - unrounded)[:, 0].abs().median() > 0.01
+    assert (found - rounded)[:, 0].abs().median() < (0.1 if dtype == "bfloat16" else 1e-3)
+    if dtype == "float32":
+        return
+
+    def share_of_the_shift(logprobs):
+        """0 for noise around the unrounded values, and 1 for noise around the rounded ones."""
+        shift = rounded - unrounded
+        return ((logprobs - unrounded) * shift).sum() / shift.square().sum()
+
+    # bfloat16 tips many inputs the other way, so only the direction shows that they were rounded.
+    oracle = logprobs_of(in_bfloat16(reference), prompts, replies)
+    assert_as_close((found - rounded).abs(), (oracle - rounded).abs())
+    print("shares of the shift:", share_of_the_shift(found), share_of_the_shift(oracle))
+    assert share_of_the_shift(found) > share_of_the_shift(oracle) / 2 > 0.1
 
 
 # No matrix of the tiny Kokoro can be rounded on a GPU.
@@ -132,12 +152,29 @@ async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name)
             assert (await from_generate(http, replace(given, modality=modality))).output
 
 
-def test_the_perplexity_of_real_weights_rises_by_under_three_percent():
+async def test_the_perplexity_of_real_weights_rises_by_under_three_percent():
     windows = fp8_error.spread_windows(SMOLLM, "\n".join(topics.values()), 4)
-    model = real_reference(AutoModelForCausalLM, SMOLLM)
-    before = fp8_error.perplexity(model, windows)
-    fp8_error.round_like_the_engine(model)
-    assert before < fp8_error.perplexity(model, windows) < 1.03 * before
+    logprobs = []
+
+    def score(module, _, hidden):
+        """No option gives a prompt's log-probabilities, but this worker is in our process."""
+        if hasattr(module, "logits") and len(hidden) == fp8_error.WINDOW:
+            logprobs.append(module.logits(hidden).log_softmax(1))
+
+    config = {"node_groups": [group("LLM")], "max_batch_tokens": fp8_error.WINDOW}
+    async with engine_for("llama", SMOLLM, **config) as engine:
+        with torch.nn.modules.module.register_module_forward_hook(score):
+            losses = []
+            for ids in windows:
+                reply = await reply_to(engine, raw=ids.tolist(), max_output_tokens=1, logprobs=1)
+                scored, [(token, best)] = logprobs.pop(), reply.logprobs[0].top
+                assert scored[-1, token].item() == pytest.approx(best, abs=1e-3)
+                losses.append(-scored[:-1].gather(1, ids[1:, None]).mean().item())
+    before = fp8_error.perplexity(real_reference(AutoModelForCausalLM, SMOLLM), windows)
+    rise = math.exp(statistics.mean(losses)) / before
+    print("the perplexity rises by a factor of", rise)
+    # Without FP8 the two agree to five digits.
+    assert 1.001 < rise < 1.03
 
 
 def test_qwen3_omni_leaves_half_of_an_80_gb_card_free(tmp_path):

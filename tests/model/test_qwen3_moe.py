@@ -19,10 +19,9 @@ from mstar.processing.presets import read_preset
 from mstar.registry import find_family
 from tests.conftest import ROOT
 from tests.model.test_llama import PROMPTS
+from tests.support.bfloat16 import assert_as_close, in_bfloat16
 from tests.support.checkpoints import greedy, write_tiny_decoder
-from tests.support.engines import engine_for, reply_to, wait_until_idle
-
-pytestmark = pytest.mark.slow
+from tests.support.engines import DEVICES, engine_for, reply_to, wait_until_idle
 
 TOP_K, SPARSE_LAYERS = 3, 2
 SIZES = {"num_experts": 8, "num_experts_per_tok": TOP_K, "moe_intermediate_size": 96}
@@ -70,8 +69,11 @@ async def check_against(reference, folder, **config):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, two_ranks(tp_size=2), two_ranks(tp_size=2, ep_config=EVERY_KEY)],
-    ids=["one-rank", "tp2", "ep2"],
+    [
+        pytest.param({}, id="one-rank"),
+        pytest.param(two_ranks(tp_size=2), id="tp2", marks=pytest.mark.slow),
+        pytest.param(two_ranks(tp_size=2, ep_config=EVERY_KEY), id="ep2", marks=pytest.mark.slow),
+    ],
 )
 async def test_tokens_and_logprobs_match_transformers(tiny_moe, layout):
     folder, reference = tiny_moe
@@ -90,6 +92,7 @@ def logged_loads(capfd):
     return torch.tensor([json.loads(by_rank) for _, by_rank in found])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "holders"), [("tp_size", 2), ("sp_size", 1)])
 async def test_the_logged_load_is_what_transformers_routes(tiny_moe, capfd, caplog, size, holders):
     caplog.set_level(logging.INFO, "mstar")
@@ -141,14 +144,26 @@ def test_only_this_family_takes_an_ep_config(tiny_moe, tmp_path):
             Deployment(config, checkpoint)
 
 
-async def replies_in_graphs(tiny_moe, **layout):
+def errors_in_bfloat16(reference, replies):
+    """Those of transformers itself, for its best token at each position of the same texts."""
+    rough, errors = in_bfloat16(reference), []
+    for ids, reply in zip(PROMPTS, replies, strict=True):
+        tokens = torch.tensor([ids + reply.token_ids])
+        exact, found = (m(tokens).logits[0].float().log_softmax(1) for m in (reference, rough))
+        errors.append((found - exact).gather(1, found.argmax(1, keepdim=True)).abs())
+    return torch.cat(errors)
+
+
+async def replies_in_bfloat16(tiny_moe, device, **layout):
     """In bfloat16 a near-tie may pick another expert, so a few tokens may be far off."""
     folder, reference = tiny_moe
+    backend = "flashinfer" if device == "cuda" else "auto"
     config = {
-        "device": "cuda",
+        "device": device,
+        "dtype": "bfloat16",
         "max_concurrent_requests": 8,
         "max_batch_tokens": 56,
-        "resources": {"attn": {"backend": "flashinfer"}, "kv_cache": {"max_num_pages": 256}},
+        "resources": {"attn": {"backend": backend}, "kv_cache": {"max_num_pages": 256}},
     }
     async with engine_for("qwen3_moe", folder, **config | layout) as engine:
         # Replies end one by one, so batches shrink through padded buckets.
@@ -158,25 +173,25 @@ async def replies_in_graphs(tiny_moe, **layout):
                 for n, ids in enumerate(PROMPTS)
             )
         )
-        assert (await wait_until_idle(engine)).workers[0].captured_steps >= 24
+        assert (await wait_until_idle(engine)).workers[0].captured_steps >= 24 * (device == "cuda")
     errors = torch.cat([errors_of(reference, *pair) for pair in zip(PROMPTS, replies, strict=True)])
-    print("errors: median, 80th percentile, worst", errors.quantile(torch.tensor([0.5, 0.8, 1])))
+    assert_as_close(errors, errors_in_bfloat16(reference, replies))
     assert errors.median() < 0.06
     assert errors.quantile(0.8) < 0.2
     return replies
 
 
-@pytest.mark.gpu
-async def test_graphs_match_transformers(tiny_moe):
-    replies = await replies_in_graphs(tiny_moe)
+@pytest.mark.parametrize("device", DEVICES)
+async def test_in_bfloat16_it_errs_no_more_than_transformers(tiny_moe, device):
+    replies = await replies_in_bfloat16(tiny_moe, device)
     assert [len(reply.token_ids) for reply in replies] == list(range(24, 16, -1))
 
 
 @pytest.mark.gpu
 async def test_two_expert_ranks_on_one_gpu_match_one_rank(tiny_moe, capfd, caplog):
     caplog.set_level(logging.INFO, "mstar")
-    whole = await replies_in_graphs(tiny_moe)
-    split = await replies_in_graphs(tiny_moe, **two_ranks(tp_size=2, ep_config=EVERY_KEY))
+    whole = await replies_in_bfloat16(tiny_moe, "cuda")
+    split = await replies_in_bfloat16(tiny_moe, "cuda", **two_ranks(tp_size=2, ep_config=EVERY_KEY))
     gaps = []
     for one, other in zip(whole, split, strict=True):
         # After a near-tie in the argmax the two continue different texts.

@@ -1,6 +1,7 @@
 """Qwen3.5 against transformers, through real workers."""
 
 import asyncio
+import functools
 import io
 
 import numpy as np
@@ -12,7 +13,8 @@ from mstar.errors import BadRequest
 from mstar.graph import Checkpoint, Media, Tokenizer
 from mstar.media import decode_video
 from tests.conftest import ROOT
-from tests.support.engines import DEVICES, engine_for, reply_to, streaming, wait_until_idle
+from tests.support.bfloat16 import assert_as_close, in_bfloat16
+from tests.support.engines import engine_for, reply_to, streaming, wait_until_idle
 from tests.support.http import client_of
 from tests.support.samples import circle, encoded
 
@@ -45,6 +47,7 @@ class Oracle:
         from transformers import Qwen2VLImageProcessorPil
 
         self.model, self.tokenizer = model, Tokenizer(Checkpoint(folder))
+        self.rough = in_bfloat16(model)
         self.processor = Qwen2VLImageProcessorPil.from_pretrained(folder, patch_size=16)
 
     def inputs(self, parts):
@@ -69,19 +72,36 @@ class Oracle:
         extra |= self.processor(images, return_tensors="pt") if images else {}
         return self.tokenizer.encode(text + "<|im_end|>assistant:"), extra
 
+    def logprobs(self, model, ids, extra):
+        config, tokens = model.config, torch.tensor([ids])
+        kinds = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
+        return model(tokens, mm_token_type_ids=kinds, **extra).logits[0].float().log_softmax(1)
+
     def check(self, reply, ids, extra=None, exact=True):
         """Each step's five best log-probabilities, given the reply's own tokens before it."""
         assert reply.usage.prompt_tokens == len(ids)
-        config, tokens = self.model.config, torch.tensor([ids + reply.token_ids])
-        kinds = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
-        logits = self.model(tokens, mm_token_type_ids=kinds, **extra or {}).logits[0]
-        expected = logits[len(ids) - 1 : -1].log_softmax(1)
+        text = ids + reply.token_ids, extra or {}
+        expected = self.logprobs(self.model, *text)[len(ids) - 1 : -1]
         top = torch.tensor([entry.top for entry in reply.logprobs])
         errors = (top[:, :, 1] - expected.gather(1, top[:, :, 0].long())).abs()
-        print(f"error in a log-probability: worst {errors.max():.1e}, mean {errors.mean():.1e}")
-        # This small a network now and then magnifies bfloat16's rounding many times over.
-        assert errors.max() < 1e-4 if exact else errors.mean() < 0.2
-        assert not exact or reply.token_ids == expected.argmax(1).tolist()
+        if exact:
+            assert errors.max() < 1e-4
+            assert reply.token_ids == expected.argmax(1).tolist()
+            return
+        assert errors.mean() < 0.2
+        rough = self.logprobs(self.rough, *text)[len(ids) - 1 : -1]
+        own = (rough - expected).gather(1, top[:, :, 0].long()).abs()
+        # This small a network magnifies rounding at a few positions, by a factor that is chance.
+        assert_as_close(errors, own, self.usual_errors, factor=3)
+
+    @functools.cached_property
+    def usual_errors(self):
+        """Of transformers in bfloat16, for its five best tokens at each position of the cases."""
+        errors = []
+        for parts in CASES:
+            exact, rough = (self.logprobs(m, *self.inputs(parts)) for m in (self.model, self.rough))
+            errors.append((rough - exact).gather(1, rough.topk(5).indices).abs())
+        return torch.cat(errors)
 
 
 @pytest.fixture(scope="module")
@@ -89,20 +109,23 @@ def oracle(tiny):
     return Oracle(*tiny)
 
 
-@pytest.fixture(scope="module", params=DEVICES)
-def device(request):
-    return request.param
+@pytest.fixture(
+    scope="module",
+    params=["cpu-float32", "cpu-bfloat16", pytest.param("cuda-bfloat16", marks=pytest.mark.gpu)],
+)
+def precision(request):
+    return dict(zip(("device", "dtype"), request.param.split("-"), strict=True))
 
 
 @pytest.fixture(scope="module")
-def exact(device):
-    return device == "cpu"
+def exact(precision):
+    return precision["dtype"] == "float32"
 
 
 @pytest.fixture(scope="module")
-async def engine(tiny, device):
+async def engine(tiny, precision):
     resources = {"kv_cache": {"max_num_pages": 40, "page_size": 16}}
-    async with engine_for(MODEL, tiny[0], device=device, resources=resources, **LIMITS) as engine:
+    async with engine_for(MODEL, tiny[0], resources=resources, **precision, **LIMITS) as engine:
         yield engine
         await wait_until_idle(engine)
 
@@ -111,14 +134,14 @@ async def counters(engine):
     return (await wait_until_idle(engine)).workers[0].counters
 
 
-async def test_it_matches_transformers_alone_and_batched(engine, oracle, device, exact):
+async def test_it_matches_transformers_alone_and_batched(engine, oracle, precision, exact):
     alone = [await ask(engine, parts, prefix_cache=False) for parts in CASES]
     together = await asyncio.gather(*(ask(engine, parts, prefix_cache=False) for parts in CASES))
     for parts, reply in zip(CASES * 2, alone + together, strict=True):
         oracle.check(reply, *oracle.inputs(parts), exact)
     worker = (await wait_until_idle(engine)).workers[0]
     assert worker.largest_batch["LLM"] > 1
-    assert bool(worker.captured_steps) == (device == "cuda")
+    assert bool(worker.captured_steps) == (precision["device"] == "cuda")
 
 
 async def test_a_hit_is_cut_back_to_a_snapshot(engine, oracle, exact):

@@ -1,5 +1,6 @@
 """A tiny Qwen3-Omni that transformers writes in the published layout, and what it replies."""
 
+import contextlib
 import io
 import json
 from dataclasses import dataclass
@@ -117,6 +118,36 @@ class Oracle:
             **inputs,
         )
         return Reply(len(ids), sequences[0, len(ids) : -1].tolist(), samples.flatten().numpy())
+
+    def scores_of(self, model, messages, tokens, frames):
+        """The logits behind each of these tokens, and then behind each code, in that order."""
+        ids, inputs = self._inputs(messages)
+        if "input_features" in inputs:
+            inputs["input_features"] = inputs["input_features"].to(model.dtype)
+        scores, talker = [], model.talker
+        # It samples one token and one code more than it uses.
+        script = [*tokens, None, *(code for frame in frames for code in frame), None]
+
+        def follow_script(_module, _inputs, logits):
+            if (choice := script.pop(0)) is not None:
+                scores.append(logits[0, -1].float())
+            return torch.full_like(logits, -1e4).index_fill(-1, torch.tensor(choice or 0), 1)
+
+        with contextlib.ExitStack() as hooks:
+            for head in (model.thinker.lm_head, talker.codec_head, *talker.code_predictor.lm_head):
+                hooks.enter_context(head.register_forward_hook(follow_script))
+            model.generate(
+                torch.tensor([ids]),
+                attention_mask=torch.ones(1, len(ids), dtype=torch.long),
+                speaker="ethan",
+                thinker_do_sample=False,
+                thinker_max_new_tokens=len(tokens) + 1,
+                talker_do_sample=False,
+                talker_max_new_tokens=len(frames) + 1,
+                **inputs,
+            )
+        assert not script
+        return scores
 
     def _inputs(self, messages, video_fps=2, use_audio_in_video=False):
         from transformers import Qwen3OmniMoeProcessor

@@ -13,8 +13,12 @@ from mstar.model.qwen3_omni.model import Qwen3Omni
 from mstar.worker.estimate import estimate_rank
 from tests.conftest import ROOT
 from tests.model.qwen3_omni.oracle import ask
+from tests.support.bfloat16 import assert_as_close, in_bfloat16
 from tests.support.engines import DEVICES, engine_for, request_for, wait_until_idle
 from tests.support.samples import circle, encoded, recording, tone
+
+OPEN = "tests.toys.open_omni:Open"
+SCORED_FRAMES = 6
 
 
 def test_the_layouts_at_published_sizes(tmp_path):
@@ -53,24 +57,40 @@ def test_what_cannot_be_served_stops_the_start(tmp_path, edit, cause):
 
 @pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 @pytest.mark.parametrize("device", DEVICES)
-async def test_in_bfloat16_most_replies_start_as_in_transformers(oracle, device, capfd):
-    """Rounding may tip a choice of token or expert, after which a reply goes its own way."""
+async def test_in_bfloat16_it_errs_no_more_than_transformers(oracle, device, capfd):
+    """Rounding may tip a choice, so transformers is made to follow the engine's choices."""
     files = [Media("image", encoded(circle("red"))), Media("audio", recording(tone(1.2)))]
     prompts = [[*files[: n % 3], "Hi" + "!" * n] for n in range(8)]
     options = {"temperature": 0, "talker_temperature": 0, "ignore_eos": True}
     options |= {"max_output_tokens": 3, "talker_max_output_tokens": 12}
-    requests = [request_for(*parts, outputs=["text", "audio"], **options) for parts in prompts]
+    options |= {"talker_repetition_penalty": 1, "outputs": ["text", "audio", "tensor"]}
+    requests = [request_for(*parts, **options) for parts in prompts]
     config = {"dtype": "bfloat16", "max_concurrent_requests": 8, "max_batch_tokens": 256}
-    async with engine_for("qwen3_omni", oracle.folder, device=device, **config) as engine:
+    async with engine_for(OPEN, oracle.folder, device=device, **config) as engine:
         replies = await asyncio.gather(*(ask(engine, request) for request in requests))
         [worker] = (await wait_until_idle(engine)).workers.values()
     assert "runs eagerly" not in capfd.readouterr().err
     assert (worker.captured_steps > 0.5 * worker.steps) == (device == "cuda")
-    same_token, same_frame = [], []
+    rough, codes = in_bfloat16(oracle.model), oracle.model.config.code2wav_config.codebook_size
+    regrets, logit_errors, sound_errors = [], [], []
     for request, heard in zip(requests, replies, strict=True):
         assert len(heard.samples) == 12 * 1920 - 555
-        exact = oracle.reply(request.messages, 1, 1)
-        same_token.append(heard.tokens[:1] == exact.tokens)
-        error = np.linalg.norm(heard.samples[: len(exact.samples)] - exact.samples)
-        same_frame.append(error < 0.1 * np.linalg.norm(exact.samples))
-    assert (sum(same_token) >= 5, sum(same_frame) >= 3) == (True, True)
+        shown = (chunk.data for chunk in heard.chunks if chunk.modality == "tensor" and chunk.data)
+        frames = torch.tensor([np.frombuffer(data, "<f4").astype(int).tolist() for data in shown])
+        scored = frames[:SCORED_FRAMES]
+        exact, rounded = (
+            oracle.scores_of(model, request.messages, heard.tokens, scored.tolist())
+            for model in (oracle.model, rough)
+        )
+        for step, choice in enumerate([*heard.tokens, *scored.flatten().tolist()]):
+            allowed = slice(None if step < len(heard.tokens) else codes)
+            regrets.append(exact[step][allowed].max() - exact[step][choice])
+            logit_errors.append((rounded[step] - exact[step])[allowed].abs().max())
+        exact, rounded = (m.code2wav(frames.T[None]).flatten() for m in (oracle.model, rough))
+        sound_errors.append([(x - exact).norm() for x in (torch.tensor(heard.samples), rounded)])
+    print(
+        f"worst regret {max(regrets):.3f}, worst logit error of the oracle {max(logit_errors):.3f}"
+    )
+    # A choice can trail the best by the errors of two logits, and a wrong one trails by far more.
+    assert max(regrets) <= 2 * max(logit_errors) < 1.5
+    assert_as_close(*torch.tensor(sound_errors).T)
