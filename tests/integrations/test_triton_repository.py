@@ -45,6 +45,16 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
+def distinct_repositories():
+    """Today's, and that of each release unless it has the same files."""
+    released = (ROOT / "tests" / "releases").glob("*/model_repository")
+    changed = [folder for folder in released if contents(folder) != contents(SHIPPED)]
+    return [
+        pytest.param(SHIPPED, id="shipped"),
+        *(pytest.param(f, id=f.parent.name) for f in changed),
+    ]
+
+
 async def test_the_shipped_repository_is_what_the_generator_writes(tmp_path):
     for config in SHIPPED.glob("*/mstar.yaml"):
         name = config.parent.name
@@ -117,10 +127,11 @@ def test_an_instance_gets_the_device_that_triton_gives_it():
 
 
 @pytest.mark.slow
-def test_two_models_side_by_side_answer_a_spoken_question(tmp_path):
+@pytest.mark.parametrize("repository", distinct_repositories())
+def test_two_models_side_by_side_answer_a_spoken_question(tmp_path, repository):
     """The shipped ensemble, with real weights. eSpeak NG spoke the question."""
     question = ROOT / "integrations" / "triton" / "question.ogg"
-    with triton_server(shutil.copytree(SHIPPED, tmp_path / "models")) as server:
+    with triton_server(shutil.copytree(repository, tmp_path / "models")) as server:
         server.load("whisper", "smollm2")
         server.control("load", "spoken_question").raise_for_status()
         heard, answer = server.example("spoken_question", "spoken_question", question).split(

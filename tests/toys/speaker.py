@@ -109,3 +109,16 @@ class Actor(Speaker):
         script.sentences[:0] = split_sentences(options.instructions, 100)
         script.samples = round(LETTER / options.speed)
         return script
+
+
+class Leo(Speaker):
+    """It knows the voice that the docs' examples ask Orpheus for."""
+
+    def declare(self):
+        super().declare()
+        self.voices = Voices(["leo"], "leo")
+
+    def prepare(self, request, options):
+        self.voices.resolve(options.voice)
+        sentences = split_sentences(request.text, 100)
+        return Script(prompt_tokens=1, sentences=sentences, options=options, loudness=0.5)

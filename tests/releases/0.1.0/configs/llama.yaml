@@ -1,0 +1,3 @@
+model: llama
+node_groups:
+  - {node_names: [LLM], ranks: [0]}

@@ -1,0 +1,3 @@
+model: orpheus
+node_groups:
+  - {node_names: [LLM, snac_decoder], ranks: [0]}

@@ -1,0 +1,7 @@
+# Two workers on one GPU. Under MPS the decoder's small steps run beside the encoder's large ones.
+model: qwen3_asr
+mps: true
+node_groups:
+  - {node_names: [LLM], ranks: [0]}
+  - {node_names: [audio_encoder], ranks: [1]}
+rank_devices: {1: 0}

@@ -1,0 +1,3 @@
+model: smolvlm
+node_groups:
+  - {node_names: [vit_encoder, LLM], ranks: [0]}

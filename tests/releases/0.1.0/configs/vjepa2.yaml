@@ -1,0 +1,5 @@
+model: vjepa2
+# Latents hardly compress, and trying takes longer than computing them.
+ws_per_message_deflate: false
+node_groups:
+  - {node_names: [video_encoder, predictor, rollout_predictor], ranks: [0]}

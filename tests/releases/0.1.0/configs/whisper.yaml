@@ -1,0 +1,3 @@
+model: whisper
+node_groups:
+  - {node_names: [audio_encoder, decoder], ranks: [0]}

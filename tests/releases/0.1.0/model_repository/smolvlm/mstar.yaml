@@ -1,0 +1,2 @@
+model: smolvlm
+gpu_memory_fraction: 0.25
