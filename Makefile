@@ -18,7 +18,7 @@ MISSING = $(strip \
 	$(call lacking,command -v ip,iproute2))
 APT = $(if $(filter 0,$(shell id -u)),,sudo )apt-get -qq
 FIND_CHROMIUM = command -v chromium-headless-shell || command -v chromium || command -v google-chrome
-TWO_AT_A_TIME = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+TWO_AT_A_TIME = OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --durations 15
 # Tests start hundreds of processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -59,8 +59,10 @@ soak: .venv/dev.done setup-dynamo setup-triton
 	$(BIN)/python -m tests.soak $(ARGS)
 	MSTAR_TEST_ALL_KILLS=1 $(BIN)/pytest tests/cli/test_kills.py
 
-quick: .venv/dev.done lint
-	$(TWO_AT_A_TIME) -m "not (slow or alone or gpu)"
+# The linters run beside the tests, whose two processes often wait.
+quick: .venv/dev.done
+	$(TWO_AT_A_TIME) -m "not (slow or alone or gpu)" & $(MAKE) lint; linted=$$?; \
+		wait $$! && exit $$linted
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
