@@ -49,7 +49,7 @@ WORKS = {
     ],
     "vjepa2_ac": [
         Work("Rollout, streamed", _ROLLOUT | _HALF | {"stream_rollout": True}),
-        Work("SchedulerOutput", {"mpc": True, "states": _STEERING[1][:1]}, (1,), 1, "action"),
+        Work("Plan", {"mpc": True, "states": _STEERING[1][:1]}, (1,), 1, "action"),
     ],
 }
 

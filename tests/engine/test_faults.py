@@ -94,5 +94,5 @@ async def test_a_workers_reason_for_not_starting_is_reported(tiny_llama, tmp_pat
     for path in tiny_llama[0].glob("*.json"):
         if "index" not in path.name:
             (tmp_path / path.name).write_bytes(path.read_bytes())
-    with pytest.raises(StartupError, match=r"worker 0: .* has no \.safetensors file"):
+    with pytest.raises(StartupError, match=r"worker 0: .* has no weights"):
         await engine_for("llama", tmp_path).start()

@@ -12,7 +12,9 @@ LISTENER = "tests.toys.listener:Listener"
 
 def frames(count, padding=0):
     data = recording(np.zeros(count * WIDTH, np.float32), subtype="FLOAT")
-    return Media("audio", data + bytes(padding))
+    # Bare bytes would pass for the rest of an interrupted recording.
+    body = data[8:] + b"JUNK" + padding.to_bytes(4, "little") + bytes(padding)
+    return Media("audio", b"RIFF" + len(body).to_bytes(4, "little") + body)
 
 
 @pytest.fixture(scope="module")

@@ -21,12 +21,12 @@ PICTURE, SOUND = Media("image", encoded(circle(size=(64, 64)))), Media("audio", 
 
 
 def spoken(prompt):
-    return [token for passage in prompt.passages for token in passage.inputs["words"]]
+    return [token for passage in prompt.passages for token in passage.text]
 
 
 def lanes(prompt):
     [passage] = prompt.passages
-    return [token for token, _ in passage.opening + passage.body] + passage.trailing
+    return [token for _, token in passage.prefill] + passage.text
 
 
 @pytest.fixture(scope="module")
