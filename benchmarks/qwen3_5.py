@@ -88,7 +88,7 @@ async def main() -> int:
         decoder = Checkpoint(Path(scratch, "decoder"))
         decoder.write("config.json", whole.read("config.json", dict)["text_config"])
         if gpu_name():
-            text = whole.read("config.json", Qwen35Config).text_config
+            text = whole.config(Qwen35Config).text_config
             add_floor(result, work, decoder.folder, text)
         if not arguments.no_baseline:
             add_baseline(result, work, decoder.folder)

@@ -14,6 +14,9 @@ class PagedCache:
     max_seq_len: int
     position_axes: int = 1
 
+    def attention(self, name: str, heads: int) -> "Attention":
+        return Attention(name=name, heads=heads, head_dim=self.head_dim, cache=self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ContextCache(PagedCache):

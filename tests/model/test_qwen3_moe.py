@@ -118,7 +118,7 @@ async def test_tiny_weights_serve():
 def test_random_weights_have_the_published_size(tmp_path):
     checkpoint = resolve_weights(Qwen3Moe, "random", tmp_path / "random", None)
     with Weights(checkpoint, torch.device("meta"), torch.bfloat16).as_default():
-        decoder = SparseDecoder(checkpoint.read("config.json", SparseConfig))
+        decoder = SparseDecoder(checkpoint.config(SparseConfig))
     shards = dict(decoder.lm_head.shards("lm_head")).values()
     tensors = [*decoder.parameters(), *(shard.target for shard in shards)]
     assert round(sum(tensor.numel() for tensor in tensors) / 1e9, 2) == 30.53
@@ -126,6 +126,7 @@ def test_random_weights_have_the_published_size(tmp_path):
 
 def test_the_count_of_experts_goes_by_either_name():
     sizes = read_preset(Qwen3Moe, "tiny")["config.json"] | {"num_experts": None}
+    sizes["decoder_sparse_step"] = 1
     del sizes["architectures"], sizes["eos_token_id"]
     for name in ("num_experts", "num_local_experts"):
         assert SparseConfig(**sizes | {name: 4}).experts == 4

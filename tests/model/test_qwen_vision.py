@@ -29,7 +29,9 @@ SIZES = {
     "num_position_embeddings": 25,
     "deepstack_visual_indexes": [0, 1],
 }
-CONFIG = VisionConfig(**SIZES)
+CONFIG = VisionConfig(
+    **SIZES, hidden_act="gelu_pytorch_tanh", temporal_patch_size=2, spatial_merge_size=2
+)
 PREPROCESSING = Preprocessing(
     size=Areas(400, 3000), image_mean=(0.4, 0.5, 0.6), image_std=(0.3, 0.5, 0.7)
 )

@@ -64,9 +64,7 @@ class NemotronDuplex(graph.Model):
     def declare(self) -> None:
         config = self.config = self.checkpoint.read("config.json", Config)
         text = self.checkpoint.part(TEXT_FOLDER)
-        self.llm_config = (
-            text.read("config.json", LLMConfig) if text.has("config.json") else LLMConfig()
-        )
+        self.llm_config = text.read_optional("config.json", LLMConfig)
         self.voices, self.sample_rate = (
             graph.Voices([config.voice], config.voice),
             config.sample_rate,
@@ -104,9 +102,7 @@ class NemotronDuplex(graph.Model):
             max_seq_len=MAX_PROMPT_TOKENS + self._max_frames,
         )
         memory: list[Any] = [
-            graph.Attention(
-                name="attn", heads=llm.num_attention_heads, head_dim=llm.head_dim, cache=cache
-            ),
+            cache.attention("attn", llm.num_attention_heads),
             graph.RecurrentState(name="recurrent_state", shape=llm.state_shape),
         ]
         conformer = graph.lazy("mstar.model.nemotron_duplex.encoder:load_encoder", self.config, llm)
@@ -138,7 +134,6 @@ class NemotronDuplex(graph.Model):
             head_dim=head_dim,
             max_seq_len=self.config.voice_frames + self._max_frames,
         )
-        heads = 2 * backbone.num_attention_heads
         tails = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
         eartts = graph.lazy(
             "mstar.model.nemotron_duplex.talker:load_talker", self.config, lambda: self.vocabulary
@@ -146,7 +141,7 @@ class NemotronDuplex(graph.Model):
         self.eartts_talker = graph.FrameNode(
             "eartts_talker",
             eartts,
-            [graph.Attention(name="talker_attn", heads=heads, head_dim=head_dim, cache=cache)],
+            [cache.attention("talker_attn", 2 * backbone.num_attention_heads)],
             codes=talker.num_quantizers + 1,
             vocab_size=talker.mog_head_config.num_predictions,
             prefill="talker_decode",

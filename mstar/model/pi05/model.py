@@ -73,9 +73,7 @@ class Pi05(graph.Policy):
             head_dim=gemma.head_dim,
             max_seq_len=config.max_prefix,
         )
-        attn = graph.Attention(
-            name="attn", heads=gemma.num_attention_heads, head_dim=gemma.head_dim, cache=cache
-        )
+        attn = cache.attention("attn", gemma.num_attention_heads)
         rows = self.settings.observations_per_step
         limits: dict[str, Any] = {"max_batch": rows, "max_cpu_batch": min(rows, 4)}
         encoder = graph.lazy("mstar.model.pi05.loading:load_encoder", config, self.checkpoint)

@@ -43,7 +43,7 @@ class _Pipeline(Struct):
 
 
 def read_steps(checkpoint: Checkpoint) -> dict[str, Step]:
-    steps = checkpoint.read(FILE, _Pipeline).steps if checkpoint.has(FILE) else []
+    steps = checkpoint.read_optional(FILE, _Pipeline).steps
     found = {str(step.registry_name or step.class_path): step for step in steps}
     if older := found.pop("delta_actions_processor", None):
         found[RELATIVE] = older

@@ -19,13 +19,12 @@ class TextConfig(DecoderConfig, kw_only=True):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text",)
     partial_rotary: ClassVar[bool] = True
 
-    model_type: str = "qwen3_5_text"
     linear_num_key_heads: int
     linear_num_value_heads: int
-    linear_key_head_dim: int = 128
-    linear_value_head_dim: int = 128
-    linear_conv_kernel_dim: int = 4
-    layer_types: list[str] = field(default_factory=list)
+    linear_key_head_dim: int
+    linear_value_head_dim: int
+    linear_conv_kernel_dim: int
+    layer_types: list[str]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,7 +59,7 @@ class Qwen35Config(Struct, kw_only=True):
     video_token_id: int
     vision_start_token_id: int
     vision_end_token_id: int
-    tie_word_embeddings: bool = False
+    tie_word_embeddings: bool
 
     def __post_init__(self) -> None:
         self.text_config.tie_word_embeddings |= self.tie_word_embeddings

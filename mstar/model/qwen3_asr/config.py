@@ -13,7 +13,7 @@ class Qwen3ASRConfig(Struct, kw_only=True):
     audio_token_id: int
     # The makers nest their config, and name their weights, under "thinker".
     makers_layout: bool = False
-    tie_word_embeddings: bool = True
+    tie_word_embeddings: bool
 
     def __post_init__(self) -> None:
         self.text_config.tie_word_embeddings = self.tie_word_embeddings

@@ -1,4 +1,4 @@
-"""A Qwen3-Omni checkpoint's config, as the configs of the families that its parts come from."""
+"""A Qwen3-Omni checkpoint's config, as the configs of the shared networks that are its parts."""
 
 from typing import Annotated, Any
 
@@ -48,7 +48,7 @@ class TalkerConfig(tts.TalkerConfig, kw_only=True):
     shared_expert_intermediate_size: int
     num_experts: int
     num_experts_per_tok: int
-    norm_topk_prob: bool = False
+    norm_topk_prob: bool
     # It has no tags for languages.
     codec_think_id: int = 0
     codec_language_id: dict[str, int] = field(default_factory=dict)
@@ -67,12 +67,10 @@ class Config(Struct, kw_only=True):
     tts_eos_token_id: int
 
     def __post_init__(self) -> None:
-        talker, codec, text = self.talker_config, self.code2wav_config, self.thinker_config
-        if not 0 < talker.accept_hidden_layer < text.text_config.num_hidden_layers:
+        talker, text = self.talker_config, self.thinker_config.text_config
+        if not 0 < talker.accept_hidden_layer < text.num_hidden_layers:
             raise StartupError("accept_hidden_layer must lie between two of the Thinker's layers")
-        written = talker.num_code_groups, talker.code_predictor_config.vocab_size
-        if written != (codec.num_quantizers, codec.codebook_size):
-            raise StartupError("the codebooks in code2wav_config are not the Talker's")
+        talker.check_codebooks(self.code2wav_config, "code2wav_config")
 
 
 class TalkerDefaults(Struct, kw_only=True):

@@ -10,8 +10,6 @@ from mstar.model.common.talker.config import TalkerConfig
 
 CODEC_FOLDER = "speech_tokenizer"
 
-_Positive = Annotated[int, Meta(ge=1)]
-
 
 class Config(Struct, kw_only=True):
     talker_config: TalkerConfig
@@ -43,7 +41,7 @@ class GenerationConfig(Struct, kw_only=True):
     subtalker_temperature: float = 0.9
     subtalker_top_k: int = 50
     subtalker_top_p: float = 1.0
-    max_new_tokens: _Positive = 2048
+    max_new_tokens: Annotated[int, Meta(ge=1)] = 2048
 
 
 class CodecFile(Struct, kw_only=True):

@@ -69,9 +69,7 @@ class Qwen3TTS(TalkerModel):
         self.defaults = self.checkpoint.read("generation_config.json", GenerationConfig)
         codec_file = self.checkpoint.read(f"{CODEC_FOLDER}/config.json", CodecFile)
         talker, codec = self.config.talker_config, codec_file.decoder_config
-        written = talker.num_code_groups, talker.code_predictor_config.vocab_size
-        if written != (codec.num_quantizers, codec.codebook_size):
-            raise graph.StartupError(f"the codebooks in {CODEC_FOLDER} are not the talker's")
+        talker.check_codebooks(codec, CODEC_FOLDER)
         self.codec_config, self.sample_rate = codec, codec_file.output_sample_rate
         names = sorted(talker.spk_id or ["designed"])
         self.voices = graph.Voices(names, "vivian" if "vivian" in names else names[0], _ALIASES)

@@ -13,8 +13,8 @@ class SmolVLMConfig(Struct, kw_only=True):
     text_config: DecoderConfig
     vision_config: VisionConfig
     image_token_id: int
-    scale_factor: int = 2
-    tie_word_embeddings: bool = False
+    scale_factor: int
+    tie_word_embeddings: bool
 
     def __post_init__(self) -> None:
         self.text_config.tie_word_embeddings = self.tie_word_embeddings

@@ -39,14 +39,13 @@ class ActionConfig(VJepa2Config, kw_only=True):
 
     def cached_attention(self) -> Attention:
         sizes = self.predictor
-        cache = PagedCache(
+        return PagedCache(
             name="kv_cache",
             layers=sizes.layers,
             kv_heads=sizes.heads,
             head_dim=sizes.head_dim,
             max_seq_len=self.max_steps * self.step_length,
-        )
-        return Attention(name="attn", heads=sizes.heads, head_dim=sizes.head_dim, cache=cache)
+        ).attention("attn", sizes.heads)
 
 
 def read_config(checkpoint: Checkpoint) -> ActionConfig:

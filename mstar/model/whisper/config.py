@@ -13,7 +13,7 @@ POSITION_SECONDS = 0.02
 
 
 class WhisperConfig(Struct, kw_only=True):
-    vocab_size: int = 51865
+    vocab_size: int
     d_model: int
     encoder_layers: int
     encoder_attention_heads: int
@@ -21,13 +21,12 @@ class WhisperConfig(Struct, kw_only=True):
     decoder_layers: int
     decoder_attention_heads: int
     decoder_ffn_dim: int
-    num_mel_bins: int = 80
-    max_source_positions: int = 1500
-    max_target_positions: int = 448
-    activation_function: str = "gelu"
-    median_filter_width: int = 7
-    model_type: str = "whisper"
-    tie_word_embeddings: bool = True
+    num_mel_bins: int
+    max_source_positions: int
+    max_target_positions: int
+    activation_function: str
+    median_filter_width: int
+    tie_word_embeddings: bool
 
     @property
     def window_seconds(self) -> float:

@@ -47,10 +47,7 @@ class Whisper(graph.Recogniser):
         self.decoder = graph.TokenNode(
             "decoder",
             graph.lazy("mstar.model.whisper.network:load_decoder", config, self.tokens),
-            [
-                graph.Attention(name="attn", heads=heads, head_dim=head_dim, cache=own),
-                graph.Attention(name="cross_attn", heads=heads, head_dim=head_dim, cache=cross),
-            ],
+            [own.attention("attn", heads), cross.attention("cross_attn", heads)],
             vocab_size=config.vocab_size,
             masks=self._masks(),
             max_batch=16,

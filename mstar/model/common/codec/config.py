@@ -5,11 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from mstar.graph import StartupError
-
 # The codec's kernel sizes and dilations, which its config does not state.
 FIRST_KERNEL, KERNEL, DILATIONS = 3, 7, (1, 3, 9)
-_Positive = Annotated[int, Meta(ge=1)]
 
 
 class CodecConfig(Struct, kw_only=True):
@@ -23,7 +20,7 @@ class CodecConfig(Struct, kw_only=True):
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
-    sliding_window: _Positive
+    sliding_window: Annotated[int, Meta(ge=1)]
     decoder_dim: int
     upsampling_ratios: list[int]
     upsample_rates: list[int]
@@ -32,11 +29,7 @@ class CodecConfig(Struct, kw_only=True):
     rope_scaling: None = None
     rms_norm_eps: float = 1e-5
     attention_bias: bool = False
-    hidden_act: str = "silu"
-
-    def __post_init__(self) -> None:
-        if self.hidden_act != "silu":
-            raise StartupError("only a codec with SiLU in its transformer is supported")
+    hidden_act: Literal["silu"] = "silu"
 
     @property
     def frame_samples(self) -> int:

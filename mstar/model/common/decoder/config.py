@@ -79,5 +79,4 @@ class DecoderConfig(Struct, kw_only=True):
             head_dim=self.head_size,
             max_seq_len=self.max_position_embeddings,
         )
-        heads, paged = self.num_attention_heads, replace(usual, **changes)
-        return Attention(name=resource, heads=heads, head_dim=self.head_size, cache=paged)
+        return replace(usual, **changes).attention(resource, self.num_attention_heads)

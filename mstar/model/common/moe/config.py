@@ -14,8 +14,8 @@ class SparseConfig(dense.DecoderConfig, kw_only=True):
     # Published checkpoints have the first of these, and transformers 5 writes the second.
     num_experts: int | None = None
     num_local_experts: int | None = None
-    norm_topk_prob: bool = False
-    decoder_sparse_step: int = 1
+    norm_topk_prob: bool
+    decoder_sparse_step: int
     mlp_only_layers: list[int] | None = None
 
     def __post_init__(self) -> None:

@@ -16,11 +16,11 @@ class EncoderConfig(Struct, kw_only=True):
     encoder_attention_heads: int
     encoder_ffn_dim: int
     output_dim: int
-    num_mel_bins: int = 128
-    downsample_hidden_size: int = 480
-    activation_function: str = "gelu"
-    n_window: int = 50
-    n_window_infer: int = 800
+    num_mel_bins: int
+    downsample_hidden_size: int
+    activation_function: str
+    n_window: int
+    n_window_infer: int
 
     @property
     def slice_frames(self) -> int:

@@ -13,11 +13,11 @@ class VisionConfig(Struct, kw_only=True):
     intermediate_size: int
     num_heads: int
     out_hidden_size: int
-    hidden_act: str = "gelu_pytorch_tanh"
-    patch_size: int = 16
-    temporal_patch_size: int = 2
-    spatial_merge_size: int = 2
-    num_position_embeddings: int = 2304
+    hidden_act: str
+    patch_size: int
+    temporal_patch_size: int
+    spatial_merge_size: int
+    num_position_embeddings: int
     # The blocks whose outputs also go to the language model.
     deepstack_visual_indexes: list[int] = field(default_factory=list)
     rope_parameters: dict[str, Any] | None = None

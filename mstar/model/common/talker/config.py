@@ -4,6 +4,8 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
+from mstar.graph import StartupError
+from mstar.model.common.codec.config import CodecConfig
 from mstar.model.common.decoder.config import DecoderConfig
 
 
@@ -33,3 +35,8 @@ class TalkerConfig(DecoderConfig, kw_only=True):
     spk_id: dict[str, int] | None = None
     # Per voice, the language that it speaks in place of Chinese, or False.
     spk_is_dialect: dict[str, str | bool] | None = None
+
+    def check_codebooks(self, codec: CodecConfig, source: str) -> None:
+        written = self.num_code_groups, self.code_predictor_config.vocab_size
+        if written != (codec.num_quantizers, codec.codebook_size):
+            raise StartupError(f"the codebooks in {source} are not the talker's")
