@@ -63,7 +63,10 @@ def _check_depth(document: Any) -> None:
 
 
 def _count_values(data: bytes) -> int:
-    """From the lengths that lists and maps state, until they pass the limit."""
+    """From the lengths that lists and maps state, until they pass the limit.
+
+    msgspec has no such limit, and decodes 16 MiB of empty lists to 1.2 GiB.
+    """
     stated, seen, at, end = 1, 0, 0, len(data)
     while seen < stated <= MAX_VALUES and at < end:
         first, at, seen = data[at], at + 1, seen + 1

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import http.client
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from signal import SIGKILL
+
+import httpx
 
 from mstar.errors import StartupError
 from mstar.processes import kill_session, set_parent_death_signal, spawn
@@ -48,17 +49,11 @@ async def wait_until_serving(
 ) -> None:
     """Return once a GET of `path` succeeds, with `expected` in the body."""
     local_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-
-    def answers() -> bool:
-        with contextlib.closing(http.client.HTTPConnection(local_host, port, timeout=5)) as link:
-            try:
-                link.request("GET", path)
-                response = link.getresponse()
-                return response.status == 200 and expected.encode() in response.read()
-            except (OSError, http.client.HTTPException):
-                return False
-
-    while not await asyncio.to_thread(answers):
-        if process.poll() is not None:
-            raise StartupError(f"the frontend exited with status {process.returncode}; see above")
-        await asyncio.sleep(_POLL_SECONDS)
+    url = httpx.URL(scheme="http", host=local_host, port=port, path=path)
+    async with httpx.AsyncClient(trust_env=False) as client:
+        while process.poll() is None:
+            with contextlib.suppress(httpx.HTTPError):
+                if expected in (await client.get(url)).raise_for_status().text:
+                    return
+            await asyncio.sleep(_POLL_SECONDS)
+    raise StartupError(f"the frontend exited with status {process.returncode}; see above")

@@ -1,5 +1,6 @@
 """Inflates WebSocket messages in steps. The library does it in one, on the event loop, and a few
-kilobytes may inflate to the largest message allowed.
+kilobytes may inflate to the largest message allowed. A test of that is
+`test_a_deflate_bomb_is_refused_without_holding_up_the_event_loop`.
 """
 
 import zlib

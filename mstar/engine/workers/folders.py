@@ -11,8 +11,6 @@ from pathlib import Path
 from mstar.errors import StartupError
 from mstar.processing.transformers_cache import cache_folder
 
-__all__ = ["cache_folder", "compile_caches", "socket_folder"]
-
 # A Unix socket's path may have 107 bytes, and ours add a rank to the folder's.
 _MAX_PATH_BYTES = 100
 

@@ -21,8 +21,7 @@ class Supervisor:
     def __init__(self, on_death: Callable[[str], None]) -> None:
         self._on_death = on_death
         self._loop = asyncio.get_running_loop()
-        self._lifelines: list[socket.socket] = []
-        self._sessions: list[int] = []
+        self._lifelines: dict[int, socket.socket] = {}
         self.processes: dict[int, Popen[bytes]] = {}
 
     def spawn(self, spec: WorkerSpec, workers: int, variables: Mapping[str, str]) -> None:
@@ -42,27 +41,24 @@ class Supervisor:
         command = python_command("-m", "mstar.worker", str(spec_path))
         environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(command[0]).parent)])
         ours, theirs = socket.socketpair()
-        self._lifelines.append(ours)
         with theirs:
             inherited = [theirs.fileno(), *spec.segments.values()]
             process = spawn([*command, str(theirs.fileno())], environment, pass_fds=inherited)
-        self.processes[spec.rank] = process
-        self._sessions.append(process.pid)
+        self.processes[spec.rank], self._lifelines[process.pid] = process, ours
         self._loop.add_reader(ours, self._report_death, spec.rank, ours)
 
     def kill(self) -> None:
         """End the workers and all that they have started, which a dead one leaves behind."""
-        for lifeline in self._lifelines:
+        for pid, lifeline in self._lifelines.items():
             self._loop.remove_reader(lifeline)
-        while self._sessions:
-            kill_session(self._sessions.pop())
+            kill_session(pid)
+            lifeline.close()
+        self._lifelines.clear()
 
     async def stop(self) -> None:
         self.kill()
         for process in self.processes.values():
             await asyncio.to_thread(process.wait)
-        while self._lifelines:
-            self._lifelines.pop().close()
 
     def _report_death(self, rank: int, lifeline: socket.socket) -> None:
         self._loop.remove_reader(lifeline)

@@ -14,7 +14,6 @@ from msgspec import json, msgpack
 from mstar.api.openai.completion import Json
 from mstar.api.realtime.session import RealtimeSession, takes_realtime
 from mstar.engine import Engine
-from mstar.engine.workers.folders import cache_folder
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
@@ -23,6 +22,7 @@ from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
 from mstar.integrations.dynamo.tokens import hand_off, token_chat
 from mstar.processing.tokenizer_loader import has_tokenizer
+from mstar.processing.transformers_cache import cache_folder
 
 _CARD_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 # Goes before a template that has a mark for pictures only, which the model also uses for videos.

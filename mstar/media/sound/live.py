@@ -16,21 +16,25 @@ _HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 _BRIEF_RATES, _BRIEF_SECONDS = range(8_000, 96_001), 0.25
 
 
+def wav_header(rate: int, size: int) -> bytes:
+    """For `size` bytes of mono 16-bit samples."""
+    whole = min(36 + size, 0xFFFFFFFF)
+    return _HEADER.pack(b"RIFF", whole, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size)
+
+
 def pcm_file(pcm: bytes, rate: int) -> bytes:
     """Bare mono 16-bit samples as a WAV file, with no call to libsndfile."""
-    size = len(pcm)
-    fields = b"RIFF", 36 + size, b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size
-    return _HEADER.pack(*fields) + pcm
+    return wav_header(rate, len(pcm)) + pcm
 
 
 def brief_rate(part: str | Media) -> int | None:
     """The rate of a moment of plain samples, as a microphone sends. None for anything else."""
     if isinstance(part, str) or len(part.data) <= _HEADER.size or len(part.data) % 2:
         return None
-    rate = _HEADER.unpack_from(part.data)[6]
-    if rate not in _BRIEF_RATES or len(part.data) - _HEADER.size > 2 * rate * _BRIEF_SECONDS:
+    rate, size = _HEADER.unpack_from(part.data)[6], len(part.data) - _HEADER.size
+    if rate not in _BRIEF_RATES or size > 2 * rate * _BRIEF_SECONDS:
         return None
-    return rate if part.data == pcm_file(part.data[_HEADER.size :], rate) else None
+    return rate if part.data.startswith(wav_header(rate, size)) else None
 
 
 class Resampler:

@@ -2,13 +2,15 @@
 
 import contextlib
 import io
-import struct
 import weakref
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import soxr
+
+from mstar.media.sound.live import wav_header
 
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 MEDIA_TYPES: dict[AudioFormat, str] = {
@@ -47,12 +49,12 @@ class AudioWriter:
     """
 
     def __init__(self, kind: AudioFormat, sample_rate: int, speed: float, streamed: bool) -> None:
-        self._stages: list[_Stretcher | _Resampler] = []
+        self._stages: list[Callable[[np.ndarray, bool], np.ndarray]] = []
         if speed != 1:
-            self._stages.append(_Stretcher(sample_rate, speed))
+            self._stages.append(_Stretcher(sample_rate, speed).convert)
         rate = _rate_for(kind, sample_rate)
         if rate != sample_rate:
-            self._stages.append(_Resampler(sample_rate, rate))
+            self._stages.append(soxr.ResampleStream(sample_rate, rate, 1, "int16").resample_chunk)
         self._file = (
             _Compressed(_CODECS[kind], rate, streamed)
             if kind in _CODECS
@@ -67,7 +69,7 @@ class AudioWriter:
 
     def _advance(self, samples: np.ndarray, last: bool) -> bytes:
         for stage in self._stages:
-            samples = stage.convert(samples, last)
+            samples = stage(samples, last)
         return self._file.add(samples, last)
 
 
@@ -129,14 +131,6 @@ class _Stretcher:
         return stretched
 
 
-class _Resampler:
-    def __init__(self, source_rate: int, rate: int) -> None:
-        self._stream = soxr.ResampleStream(source_rate, rate, 1, "int16")
-
-    def convert(self, samples: np.ndarray, last: bool) -> np.ndarray:
-        return self._stream.resample_chunk(samples, last)
-
-
 class _Plain:
     def __init__(self, wav: bool, rate: int, streamed: bool) -> None:
         self._owes_header, self._rate, self._streamed = wav, rate, streamed
@@ -149,15 +143,9 @@ class _Plain:
         data, self._data = self._data, bytearray()
         header = b""
         if self._owes_header:
-            header = _wav_header(self._rate, _OPEN_ENDED if self._streamed else len(data))
+            header = wav_header(self._rate, _OPEN_ENDED if self._streamed else len(data))
             self._owes_header = False
         return header + data
-
-
-def _wav_header(rate: int, data_bytes: int) -> bytes:
-    riff = struct.pack("<4sI4s", b"RIFF", min(data_bytes + 36, _OPEN_ENDED), b"WAVE")
-    mono_16_bit = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16)
-    return riff + mono_16_bit + struct.pack("<4sI", b"data", data_bytes)
 
 
 class _Pipe:
