@@ -76,7 +76,7 @@ class Baseline:
         return {"setting": best, "batch_size": size, **tried[best], "tried": speeds}
 
     def _run(self, prompts: list[list[int]], size: int, setting: dict[str, Any]) -> Figures:
-        gaps, length, started = [], self._workload.output_tokens, time.perf_counter()
+        intervals, length, started = [], self._workload.output_tokens, time.perf_counter()
         for ids in torch.tensor(prompts, device=self._model.device).split(size):
             clock = _Clock()
             output = self._model.generate(
@@ -88,8 +88,8 @@ class Baseline:
             )
             if output.shape[1] != ids.shape[1] + length:
                 raise RuntimeError("transformers stopped before the full length")
-            gaps += [after - before for before, after in itertools.pairwise(clock.ticks)]
+            intervals += [after - before for before, after in itertools.pairwise(clock.ticks)]
         return {
             "tokens_per_second": len(prompts) * length / (time.perf_counter() - started),
-            "between_tokens_ms": 1e3 * statistics.median(gaps),
+            "between_tokens_ms": 1e3 * statistics.median(intervals),
         }

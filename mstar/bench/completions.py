@@ -30,7 +30,7 @@ class Completions:
 
     def __post_init__(self) -> None:
         if self.output_tokens < 2:
-            raise StartupError("--output-tokens must be at least 2, to time the gap between tokens")
+            raise StartupError("--output-tokens must be at least 2, to measure inter-token latency")
         if not 0 <= self.prefix_tokens <= self.prompt_tokens:
             raise StartupError("--prefix-tokens must be between 0 and --prompt-tokens")
 
@@ -57,7 +57,7 @@ class Completions:
         streams = [self._arrivals(reads) for reads in replies]
         # Events that arrive together share the wait. One that holds several tokens counts once,
         # which can only make the server look slower.
-        gaps = [
+        intervals = [
             (at - before) / count
             for arrivals in streams
             for (before, _), (at, count) in itertools.pairwise(arrivals)
@@ -69,9 +69,9 @@ class Completions:
         return {
             "tokens_per_second": tokens / seconds,
             "first_token_ms": 1e3 * statistics.median(arrivals[0][0] for arrivals in streams),
-            "between_tokens_ms": 1e3 * statistics.median(gaps),
+            "between_tokens_ms": 1e3 * statistics.median(intervals),
             "between_tokens_mean_ms": 1e3 * statistics.mean(spans) / (self.output_tokens - 1),
-            "between_tokens_p99_ms": 1e3 * percentile(gaps, 0.99),
+            "between_tokens_p99_ms": 1e3 * percentile(intervals, 0.99),
             "tokens_per_event": tokens / events,
         }
 

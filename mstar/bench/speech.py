@@ -1,4 +1,4 @@
-"""Speech out: streamed utterances, heard as a player with no buffer would hear them."""
+"""Speech out: streamed utterances, timed as a player with no buffer would play them."""
 
 import itertools
 import statistics
@@ -19,14 +19,14 @@ _WORDS = """
 
 
 @dataclass(frozen=True)
-class Heard:
+class Playback:
     seconds: float
     first_audio: float
-    ran_dry: bool
+    underran: bool
 
 
-def listen(reads: Reads) -> Heard:
-    """Playback of a WAV stream starts with its first sample, and is dry when a piece is late."""
+def listen(reads: Reads) -> Playback:
+    """Playback of a WAV stream starts with its first sample, and underruns when a piece is late."""
     wav = b"".join(data for _, data in reads)
     form, samples = wav.find(b"fmt "), wav.find(b"data") + 8
     if not (wav.startswith(b"RIFF") and 0 < form < samples - 24 and samples < len(wav)):
@@ -40,7 +40,7 @@ def listen(reads: Reads) -> Heard:
     ]
     start = in_hand[0][0]
     late = (at - start > seconds for (_, seconds), (at, _) in itertools.pairwise(in_hand))
-    return Heard(in_hand[-1][1], start, any(late))
+    return Playback(in_hand[-1][1], start, any(late))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +70,8 @@ class Speech:
         return [shared | {"input": text} for text in self.texts(concurrency, run)]
 
     def figures(self, replies: list[Reads], seconds: float) -> Figures:
-        heard = [listen(reads) for reads in replies]
-        lengths, waits = [h.seconds for h in heard], [h.first_audio for h in heard]
+        playbacks = [listen(reads) for reads in replies]
+        lengths, waits = [h.seconds for h in playbacks], [h.first_audio for h in playbacks]
         if self.output_tokens and min(lengths) < 0.99 * max(lengths):
             raise StartupError(
                 f"replies of {self.output_tokens} tokens lasted from {min(lengths):.2f} to "
@@ -81,6 +81,6 @@ class Speech:
             "audio_seconds_per_second": sum(lengths) / seconds,
             "first_audio_ms": 1e3 * statistics.median(waits),
             "first_audio_p99_ms": 1e3 * percentile(waits, 0.99),
-            "never_dry": statistics.mean(not h.ran_dry for h in heard),
+            "never_dry": statistics.mean(not h.underran for h in playbacks),
             "utterance_seconds": statistics.mean(lengths),
         }

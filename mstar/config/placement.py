@@ -69,7 +69,7 @@ class Placement:
             if rank not in self.ranks:
                 raise ConfigError(f"no node group uses rank {rank}; remove it", "rank_devices")
 
-    def lockstep_of(self, rank: int) -> Instance | None:
+    def tp_group_of(self, rank: int) -> Instance | None:
         """The one instance of several ranks that this rank is part of, if any."""
         return next((i for i in self.hosted[rank].values() if len(i.ranks) > 1), None)
 
@@ -125,8 +125,8 @@ class Placement:
                 continue
             if len(theirs.ranks) > 1 and len(instance.ranks) > 1:
                 raise ConfigError(
-                    f"rank {rank} would run {other!r} and {node!r} in different lockstep groups; "
-                    "give them the same ranks, tp_size and sp_size, or separate ranks"
+                    f"rank {rank} would run {other!r} and {node!r} in different tensor-parallel "
+                    "groups; give them the same ranks, tp_size and sp_size, or separate ranks"
                 )
             if other == node or set(self._traits[other].states) & set(self._traits[node].states):
                 raise ConfigError(

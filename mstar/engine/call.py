@@ -31,8 +31,8 @@ class LiveCall:
         recorder: Recorder | None,
     ) -> None:
         self._delivery = delivery
-        self._run, self._backlog = delivery.run, delivery.backlog
-        self._reply = self._backlog or reply
+        self._run, self._buffer = delivery.run, delivery.buffer
+        self._reply = self._buffer or reply
         self._streams = streams
         self._open_streams = list(streams)
         self._live_input = live_input
@@ -71,8 +71,8 @@ class LiveCall:
         """
         run, preparer = self._run, self._input_processor
         async with self._turn:
-            if self._backlog:
-                await self._backlog.wait_for_reader()
+            if self._buffer:
+                await self._buffer.wait_for_reader()
             try:
                 name = self._known(stream or self._live_input.usual_stream(part))
                 if run.ended or name not in self._open_streams:
@@ -82,7 +82,7 @@ class LiveCall:
                 self._live_input.count(part)
                 self._delivery.expire_after(preparer.timeout, preparer.timeout_reason)
                 if self._live_input.is_quick(name, part):
-                    with preparer.failing_cleanly():
+                    with preparer.as_request_errors():
                         items = self._live_input.decode(name, part)
                 else:
                     items = await preparer.run(self._live_input.decode, name, part)

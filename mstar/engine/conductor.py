@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 Listener = Callable[[int, wire.KVEvents | wire.StepLoad], None]
 
 # How long the engine is idle before it gives freed memory back.
-REST_SECONDS = 3
+IDLE_TRIM_SECONDS = 3
 
 
 def _refuse(value: Any) -> HostArray:
@@ -62,34 +62,34 @@ class Conductor:
         self._router = Router()
         self._stats: StatsCollector | None = None
         self._heartbeat: Heartbeat | None = None
-        self._resting: asyncio.TimerHandle | None = None
+        self._trim_timer: asyncio.TimerHandle | None = None
         self._listener: Listener | None = None
         self._numbers = itertools.count()
         self._flush_scheduled = False
         self._closed = False
         self._max_live_calls = deployment.config.max_concurrent_requests
         self._ready: dict[int, wire.Ready] = {}
-        self._settled = asyncio.Event()
-        self._quiesced: dict[int, dict[int, wire.CancelAck]] = {}
+        self._startup_done = asyncio.Event()
+        self._cancel_acks: dict[int, dict[int, wire.CancelAck]] = {}
         self._stats_waiters: dict[int, deque[asyncio.Future[wire.WorkerStats]]] = defaultdict(deque)
-        self._mps = Mps(self._break_down)
-        self.supervisor = Supervisor(self._break_down)
+        self._mps = Mps(self._on_fatal_error)
+        self.supervisor = Supervisor(self._on_fatal_error)
         self.waiting: dict[int, Run] = {}
-        # Running, or draining until every worker has let go.
+        # Running, or draining until every worker has acknowledged the cancel.
         self.admitted: dict[int, Run] = {}
         self.failure: str | None = None
         self.failed = asyncio.Event()
 
     @property
     def running(self) -> int:
-        return len(self.admitted) - len(self._quiesced)
+        return len(self.admitted) - len(self._cancel_acks)
 
     @property
     def is_full(self) -> bool:
         return self.running + len(self.waiting) >= self._max_live_calls
 
     def count_states(self) -> dict[str, int]:
-        draining = len(self._quiesced)
+        draining = len(self._cancel_acks)
         return {"waiting": len(self.waiting), "running": self.running, "draining": draining}
 
     def watch(self, recorder: Recorder) -> None:
@@ -101,8 +101,8 @@ class Conductor:
         if recorder.settings.measures_all:
             self._mailbox.time_transfers(self._stats.take_transfer, recorder.settings.profiles)
 
-    def announce(self, listener: Listener) -> None:
-        """Pass on the news of the cache that prompts go into, from now on."""
+    def subscribe_kv_events(self, listener: Listener) -> None:
+        """Forward the KV events of the cache that prompts go into, from now on."""
         self._listener = listener
         node, cache = self._deployment.prompt_cache()
         replicas = self._deployment.placement.replicas
@@ -112,8 +112,8 @@ class Conductor:
 
     async def spawn_workers(self, nvtx: bool) -> None:
         variables = await self._mps.start() if self._deployment.config.mps else {}
-        self._loop.add_reader(self._mailbox.fileno(), self._read_mail)
-        self._read_mail()
+        self._loop.add_reader(self._mailbox.fileno(), self._receive_messages)
+        self._receive_messages()
         checkpoint = self._deployment.model.checkpoint
         for rank in self._ranks:
             spec = WorkerSpec(
@@ -132,7 +132,7 @@ class Conductor:
             self.supervisor.spawn(spec, len(self._ranks), variables)
 
     async def wait_until_ready(self) -> None:
-        await self._settled.wait()
+        await self._startup_done.wait()
         if self.failure:
             raise StartupError(self.failure)
         model = self._deployment.model
@@ -148,7 +148,7 @@ class Conductor:
             self._deployment.config,
             {rank: process.pid for rank, process in self.supervisor.processes.items()},
             lambda rank: self._post(rank, wire.Ping()),
-            self._break_down,
+            self._on_fatal_error,
         )
 
     def submit(
@@ -189,7 +189,7 @@ class Conductor:
         return dict(zip(self._ranks, await asyncio.gather(*futures), strict=True))
 
     async def close(self) -> None:
-        self._fail_everything("the server is shutting down")
+        self._fail_all_requests("the server is shutting down")
         self._closed = True
         self._loop.remove_reader(self._mailbox.fileno())
         await self.supervisor.stop()
@@ -219,28 +219,28 @@ class Conductor:
         """Every request ends here, however it ended: Cancel, CancelAck from all, then Release."""
         if self.waiting.pop(run.number, None) or self.failure:
             return
-        self._quiesced[run.number] = {}
+        self._cancel_acks[run.number] = {}
         for rank in run.ranks:
             self._post(rank, wire.Cancel(run.number))
-        self._release_if_quiet(run)
+        self._release_if_acked(run)
 
-    def _release_if_quiet(self, run: Run) -> None:
-        replies = self._quiesced[run.number]
+    def _release_if_acked(self, run: Run) -> None:
+        replies = self._cancel_acks[run.number]
         if len(replies) < len(run.ranks):
             return
         for rank in run.ranks:
             frames = {peer: reply.last_frames.get(rank, 0) for peer, reply in replies.items()}
             self._post(rank, wire.Release(run.number, frames))
-        del self._quiesced[run.number], self.admitted[run.number]
+        del self._cancel_acks[run.number], self.admitted[run.number]
         if self._stats:
-            self._stats.let_go(run, replies)
+            self._stats.on_released(run, replies)
         self._admit()
         if not self.admitted:
-            if self._resting:
-                self._resting.cancel()
-            self._resting = self._loop.call_later(REST_SECONDS, self._rest)
+            if self._trim_timer:
+                self._trim_timer.cancel()
+            self._trim_timer = self._loop.call_later(IDLE_TRIM_SECONDS, self._trim_memory)
 
-    def _rest(self) -> None:
+    def _trim_memory(self) -> None:
         if not (self.admitted or self.failure):
             return_freed_memory()
             for rank in self._ranks:
@@ -250,9 +250,9 @@ class Conductor:
         self._mailbox.post(rank, message)
         if not self._flush_scheduled:
             self._flush_scheduled = True
-            self._loop.call_soon(self._send_mail)
+            self._loop.call_soon(self._flush_messages)
 
-    def _send_mail(self) -> None:
+    def _flush_messages(self) -> None:
         self._flush_scheduled = False
         if self._closed:
             return
@@ -260,7 +260,7 @@ class Conductor:
             if run := self.admitted.get(getattr(message, "request", -1)):
                 run.end(RequestError(f"the model failed: {error}"))
 
-    def _read_mail(self) -> None:
+    def _receive_messages(self) -> None:
         for rank, message in self._mailbox.receive():
             if self.failure:
                 continue
@@ -269,10 +269,10 @@ class Conductor:
                     if run := self.admitted.get(message.request):
                         run.receive(message)
                 case wire.CancelAck(request):
-                    self._quiesced[request][rank] = message
-                    self._release_if_quiet(self.admitted[request])
+                    self._cancel_acks[request][rank] = message
+                    self._release_if_acked(self.admitted[request])
                 case wire.Ping() if self._heartbeat:
-                    self._heartbeat.hear(rank)
+                    self._heartbeat.on_pong(rank)
                 case wire.WorkerStats():
                     if not (future := self._stats_waiters[rank].popleft()).done():
                         future.set_result(message)
@@ -283,16 +283,16 @@ class Conductor:
                 case wire.Transfer() if self._stats:
                     self._stats.take_transfer(message)
                 case _:
-                    self._follow_startup(rank, message)
+                    self._on_startup_message(rank, message)
         # Acknowledges any tensors that were pulled.
-        self._send_mail()
+        self._flush_messages()
 
-    def _follow_startup(self, rank: int, message: wire.Message) -> None:
+    def _on_startup_message(self, rank: int, message: wire.Message) -> None:
         match message:
             case wire.Progress(text):
                 log.info("Worker %d: %s", rank, text)
             case wire.StartupFailed(reason):
-                self._fail_everything(f"worker {rank}: {reason}")
+                self._fail_all_requests(f"worker {rank}: {reason}")
             case wire.Ready(device, capacity):
                 sizes = "".join(
                     f"; {name} holds {n} tokens a sequence" for name, n in capacity.items()
@@ -300,27 +300,27 @@ class Conductor:
                 log.info("Worker %d: ready on %s%s", rank, device, sizes)
                 self._ready[rank] = message
                 if len(self._ready) == len(self._ranks):
-                    self._settled.set()
+                    self._startup_done.set()
 
-    def _break_down(self, reason: str) -> None:
+    def _on_fatal_error(self, reason: str) -> None:
         log.error("The engine cannot go on: %s", reason)
-        self._fail_everything(reason)
+        self._fail_all_requests(reason)
         # A frontend may stay up to report it, and should not hold the GPUs meanwhile.
         self.supervisor.kill()
 
-    def _fail_everything(self, reason: str) -> None:
+    def _fail_all_requests(self, reason: str) -> None:
         self.failure = self.failure or reason
         if self._heartbeat:
             self._heartbeat.stop()
         for run in [*self.waiting.values(), *self.admitted.values()]:
             run.end(RequestError(self.failure, 503))
             if self._stats:
-                self._stats.let_go(run, {})
+                self._stats.on_released(run, {})
         for waiters in self._stats_waiters.values():
             while waiters:
                 if not (future := waiters.pop()).done():
                     future.set_exception(RequestError(self.failure, 503))
         self.admitted.clear()
-        self._quiesced.clear()
-        self._settled.set()
+        self._cancel_acks.clear()
+        self._startup_done.set()
         self.failed.set()

@@ -276,7 +276,7 @@ class Engine:
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request, fetched)
                 if request.media and not live:
-                    with self._input_processor.failing_cleanly():
+                    with self._input_processor.as_request_errors():
                         async with asyncio.timeout(self._input_processor.timeout):
                             await self._decoded.acquire()
                     decoded.callback(self._decoded.release)
@@ -344,7 +344,7 @@ class Engine:
             for media in request.media:
                 self._recorder.received(trace, media)
         if self.model.prepares_quickly(request):
-            with self._input_processor.failing_cleanly():
+            with self._input_processor.as_request_errors():
                 return prepare()
         speaks_at_length = "speech" in self.model.tasks and len(request.text) > _LONG_SCRIPT
         slow = speaks_at_length or any(media.modality == "video" for media in request.media)

@@ -87,7 +87,7 @@ class Run:
         self._dropped_values: set[int] = set()
         self._readers: dict[int, list[Output]] = {}
         # Per modality, the outputs from the first one that is still open.
-        self._lines: dict[str, deque[Output]] = {}
+        self._output_queues: dict[str, deque[Output]] = {}
         self._turns: deque[tuple[list[Output], asyncio.Future[None]]] = deque()
         self._outputs_in_turns = 0
         self._inlets: dict[int, StreamReceiver] = {}
@@ -133,7 +133,7 @@ class Run:
 
     def close_output(self, output: Output, end: wire.End) -> None:
         output.end = end
-        self._pass_on()
+        self._release_outputs()
 
     def write(self, stream: Stream, items: list[Any], end: wire.End | None = None) -> None:
         """Add to a stream whose producer is the conductor."""
@@ -186,7 +186,7 @@ class Run:
     def add_output(self, modality: str, source: Any, metadata: dict[str, Any]) -> None:
         output = Output(modality, metadata)
         self.outputs.append(output)
-        self._lines.setdefault(modality, deque()).append(output)
+        self._output_queues.setdefault(modality, deque()).append(output)
 
         def deliver_whole(value: Any) -> None:
             self._deliver([output], wire.Items(self.number, 0, 0, [value], None, wire.End("stop")))
@@ -211,7 +211,7 @@ class Run:
         finished = self._loop.create_future()
         self._turns.append((self.outputs[self._outputs_in_turns :], finished))
         self._outputs_in_turns = len(self.outputs)
-        self._pass_on()
+        self._release_outputs()
         return finished
 
     def spare_turns(self) -> int:
@@ -284,23 +284,23 @@ class Run:
             if output.end is None:
                 output.held.append(items)
                 output.end = items.end
-        self._pass_on()
+        self._release_outputs()
 
-    def _pass_on(self) -> None:
+    def _release_outputs(self) -> None:
         if self.ended:
             return
-        for line in self._lines.values():
-            while line:
-                line[0].unread += line[0].held
-                line[0].held.clear()
-                if not line[0].end:
+        for queue in self._output_queues.values():
+            while queue:
+                queue[0].unread += queue[0].held
+                queue[0].held.clear()
+                if not queue[0].end:
                     break
-                line.popleft()
+                queue.popleft()
         while self._turns and all(output.end for output in self._turns[0][0]):
             self._turns.popleft()[1].set_result(None)
         self.changed.set()
         self._end_if_complete()
 
     def _end_if_complete(self) -> None:
-        if self._program_returned and not any(self._lines.values()):
+        if self._program_returned and not any(self._output_queues.values()):
             self.end()

@@ -37,11 +37,11 @@ class StatsCollector:
         run.trace, run.edges, trace.ingested = trace, TransferLabels(self._holder), perf_counter()
         run.on_end.append(self._note_end)
 
-    def let_go(self, run: Run, last_words: Mapping[int, wire.CancelAck]) -> None:
+    def on_released(self, run: Run, acks: Mapping[int, wire.CancelAck]) -> None:
         if run.trace:
-            for rank, quiesced in last_words.items():
-                run.trace.add_timings(quiesced.timings)
-                run.trace.timings_by_rank[rank] = quiesced.timings
+            for rank, ack in acks.items():
+                run.trace.add_timings(ack.timings)
+                run.trace.timings_by_rank[rank] = ack.timings
             self._recorder.left_workers(run.trace)
 
     def take_report(self, rank: int, report: wire.MetricsReport) -> None:
@@ -52,7 +52,7 @@ class StatsCollector:
 
     def take_transfer(self, transfer: wire.Transfer) -> None:
         if transfer.request == NO_REQUEST:
-            node = transfer.name or self._lockstep_node(transfer.reader)
+            node = transfer.name or self._tp_group_node(transfer.reader)
             self._recorder.moved(None, transfer, node, node, "")
         elif (run := self._runs.get(transfer.request)) and run.edges:
             self._recorder.moved(run.trace, transfer, *run.edges.describe(transfer))
@@ -71,6 +71,6 @@ class StatsCollector:
             if any(held.name == resource for held in resources_of(nodes[node]))
         )
 
-    def _lockstep_node(self, rank: int) -> str:
+    def _tp_group_node(self, rank: int) -> str:
         hosted = self._deployment.placement.hosted[rank]
         return next(node for node, instance in hosted.items() if len(instance.ranks) > 1)

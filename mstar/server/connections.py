@@ -56,7 +56,7 @@ class Connection:
         self.stalled = self.stalled + 1 if 0 < before <= self.buffered else 0
 
 
-class Swept:
+class SweptProtocol:
     """What a protocol class adds to be watched. It comes before uvicorn's class."""
 
     config: Any
@@ -82,7 +82,7 @@ class Swept:
 
 class Sweeper:
     def __init__(self, protocols: set[Any], timeout: float) -> None:
-        self._protocols: set[Swept] = protocols
+        self._protocols: set[SweptProtocol] = protocols
         self._timeout = timeout
         # The rest is for uploads on disk, fetched URLs and the workers.
         self.limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
@@ -133,7 +133,7 @@ class Sweeper:
         self._closed[reason] += 1
 
 
-class HttpProtocol(Swept, HttpToolsProtocol):
+class HttpProtocol(SweptProtocol, HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         self.config.app.state.sweeper.make_room()
         super().connection_made(transport)

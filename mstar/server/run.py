@@ -25,7 +25,7 @@ from mstar.server.socket_protocol import SocketProtocol
 log = logging.getLogger(__name__)
 
 # After a worker dies, health checks get this long to see the reason.
-_LAST_WORDS_SECONDS = 2
+_FAILURE_GRACE_SECONDS = 2
 
 
 class Server(uvicorn.Server):
@@ -99,7 +99,7 @@ async def serve(
             await shutdown.wait(engine.wait_for_failure())
             failed = engine.health() is not None
             if failed:
-                await asyncio.sleep(_LAST_WORDS_SECONDS)
+                await asyncio.sleep(_FAILURE_GRACE_SECONDS)
             server.should_exit = True
             await serving
     return int(failed)

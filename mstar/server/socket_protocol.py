@@ -12,7 +12,7 @@ from websockets.protocol import State
 from websockets.streams import StreamReader
 
 from mstar.errors import RequestError
-from mstar.server.connections import BODY_SECONDS, Swept
+from mstar.server.connections import BODY_SECONDS, SweptProtocol
 from mstar.server.inflating import MESSAGE_END, Inflater
 from mstar.server.responses import holding_unsent
 from mstar.server.uploads import FREE_BYTES, Upload
@@ -35,7 +35,7 @@ class _Reader(StreamReader):
         return super().read_exact(n)
 
 
-class SocketProtocol(Swept, WebSocketsSansIOProtocol):
+class SocketProtocol(SweptProtocol, WebSocketsSansIOProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         # The library's parser is already waiting on its own reader.

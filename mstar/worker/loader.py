@@ -68,7 +68,7 @@ def load_rank(
             report(line)
         for name in config.resources.keys() & model.former_resources:
             report(f"resources.{name} changes nothing, as the model no longer needs that state")
-    hosted, instance, shared = placement.hosted[rank], placement.lockstep_of(rank), ALONE
+    hosted, instance, shared = placement.hosted[rank], placement.tp_group_of(rank), ALONE
     if instance:
         shared = process_groups.join(instance, rank, config, device, folder)
         shared = with_custom_all_reduce(shared, instance.ranks, config, device, dtype)

@@ -45,11 +45,11 @@ def deploy(scratch, model="smolvlm", **keys):
         ([group("Thinker", 0, walk="decode")], "no group runs walk 'prefill'.*add it"),
         (
             [group("Thinker", 0, 1, tp_size=2), group("Talker", 1, 2, tp_size=2)],
-            "rank 1 .* different lockstep groups; give them the same ranks",
+            "rank 1 .* different tensor-parallel groups; give them the same ranks",
         ),
         (
             [group("Thinker", 0, 1, sp_size=2), group("Talker", 0, 1, tp_size=2)],
-            "different lockstep groups; give them the same ranks, tp_size and sp_size",
+            "different tensor-parallel groups; give them the same ranks, tp_size and sp_size",
         ),
         (
             [group("Thinker", 0, 1, walk="prefill", tp_size=2), group("Thinker", 0, walk="decode")],
@@ -74,7 +74,7 @@ def test_an_invalid_placement_says_what_to_change(groups, message):
 
 def test_lockstep_nodes_may_share_their_ranks_and_a_pool():
     placement = place(*(group(node, 0, 1, tp_size=2) for node in ("Thinker", "Talker", "Critic")))
-    assert set(placement.hosted[1].values()) == {placement.lockstep_of(0)}
+    assert set(placement.hosted[1].values()) == {placement.tp_group_of(0)}
 
 
 @pytest.mark.parametrize(

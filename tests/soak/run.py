@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from mstar.engine.conductor import REST_SECONDS
+from mstar.engine.conductor import IDLE_TRIM_SECONDS
 from tests.soak.server import serving, until
 from tests.soak.traffic import (
     AMPLE_SECONDS,
@@ -31,7 +31,7 @@ ENDINGS = {
 # glibc's heap per thread and oneDNN's kernel per shape take many requests to reach their size.
 _SMALL_CACHES = {"MALLOC_ARENA_MAX": "1"}
 _SMALL_CACHES |= dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "16")
-_MEASURING_SECONDS = REST_SECONDS + 1
+_MEASURING_SECONDS = IDLE_TRIM_SECONDS + 1
 # For the last requests to end, and for a server with a GPU to exit.
 _ENDING_SECONDS = 6
 _SHORTEST_PHASE_SECONDS = 3

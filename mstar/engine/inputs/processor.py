@@ -40,7 +40,7 @@ class InputProcessor:
 
     async def run(self, function: Callable[..., T], *arguments: Any, slow: bool = False) -> T:
         """Raises `RequestError`, whatever went wrong. `slow` work skips the queue's first level."""
-        with self.failing_cleanly():
+        with self.as_request_errors():
             async with (
                 asyncio.timeout(self.timeout),
                 self._slow_threads if slow else contextlib.nullcontext(),
@@ -73,7 +73,7 @@ class InputProcessor:
                 job.release()
 
     @contextlib.contextmanager
-    def failing_cleanly(self) -> Iterator[None]:
+    def as_request_errors(self) -> Iterator[None]:
         """Also for work that is too quick to be worth a thread."""
         try:
             yield

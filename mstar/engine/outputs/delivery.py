@@ -17,9 +17,9 @@ T = TypeVar("T")
 class Delivery:
     """The timeout and the place in the queue last as long as this, which outlasts the run."""
 
-    def __init__(self, run: Run, backlog: OutputBuffer | None) -> None:
+    def __init__(self, run: Run, buffer: OutputBuffer | None) -> None:
         self.run = run
-        self.backlog = backlog
+        self.buffer = buffer
         # Set at the close, also after a whole reply.
         self.error: RequestError | None = None
         self.on_close: list[Callable[[RequestError], object]] = []
@@ -39,8 +39,8 @@ class Delivery:
         error = self.error = self.run.error or error or Aborted()
         self.run.end(error)
         self.run.discard_output()
-        if self.backlog:
-            self.backlog.discard()
+        if self.buffer:
+            self.buffer.discard()
         if self._timer:
             self._timer.cancel()
         while self.on_close:
@@ -48,7 +48,7 @@ class Delivery:
 
     def stalled_bytes(self) -> int:
         """What waits for a client that has left output unread since the last call."""
-        size = self.run.unread_bytes() + (self.backlog.bytes if self.backlog else 0)
+        size = self.run.unread_bytes() + (self.buffer.bytes if self.buffer else 0)
         is_stalled, self.was_read = not self.was_read, not size
         return size if is_stalled else 0
 

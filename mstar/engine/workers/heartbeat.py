@@ -14,7 +14,7 @@ _RUNNING, _STOPPED = ("R", "D"), ("T", "t")
 
 
 @dataclass
-class _Silence:
+class _PendingPing:
     seconds: float = 0.0
     idle_seconds: float = 0.0
     cpu_seconds: float = 0.0
@@ -38,11 +38,11 @@ class Heartbeat:
         self._idle_limit, self._limit = config.heartbeat_timeout_s, config.step_timeout_s
         self._period = min(_BEAT_SECONDS, self._idle_limit / 4, self._limit / 4)
         self._pids, self._ping, self._on_failure = pids, ping, on_failure
-        self._unanswered: dict[int, _Silence] = {}
+        self._pending: dict[int, _PendingPing] = {}
         self._beating = asyncio.create_task(self._beat())
 
-    def hear(self, rank: int) -> None:
-        self._unanswered.pop(rank, None)
+    def on_pong(self, rank: int) -> None:
+        self._pending.pop(rank, None)
 
     def stop(self) -> None:
         self._beating.cancel()
@@ -50,37 +50,37 @@ class Heartbeat:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(self._period)
-            if self._unanswered and (reason := await self._examine()):
+            if self._pending and (reason := await self._check_pending()):
                 self._on_failure(reason)
                 return
-            for rank in self._pids.keys() - self._unanswered.keys():
-                self._unanswered[rank] = _Silence()
+            for rank in self._pids.keys() - self._pending.keys():
+                self._pending[rank] = _PendingPing()
                 self._ping(rank)
 
-    async def _examine(self) -> str | None:
+    async def _check_pending(self) -> str | None:
         stopped, working = set(), False
-        for rank, silence in list(self._unanswered.items()):
+        for rank, pending in list(self._pending.items()):
             pid = self._pids[rank]
             processes = await asyncio.to_thread(list, session_of(pid))
             cpu_seconds = sum(process.cpu_seconds for process in processes)
-            used, silence.cpu_seconds = cpu_seconds - silence.cpu_seconds, cpu_seconds
+            used, pending.cpu_seconds = cpu_seconds - pending.cpu_seconds, cpu_seconds
             if any(process.pid == pid and process.state in _STOPPED for process in processes):
                 stopped.add(rank)
             else:
                 working |= used > _WORKING_SHARE * self._period
                 working |= any(process.state in _RUNNING for process in processes)
         # Those that are stopped come first, since the others may only be waiting for them.
-        for rank in sorted(self._unanswered, key=lambda rank: rank not in stopped):
-            silence = self._unanswered[rank]
-            silence.seconds += self._period
+        for rank in sorted(self._pending, key=lambda rank: rank not in stopped):
+            pending = self._pending[rank]
+            pending.seconds += self._period
             is_excused = working and rank not in stopped
-            silence.idle_seconds = 0 if is_excused else silence.idle_seconds + self._period
-            if silence.idle_seconds >= self._idle_limit:
+            pending.idle_seconds = 0 if is_excused else pending.idle_seconds + self._period
+            if pending.idle_seconds >= self._idle_limit:
                 return (
                     f"worker {rank} is frozen: it has neither answered nor computed "
                     f"for {self._idle_limit:g} s (heartbeat_timeout_s)"
                 )
-            if silence.seconds >= self._limit:
+            if pending.seconds >= self._limit:
                 return (
                     f"worker {rank} is stuck in a step of over {self._limit:g} s (step_timeout_s)"
                 )

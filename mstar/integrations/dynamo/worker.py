@@ -49,7 +49,7 @@ async def serve(
             if worker_role.publish_events:
                 publisher = Publisher(endpoints[0], surfaces[0].card["kv_cache_block_size"])
                 await publisher.start()
-                engine._started.announce(publisher.hear)
+                engine._started.subscribe_kv_events(publisher.hear)
             started = [
                 await _start(engine, launch.name, endpoint, surface)
                 for endpoint, surface in zip(endpoints, surfaces, strict=True)
