@@ -83,8 +83,10 @@ def test_pages_and_the_prefix_cache(run):
         "Thinker kv_cache": 2 * PAGES,
         "Talker kv_cache": PAGES,
     }
+    # Both of its pools keep the prompt. The Talker shares the second.
+    full = len(PROMPT) // 16
     for name in ("kv_pages_used", "kv_pages_cached"):
-        assert scrape.by(name, "component") == {"Thinker": len(PROMPT) // 16}
+        assert scrape.by(name, "component") == {"Thinker": 2 * full, "Talker": full}
     assert scrape("prefix_cache_query_tokens_total", component="Thinker") == 2 * len(PROMPT)
     assert scrape.by("prefix_cache_hit_tokens_total", "component") == {"Thinker": 32}
 
