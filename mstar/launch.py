@@ -18,9 +18,10 @@ import uvloop
 from rich.console import Console
 from rich.logging import RichHandler
 
+from mstar.config.schema import RANDOM_PREFIX
 from mstar.config.strict import describe_unknown
 from mstar.engine import Engine, EngineConfig, Telemetry, load_config
-from mstar.engine.download import RANDOM_PREFIX, fetch
+from mstar.engine.download import fetch
 from mstar.errors import ConfigError, StartupError
 from mstar.heap import keep_freed_memory
 from mstar.registry import DEFAULT_LAYOUTS, families, family_of_config, family_with_default

@@ -86,6 +86,21 @@ class Usage(Struct):
         }
 
 
+class StepLoad(Struct, array_like=True):
+    """One step, and the work that waited meanwhile. A past is the tokens already cached."""
+
+    seconds: float
+    prefills: int = 0
+    prefill_tokens: int = 0
+    prefill_past: int = 0
+    decodes: int = 0
+    decode_past: int = 0
+    queued_prefills: int = 0
+    queued_prefill_tokens: int = 0
+    queued_decodes: int = 0
+    queued_decode_past: int = 0
+
+
 class Chunk(Struct):
     """A piece of output. The last chunk of a reply has `finish_reason` and `usage`."""
 

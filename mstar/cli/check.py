@@ -6,11 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from mstar.config.placement import Instance
-from mstar.config.schema import EngineConfig, load_config, locating_faults
+from mstar.config.schema import RANDOM_PREFIX, EngineConfig, load_config, locating_faults
 from mstar.config.strict import describe_unknown
 from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
-from mstar.engine.download import RANDOM_PREFIX, resolve_weights
+from mstar.engine.download import resolve_weights
 from mstar.errors import ConfigError, StartupError
 from mstar.graph import Checkpoint
 from mstar.launch import shipped_configs

@@ -18,6 +18,8 @@ Index = Annotated[int, Meta(ge=0, le=2**62)]
 Switch = bool | Annotated[int, Meta(ge=0, lt=2**31)] | None
 
 DEFAULT_ALLREDUCE_KB = 512
+# Before a checkpoint in `weights`, it asks for that architecture with random weights.
+RANDOM_PREFIX = "random:"
 
 
 class ExpertSettings(Struct, frozen=True):

@@ -27,7 +27,7 @@ class LiveCall:
         reply: OutputProcessor,
         streams: tuple[str, ...],
         live_input: LiveInput,
-        preparer: InputProcessor,
+        input_processor: InputProcessor,
         recorder: Recorder | None,
     ) -> None:
         self._delivery = delivery
@@ -36,7 +36,7 @@ class LiveCall:
         self._streams = streams
         self._open_streams = list(streams)
         self._live_input = live_input
-        self._input_processor = preparer
+        self._input_processor = input_processor
         self._recorder = recorder
         # Keeps input in the order given, though it is decoded in a pool.
         self._turn = asyncio.Lock()
@@ -69,7 +69,7 @@ class LiveCall:
         Input that comes too late is dropped, and gives False. Bad input ends the call and raises.
         This waits while a slow reader of `chunks` catches up.
         """
-        run, preparer = self._run, self._input_processor
+        run, processor = self._run, self._input_processor
         async with self._turn:
             if self._buffer:
                 await self._buffer.wait_for_reader()
@@ -80,12 +80,12 @@ class LiveCall:
                 if self._recorder and run.trace:
                     self._recorder.received(run.trace, part)
                 self._live_input.count(part)
-                self._delivery.expire_after(preparer.timeout, preparer.timeout_reason)
+                self._delivery.expire_after(processor.timeout, processor.timeout_reason)
                 if self._live_input.is_quick(name, part):
-                    with preparer.as_request_errors():
+                    with processor.as_request_errors():
                         items = self._live_input.decode(name, part)
                 else:
-                    items = await preparer.run(self._live_input.decode, name, part)
+                    items = await processor.run(self._live_input.decode, name, part)
             except RequestError as error:
                 run.end(error)
                 raise
@@ -104,11 +104,11 @@ class LiveCall:
         self._delivery.close()
 
     @property
-    def _takes_input(self) -> bool:
+    def takes_input(self) -> bool:
         return bool(self._open_streams) and not self._run.ended
 
-    def _fail(self, error: RequestError) -> None:
-        """For input that a frontend could not even read."""
+    def fail(self, error: RequestError) -> None:
+        """End the call, for input that a frontend could not even read."""
         self._run.end(error)
 
     async def _held_input(self, stream: str) -> list[Any]:

@@ -32,7 +32,7 @@ from mstar.transport.settings import Transport
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[int, wire.KVEvents | wire.StepLoad], None]
+Listener = Callable[[int, wire.KVEvents | wire.StepReport], None]
 
 # How long the engine is idle before it gives freed memory back.
 IDLE_TRIM_SECONDS = 3
@@ -276,7 +276,7 @@ class Conductor:
                 case wire.WorkerStats():
                     if not (future := self._stats_waiters[rank].popleft()).done():
                         future.set_result(message)
-                case wire.KVEvents() | wire.StepLoad() if self._listener:
+                case wire.KVEvents() | wire.StepReport() if self._listener:
                     self._listener(rank, message)
                 case wire.MetricsReport() if self._stats:
                     self._stats.take_report(rank, message)

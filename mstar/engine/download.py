@@ -9,12 +9,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from mstar.config.schema import RANDOM_PREFIX
 from mstar.errors import ConfigError, StartupError, writing_to
 from mstar.graph import Checkpoint, Model, write_toy_tokenizer
 
 log = logging.getLogger(__name__)
 
-RANDOM_PREFIX = "random:"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 _URLS = ("https://", "http://")
 

@@ -6,7 +6,7 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -18,6 +18,7 @@ from mstar.deployment import Deployment
 from mstar.engine.call import LiveCall
 from mstar.engine.conductor import Conductor
 from mstar.engine.download import resolve_weights
+from mstar.engine.events import EngineEvent, EventMerger
 from mstar.engine.fingerprint import fingerprint
 from mstar.engine.inputs.budget import Budget, Reservation
 from mstar.engine.inputs.live import LiveInput
@@ -41,7 +42,6 @@ from mstar.transport.settings import Role, Transport
 
 if TYPE_CHECKING:
     from mstar.telemetry.metrics import Metrics
-
 
 log = logging.getLogger(__name__)
 
@@ -175,6 +175,22 @@ class Engine:
         workers = await conductor.worker_stats()
         return EngineStats(**conductor.count_states(), workers=workers)
 
+    @property
+    def page_size(self) -> int:
+        """The tokens in a page of the cache that prompts go into."""
+        return self._deployment.caches[self._deployment.prompt_cache()[1].name].page_size
+
+    async def total_pages(self) -> int:
+        """The size of that cache, over all replicas."""
+        (node, cache), workers = self._deployment.prompt_cache(), (await self.stats()).workers
+        hosted = self.placement.hosted.values()
+        leaders = {nodes[node.name].leader for nodes in hosted if node.name in nodes}
+        return sum(workers[rank].pages_total[cache.name] for rank in leaders)
+
+    def subscribe(self, listener: Callable[[EngineEvent], None]) -> None:
+        """Send that cache's events and samples of the load to `listener`, and to no other."""
+        self._started.subscribe_kv_events(EventMerger(listener).receive)
+
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Chunk]:
         """Stream the reply. Raises `RequestError`. Closing the generator aborts the request."""
         call = await self.submit(request)
@@ -189,9 +205,8 @@ class Engine:
     async def hand_off(self, request: GenerateRequest) -> dict[str, Any]:
         """Do the encode or prefill role's share. The result is the next engine's `handoff`."""
         call = await self.submit(request)
-        async with contextlib.aclosing(call.chunks()) as chunks:
-            async for _ in chunks:
-                pass
+        async for _ in call.chunks():
+            pass
         return call._handoff
 
     async def open_call(self, request: GenerateRequest) -> LiveCall:
@@ -251,10 +266,8 @@ class Engine:
         places = self.config.max_concurrent_requests + self.config.max_queued_requests
         if self._places_taken >= places:
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
-        deadline, recorder = (
-            time.monotonic() + self._input_processor.timeout,
-            self._choose_recorder(),
-        )
+        deadline = time.monotonic() + self._input_processor.timeout
+        recorder = self._choose_recorder()
         if request.handoff and not self._role:
             raise BadRequest("only an engine with a role takes a handoff")
         modalities = self._check_modalities(request)

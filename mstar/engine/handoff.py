@@ -37,21 +37,21 @@ log = logging.getLogger(__name__)
 
 Kind = Literal["cache", "embeddings"]
 # Mooncake itself waits a minute for a frozen peer.
-_PATIENCE_SECONDS = 10
+_READ_TIMEOUT_SECONDS = 10
 _SLOWEST_BYTES_PER_SECOND = 100e6
 
 
 class Handoff(Struct):
     kind: Kind
-    # The node that made the parcels, and the call that they are for.
+    # The node that made the tensors, and the call that they are for.
     source: str
     node: str
     walk: str
     # It is for the first `length` tokens of a prompt with this digest.
     length: int
     digest: str
-    parcels: list[wire.TransferDescriptor]
-    # Identifies the weights that made the parcels, and how they were rounded.
+    descriptors: list[wire.TransferDescriptor]
+    # Identifies the weights that made the tensors, and how they were rounded.
     weights: str = ""
 
 
@@ -70,18 +70,18 @@ class DividedRequest(Request):
         self._reached_tokens = False
         # Calls that need not run unless something reads their result, by that result's id.
         self._held: dict[int, tuple[int, wire.Call]] = {}
-        self._makers: dict[int, str] = {}
+        self._producers: dict[int, str] = {}
         self._holds_calls = False
-        self._leaving: tuple[Handoff, list[Ref]] | None = None
-        self._arrived = await self._take(_parse(given, deployment.model)) if given else None
+        self._exported: tuple[Handoff, list[Ref]] | None = None
+        self._received = await self._receive(_parse(given, deployment.model)) if given else None
         try:
             await deployment.model.run(self, prompt)
         except _Stop:
-            self.outgoing = await self._give()
+            self.outgoing = await self._export()
         finally:
-            self._arrived = self._leaving = None
+            self._received = self._exported = None
 
-    async def _take(self, handoff: Handoff) -> tuple[Handoff, list[Ref]] | None:
+    async def _receive(self, handoff: Handoff) -> tuple[Handoff, list[Ref]] | None:
         if handoff.weights != self._identify_weights(handoff.kind):
             log.warning(
                 "A handoff is from other weights, or another config, dtype or quantization, "
@@ -89,15 +89,15 @@ class DividedRequest(Request):
             )
             return None
         rank = self._link.rank_of(handoff.node, handoff.walk)
-        values, faults = ([self._new_ref(rank) for _ in handoff.parcels] for _ in range(2))
-        for descriptor, value, fault in zip(handoff.parcels, values, faults, strict=True):
+        values, faults = ([self._new_ref(rank) for _ in handoff.descriptors] for _ in range(2))
+        for descriptor, value, fault in zip(handoff.descriptors, values, faults, strict=True):
             self._send(
                 rank, wire.Import(value.id, fault.id, descriptor, handoff.source, handoff.node)
             )
             self._route(fault, CONDUCTOR)
-        size = sum(descriptor.size for descriptor in handoff.parcels)
+        size = sum(descriptor.size for descriptor in handoff.descriptors)
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
+            async with asyncio.timeout(_READ_TIMEOUT_SECONDS + size / _SLOWEST_BYTES_PER_SECOND):
                 reason = next(filter(None, [await fault for fault in faults]), "")
         except TimeoutError:
             reason = "reading it took too long"
@@ -105,16 +105,16 @@ class DividedRequest(Request):
             log.warning("A handoff did not arrive, so it is computed again here: %s", reason)
         return None if reason else (handoff, values)
 
-    async def _give(self) -> dict[str, Any]:
-        if not self._leaving:
+    async def _export(self) -> dict[str, Any]:
+        if not self._exported:
             return {}
-        handoff, values = self._leaving
+        handoff, values = self._exported
         # The worker answers for each value with the place where it has left it.
         answers = [self._link.expect_value(self._route(value, OUTSIDE)) for value in values]
-        parcels = [await answer for answer in answers]
-        if not all(parcels):
+        descriptors = [await answer for answer in answers]
+        if not all(descriptors):
             return {}
-        handoff.parcels = msgspec.convert(parcels, list[wire.TransferDescriptor])
+        handoff.descriptors = msgspec.convert(descriptors, list[wire.TransferDescriptor])
         return msgspec.to_builtins(handoff)
 
     def _enqueue(self, call: Invocation) -> Ref:
@@ -123,21 +123,21 @@ class DividedRequest(Request):
         if not call.tokens:
             self._holds_calls = not (call.state or call.emit or call.repeats)
             result = super()._enqueue(call)
-            self._holds_calls, self._makers[result.id] = False, call.node
+            self._holds_calls, self._producers[result.id] = False, call.node
             return result
         self._reached_tokens, whole, role = True, call, self._deployment.role
-        if self._arrived:
-            call = self._skip_what_arrived(call, *self._arrived)
-            self._arrived = None
+        if self._received:
+            call = self._skip_received(call, *self._received)
+            self._received = None
         if role == "decode":
             return super()._enqueue(call)
         if role == "encode":
-            self._leave_embeddings(call)
+            self._export_embeddings(call)
         elif _has_a_movable_cache(whole) and len(call.tokens) > 1:
-            self._leave_cache(whole, call)
+            self._export_cache(whole, call)
         raise _Stop
 
-    def _skip_what_arrived(self, call: Invocation, handoff: Handoff, refs: list[Ref]) -> Invocation:
+    def _skip_received(self, call: Invocation, handoff: Handoff, refs: list[Ref]) -> Invocation:
         fits = handoff.digest == self._digest(handoff.kind, call, handoff.length)
         if fits and handoff.kind == "embeddings" and call.splice:
             return replace(call, splice=replace(call.splice, embeddings=refs))
@@ -152,19 +152,19 @@ class DividedRequest(Request):
         log.warning("A handoff is for another prompt, model or page size, so it is left unused")
         return call
 
-    def _leave_embeddings(self, call: Invocation) -> None:
+    def _export_embeddings(self, call: Invocation) -> None:
         if call.splice and (embeddings := call.splice.embeddings):
-            source = self._makers.get(embeddings[0].id, call.node)
+            source = self._producers.get(embeddings[0].id, call.node)
             handoff = self._describe("embeddings", source, call, len(call.tokens))
-            self._leaving = handoff, embeddings
+            self._exported = handoff, embeddings
 
-    def _leave_cache(self, whole: Invocation, call: Invocation) -> None:
+    def _export_cache(self, whole: Invocation, call: Invocation) -> None:
         silent = replace(call, sampling=None, emit=None)
         rank, values = super()._enqueue(_part(silent, 0, len(call.tokens) - 1)).rank, []
         for sequence in _sequences(call):
             values.append(moved := self._new_ref(rank))
             self._send(rank, wire.MoveOut(sequence.id, sequence.resource.name, moved.id))
-        self._leaving = self._describe("cache", call.node, whole, len(whole.tokens) - 1), values
+        self._exported = self._describe("cache", call.node, whole, len(whole.tokens) - 1), values
 
     def _describe(self, kind: Kind, source: str, call: Invocation, length: int) -> Handoff:
         digest, weights = self._digest(kind, call, length), self._identify_weights(kind)
@@ -181,7 +181,7 @@ class DividedRequest(Request):
         return " ".join([deployment.fingerprint, *rounded, *[deployment.dtype] * is_cache])
 
     def _digest(self, kind: Kind, call: Invocation, length: int) -> str:
-        """Covers all that must be equal for the parcels to be right and to fit."""
+        """Covers all that must be equal for the tensors to be right and to fit."""
         state, splice, deployment = call.state[0], call.splice, self._deployment
         cache, *others = (sequence.resource for sequence in _sequences(call))
         facts: list[Any] = [deployment.config.model, literal_tokens(call.tokens[:length])]

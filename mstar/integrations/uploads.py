@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mstar.engine import Engine
-from mstar.engine.inputs.budget import Reservation
+from mstar.engine import Engine, Reservation
 from mstar.errors import RequestError
 
 # A file stays in the other server's message, in our copy of that, and decoded.

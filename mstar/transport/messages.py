@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from mstar.kv_cache.hashing import Token
 from mstar.kv_cache.pool import KVEvent
-from mstar.protocol import TokenLogprobs
+from mstar.protocol import StepLoad, TokenLogprobs
 
 CONDUCTOR = -1
 # Stands for another engine, where a value is routed to it or read from it.
@@ -344,7 +344,7 @@ class Transfer(Tagged):
 
 
 class SubscribeKVEvents(Tagged):
-    """Start sending `StepLoad` for a token node, and `KVEvents` for its cache."""
+    """Start sending `StepReport` for a token node, and `KVEvents` for its cache."""
 
     node: str
     resource: str
@@ -358,19 +358,8 @@ class KVEvents(Tagged):
     events: list[KVEvent]
 
 
-class StepLoad(Tagged):
-    """One step, and the work that waited meanwhile. A past is the tokens already cached."""
-
-    seconds: float
-    prefills: int = 0
-    prefill_tokens: int = 0
-    prefill_past: int = 0
-    decodes: int = 0
-    decode_past: int = 0
-    queued_prefills: int = 0
-    queued_prefill_tokens: int = 0
-    queued_decodes: int = 0
-    queued_decode_past: int = 0
+class StepReport(Tagged):
+    load: StepLoad
 
 
 Message = (
@@ -395,5 +384,5 @@ Message = (
     | Transfer
     | SubscribeKVEvents
     | KVEvents
-    | StepLoad
+    | StepReport
 )

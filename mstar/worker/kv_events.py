@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from mstar.kv_cache.manager import CacheManager
+from mstar.protocol import StepLoad
 from mstar.scheduler.output import SchedulerOutput
 from mstar.scheduler.scheduler import ScheduledBatch, Scheduler
 from mstar.transport import messages as wire
@@ -31,7 +32,7 @@ class KVEventPublisher:
         self._next_sample = 0.0
         self._reported_pages = -1
         # The step being timed, and what is known of it so far.
-        self._sample: tuple[TimedStep, wire.StepLoad] | None = None
+        self._sample: tuple[TimedStep, StepLoad] | None = None
 
     def after_launch(self, scheduled: SchedulerOutput, step: TimedStep) -> None:
         is_due = not self._sample and step.start >= self._next_sample
@@ -41,7 +42,7 @@ class KVEventPublisher:
 
     def after_step(self, step: TimedStep) -> None:
         if self._sample and self._sample[0] is step:
-            self._send(structs.replace(self._sample[1], seconds=step.seconds))
+            self._send(wire.StepReport(structs.replace(self._sample[1], seconds=step.seconds)))
             self._sample = None
 
     def publish_events(self) -> None:
@@ -52,8 +53,8 @@ class KVEventPublisher:
             if pool.events:
                 pool.events = []
 
-    def _describe(self, batch: ScheduledBatch) -> wire.StepLoad:
-        load, in_step = wire.StepLoad(seconds=0), {task for task, _ in batch}
+    def _describe(self, batch: ScheduledBatch) -> StepLoad:
+        load, in_step = StepLoad(seconds=0), {task for task, _ in batch}
         for task, row in batch:
             if task.call.loop:
                 load.decodes += 1

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from mstar.engine.download import RANDOM_PREFIX
+from mstar.config.schema import RANDOM_PREFIX
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
 from mstar.model.smolvlm.model import SmolVLM

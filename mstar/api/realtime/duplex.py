@@ -25,11 +25,11 @@ class Duplex:
         self._responding: asyncio.Task[None] | None = None
         # As the client sees it: from the first append to a commit or a cancel.
         self.in_call = False
-        self._told_of_end = self._just_committed = False
+        self._reported_end = self._just_committed = False
 
     @property
     def is_listening(self) -> bool:
-        return self._response is not None and self._response.call._takes_input
+        return self._response is not None and self._response.call.takes_input
 
     async def append(self, samples: np.ndarray, settings: Settings) -> None:
         if not self.in_call:
@@ -39,8 +39,8 @@ class Duplex:
             # Bad input ends the call, whose response then gives the reason.
             with contextlib.suppress(RequestError):
                 await self._response.call.append(sound)
-        elif not self._told_of_end:
-            self._told_of_end = True
+        elif not self._reported_end:
+            self._reported_end = True
             await self._last_response()
             raise BadRequest("the call has ended, so sound is dropped until a response.create")
 
@@ -79,7 +79,7 @@ class Duplex:
     async def _open(self, settings: Settings) -> None:
         await self._last_response()
         # A refusal says all there is to say of this call's end.
-        self.in_call, self._told_of_end, self._just_committed = True, True, False
+        self.in_call, self._reported_end, self._just_committed = True, True, False
         self._outbox.admit()
         request = GenerateRequest(
             messages=[Message("user", [settings.prompt] if settings.prompt else [])],
@@ -87,7 +87,7 @@ class Duplex:
             options=settings.options,
         )
         self._response = _Response(await self._engine.open_call(request), settings, self._outbox)
-        self._responding, self._told_of_end = self._outbox.start(self._response.run()), False
+        self._responding, self._reported_end = self._outbox.start(self._response.run()), False
 
 
 class _Response:

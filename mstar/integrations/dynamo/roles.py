@@ -3,8 +3,8 @@
 import argparse
 from dataclasses import dataclass
 
+from mstar.engine import Role
 from mstar.errors import StartupError
-from mstar.transport.settings import Role
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class WorkerRole:
         if self.use_encoder and self.role in ("encode", "decode"):
             raise StartupError("--use-encoder is for the aggregated and prefill roles")
         if self.publish_events and self.role == "encode":
-            raise StartupError("an encode worker has no cache to tell of; remove --publish-events")
+            raise StartupError("an encode worker has no KV cache; remove --publish-events")
 
     @property
     def engine_role(self) -> Role | None:

@@ -114,12 +114,8 @@ async def _token_surface(engine: Engine, worker_role: WorkerRole, scratch: Path)
         # Without it the frontend would skip the encode workers, and not say so.
         limits.set_engine_specific("encoder_result_handoff", "true")
     if worker_role.role != "encode":
-        deployment, workers = engine._deployment, (await engine.stats()).workers
-        node, cache = deployment.prompt_cache()
-        card["kv_cache_block_size"] = deployment.caches[cache.name].page_size
-        hosted = deployment.placement.hosted
-        leaders = {nodes[node.name].leader for nodes in hosted.values() if node.name in nodes}
-        limits.total_kv_blocks = sum(workers[rank].pages_total[cache.name] for rank in leaders)
+        card["kv_cache_block_size"] = engine.page_size
+        limits.total_kv_blocks = await engine.total_pages()
         if engine.config.max_batch_tokens:
             limits.max_num_batched_tokens = engine.config.max_batch_tokens
         limits.enable_local_indexer = worker_role.publish_events

@@ -17,7 +17,7 @@ from dynamo.runtime import DistributedRuntime, Endpoint
 
 from mstar.engine import Engine
 from mstar.errors import StartupError
-from mstar.integrations.dynamo.events import Publisher
+from mstar.integrations.dynamo.events import publish_events
 from mstar.integrations.dynamo.handlers import as_handler
 from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
@@ -47,9 +47,7 @@ async def serve(
             component = _component(launch.name, worker_role.role)
             endpoints = [runtime.endpoint(f"{component}.{name}") for name in names]
             if worker_role.publish_events:
-                publisher = Publisher(endpoints[0], surfaces[0].card["kv_cache_block_size"])
-                await publisher.start()
-                engine._started.subscribe_kv_events(publisher.hear)
+                await publish_events(engine, endpoints[0])
             started = [
                 await _start(engine, launch.name, endpoint, surface)
                 for endpoint, surface in zip(endpoints, surfaces, strict=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from mstar.config.schema import RANDOM_PREFIX
 from mstar.engine import EngineConfig
-from mstar.engine.download import RANDOM_PREFIX
 from mstar.graph import Model
 from mstar.integrations.kserve.signature import Form, inputs_of, outputs_of
 from mstar.integrations.triton.parameters import ENGINE_MODEL

@@ -201,7 +201,7 @@ class _Connection:
     async def _append(self, live: _Live, fields: Fields, sender: _Sender) -> None:
         async with live.turn:
             call = live.call
-            if call and call._takes_input and await self._feed(call, live.options, fields):
+            if call and call.takes_input and await self._feed(call, live.options, fields):
                 return
             with contextlib.suppress(*CLOSED):
                 await sender.drop_append()
@@ -216,7 +216,7 @@ class _Connection:
             ]
             await _end_input(call, message.ends)
         except RequestError as error:
-            call._fail(error)
+            call.fail(error)
             return True
         return all(taken)
 
