@@ -1,23 +1,38 @@
 """The model-independent request that /generate and its WebSocket share."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
+from mstar.api.fields import comma_list, nested_fields
+from mstar.api.options import parse_options
 from mstar.errors import BadRequest
+from mstar.graph import Model
 from mstar.media.detect import detect_modality
-from mstar.protocol import Chunk, Media, Message
-
-_MAX_ENTRIES = 1024
+from mstar.protocol import Chunk, GenerateRequest, Media, Message
 
 
-def comma_list(value: str | list[str]) -> list[str]:
-    entries = value.split(",", _MAX_ENTRIES) if isinstance(value, str) else value
-    if len(entries) > _MAX_ENTRIES:
-        raise BadRequest(f"a list of names may have {_MAX_ENTRIES} entries")
-    return [entry.strip() for entry in entries if entry.strip()]
+class GenerateFields(Struct):
+    text: str = ""
+    input_modalities: str | list[str] = ""
+    output_modalities: str | list[str] = ""
+    streaming: bool = True
+    model_kwargs: str | dict[str, Any] = "{}"
+    request_id: str = ""
+
+    def request(self, model: Model, files: Sequence[tuple[str, bytes]]) -> GenerateRequest:
+        order = comma_list(self.input_modalities)
+        return GenerateRequest(
+            messages=[_user_turn(self.text, files, order, model.input_modalities)],
+            output_modalities=comma_list(self.output_modalities),
+            options=parse_options(model, nested_fields(self.model_kwargs, "model_kwargs")),
+            request_id=self.request_id or secrets.token_hex(16),
+        )
 
 
-def user_turn(
+def _user_turn(
     text: str, files: Sequence[tuple[str, bytes]], order: list[str], accepted: tuple[str, ...]
 ) -> Message:
     """`order` names the modality of each part. Left empty, the files come before the text."""

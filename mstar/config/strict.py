@@ -31,14 +31,21 @@ def check_known(kind: str, name: Any, known: Collection[str], at: str = "") -> N
 
 
 def convert(
-    data: Any, target: type[T], error: type[Exception], where: str = "", *, from_text: bool = False
+    data: Any,
+    target: type[T],
+    error: type[Exception],
+    where: str = "",
+    *,
+    from_text: bool = False,
+    words: bool = False,
 ) -> T:
     """Return `data` as a `target`, or raise `error` naming the first fault and its place.
 
     With `from_text`, numbers and booleans may be strings, as they are in a form.
+    With `words`, a word that a key does not take also gets the choices.
     """
     try:
-        _check_keys(data, _type_info(target), where)
+        _check_keys(data, _type_info(target), where, words)
         return _convert(data, target, where, from_text)
     except ConfigError as fault:
         raise error(str(fault)) from None

@@ -21,16 +21,7 @@ from mstar.server.origins import RefuseForeignOrigins
 from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
 from mstar.server.responses import error_response
-from mstar.server.routes import (
-    generate,
-    images,
-    openpi,
-    realtime,
-    speech,
-    text,
-    transcription,
-    websocket,
-)
+from mstar.server.routes import audio, generate, images, openpi, realtime, text, websocket
 from mstar.server.uploads import AdmitBodies, Uploads
 
 _status = APIRouter()
@@ -42,8 +33,7 @@ _ROUTERS = (
     text.router,
     realtime.router,
     images.router,
-    speech.router,
-    transcription.router,
+    audio.router,
     timelines.router,
     description.router,
 )

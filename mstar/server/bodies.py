@@ -9,29 +9,13 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from mstar.config import documents
+from mstar.api.fields import parse_json
 from mstar.errors import BadRequest, RequestError
 
 # The size of the whole body is limited before this, so a field needs no limit of its own.
 _ANY_SIZE = 1 << 62
 # Such a form holds no files, and unescaping it holds up the event loop.
 _URL_ENCODED_BYTES = 2 << 20
-
-
-def parse_json(data: bytes | str, what: str) -> Any:
-    try:
-        return documents.read_json(data)
-    except documents.Unreadable as error:
-        raise BadRequest(f"{what} is not valid JSON: {error}") from None
-
-
-def parse_options(model_kwargs: str | dict[str, Any]) -> dict[str, Any]:
-    options = (
-        parse_json(model_kwargs, "model_kwargs") if isinstance(model_kwargs, str) else model_kwargs
-    )
-    if not isinstance(options, dict):
-        raise BadRequest("model_kwargs must be a JSON object")
-    return {name: value for name, value in options.items() if value is not None}
 
 
 async def read_body(request: Request) -> bytes:

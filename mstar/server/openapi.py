@@ -10,13 +10,14 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from msgspec import Struct, structs
 
+from mstar.api.fields import Json
 from mstar.api.openai import transcription
 from mstar.api.openai.chat import ChatBody
-from mstar.api.openai.completion import Json
 from mstar.api.openai.images import ImagesBody, ImageSources
 from mstar.api.openai.speech import SpeechBody
 from mstar.api.openai.spoken_chat import SpokenBody
 from mstar.api.openai.text import TextBody
+from mstar.api.options import TokenLimits
 from mstar.graph import Model
 from mstar.media.sound.writer import MEDIA_TYPES
 from mstar.server.routes.generate import GenerateForm
@@ -97,8 +98,8 @@ def _bodies(model: Model) -> tuple[Json, dict[str, dict[str, str]]]:
     types = [
         _joined("ModelOptions", options),
         _joined("GenerateForm", GenerateForm),
-        _joined("ChatRequest", options, SpokenBody if speaks else ChatBody),
-        _joined("CompletionRequest", options, TextBody),
+        _joined("ChatRequest", options, TokenLimits, SpokenBody if speaks else ChatBody),
+        _joined("CompletionRequest", options, TokenLimits, TextBody),
         _joined("SpeechRequest", options, SpeechBody),
         _joined("RecordingForm", options, transcription.TranscriptionForm),
         _joined("ImageRequest", options, ImagesBody),
@@ -127,6 +128,8 @@ def _describe_forms(schemas: Json) -> None:
     """What their types leave out: the uploads, and what some of the text must be."""
     fields = schemas["GenerateForm"]["properties"]
     fields["files"] = _FILES
+    for name in ("input_modalities", "output_modalities", "model_kwargs"):
+        fields[name] = {"type": "string", "default": fields[name]["default"]}
     fields["model_kwargs"] |= {"contentMediaType": _JSON, "contentSchema": _named("ModelOptions")}
     for form, name, upload in (
         ("RecordingForm", "file", _FILE),
@@ -137,13 +140,8 @@ def _describe_forms(schemas: Json) -> None:
     fields = schemas["RecordingForm"]["properties"]
     for name in transcription.SET_BY_FIELD:
         fields.pop(name, None)
-    for name, choices in transcription.CHOICES.items():
-        schema = {"type": "string", "enum": list(choices)}
-        if name.endswith("[]"):
-            del fields[name.removesuffix("[]")]
-            fields[name] = {"type": "array", "items": schema}
-        else:
-            fields[name] |= schema
+    for name in ("include", "timestamp_granularities"):
+        fields[f"{name}[]"] = fields.pop(name)
 
 
 def _joined(name: str, *parts: type[Struct]) -> type[Struct]:

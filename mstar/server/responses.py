@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mstar.api.encoded import SLICE_BYTES, Encoded, encode_json, in_slices
+from mstar.api.errors import openai_error_type
 from mstar.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ CONNECTION = "mstar.connection"
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = openai_error_type(error)
     return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
 
 

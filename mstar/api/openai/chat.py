@@ -4,16 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from mstar.api.openai.completion import (
-    Body,
-    Completion,
-    Json,
-    TokenLimit,
-    require_task,
-    set_token_limit,
-    split_body,
-)
+from mstar.api.fields import Json
+from mstar.api.openai.completion import Body, Completion, require_task
 from mstar.api.openai.messages import ChatMessage, to_messages
+from mstar.api.options import parse_request
 from mstar.api.parsers.tool_calls import CallReader
 from mstar.engine import Engine
 from mstar.errors import BadRequest
@@ -25,7 +19,6 @@ _MAX_PARTS = 8192
 
 class ChatBody(Body, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-    max_completion_tokens: TokenLimit | None = None
     modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
@@ -42,9 +35,7 @@ class ChatCompletion(Completion):
         _check_size(data)
         if self.body_type is ChatBody and isinstance(data, dict) and data.get("audio") is not None:
             raise BadRequest("'audio' needs \"audio\" among the 'modalities'")
-        body, options = split_body(engine, data, self.body_type)
-        if body.max_completion_tokens:
-            set_token_limit(options, body.max_completion_tokens)
+        body, options = parse_request(engine.model, data, self.body_type)
         if body.logprobs:
             options["logprobs"] = body.top_logprobs
         elif body.top_logprobs:
@@ -65,7 +56,7 @@ class ChatCompletion(Completion):
         return ["text"]
 
     def _whole_content(self, index: int, reply: Chunk) -> Json:
-        choice = self._event_content(index, reply, first=True)
+        choice = super()._whole_content(index, reply)
         message = choice.pop("delta") | {"refusal": None}
         for call in message.get("tool_calls", ()):
             del call["index"]

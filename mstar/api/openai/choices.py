@@ -4,15 +4,21 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import AsyncGenerator
+from typing import Annotated
 
-from msgspec import structs
+from msgspec import Meta, Struct, structs
 
 from mstar.engine import Engine
+from mstar.errors import BadRequest
 from mstar.protocol import Chunk, GenerateRequest
 
 MAX_CHOICES = 128
 # Each choice decodes and encodes the files again.
-MAX_CHOICES_WITH_FILES = 8
+_MAX_CHOICES_WITH_FILES = 8
+
+
+class Choices(Struct, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
 
 
 async def generate_choices(
@@ -28,6 +34,10 @@ async def generate_choices(
             async for chunk in chunks:
                 yield 0, chunk
         return
+    if n > 1 and len(requests) * n > MAX_CHOICES:
+        raise BadRequest(f"'n' times the number of prompts may be at most {MAX_CHOICES}")
+    if n > _MAX_CHOICES_WITH_FILES and requests[0].media:
+        raise BadRequest(f"with files, 'n' may be at most {_MAX_CHOICES_WITH_FILES}")
     streams: dict[int, AsyncGenerator[Chunk]] = {}
     async with contextlib.AsyncExitStack() as cleanup:
 

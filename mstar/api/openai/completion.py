@@ -6,20 +6,16 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from mstar.api.encoded import EncodedList
-from mstar.api.openai.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
-from mstar.api.openai.fields import given_fields, split_fields
-from mstar.config.strict import convert
+from mstar.api.fields import Json
+from mstar.api.openai.choices import Choices, generate_choices
 from mstar.engine import Engine
-from mstar.errors import BadRequest, RequestError
+from mstar.errors import RequestError
 from mstar.protocol import Chunk, GenerateRequest, Usage
-
-Json = dict[str, Any]
-TokenLimit = Annotated[int, Meta(ge=1)]
 
 # A whole reply's chunks are joined in runs of this many. Millions would stall the collector.
 _RUN = 64
@@ -29,15 +25,11 @@ class StreamOptions(Struct):
     include_usage: bool = False
 
 
-class Body(Struct, kw_only=True):
+class Body(Choices, kw_only=True):
     # One engine serves one model, whatever name the client has for it.
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
-    max_tokens: TokenLimit | None = None
-    # Load generators send it beside ignore_eos.
-    min_tokens: Annotated[int, Meta(ge=0)] = 0
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     # Labels for the client's own records.
     user: str = ""
     safety_identifier: str = ""
@@ -45,55 +37,15 @@ class Body(Struct, kw_only=True):
     metadata: dict[str, Any] | None = None
 
 
-B = TypeVar("B", bound=Body)
-
-# OpenAI fields that we or some models lack, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
-    "logit_bias": ({},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
-}
-
-
 def require_task(engine: Engine, task: str) -> None:
     if task not in engine.model.tasks:
         raise RequestError(f"model {engine.config.model!r} does not do {task}", 404)
 
 
-def split_body(engine: Engine, data: Any, shape: type[B]) -> tuple[B, Json]:
-    """The route's own fields, and the model's options."""
-    fields, options_type = given_fields(data), engine.model.options_type
-    for name, harmless in _UNSUPPORTED.items():
-        is_known = name in shape.__struct_fields__ or name in options_type.__struct_fields__
-        if name in fields and not is_known and fields.pop(name) not in harmless:
-            raise BadRequest(f"this value of {name!r} is not supported")
-    own, options = split_fields(fields, shape, options_type)
-    body = convert(own, shape, BadRequest)
-    if body.max_tokens:
-        set_token_limit(options, body.max_tokens)
-    return body, options
-
-
-def set_token_limit(options: Json, limit: int) -> None:
-    if options.setdefault("max_output_tokens", limit) != limit:
-        raise BadRequest("max_tokens, max_completion_tokens and max_output_tokens disagree")
-
-
-def _check_min_tokens(least: int, options: Json) -> None:
-    """It is accepted where the other fields already see to it."""
-    limit = options.get("max_output_tokens")
-    endless = options.get("ignore_eos") and not (
-        options.get("stop") or options.get("stop_token_ids")
-    )
-    if least and not (endless and isinstance(limit, int) and least <= limit):
-        raise BadRequest("min_tokens needs ignore_eos, no stops, and a max_tokens at least as high")
+def token_counts(usage: Usage) -> Json:
+    """Under the names that OpenAI's audio routes and Realtime give them."""
+    names = ("input_tokens", "output_tokens", "total_tokens")
+    return dict(zip(names, usage.as_dict().values(), strict=True))
 
 
 class _WholeChoice:
@@ -127,17 +79,11 @@ class Completion(ABC):
         self, engine: Engine, name: str, body: Body, requests: list[GenerateRequest]
     ) -> None:
         """`requests` has one entry per prompt."""
-        _check_min_tokens(body.min_tokens, requests[0].options)
         self.stream = body.stream
         self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._engine = engine
         self._requests = requests
-        self._n = body.n
-        self._count = len(requests) * body.n
-        if self._count > MAX_CHOICES:
-            raise BadRequest(f"'n' times the number of prompts may be at most {MAX_CHOICES}")
-        if body.n > MAX_CHOICES_WITH_FILES and requests[0].media:
-            raise BadRequest(f"with files, 'n' may be at most {MAX_CHOICES_WITH_FILES}")
+        self.n = body.n
         reply_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         for request in requests:
             request.request_id = reply_id
@@ -147,7 +93,7 @@ class Completion(ABC):
 
     async def whole(self) -> Json:
         """For `encode_json`. Log-probabilities are encoded as they come: there may be millions."""
-        replies = [_WholeChoice() for _ in range(self._count)]
+        replies = [_WholeChoice() for _ in range(len(self._requests) * self.n)]
         async with contextlib.aclosing(self._chunks(streamed=False)) as chunks:
             async for index, chunk in chunks:
                 if chunk.logprobs:
@@ -179,7 +125,7 @@ class Completion(ABC):
             yield {**header, "choices": [], "usage": self._usage.as_dict()}
 
     def _chunks(self, streamed: bool) -> AsyncGenerator[tuple[int, Chunk]]:
-        return generate_choices(self._engine, self._requests, self._n)
+        return generate_choices(self._engine, self._requests, self.n)
 
     def _has_news(self, chunk: Chunk) -> bool:
         return bool(chunk.data or chunk.token_ids or chunk.finish_reason)
@@ -188,7 +134,7 @@ class Completion(ABC):
         """Also counts the chunk's usage. A prompt counts once, however many choices it has."""
         if chunk.usage:
             self._usage.completion_tokens += chunk.usage.completion_tokens
-            self._usage.prompt_tokens += 0 if index % self._n else chunk.usage.prompt_tokens
+            self._usage.prompt_tokens += 0 if index % self.n else chunk.usage.prompt_tokens
         logprobs = self._logprobs(chunk) if chunk.logprobs else None
         return {
             "index": index,
@@ -201,8 +147,8 @@ class Completion(ABC):
             self._token_texts[token] = self._engine.model.tokenizer.decode([token], special=True)
         return self._token_texts[token]
 
-    @abstractmethod
-    def _whole_content(self, index: int, reply: Chunk) -> Json: ...
+    def _whole_content(self, index: int, reply: Chunk) -> Json:
+        return self._event_content(index, reply, first=True)
 
     @abstractmethod
     def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json: ...

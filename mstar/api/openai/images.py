@@ -14,11 +14,10 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, Struct, structs
 from PIL import Image
 
-from mstar.api.generate import comma_list
+from mstar.api.fields import Json, form_fields, given_fields
 from mstar.api.openai.choices import generate_choices
-from mstar.api.openai.completion import Json
-from mstar.api.openai.fields import field_types, form_value, given_fields, split_fields
 from mstar.api.openai.messages import media_from_url
+from mstar.api.options import parse_request, set_option
 from mstar.config.strict import convert
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError, StartupError
@@ -56,8 +55,7 @@ class Images:
 
     def __init__(self, engine: Engine, data: Any, sources: Sequence[Media] = ()) -> None:
         require_images(engine)
-        own, options = split_fields(given_fields(data), ImagesBody, engine.model.options_type)
-        body = convert(own, ImagesBody, BadRequest)
+        body, options = parse_request(engine.model, data, ImagesBody)
         if body.stream:
             raise BadRequest("images cannot be streamed")
         if body.n > (most := max_images()):
@@ -65,8 +63,7 @@ class Images:
         if body.output_format == "png" and body.output_compression != 100:
             raise BadRequest("output_compression is for the output_format 'jpeg' or 'webp'")
         for side, pixels in _size(engine, body.size).items():
-            if options.setdefault(side, pixels) != pixels:
-                raise BadRequest(f"size and {side} disagree")
+            set_option(options, side, pixels, "size")
         self._engine = engine
         self._body = body
         self._request = GenerateRequest(
@@ -86,7 +83,7 @@ class Images:
     def edit_by_form(cls, engine: Engine, fields: dict[str, str], sources: Sequence[Media]) -> Self:
         if not sources:
             raise BadRequest("upload the pictures to edit as 'image'")
-        return cls(engine, dict(_from_form(engine, *field) for field in fields.items()), sources)
+        return cls(engine, form_fields(fields, engine.model.options_type, ImagesBody), sources)
 
     async def whole(self) -> Json:
         # Separate requests, since the choices of one would wait for its first picture.
@@ -119,14 +116,6 @@ def max_images() -> int:
 def require_images(engine: Engine) -> None:
     if "image" not in engine.model.output_modalities:
         raise RequestError(f"model {engine.config.model!r} does not make images", 404)
-
-
-def _from_form(engine: Engine, name: str, text: str) -> tuple[str, Any]:
-    """A form's field as it would be in a JSON body. Repeated fields come joined by commas."""
-    if name.endswith("[]"):
-        return name[:-2], [form_value(entry) for entry in comma_list(text)]
-    types = field_types(engine.model.options_type) | field_types(ImagesBody)
-    return name, form_value(text, types.get(name, ()))
 
 
 def _size(engine: Engine, size: str) -> dict[str, int]:

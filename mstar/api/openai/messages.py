@@ -11,6 +11,8 @@ from msgspec import Meta, Struct
 from mstar.errors import BadRequest
 from mstar.protocol import Detail, Media, Message, ToolCall
 
+ROLE_ALIASES = {"developer": "system"}
+
 _SLICE = 2**18
 # A browser's media type may hold commas, as in "video/webm;codecs=vp8,opus".
 _DATA_URL = re.compile(r"data:.{0,4096}?;base64,", re.IGNORECASE)
@@ -141,7 +143,7 @@ def to_messages(messages: list[ChatMessage]) -> list[Message]:
         content = (
             [TextPart(message.content)] if isinstance(message.content, str) else message.content
         )
-        role = "system" if message.role == "developer" else message.role
+        role = ROLE_ALIASES.get(message.role, message.role)
         parts = [_to_part(part) for part in content or ()]
         thoughts = message.reasoning_content or message.reasoning
         turns.append(Message(role, parts, calls, answered, message.name or None, thoughts or None))

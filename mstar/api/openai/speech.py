@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from mstar.api.openai.completion import Json, require_task
-from mstar.api.openai.fields import given_fields, split_fields
-from mstar.config.strict import convert
+from mstar.api.fields import Json
+from mstar.api.openai.completion import require_task, token_counts
+from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest, SpeechTruncated
 from mstar.media.sound.writer import MEDIA_TYPES, AudioFormat, AudioWriter
@@ -20,6 +20,10 @@ from mstar.protocol import GenerateRequest, Message, Usage
 
 class VoiceId(Struct):
     id: str
+
+
+def voice_name(voice: str | VoiceId) -> str:
+    return voice if isinstance(voice, str) else voice.id
 
 
 class SpeechBody(Struct, kw_only=True):
@@ -49,13 +53,13 @@ class Speech:
     def __init__(self, engine: Engine, data: Any) -> None:
         require_task(engine, "speech")
         option_names = engine.model.options_type.__struct_fields__
-        body, options = _split_body(data, engine.model.options_type)
+        body, options = parse_request(engine.model, data, SpeechBody)
         if not body.input.strip():
             raise BadRequest("input is empty")
         if body.stream_format == "sse" and not body.stream:
             raise BadRequest("stream_format 'sse' cannot go with 'stream': false")
         if body.voice:
-            options["voice"] = body.voice if isinstance(body.voice, str) else body.voice.id
+            options["voice"] = voice_name(body.voice)
         if body.instructions:
             if "instructions" not in option_names:
                 raise BadRequest("this model takes no instructions")
@@ -98,8 +102,7 @@ class Speech:
         async with contextlib.aclosing(self._parts(streamed=True)) as parts:
             async for part in parts:
                 yield {"type": "speech.audio.delta", "audio": part}
-        read, made = self.usage.prompt_tokens, self.usage.completion_tokens
-        usage = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+        usage = token_counts(self.usage)
         yield {"type": "speech.audio.done", "usage": usage, "finish_reason": self.finish_reason}
 
     async def _parts(self, streamed: bool) -> AsyncGenerator[bytes]:
@@ -132,11 +135,3 @@ class SpeechEncoder:
 
     async def _run(self, work: Callable[[], bytes]) -> bytes:
         return work() if self._is_plain else await asyncio.to_thread(work)
-
-
-def _split_body(data: Any, options_type: type[Struct]) -> tuple[SpeechBody, Json]:
-    own, options = split_fields(given_fields(data), SpeechBody, options_type)
-    kind = own.get("response_format")
-    if isinstance(kind, str) and kind not in MEDIA_TYPES:
-        raise BadRequest(f"response_format must be one of {', '.join(MEDIA_TYPES)}")
-    return convert(own, SpeechBody, BadRequest), options

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from mstar.api.fields import Json
 from mstar.api.openai.chat import ChatBody, ChatCompletion
-from mstar.api.openai.completion import Json
-from mstar.api.openai.speech import SpeechEncoder, VoiceId
+from mstar.api.openai.speech import SpeechEncoder, VoiceId, voice_name
+from mstar.api.options import set_option
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.media.sound.writer import AudioFormat
@@ -42,14 +43,14 @@ class SpokenChat(ChatCompletion):
     """Its chunks are all text. The bytes of the sound file ride in their metadata, as "sound"."""
 
     body_type = SpokenBody
+    # False leaves the model's own samples, for a frontend that wraps each piece itself.
+    encodes = True
 
     def _choose_outputs(self, engine: Engine, body: SpokenBody, options: Json) -> list[str]:
         if not {"text", "audio"} <= set(engine.model.output_modalities):
             raise BadRequest("this model answers in text only; 'modalities' must be [\"text\"]")
         if voice := body.audio.voice:
-            name = voice if isinstance(voice, str) else voice.id
-            if options.setdefault("voice", name) != name:
-                raise BadRequest("voice and audio.voice disagree")
+            set_option(options, "voice", voice_name(voice), "audio.voice")
         self.format: AudioFormat = "pcm" if body.audio.format == "pcm16" else body.audio.format
         return ["text", "audio"]
 
@@ -63,9 +64,9 @@ class SpokenChat(ChatCompletion):
             async for index, chunk in chunks:
                 sound = unsent[index]
                 if chunk.modality == "audio":
-                    sound += await encoders[index].write(chunk.data)
+                    sound += await encoders[index].write(chunk.data) if self.encodes else chunk.data
                     chunk.modality, chunk.data = "text", b""
-                if chunk.finish_reason:
+                if chunk.finish_reason and self.encodes:
                     sound += await encoders[index].finish()
                 ready = len(sound) if chunk.finish_reason else len(sound) // _UNIT * _UNIT
                 chunk.metadata, unsent[index] = {"sound": [sound[:ready]]}, sound[ready:]

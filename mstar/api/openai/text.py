@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from mstar.api.fields import Json
 from mstar.api.openai.choices import MAX_CHOICES
-from mstar.api.openai.completion import Body, Completion, Json, require_task, split_body
+from mstar.api.openai.completion import Body, Completion, require_task
+from mstar.api.options import parse_request
 from mstar.config.strict import convert
 from mstar.engine import Engine
 from mstar.errors import BadRequest
@@ -21,14 +23,11 @@ class TextCompletion(Completion):
 
     def __init__(self, engine: Engine, name: str, data: Any) -> None:
         require_task(engine, "completions")
-        body, options = split_body(engine, data, TextBody)
+        body, options = parse_request(engine.model, data, TextBody)
         if options.get("tools"):
             raise BadRequest("'tools' need the chat template; use /v1/chat/completions")
         requests = [GenerateRequest(raw_prompt=p, options=options) for p in _prompts(body.prompt)]
         super().__init__(engine, name, body, requests)
-
-    def _whole_content(self, index: int, reply: Chunk) -> Json:
-        return {"text": reply.text}
 
     def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json:
         return {"text": chunk.text}

@@ -3,27 +3,21 @@
 import contextlib
 import math
 import zlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
+from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from mstar.api.generate import comma_list
-from mstar.api.openai.completion import Json, require_task
-from mstar.api.openai.fields import field_types, form_value
+from mstar.api.fields import Json
+from mstar.api.openai.completion import require_task, token_counts
 from mstar.api.openai.subtitles import srt, vtt
-from mstar.config.strict import convert, describe_unknown
+from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.graph.transcription import language_name
 from mstar.protocol import Chunk, GenerateRequest, Media, Message, Usage
 
 _SUBTITLES = {"srt": srt, "vtt": vtt}
-CHOICES = {
-    "response_format": ("json", "text", "verbose_json", *_SUBTITLES),
-    "chunking_strategy": ("auto",),
-    "include[]": ("logprobs",),
-    "timestamp_granularities[]": ("segment", "word"),
-}
 # Model options that the routes set, each with the field to use in its place.
 SET_BY_FIELD = {"timestamps": "timestamp_granularities[]", "logprobs": "include[]"}
 
@@ -33,35 +27,34 @@ class TranscriptionForm(Struct):
     prompt: str = ""
     request_id: str | None = None
     stream: bool = False
-    response_format: str = "json"
-    # Lists, joined by commas.
-    timestamp_granularities: str = ""
-    include: str = ""
-    chunking_strategy: str = "auto"
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[Literal["segment", "word"]] = field(default_factory=list)
+    include: list[Literal["logprobs"]] = field(default_factory=list)
+    chunking_strategy: Literal["auto"] = "auto"
 
 
 class Transcription:
     """One request, checked and ready. Await `whole` or iterate over `events`.
 
-    `form` holds the upload's text fields. Those that are not the route's are model options.
+    `data` holds the upload's other fields. Those that are not the route's are model options.
     `kind` is "transcription" or "translation".
     """
 
     def __init__(
-        self, engine: Engine, recording: Media, form: Mapping[str, str], kind: str = "transcription"
+        self, engine: Engine, recording: Media, data: Json, kind: str = "transcription"
     ) -> None:
         require_task(engine, kind)
-        fields, options = _split_form(engine, form)
+        for name in SET_BY_FIELD.keys() & data.keys():
+            raise BadRequest(f"use {SET_BY_FIELD[name]} in place of {name!r}")
+        fields, options = parse_request(engine.model, data, TranscriptionForm, from_text=True)
         self.stream, self.response_format = fields.stream, fields.response_format
+        self.media_type = "application/json" if "json" in self.response_format else "text/plain"
         self.finish_reason = ""
         self._engine = engine
-        _check_choice("response_format", fields.response_format, CHOICES["response_format"])
-        _check_choice("chunking_strategy", fields.chunking_strategy, CHOICES["chunking_strategy"])
         if timestamps := _timestamps(fields):
             options["timestamps"] = timestamps
-        self._gives_logprobs = bool(includes := comma_list(fields.include))
-        for name in includes:
-            _check_choice("include[] value", name, CHOICES["include[]"])
+        self._gives_logprobs = bool(fields.include)
+        if fields.include:
             if fields.response_format != "json":
                 raise BadRequest("include[]=logprobs needs the response_format 'json'")
             options["logprobs"] = 0
@@ -133,52 +126,20 @@ class Transcription:
         return {"logprobs": entries}
 
 
-def _split_form(engine: Engine, form: Mapping[str, str]) -> tuple[TranscriptionForm, Json]:
-    own, options = {}, {}
-    option_types = field_types(engine.model.options_type)
-    for given, value in form.items():
-        name = given.removesuffix("[]")
-        if name in own or name in options:
-            raise BadRequest(f"field {name!r} is given twice")
-        if not value:
-            continue
-        if name in SET_BY_FIELD:
-            raise BadRequest(f"use {SET_BY_FIELD[name]} in place of {name!r}")
-        if name in TranscriptionForm.__struct_fields__:
-            own[name] = value
-        elif given in option_types:
-            options[name] = form_value(value, option_types[name])
-        else:
-            known = {*TranscriptionForm.__struct_fields__, *option_types} - {*SET_BY_FIELD, name}
-            raise BadRequest(describe_unknown("field", given, known))
-    return convert(own, TranscriptionForm, BadRequest, from_text=True), options
-
-
-def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise BadRequest(f"unknown {what} {value[:40]!r}; the choices are: {', '.join(choices)}")
-
-
 def _timestamps(fields: TranscriptionForm) -> list[str]:
-    asked, shape = comma_list(fields.timestamp_granularities), fields.response_format
+    asked, shape = fields.timestamp_granularities, fields.response_format
     for kind in asked:
-        _check_choice("timestamp granularity", kind, CHOICES["timestamp_granularities[]"])
         if shape != "verbose_json" and not (kind == "segment" and shape in _SUBTITLES):
             raise BadRequest(f"{kind} timestamps need the response_format 'verbose_json'")
     if shape in ("json", "text"):
         return []
     if fields.stream:
         raise BadRequest(f"a stream has text only, so it cannot be {shape!r}")
-    return asked or ["segment"]
+    return [*asked] or ["segment"]
 
 
 def _tokens(usage: Usage) -> Json:
-    return {
-        "type": "tokens",
-        "input_tokens": usage.prompt_tokens,
-        "output_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }
+    return {"type": "tokens", **token_counts(usage)}
 
 
 def _segment(number: int, found: Json) -> Json:

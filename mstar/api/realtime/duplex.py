@@ -6,7 +6,8 @@ import contextlib
 
 import numpy as np
 
-from mstar.api.openai.completion import Json
+from mstar.api.fields import Json
+from mstar.api.openai.completion import token_counts
 from mstar.api.realtime.events import Outbox, describe_error, message_item, new_id
 from mstar.api.realtime.settings import Settings
 from mstar.engine import Engine, LiveCall
@@ -142,8 +143,7 @@ class _Response:
             await self._outbox.send("error", error=describe_error(error))
             return _status("failed", error=describe_error(error))
         assert last.usage
-        asked, given, total = last.usage.as_dict().values()
-        usage = {"input_tokens": asked, "output_tokens": given, "total_tokens": total}
+        usage = token_counts(last.usage)
         if last.finish_reason == "length":
             return _status("incomplete", reason="max_output_tokens") | {"usage": usage}
         return {"status": "completed", "usage": usage}

@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
-from mstar.api.openai.completion import Json
+from mstar.api.errors import openai_error_type
+from mstar.api.fields import Json
 from mstar.errors import RequestError
 
 
@@ -65,5 +66,4 @@ def message_item(item_id: str, role: str, status: str, content: list[Json]) -> J
 
 
 def describe_error(error: RequestError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    return {"type": kind, "code": str(error.status), "message": str(error)}
+    return {"type": openai_error_type(error), "code": str(error.status), "message": str(error)}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mstar.api.openai.completion import Json
+from mstar.api.fields import Json
 from mstar.api.openai.messages import decode_base64
 from mstar.api.realtime.duplex import Duplex
 from mstar.api.realtime.events import Outbox, Work, describe_error, new_id

@@ -8,6 +8,8 @@ import numpy as np
 import soundfile
 from msgspec import Meta, Struct, field
 
+from mstar.api.fields import given_fields
+from mstar.api.options import parse_options, set_option
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
 from mstar.graph import Model
@@ -160,7 +162,10 @@ class Settings:
             "max_output_tokens": None if limit == "inf" else limit,
         }
         traced = session.tracing.metadata.model_kwargs if session.tracing else {}
-        self.options = _joined(session.model_kwargs, traced, options)
+        joined = given_fields(session.model_kwargs)
+        for name, value in [*given_fields(traced).items(), *given_fields(options).items()]:
+            set_option(joined, name, value, "model_kwargs")
+        self.options = parse_options(model, joined)
         convert(self.options, model.options_type, BadRequest, "session")
         if voices := getattr(model, "voices", None):
             voices.resolve(self.options.get("voice"))
@@ -184,13 +189,10 @@ class Settings:
         audio["output"]["voice"] = audio["output"]["voice"] or default
         return session | {"output_modalities": self.modalities[:1]}
 
-    def form(self) -> dict[str, str]:
-        """The fields with which the transcription route would do a turn."""
-        fields = {"prompt": self.prompt, "include": "logprobs" * bool(self._session.include)}
-        return fields | {
-            name: value if isinstance(value, str) else msgspec.json.encode(value).decode()
-            for name, value in self.options.items()
-        }
+    def transcription_fields(self) -> dict[str, Any]:
+        """Those with which the transcription route would do a turn."""
+        include = ["logprobs"] if self._session.include else []
+        return {"prompt": self.prompt, "include": include} | self.options
 
     def _check_fit(self) -> None:
         session, heard = self._session, self._session.audio.input
@@ -216,15 +218,6 @@ class Settings:
             )
 
 
-def _joined(*places: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for place in places:
-        for name, value in place.items():
-            if value is not None and options.setdefault(name, value) != value:
-                raise BadRequest(f"the session sets {name!r} twice, to different values")
-    return options
-
-
 def _merged(old: Any, changes: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     """A format or a turn detection of another type has other fields, and so starts afresh."""
     merged = dict(old) if isinstance(old, dict) else {}
@@ -233,4 +226,4 @@ def _merged(old: Any, changes: dict[str, Any], depth: int = 0) -> dict[str, Any]
     for name, value in changes.items():
         is_group = isinstance(value, dict) and depth < _DEEPEST_GROUP
         merged[name] = _merged(merged.get(name), value, depth + 1) if is_group else value
-    return {name: value for name, value in merged.items() if value is not None}
+    return given_fields(merged)

@@ -93,7 +93,9 @@ class Transcriber:
             await before
         place = {"item_id": item_id, "content_index": 0}
         try:
-            task = Transcription(self._engine, Media("audio", file), settings.form())
+            task = Transcription(
+                self._engine, Media("audio", file), settings.transcription_fields()
+            )
             async with contextlib.aclosing(task.events()) as events:
                 async for event in events:
                     found = {k: v for k, v in event.items() if k in ("delta", "logprobs", "usage")}

@@ -2,20 +2,17 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from dynamo.llm.exceptions import EngineShutdown, HttpError, InvalidArgument
 
-from mstar.api.openai.completion import Json
+from mstar.api.errors import as_request_error
+from mstar.api.fields import Json
 from mstar.engine import Engine
-from mstar.errors import BadRequest, RequestError
+from mstar.errors import RequestError
 from mstar.integrations.uploads import within_upload_memory
 
-log = logging.getLogger(__name__)
-
-Translate = Callable[[Json], AsyncGenerator[Json]]
 Handler = Callable[[Any, Any], AsyncGenerator[Json]]
 
 
@@ -41,8 +38,8 @@ def as_handler(engine: Engine, translate: Callable[[Any], AsyncGenerator[Json]])
             while not (work.done() and replies.empty()) and (reply := await replies.get()):
                 yield reply
             if not work.cancelled() and (error := work.exception()):
-                # Dynamo prints whatever we raise, with its causes.
-                raise _for_dynamo(error, engine) from None
+                # Dynamo prints what we raise with its causes, and takes a ValueError for a 400.
+                raise _for_dynamo(as_request_error(error), engine) from None
         finally:
             work.cancel()
             stopped.cancel()
@@ -50,11 +47,7 @@ def as_handler(engine: Engine, translate: Callable[[Any], AsyncGenerator[Json]])
     return handle
 
 
-def _for_dynamo(error: BaseException, engine: Engine) -> Exception:
-    if not isinstance(error, RequestError):
-        # Dynamo would report a ValueError or TypeError of ours as the client's fault.
-        log.error("A Dynamo request failed", exc_info=error)
-        return RuntimeError(repr(error))
+def _for_dynamo(error: RequestError, engine: Engine) -> Exception:
     if error.status == 400:
         return InvalidArgument(str(error))
     if engine.health():
@@ -63,11 +56,3 @@ def _for_dynamo(error: BaseException, engine: Engine) -> Exception:
     # The router takes a 408 or 504 for a dead worker. `ConnectionTimeout` would reach the client as
     # a 504, but only after the request had been migrated and had timed out again.
     return HttpError(500 if error.status in (408, 504) else error.status, str(error))
-
-
-def model_options(request: Json) -> Json:
-    """The one field whose contents the frontend lets through unchecked."""
-    options = request.get("mm_processor_kwargs") or {}
-    if not isinstance(options, dict):
-        raise BadRequest("mm_processor_kwargs must be a JSON object")
-    return options

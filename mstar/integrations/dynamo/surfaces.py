@@ -5,41 +5,28 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType
 from msgspec import json, msgpack
 
-from mstar.api.openai.completion import Json
+from mstar.api.fields import Json
 from mstar.api.realtime.session import RealtimeSession, takes_realtime
 from mstar.engine import Engine
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
-from mstar.integrations.dynamo.escaping import escaping_preamble
 from mstar.integrations.dynamo.roles import WorkerRole
+from mstar.integrations.dynamo.template import chat_template
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
 from mstar.integrations.dynamo.tokens import hand_off, token_chat
+from mstar.integrations.kserve.service import Service
 from mstar.processing.tokenizer_loader import has_tokenizer
 from mstar.processing.transformers_cache import cache_folder
 
 _CARD_SUFFIXES = (".json", ".jinja", ".txt", ".model")
-# Goes before a template that has a mark for pictures only, which the model also uses for videos.
-_VIDEOS_AS_PICTURES = """
-{%- set marked = namespace(turns=[], parts=[]) %}
-{%- for turn in messages %}
-  {%- if turn.content and turn.content is not string %}
-    {%- set marked.parts = [] %}
-    {%- for part in turn.content %}
-      {%- set marked.parts = marked.parts + [{"type": "image"} if part.type == "video" else part] %}
-    {%- endfor %}
-    {%- set marked.turns = marked.turns + [dict(turn, content=marked.parts)] %}
-  {%- else %}
-    {%- set marked.turns = marked.turns + [turn] %}
-  {%- endif %}
-{%- endfor %}
-{%- set messages = marked.turns %}"""
 
 
 @dataclass
@@ -75,14 +62,13 @@ async def surfaces_of(
         if worker_role.role != "aggregated":
             return found
     elif "chat" in model.tasks:
-        chat = media.text_chat(engine, name)
+        chat = partial(media.text_chat, engine, name)
         found.append(Surface("chat", text, ModelType.Chat, chat, no_files))
     if "speech" in model.tasks:
-        found.append(
-            Surface("speech", text, ModelType.Audios, media.speech(engine, name), no_files)
-        )
+        speech = partial(media.speech, engine, name)
+        found.append(Surface("speech", text, ModelType.Audios, speech, no_files))
     if "image" in model.output_modalities:
-        found.append(Surface("images", text, ModelType.Images, media.images(engine)))
+        found.append(Surface("images", text, ModelType.Images, partial(media.images, engine)))
     if takes_realtime(model):
 
         def session(events: AsyncIterator[Json]) -> AsyncGenerator[Json]:
@@ -91,7 +77,7 @@ async def surfaces_of(
         found.append(Surface("realtime", text, ModelType.Realtime, session, bidirectional=True))
     if not found or set(model.output_modalities) - {"text", "audio", "image"}:
         card = {"tensor_model_config": tensor_config(engine, name)}
-        translate = tensors(engine, name)
+        translate = partial(tensors, Service(engine), name)
         found.append(Surface("tensors", ModelInput.Tensor, ModelType.TensorBased, translate, card))
     return found
 
@@ -109,7 +95,7 @@ async def _token_surface(engine: Engine, worker_role: WorkerRole, scratch: Path)
     limits.max_num_seqs = engine.config.max_concurrent_requests
     if isinstance(model, TextModel) and (calls := model.call_format):
         limits.tool_call_parser = "hermes" if calls.tagged else "llama3_json"
-    card: dict[str, Any] = {"runtime_config": limits, **_place_in_line(worker_role)}
+    card: dict[str, Any] = {"runtime_config": limits, **_worker_type(worker_role)}
     if worker_role.use_encoder:
         # Without it the frontend would skip the encode workers, and not say so.
         limits.set_engine_specific("encoder_result_handoff", "true")
@@ -120,24 +106,19 @@ async def _token_surface(engine: Engine, worker_role: WorkerRole, scratch: Path)
             limits.max_num_batched_tokens = engine.config.max_batch_tokens
         limits.enable_local_indexer = worker_role.publish_events
     kinds = ModelType.Completions
-    if template := model.tokenizer.chat_template:
+    if template := chat_template(model):
         # Passed as a file, so that the frontend renders the very template that we would.
         path = scratch / "chat_template.jinja"
-        marks = model.placeholders
-        shares_mark = "video" in marks and marks["video"] == marks.get("image")
-        text = template if isinstance(template, str) else template["default"]
-        path.write_text(
-            escaping_preamble(model.tokenizer) + _VIDEOS_AS_PICTURES * shares_mark + text
-        )
+        path.write_text(template)
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
-    translate = token_chat(engine)
+    translate = partial(token_chat, engine)
     if worker_role.role in ("encode", "prefill"):
-        kinds, translate = ModelType.Empty, hand_off(engine, worker_role.role)
+        kinds, translate = ModelType.Empty, partial(hand_off, engine, worker_role.role)
     return Surface("tokens", ModelInput.Tokens, kinds, translate, card, _lasting_folder(model))
 
 
-def _place_in_line(worker_role: WorkerRole) -> dict[str, Any]:
+def _worker_type(worker_role: WorkerRole) -> dict[str, Any]:
     """The worker's type, and each set of other types that would make the model whole."""
     encode = [WorkerType.Encode] * worker_role.use_encoder
     kind, needs = {
@@ -180,6 +161,6 @@ def _lasting_folder(model: Model) -> Path:
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for file, content in files.items():
-            (partial := folder / f".{uuid.uuid4()}").write_bytes(content)
-            partial.replace(folder / file)
+            (unfinished := folder / f".{uuid.uuid4()}").write_bytes(content)
+            unfinished.replace(folder / file)
     return folder

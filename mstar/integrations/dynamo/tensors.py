@@ -5,10 +5,9 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
-from mstar.api.openai.completion import Json
+from mstar.api.fields import Json
 from mstar.engine import Engine
 from mstar.errors import BadRequest
-from mstar.integrations.dynamo.handlers import Translate
 from mstar.integrations.kserve.service import Inference, Service
 from mstar.integrations.kserve.signature import Form, inputs_of, outputs_of
 
@@ -25,26 +24,19 @@ def tensor_config(engine: Engine, name: str) -> Json:
     }
 
 
-def tensors(engine: Engine, name: str) -> Translate:
-    service = Service(engine)
-
-    async def translate(request: Json) -> AsyncGenerator[Json]:
-        inputs = {tensor["metadata"]["name"]: _array(tensor) for tensor in request["tensors"]}
-        # Each value comes as {its type: the value}.
-        typed = request.get("parameters") or {}
-        parameters = {key: value for key, entry in typed.items() for value in entry.values()}
-        if parameters.get("sequence_id"):
-            raise BadRequest("Dynamo does not keep a sequence on one worker; use /v1/realtime")
-        options = {k: v for k, v in parameters.items() if not k.startswith("triton_")}
-        wanted = {output["name"] for output in request.get("outputs") or ()}
-        async with contextlib.aclosing(service.answer(Inference(inputs, options))) as responses:
-            async for outputs, _ in responses:
-                sent = [
-                    _tensor(*item) for item in outputs.items() if not wanted or item[0] in wanted
-                ]
-                yield {"id": request.get("id"), "model": name, "tensors": sent}
-
-    return translate
+async def tensors(service: Service, name: str, request: Json) -> AsyncGenerator[Json]:
+    inputs = {tensor["metadata"]["name"]: _array(tensor) for tensor in request["tensors"]}
+    # Each value comes as {its type: the value}.
+    typed = request.get("parameters") or {}
+    parameters = {key: value for key, entry in typed.items() for value in entry.values()}
+    if parameters.get("sequence_id"):
+        raise BadRequest("Dynamo does not keep a sequence on one worker; use /v1/realtime")
+    options = {k: v for k, v in parameters.items() if not k.startswith("triton_")}
+    wanted = {output["name"] for output in request.get("outputs") or ()}
+    async with contextlib.aclosing(service.answer(Inference(inputs, options))) as responses:
+        async for outputs, _ in responses:
+            sent = [_tensor(*item) for item in outputs.items() if not wanted or item[0] in wanted]
+            yield {"id": request.get("id"), "model": name, "tensors": sent}
 
 
 def _metadata(name: str, dtype: str, shape: tuple[int, ...]) -> Json:

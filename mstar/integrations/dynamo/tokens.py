@@ -4,90 +4,76 @@ import contextlib
 import secrets
 from collections.abc import AsyncGenerator
 
-from mstar.api.openai.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES, generate_choices
-from mstar.api.openai.completion import Json
+from mstar.api.fields import Json
+from mstar.api.openai.choices import Choices, generate_choices
 from mstar.api.openai.messages import media_from_url
+from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
-from mstar.integrations.dynamo.handlers import Translate, model_options
+from mstar.integrations.dynamo.media import extra_fields
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
 
 _HANDOFF = "mstar_handoff"
-_SAME_NAMED_OPTIONS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
 
 
-def token_chat(engine: Engine) -> Translate:
-    async def translate(request: Json) -> AsyncGenerator[Json]:
-        asked, n = _engine_request(request), request["sampling_options"].get("n") or 1
-        if n > (most := MAX_CHOICES_WITH_FILES if asked.media else MAX_CHOICES):
-            raise BadRequest(f"n may be {most} at most")
-        async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
-            async for index, chunk in chunks:
-                yield {"index": index} | _token_reply(engine, chunk)
-
-    return translate
+async def token_chat(engine: Engine, request: Json) -> AsyncGenerator[Json]:
+    asked, n = _engine_request(engine, request)
+    async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
+        async for index, chunk in chunks:
+            yield {"index": index} | _token_reply(engine, chunk)
 
 
-def hand_off(engine: Engine, role: str) -> Translate:
+async def hand_off(engine: Engine, role: str, request: Json) -> AsyncGenerator[Json]:
     # After a prefill that says "stop", the frontend would end the reply there.
     field, reason = (
         ("encoder_result", "stop") if role == "encode" else ("disaggregated_params", "length")
     )
-
-    async def translate(request: Json) -> AsyncGenerator[Json]:
-        handoff = await engine.hand_off(_engine_request(request))
-        yield {"token_ids": [], "index": 0, "finish_reason": reason, field: {_HANDOFF: handoff}}
-
-    return translate
+    handoff = await engine.hand_off(_engine_request(engine, request)[0])
+    yield {"token_ids": [], "index": 0, "finish_reason": reason, field: {_HANDOFF: handoff}}
 
 
-def _engine_request(request: Json) -> GenerateRequest:
-    sampling, stops = request["sampling_options"], request["stop_conditions"]
-    output = request.get("output_options") or {}
-    unsupported = {
-        "min_tokens": stops.get("min_tokens") and not stops.get("ignore_eos"),
-        "prompt_logprobs": output.get("prompt_logprobs") is not None,
-    }
-    guides = dict(sampling.get("guided_decoding") or {})
-    schema = guides.pop("json", None)
-    unsupported |= {f"guided_{name}": value is not None for name, value in guides.items()}
-    passed_on = (request.get("extra_args") or {}).get("sampling_options") or {}
-    unsupported |= {name: value not in (None, [], {}) for name, value in passed_on.items()}
-    if asked := [name for name, given in unsupported.items() if given]:
-        raise BadRequest(f"not supported: {', '.join(asked)}")
-    # Stop strings are left out: the frontend cuts the text at them, and then cancels us.
-    options = {name: sampling.get(name) for name in _SAME_NAMED_OPTIONS} | {
-        "max_output_tokens": stops.get("max_tokens"),
-        "ignore_eos": stops.get("ignore_eos"),
-        "stop_token_ids": (stops.get("stop_token_ids") or [])
-        + (stops.get("stop_token_ids_hidden") or []),
-        "logprobs": output.get("logprobs"),
-    }
-    if schema is not None:
-        # From a response_format, or from a tool_choice that forces a call.
-        options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    options |= model_options(request)
+def _engine_request(engine: Engine, request: Json) -> tuple[GenerateRequest, int]:
+    """And the number of choices."""
+    extra = extra_fields(request)
+    choices, options = parse_request(engine.model, _client_fields(request) | extra, Choices)
+    if "stop" not in extra:
+        # The frontend cuts the text at the stop strings, and then cancels us.
+        options.pop("stop", None)
     if (request.get("routing") or {}).get("cache_salt"):
         # It asks that no other tenant's prompts be shared with, which this also gives.
         options["prefix_cache"] = False
     prefilled = (request.get("prefill_result") or {}).get("disaggregated_params")
-    return GenerateRequest(
+    asked = GenerateRequest(
         messages=[Message("user", [*_media(request)])],
         raw_prompt=request["token_ids"],
-        options={name: value for name, value in options.items() if value is not None},
+        options=options,
         request_id=secrets.token_hex(16),
         detokenize=False,
         handoff=(prefilled or request.get("encoder_result") or {}).get(_HANDOFF),
     )
+    return asked, choices.n
+
+
+def _client_fields(request: Json) -> Json:
+    """Under their usual names. The frontend sorts them into four places."""
+    fields = request["sampling_options"] | request["stop_conditions"]
+    passed_on = (request.get("extra_args") or {}).get("sampling_options") or {}
+    fields |= {name: value for name, value in passed_on.items() if value not in ([], {})}
+    for name in ("logprobs", "prompt_logprobs"):
+        fields[name] = (request.get("output_options") or {}).get(name)
+    # The frontend sees to this itself.
+    fields.pop("include_stop_str_in_output", None)
+    hidden = fields.pop("stop_token_ids_hidden", None) or []
+    fields["stop_token_ids"] = (fields.get("stop_token_ids") or []) + hidden or None
+    # It lowers the limit for a prefill worker and after a migration, so that is not the client's.
+    limit = fields["max_output_tokens"] = fields.pop("max_tokens", None)
+    if limit and fields.get("min_tokens"):
+        fields["min_tokens"] = min(fields["min_tokens"], limit)
+    guides = dict(fields.pop("guided_decoding", None) or {})
+    if (schema := guides.pop("json", None)) is not None:
+        # From a response_format, or from a tool_choice that forces a call.
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return fields | {f"guided_{name}": value for name, value in guides.items()}
 
 
 def _media(request: Json) -> list[Media]:

@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mstar.api.openai.choices import MAX_CHOICES, MAX_CHOICES_WITH_FILES
+from mstar.api.fields import Json, nested_fields
+from mstar.api.openai.choices import Choices
 from mstar.api.openai.messages import decode_base64
-from mstar.config.documents import Unreadable, read_json
+from mstar.api.options import TokenLimits, parse_request
 from mstar.errors import BadRequest
 from mstar.graph import Model
 from mstar.integrations.kserve.signature import (
@@ -22,26 +23,22 @@ from mstar.integrations.kserve.signature import (
     numeric_options,
 )
 from mstar.media.raw import frames_file, picture_file, sound_file
-from mstar.protocol import GenerateRequest, Media, Message
+from mstar.protocol import Detail, GenerateRequest, Media, Message
 
 # The engine's limit on files. It and the next are checked before anything is done per element.
 _MAX_ELEMENTS = 64
 _MAX_NUMBERS = 2**20
-# Triton's routes copy these into a request's parameters.
-_NOT_OPTIONS = ("id", "stream")
-# Sampling parameters of vLLM that mstar lacks, each with the value that asks for nothing.
-_IDLE_VALUES = {
-    "best_of": 1,
-    "include_stop_str_in_output": False,
-    "logit_bias": {},
-    "min_tokens": 0,
-    "skip_special_tokens": True,
-    "spaces_between_special_tokens": True,
-    "use_beam_search": False,
-}
+_MAX_SAMPLE_RATE = 768_000
 
 _inputs_of: Callable[[Any], dict[str, Form]] = functools.cache(inputs_of)
 _numeric_options: Callable[[Any], dict[str, Form]] = functools.cache(numeric_options)
+
+
+class _Parameters(Choices):
+    detail: Detail = "auto"
+    # Triton's routes copy these into a request's parameters.
+    id: Any = None
+    stream: Any = None
 
 
 class InferRequest:
@@ -53,10 +50,8 @@ class InferRequest:
         self._inputs = inputs
         self.text = self._string("text_input")
         self.stream = self.flag("stream")
-        self.options = self._options(parameters)
-        self.media = self._media(self.options.pop("detail", "auto"))
-        most = MAX_CHOICES_WITH_FILES if self.media else MAX_CHOICES
-        self.count = self._whole_number("n", self.options.pop("n", 1), most)
+        own, self.options = parse_request(model, self._fields(parameters), _Parameters)
+        self.media, self.count = self._media(own.detail), own.n
         self.parts: list[str | Media] = [*self.media, self.text] if self.text else [*self.media]
         self.modalities = [
             name.decode(errors="replace") for name in inputs.get("output_modalities", ())
@@ -95,7 +90,7 @@ class InferRequest:
             names = ["text_input" if kind == "text" else kind for kind in takes]
             raise BadRequest(f"the request needs {' or '.join(names)}")
 
-    def request(self) -> GenerateRequest:
+    def to_engine(self) -> GenerateRequest:
         options = dict(self.options)
         if self.flag("return_cumulative_logprob"):
             options.setdefault("logprobs", 0)
@@ -107,9 +102,7 @@ class InferRequest:
             request_id=secrets.token_hex(16),
         )
 
-    def _media(self, detail: Any) -> list[Media]:
-        if detail not in ("auto", "low", "high"):
-            raise BadRequest("detail must be 'auto', 'low' or 'high'")
+    def _media(self, detail: Detail) -> list[Media]:
         files = []
         for modality in FILE_MODALITIES:
             contents = [_file(modality, element) for element in self._inputs.get(modality, ())]
@@ -128,46 +121,27 @@ class InferRequest:
             return []
         if samples is None or rate is None:
             raise BadRequest("audio_samples and audio_sample_rate go together")
-        return [sound_file(samples, self._whole_number("audio_sample_rate", int(rate[0]), 768_000))]
+        if not 1 <= rate[0] <= _MAX_SAMPLE_RATE:
+            raise BadRequest(f"audio_sample_rate must be an integer from 1 to {_MAX_SAMPLE_RATE}")
+        return [sound_file(samples, int(rate[0]))]
 
-    def _options(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            given = read_json(self._string("sampling_parameters") or "{}")
-        except Unreadable as error:
-            raise BadRequest(f"sampling_parameters is not valid JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise BadRequest("sampling_parameters must be a JSON object")
-        known = self._model.options_type.__struct_fields__
-        options = {}
-        for name, written in {**parameters, **given}.items():
-            value = self._typed(name, written)
-            idle = name not in known and name in _IDLE_VALUES and value == _IDLE_VALUES[name]
-            if not (value is None or idle or name in _NOT_OPTIONS):
-                options[name] = value
-        if "max_tokens" in options:
-            limit = self._whole_number("max_tokens", options.pop("max_tokens"), 2**31)
-            if options.setdefault("max_output_tokens", limit) != limit:
-                raise BadRequest("max_tokens and max_output_tokens disagree")
+    def _fields(self, parameters: Mapping[str, Any]) -> Json:
+        given = nested_fields(self._string("sampling_parameters") or "{}", "sampling_parameters")
+        fields = {name: self._typed(name, value) for name, value in {**parameters, **given}.items()}
         for name in _numeric_options(type(self._model)).keys() & self._inputs.keys():
-            if name in options:
+            if name in fields:
                 raise BadRequest(f"{name} is given both as an input and as a parameter")
             if not np.isfinite(self._inputs[name]).all():
                 raise BadRequest(f"{name} holds values that are not finite")
-            options[name] = self._inputs[name].tolist()
-        return options
+            fields[name] = self._inputs[name].tolist()
+        return fields
 
     def _typed(self, name: str, value: Any) -> Any:
         """Clients of the vLLM backend write numbers as strings, as gRPC once required."""
         if isinstance(value, str):
-            types = {"max_tokens": int, "n": int} | _option_types(self._model.options_type)
+            types = _field_types(self._model.options_type)
             with contextlib.suppress(msgspec.ValidationError):
                 return msgspec.convert(value, types.get(name, str), strict=False)
-        return value
-
-    @staticmethod
-    def _whole_number(name: str, value: Any, most: int) -> int:
-        if type(value) is not int or not 1 <= value <= most:
-            raise BadRequest(f"{name} must be an integer from 1 to {most}")
         return value
 
     def _string(self, name: str) -> str:
@@ -178,8 +152,9 @@ class InferRequest:
 
 
 @functools.cache
-def _option_types(options: type[msgspec.Struct]) -> dict[str, Any]:
-    return {field.name: field.type for field in msgspec.structs.fields(options)}
+def _field_types(options: type[msgspec.Struct]) -> dict[str, Any]:
+    shapes = (TokenLimits, Choices, options)
+    return {field.name: field.type for shape in shapes for field in msgspec.structs.fields(shape)}
 
 
 def _file(modality: str, element: bytes) -> bytes:

@@ -32,14 +32,14 @@ class _Sequence:
 class InferResponse:
     """Collects chunks. Each `take` gives a response with what came since the one before."""
 
-    def __init__(self, model: Model, question: InferRequest) -> None:
+    def __init__(self, model: Model, request: InferRequest) -> None:
         # Of several sequences, it is known only once one has ended.
         self.prompt_tokens: int | None = None
         self._model = model
-        self._question = question
-        self._sequences = [_Sequence() for _ in range(question.count)]
+        self._request = request
+        self._sequences = [_Sequence() for _ in range(request.count)]
         self._truncated = False
-        self._echo = question.text.encode() if question.echoes else b""
+        self._echo = request.text.encode() if request.echoes else b""
 
     @property
     def is_complete(self) -> bool:
@@ -48,7 +48,7 @@ class InferResponse:
     @property
     def hides_truncation(self) -> bool:
         """Whether speech was cut, and the request asks for no output that says so."""
-        return self._truncated and not self._question.flag("return_finish_reason")
+        return self._truncated and not self._request.flag("return_finish_reason")
 
     def add(self, index: int, chunk: Chunk) -> None:
         sequence = self._sequences[index]
@@ -56,7 +56,7 @@ class InferResponse:
         sequence.finish_reason = chunk.finish_reason
         sequence.tokens += len(chunk.token_ids)
         sequence.logprob += sum(entry.chosen for entry in chunk.logprobs)
-        if chunk.logprobs and self._question.flag("return_logprobs"):
+        if chunk.logprobs and self._request.flag("return_logprobs"):
             sequence.unsent_logprobs += map(self._position, chunk.token_ids, chunk.logprobs)
         chunk.logprobs = []
         if chunk.usage:
@@ -72,8 +72,8 @@ class InferResponse:
         for sequence in self._sequences:
             sequence.unsent, sequence.unsent_logprobs = [], []
             sequence.sent_tokens = sequence.tokens
-        encoded = self._question.flag("return_base64")
-        for modality in self._question.modalities:
+        encoded = self._request.flag("return_base64")
+        for modality in self._request.modalities:
             chunks = [chunk for chunk in news[0] if chunk.modality == modality and chunk.data]
             if modality == "text":
                 outputs |= self._text(news, logprobs)
@@ -86,7 +86,7 @@ class InferResponse:
         return outputs
 
     def _summary(self) -> Tensors:
-        sequences, flag, outputs = self._sequences, self._question.flag, {}
+        sequences, flag, outputs = self._sequences, self._request.flag, {}
         if flag("return_finish_reason"):
             outputs["finish_reason"] = _strings(str(s.finish_reason).encode() for s in sequences)
         if flag("return_cumulative_logprob"):
@@ -102,11 +102,11 @@ class InferResponse:
         echo, self._echo = self._echo, b""
         texts = (echo + b"".join(c.data for c in chunks if c.modality == "text") for chunks in news)
         outputs = {"text_output": _strings(texts)}
-        if self._question.flag("return_logprobs"):
-            asked = "logprobs" in self._question.options
+        if self._request.flag("return_logprobs"):
+            asked = "logprobs" in self._request.options
             lists = (f"[{', '.join(tokens)}]" if asked else "null" for tokens in logprobs)
             outputs["logprobs"] = _strings(map(str.encode, lists))
-        if self._question.flag("return_metadata"):
+        if self._request.flag("return_metadata"):
             outputs["metadata"] = _strings(map(_metadata, news))
         return outputs
 

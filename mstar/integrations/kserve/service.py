@@ -34,8 +34,8 @@ class Inference:
 
 @dataclass
 class _Live:
-    question: InferRequest
-    answer: InferResponse
+    request: InferRequest
+    reply: InferResponse
     call: LiveCall | None = None
     # Unless the first request streams the reply, this collects it for the later ones.
     reader: asyncio.Task[None] | None = None
@@ -54,82 +54,68 @@ class Service:
     async def answer(self, inference: Inference) -> Responses:
         """Raises `RequestError`. Closing the generator aborts the request."""
         with within_upload_memory(self._engine, inference.inputs):
-            question = InferRequest(self._engine.model, inference.inputs, inference.parameters)
+            request = InferRequest(self._engine.model, inference.inputs, inference.parameters)
             if not inference.sequence:
-                responses = self._answer_once(question)
+                responses = await self._answer_once(request)
             elif inference.starts:
-                responses = self._start(inference, question)
+                responses = self._start(inference, request)
             else:
-                responses = self._continue(inference, question)
+                responses = self._continue(inference, request)
             async with contextlib.aclosing(responses):
                 async for response in responses:
                     yield response
 
-    async def _answer_once(self, question: InferRequest) -> Responses:
-        question.require_input()
-        answer = InferResponse(self._engine.model, question)
-        if question.count > 1:
-            chunks = generate_choices(self._engine, [question.request()], question.count)
+    async def _answer_once(self, request: InferRequest) -> Responses:
+        request.require_input()
+        reply = InferResponse(self._engine.model, request)
+        if request.count > 1:
+            chunks = generate_choices(self._engine, [request.to_engine()], request.count)
         else:
-            call = await self._engine.submit(question.request())
-            answer.prompt_tokens, chunks = call.prompt_tokens, _numbered(call)
-        async with contextlib.aclosing(chunks):
-            async for index, chunk in chunks:
-                if chunk.logprobs:
-                    # Many chunks may be ready, and encoding these takes a while.
-                    await asyncio.sleep(0)
-                answer.add(index, chunk)
-                if answer.hides_truncation:
-                    if question.stream:
-                        yield await answer.take(), False
-                    raise SpeechTruncated
-                if question.stream or answer.is_complete:
-                    yield await answer.take(), answer.is_complete
+            call = await self._engine.submit(request.to_engine())
+            reply.prompt_tokens, chunks = call.prompt_tokens, _numbered(call)
+        return _responses(reply, chunks, request.stream)
 
-    async def _start(self, inference: Inference, question: InferRequest) -> Responses:
+    async def _start(self, inference: Inference, request: InferRequest) -> Responses:
         key = inference.sequence
         if key in self._live:
             raise RequestError(f"sequence {key!r} is already open", 409)
-        if question.count > 1:
+        if request.count > 1:
             raise BadRequest("n must be 1 in a sequence")
-        live = self._live[key] = _Live(question, InferResponse(self._engine.model, question))
+        live = self._live[key] = _Live(request, InferResponse(self._engine.model, request))
         try:
             async with live.turn:
-                call = live.call = await self._engine.open_call(question.request())
-                live.answer.prompt_tokens = call.prompt_tokens
+                call = live.call = await self._engine.open_call(request.to_engine())
+                live.reply.prompt_tokens = call.prompt_tokens
                 if inference.ends:
                     await call.end_input()
-                if not question.stream:
-                    live.reader = asyncio.create_task(_collect(live.answer, call))
+                if not request.stream:
+                    live.reader = asyncio.create_task(_collect(live.reply, call))
                     live.reader.add_done_callback(lambda _: self._forget_later(key, live))
                     outputs = await self._so_far(inference, live)
-            if question.stream:
-                async with contextlib.aclosing(call.chunks()) as chunks:
-                    async for chunk in chunks:
-                        live.answer.add(0, chunk)
-                        if live.answer.hides_truncation:
-                            yield await live.answer.take(), False
-                            raise SpeechTruncated
-                        if live.answer.is_complete:
+            if request.stream:
+                responses = _responses(live.reply, _numbered(call), stream=True)
+                async with contextlib.aclosing(responses):
+                    async for outputs, last in responses:
+                        if last:
                             self._forget(key, live)
-                        yield await live.answer.take(), live.answer.is_complete
+                        yield outputs, last
                 return
         except BaseException:
             self._forget(key, live)
             raise
         yield outputs, True
 
-    async def _continue(self, inference: Inference, question: InferRequest) -> Responses:
+    async def _continue(self, inference: Inference, request: InferRequest) -> Responses:
         key = inference.sequence
         if (live := self._live.get(key)) is None:
             raise BadRequest(f"sequence {key!r} is not open; begin it with sequence_start")
-        if question.departs_from(live.question):
+        if request.departs_from(live.request):
             raise BadRequest("only the first request of a sequence can set options and outputs")
         try:
             async with live.turn:
                 if live.call is None:
                     raise BadRequest(f"sequence {key!r} did not start")
-                for part in question.parts:
+                for part in request.parts:
                     await live.call.append(part)
                 if inference.ends:
                     await live.call.end_input()
@@ -146,7 +132,7 @@ class Service:
             await live.reader
         if inference.ends:
             self._forget(inference.sequence, live)
-        return await live.answer.take()
+        return await live.reply.take()
 
     def _forget_later(self, key: int | str, live: _Live) -> None:
         if live.reader and not live.reader.cancelled():
@@ -162,11 +148,28 @@ class Service:
             del self._live[key]
 
 
-async def _collect(answer: InferResponse, call: LiveCall) -> None:
+async def _responses(
+    reply: InferResponse, chunks: AsyncGenerator[tuple[int, Chunk]], stream: bool
+) -> Responses:
+    async with contextlib.aclosing(chunks):
+        async for index, chunk in chunks:
+            if chunk.logprobs:
+                # Many chunks may be ready, and encoding these takes a while.
+                await asyncio.sleep(0)
+            reply.add(index, chunk)
+            if reply.hides_truncation:
+                if stream:
+                    yield await reply.take(), False
+                raise SpeechTruncated
+            if stream or reply.is_complete:
+                yield await reply.take(), reply.is_complete
+
+
+async def _collect(reply: InferResponse, call: LiveCall) -> None:
     async with contextlib.aclosing(call.chunks()) as chunks:
         async for chunk in chunks:
-            answer.add(0, chunk)
-    if answer.hides_truncation:
+            reply.add(0, chunk)
+    if reply.hides_truncation:
         raise SpeechTruncated
 
 

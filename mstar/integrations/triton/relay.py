@@ -7,7 +7,6 @@ Triton's own calls between models would each hold one of its 32 threads until th
 import asyncio
 import contextlib
 import hashlib
-import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator
@@ -18,33 +17,17 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from mstar.api.errors import as_request_error
 from mstar.errors import BadRequest, RequestError, StartupError
 from mstar.integrations.kserve.service import Inference, Responses, Service
 from mstar.integrations.kserve.signature import Tensors
 from mstar.launch import DRAIN_SECONDS
 
-log = logging.getLogger(__name__)
-
 _BACKLOG = 4096
 
 
-class _Array(Struct, array_like=True):
-    dtype: str
-    shape: tuple[int, ...]
-    # Each element of an array of strings, or one entry with all the numbers.
-    data: list[bytes]
-
-
-class _Request(Struct, array_like=True):
-    inputs: dict[str, _Array]
-    parameters: dict[str, Any]
-    sequence: int | str
-    starts: bool
-    ends: bool
-
-
 class _Reply(Struct, array_like=True):
-    outputs: dict[str, _Array]
+    outputs: Tensors
     status: int = 200
     reason: str = ""
 
@@ -60,7 +43,7 @@ async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            work = asyncio.create_task(_reply(service, await _read(reader, _Request | None)))
+            work = asyncio.create_task(_reply(service, await _read(reader, Inference | None)))
             hang_up = asyncio.create_task(reader.read(1))
             try:
                 await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -98,14 +81,7 @@ class Relay:
     async def answer(self, inference: Inference) -> Responses:
         if np.any(inference.inputs.get("stream", False)):
             raise BadRequest(f"this model gives one response; stream from {self._model}")
-        request = _Request(
-            _packed(inference.inputs),
-            inference.parameters,
-            inference.sequence,
-            inference.starts,
-            inference.ends,
-        )
-        yield _unpacked((await self._exchange(request)).outputs), True
+        yield (await self._exchange(inference)).outputs, True
 
     async def health(self) -> str | None:
         try:
@@ -114,7 +90,7 @@ class Relay:
             return str(error)
         return None
 
-    async def _exchange(self, request: _Request | None) -> _Reply:
+    async def _exchange(self, request: Inference | None) -> _Reply:
         reader, writer = await self._connect()
         try:
             await _write(writer, request)
@@ -136,20 +112,17 @@ class Relay:
         raise RequestError(f"model {self._model!r}, whose engine answers, is not loaded", 503)
 
 
-async def _reply(service: Service, request: _Request | None) -> _Reply:
+async def _reply(service: Service, request: Inference | None) -> _Reply:
     """None asks only whether the engine can serve."""
     try:
         if request is None:
             reason = await service.health()
             return _Reply({}, 503, reason) if reason else _Reply({})
-        inputs, *rest = msgspec.structs.astuple(request)
-        [(outputs, _)] = [r async for r in service.answer(Inference(_unpacked(inputs), *rest))]
-        return _Reply(_packed(outputs))
-    except RequestError as error:
+        [(outputs, _)] = [response async for response in service.answer(request)]
+        return _Reply(outputs)
+    except Exception as failure:
+        error = as_request_error(failure)
         return _Reply({}, error.status, str(error))
-    except Exception as error:
-        log.exception("A Triton request failed")
-        return _Reply({}, 500, repr(error))
 
 
 def _folder(model: str) -> Path:
@@ -179,28 +152,23 @@ def _claim_socket(folder: Path) -> Path:
     return folder / str(os.getpid())
 
 
-async def _write(writer: asyncio.StreamWriter, message: Struct | None) -> None:
-    data = msgspec.msgpack.encode(message)
+async def _write(writer: asyncio.StreamWriter, message: Inference | _Reply | None) -> None:
+    data = msgspec.msgpack.encode(message, enc_hook=_pack)
     writer.writelines([len(data).to_bytes(8), data])
     await writer.drain()
 
 
 async def _read(reader: asyncio.StreamReader, shape: Any) -> Any:
     size = int.from_bytes(await reader.readexactly(8))
-    return msgspec.msgpack.decode(await reader.readexactly(size), type=shape)
+    return msgspec.msgpack.decode(await reader.readexactly(size), type=shape, dec_hook=_unpack)
 
 
-def _packed(tensors: Tensors) -> dict[str, _Array]:
-    return {
-        name: _Array(a.dtype.name, a.shape, list(a.flat) if a.dtype == object else [a.tobytes()])
-        for name, a in tensors.items()
-    }
+def _pack(array: np.ndarray) -> tuple[str, tuple[int, ...], Any]:
+    data = list(array.flat) if array.dtype == object else array.tobytes()
+    return array.dtype.name, array.shape, data
 
 
-def _unpacked(arrays: dict[str, _Array]) -> Tensors:
-    def flat(array: _Array) -> np.ndarray:
-        if array.dtype == "object":
-            return np.array(array.data, object)
-        return np.frombuffer(array.data[0], array.dtype)
-
-    return {name: flat(array).reshape(array.shape) for name, array in arrays.items()}
+def _unpack(_: type, packed: list[Any]) -> np.ndarray:
+    dtype, shape, data = packed
+    flat = np.array(data, object) if dtype == "object" else np.frombuffer(data, dtype)
+    return flat.reshape(shape)

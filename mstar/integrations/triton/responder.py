@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 import shutil
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from mstar.api.errors import as_request_error
 from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
 from mstar.integrations.kserve.signature import Tensors
 from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.uploads import bytes_in
-
-log = logging.getLogger(__name__)
 
 # Triton reports a cancellation only when asked.
 _CANCEL_POLL_SECONDS = 0.4
@@ -35,7 +33,7 @@ _ERROR_CODES = {
 
 
 class Responder:
-    """Only the courier's one thread calls Triton, so no call can follow the final response."""
+    """Only the call thread calls Triton, so no call can follow the final response."""
 
     def __init__(self, sender: Any, call_thread: CallThread, decoupled: bool) -> None:
         self._sender = sender
@@ -50,7 +48,7 @@ class Responder:
         if work.cancelled() and self._decoupled:
             await self._call_thread.call(self._send, None, True)
         elif error := Aborted() if work.cancelled() else work.exception():
-            await self._call_thread.call(self._send, _failure(error), True)
+            await self._call_thread.call(self._send, _failure(as_request_error(error)), True)
 
     async def _send_all(self, responses: Responses) -> None:
         async with contextlib.aclosing(responses):
@@ -85,9 +83,6 @@ def _response(outputs: Tensors) -> Any:
     return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
 
 
-def _failure(error: BaseException) -> Any:
-    if not isinstance(error, RequestError):
-        log.error("A Triton request failed", exc_info=error)
-        error = RequestError(repr(error))
+def _failure(error: RequestError) -> Any:
     code = getattr(pb_utils.TritonError, _ERROR_CODES.get(error.status, "INTERNAL"))
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error), code))

@@ -1,34 +1,27 @@
 """POST /generate, which every model answers."""
 
 import contextlib
-import secrets
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from msgspec import Struct
 from msgspec.json import encode
 
 from mstar.api.encoded import as_base64, in_slices
-from mstar.api.generate import comma_list, describe_chunk, user_turn
+from mstar.api.generate import GenerateFields, describe_chunk
 from mstar.config.strict import convert
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.protocol import GenerateRequest
-from mstar.server.bodies import parse_options, read_form
+from mstar.server.bodies import read_form
 from mstar.server.responses import Streamed, Whole
 
 router = APIRouter()
 
 
-class GenerateForm(Struct):
-    text: str = ""
+class GenerateForm(GenerateFields):
+    # Only so that a misspelt name gets this suggestion.
     files: None = None
-    input_modalities: str = ""
-    output_modalities: str = ""
-    streaming: bool = True
-    model_kwargs: str = "{}"
-    request_id: str = ""
 
 
 @router.post("/generate")
@@ -38,15 +31,7 @@ async def generate(http: Request) -> Response:
     fields, files = await read_form(http, "files")
     given = {name: value for name, value in fields.items() if value}
     form = convert(given, GenerateForm, BadRequest, from_text=True)
-    turn = user_turn(
-        form.text, files, comma_list(form.input_modalities), engine.model.input_modalities
-    )
-    request = GenerateRequest(
-        messages=[turn],
-        output_modalities=comma_list(form.output_modalities),
-        options=parse_options(form.model_kwargs),
-        request_id=form.request_id or secrets.token_hex(16),
-    )
+    request = form.request(engine.model, files)
     if form.streaming:
         return Streamed(_lines(engine, request), "application/x-ndjson", b"%b\n", _error_line)
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from mstar.api.openai.completion import Json
+from mstar.api.fields import Json
 from mstar.api.realtime.session import RealtimeSession, takes_realtime
 from mstar.api.realtime.settings import is_duplex
 from mstar.errors import BadRequest, RequestError

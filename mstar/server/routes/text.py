@@ -5,11 +5,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from mstar.api.fields import parse_json
 from mstar.api.openai.completion import Completion
 from mstar.api.openai.spoken_chat import chat_completion
 from mstar.api.openai.text import TextCompletion
 from mstar.errors import RequestError
-from mstar.server.bodies import parse_json, read_body, read_json
+from mstar.server.bodies import read_body, read_json
 from mstar.server.responses import Whole, server_sent
 
 # A larger body has files in it, which take too long to decode on the event loop.

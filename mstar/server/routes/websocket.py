@@ -9,20 +9,14 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
+from mstar.api.fields import Json
 from mstar.api.generate import describe_chunk
 from mstar.config.strict import convert
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError
 from mstar.server.large_frames import send_json, send_msgpack
 from mstar.server.responses import holding_unsent
-from mstar.server.routes.websocket_messages import (
-    Append,
-    Fields,
-    Opening,
-    decode,
-    is_append,
-    opens_call,
-)
+from mstar.server.routes.websocket_messages import Append, Opening, decode, is_append, opens_call
 from mstar.server.socket_protocol import Incoming
 
 router = APIRouter()
@@ -72,7 +66,7 @@ class _Sender:
     is_binary: bool
     request_id: Any = None
 
-    async def send(self, reply: Fields) -> None:
+    async def send(self, reply: Json) -> None:
         reply = {"request_id": self.request_id, **reply}
         if self.is_binary:
             await send_msgpack(self.socket, reply)
@@ -91,7 +85,7 @@ class _Sender:
 class _Live:
     # None until it has opened, and for good if it was refused.
     call: LiveCall | None = None
-    options: Fields = field(default_factory=dict)
+    options: Json = field(default_factory=dict)
     # Its messages take effect in the order sent.
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -141,7 +135,7 @@ class _Connection:
             else:
                 message.close()
 
-    def _start(self, fields: Fields, sender: _Sender) -> asyncio.Task[None]:
+    def _start(self, fields: Json, sender: _Sender) -> asyncio.Task[None]:
         is_live = opens_call(fields, self._engine.model)
         if is_live and not self._engine.model.client_streams:
             raise BadRequest("this model takes no live input, so end_input can only be true")
@@ -189,16 +183,16 @@ class _Connection:
 
     async def _submit(self, asked: Opening) -> LiveCall:
         async with self._turn:
-            return await self._engine.submit(asked.request(self._engine.model))
+            return await self._engine.submit(asked.request(self._engine.model, asked.uploads))
 
     async def _open(self, asked: Opening, live: _Live) -> LiveCall:
         async with live.turn, self._turn:
-            request = asked.request(self._engine.model)
+            request = asked.request(self._engine.model, asked.uploads)
             live.call, live.options = await self._engine.open_call(request), request.options
             await _end_input(live.call, asked.end_input)
             return live.call
 
-    async def _append(self, live: _Live, fields: Fields, sender: _Sender) -> None:
+    async def _append(self, live: _Live, fields: Json, sender: _Sender) -> None:
         async with live.turn:
             call = live.call
             if call and call.takes_input and await self._feed(call, live.options, fields):
@@ -206,7 +200,7 @@ class _Connection:
             with contextlib.suppress(*CLOSED):
                 await sender.drop_append()
 
-    async def _feed(self, call: LiveCall, options: Fields, fields: Fields) -> bool:
+    async def _feed(self, call: LiveCall, options: Json, fields: Json) -> bool:
         """False if any of it came too late. A fault ends the call, whose reply then names it."""
         try:
             message = convert(fields, Append, BadRequest)

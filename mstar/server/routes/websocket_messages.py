@@ -4,17 +4,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from mstar.api.generate import comma_list, user_turn
+from mstar.api.fields import Json, given_fields, nested_fields
+from mstar.api.generate import GenerateFields
 from mstar.config.documents import Unreadable, read_json, read_msgpack
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
 from mstar.graph import Model
 from mstar.media.detect import detect_modality
 from mstar.media.sound.live import pcm_file
-from mstar.protocol import GenerateRequest, Media
-from mstar.server.bodies import parse_options
-
-Fields = dict[str, Any]
+from mstar.protocol import Media
 
 
 class _File(Struct):
@@ -26,25 +24,13 @@ class _AppendedFile(_File):
     stream: str | None = None
 
 
-class Opening(Struct):
-    text: str = ""
+class Opening(GenerateFields):
     files: Annotated[list[_File], Meta(max_length=64)] = field(default_factory=list)
-    input_modalities: str | list[str] = ""
-    output_modalities: str | list[str] = ""
-    streaming: bool = True
-    model_kwargs: str | dict[str, Any] = "{}"
-    request_id: str = ""
     end_input: bool | list[str] = False
 
-    def request(self, model: Model) -> GenerateRequest:
-        files = [(file.name or "", file.data) for file in self.files]
-        order = comma_list(self.input_modalities)
-        return GenerateRequest(
-            messages=[user_turn(self.text, files, order, model.input_modalities)],
-            output_modalities=comma_list(self.output_modalities),
-            options=parse_options(self.model_kwargs),
-            request_id=self.request_id,
-        )
+    @property
+    def uploads(self) -> list[tuple[str, bytes]]:
+        return [(file.name or "", file.data) for file in self.files]
 
 
 class _Input(Struct):
@@ -72,12 +58,12 @@ class Append(Struct):
         """The streams to end, or whether to end all."""
         return self.end_input or getattr(self.append, "end_input", None) or False
 
-    def parts(self, model: Model, options: Fields) -> list[tuple[str | Media, str | None]]:
+    def parts(self, model: Model, options: Json) -> list[tuple[str | Media, str | None]]:
         """Each with the stream that it names. `options` are those that opened the call."""
         given = self.append if isinstance(self.append, _Input) else _Input(files=self.append)
         changes = {
             name: value
-            for name, value in parse_options(given.model_kwargs or {}).items()
+            for name, value in nested_fields(given.model_kwargs or {}, "model_kwargs").items()
             if name == "sample_rate" or options.get(name) != value
         }
         if fixed := sorted(changes.keys() & set(model.options_type.__struct_fields__)):
@@ -89,11 +75,11 @@ class Append(Struct):
         return [*files, (given.text, None)] if given.text else [*files]
 
 
-def is_append(fields: Fields) -> bool:
+def is_append(fields: Json) -> bool:
     return "append" in fields or fields.keys() == {"request_id", "end_input"}
 
 
-def opens_call(fields: Fields, model: Model) -> bool:
+def opens_call(fields: Json, model: Model) -> bool:
     """Whether the request's input stays open. Nothing could be added to one that has no id."""
     ends = fields.get("end_input")
     if ends is None:
@@ -102,15 +88,13 @@ def opens_call(fields: Fields, model: Model) -> bool:
     return ends is not True
 
 
-def decode(frame: str | bytes) -> Fields:
+def decode(frame: str | bytes) -> Json:
     try:
-        fields = (
-            read_msgpack(frame, Fields) if isinstance(frame, bytes) else read_json(frame, Fields)
-        )
+        fields = read_msgpack(frame, Json) if isinstance(frame, bytes) else read_json(frame, Json)
     except Unreadable as error:
         kind = "a msgpack map" if isinstance(frame, bytes) else "a JSON object"
         raise BadRequest(f"the message is not {kind}: {error}") from None
-    return {name: value for name, value in fields.items() if value is not None}
+    return given_fields(fields)
 
 
 def _media(file: _File, pcm_rate: int | None, model: Model) -> Media:

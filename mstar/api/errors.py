@@ -1,0 +1,19 @@
+"""How every frontend reports a failure."""
+
+import logging
+
+from mstar.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    """Any other kind is a fault of ours, and is logged."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("A request failed", exc_info=error)
+    return RequestError(repr(error))
+
+
+def openai_error_type(error: RequestError) -> str:
+    return "invalid_request_error" if error.status < 500 else "server_error"

@@ -1,0 +1,94 @@
+"""The one translation from a client's fields to a model's options, for every frontend."""
+
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from mstar.api.fields import Json, given_fields
+from mstar.config.strict import convert, describe_unknown
+from mstar.errors import BadRequest
+from mstar.graph import Model
+
+S = TypeVar("S", bound=Struct)
+_Limit = Annotated[int, Meta(ge=1)]
+
+# Options of OpenAI and vLLM that mstar or some models lack, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": ([],),
+    "best_of": (1,),
+    "echo": (False,),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "logit_bias": ({},),
+    "min_tokens": (0,),
+    "parallel_tool_calls": (True, False),
+    "prompt_logprobs": (),
+    "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+
+
+class TokenLimits(Struct):
+    """All but the last are other names for the option `max_output_tokens`."""
+
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
+    max_new_tokens: _Limit | None = None
+    # Load generators send it beside ignore_eos.
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+
+
+def parse_request(
+    model: Model, data: Any, route: type[S], *, from_text: bool = False
+) -> tuple[S, Json]:
+    """The route's own fields, and the model's options. A name that both have is the route's."""
+    fields = given_fields(data)
+    own = {name: fields.pop(name) for name in route.__struct_fields__ if name in fields}
+    options = parse_options(model, fields, route.__struct_fields__)
+    return convert(own, route, BadRequest, from_text=from_text, words=True), options
+
+
+def parse_options(model: Model, fields: Json, route_fields: tuple[str, ...] = ()) -> Json:
+    """Resolves aliases and refuses what the model lacks. The engine checks the values."""
+    known = model.options_type.__struct_fields__
+    aliases = TokenLimits.__struct_fields__ if "max_output_tokens" in known else ()
+    options, limits = {}, {}
+    for name, value in fields.items():
+        if name in known:
+            options[name] = value
+        elif name in aliases:
+            limits[name] = value
+        elif name not in _UNSUPPORTED:
+            raise BadRequest(describe_unknown("field", name, route_fields + known + aliases))
+        elif value not in _UNSUPPORTED[name]:
+            raise BadRequest(f"this value of {name!r} is not supported")
+    if limits:
+        _apply_limits(options, limits)
+    return options
+
+
+def set_option(options: Json, name: str, value: Any, source: str) -> None:
+    """For a field, named by `source`, that stands for an option."""
+    if options.setdefault(name, value) != value:
+        raise BadRequest(f"{source} and {name} disagree")
+
+
+def _apply_limits(options: Json, limits: Json) -> None:
+    least = convert(limits, TokenLimits, BadRequest).min_tokens
+    limits.pop("min_tokens", None)
+    for limit in limits.values():
+        set_option(options, "max_output_tokens", limit, ", ".join(limits))
+    # min_tokens is accepted where the other fields already see to it.
+    limit, stops = options.get("max_output_tokens"), options.get("stop")
+    endless = options.get("ignore_eos") and not (stops or options.get("stop_token_ids"))
+    if least and not (endless and isinstance(limit, int) and least <= limit):
+        raise BadRequest("min_tokens needs ignore_eos, no stops, and a max_tokens at least as high")
