@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct, inspect, structs
 
-from mstar.config.documents import Unreadable, read_json
+from mstar.config.documents import Unreadable, read_json, read_msgpack
 from mstar.errors import BadRequest
 
 Json = dict[str, Any]
@@ -19,6 +19,15 @@ def parse_json(data: bytes | str, what: str) -> Any:
         return read_json(data)
     except Unreadable as error:
         raise BadRequest(f"{what} is not valid JSON: {error}") from None
+
+
+def parse_message(frame: Any, msgpack: bool = False) -> Json:
+    """The fields of a WebSocket's frame."""
+    try:
+        return given_fields((read_msgpack if msgpack else read_json)(frame, Json))
+    except Unreadable as error:
+        kind = "a msgpack map" if msgpack else "a JSON object"
+        raise BadRequest(f"the message is not {kind}: {error}") from None
 
 
 def given_fields(data: Any, what: str = "the body") -> Json:

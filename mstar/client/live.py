@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from typing import Any, Generic, TypeVar
 
 import httpx
 import msgspec
@@ -20,11 +21,16 @@ from mstar.errors import RequestError
 
 _MESSAGE_TOO_BIG = 1009
 
+Socket = TypeVar("Socket")
+# What sending gives: nothing, or a coroutine to await.
+Sent = TypeVar("Sent")
 
-class _Call:
+
+class _Call(ABC, Generic[Socket, Sent]):
     """What the two kinds share: the messages, and the state that the replies give."""
 
-    def __init__(self, request_id: str, timeout: float | None) -> None:
+    def __init__(self, socket: Socket, request_id: str, timeout: float | None) -> None:
+        self._socket = socket
         self.request_id = request_id
         # Set at the end of the reply.
         self.finish_reason: str | None = None
@@ -34,14 +40,25 @@ class _Call:
         self._timeout = timeout
         self._is_over = False
 
-    def _append_message(self, stream: str | None, **parts: Any) -> str:
-        given = _fields(**parts)
+    def append(
+        self,
+        audio: Files = None,
+        *,
+        text: str | None = None,
+        images: Files = None,
+        video: Files = None,
+        stream: str | None = None,
+    ) -> Sent:
+        given = _fields(audio=audio, text=text, images=images, video=video)
         for file in given["files"]:
             file["stream"] = stream
-        return _encode({"request_id": self.request_id, "append": given})
+        return self._send({"request_id": self.request_id, "append": given})
 
-    def _end_message(self, streams: tuple[str, ...]) -> str:
-        return _encode({"request_id": self.request_id, "end_input": list(streams) or True})
+    def end_input(self, *streams: str) -> Sent:
+        return self._send({"request_id": self.request_id, "end_input": list(streams) or True})
+
+    @abstractmethod
+    def _send(self, message: dict[str, Any]) -> Sent: ...
 
     def _read(self, frame: str | bytes) -> Event | None:
         reply = json.loads(frame)
@@ -58,28 +75,8 @@ class _Call:
         return to_event(reply)
 
 
-class Call(_Call):
+class Call(_Call[sockets.ClientConnection, None]):
     """One thread may append while another iterates over the events."""
-
-    def __init__(
-        self, socket: sockets.ClientConnection, request_id: str, timeout: float | None
-    ) -> None:
-        super().__init__(request_id, timeout)
-        self._socket = socket
-
-    def append(
-        self,
-        audio: Files = None,
-        *,
-        text: str | None = None,
-        images: Files = None,
-        video: Files = None,
-        stream: str | None = None,
-    ) -> None:
-        self._send(self._append_message(stream, audio=audio, text=text, images=images, video=video))
-
-    def end_input(self, *streams: str) -> None:
-        self._send(self._end_message(streams))
 
     def poll(self) -> Iterator[Event]:
         """The events that have arrived, without waiting for more."""
@@ -95,34 +92,13 @@ class Call(_Call):
             if event := self._read(self._socket.recv(timeout)):
                 yield event
 
-    def _send(self, message: str) -> None:
+    def _send(self, message: dict[str, Any]) -> None:
         with _translated():
-            self._socket.send(message)
+            self._socket.send(_encode(message))
 
 
-class AsyncCall(_Call):
+class AsyncCall(_Call[async_sockets.ClientConnection, Coroutine[Any, Any, None]]):
     """One task may append while another iterates over the events."""
-
-    def __init__(
-        self, socket: async_sockets.ClientConnection, request_id: str, timeout: float | None
-    ) -> None:
-        super().__init__(request_id, timeout)
-        self._socket = socket
-
-    async def append(
-        self,
-        audio: Files = None,
-        *,
-        text: str | None = None,
-        images: Files = None,
-        video: Files = None,
-        stream: str | None = None,
-    ) -> None:
-        parts = {"audio": audio, "text": text, "images": images, "video": video}
-        await self._send(self._append_message(stream, **parts))
-
-    async def end_input(self, *streams: str) -> None:
-        await self._send(self._end_message(streams))
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         with _translated():
@@ -130,9 +106,9 @@ class AsyncCall(_Call):
                 if event := self._read(await asyncio.wait_for(self._socket.recv(), self._timeout)):
                     yield event
 
-    async def _send(self, message: str) -> None:
+    async def _send(self, message: dict[str, Any]) -> None:
         with _translated():
-            await self._socket.send(message)
+            await self._socket.send(_encode(message))
 
 
 @contextlib.contextmanager
@@ -142,7 +118,7 @@ def open_call(http: httpx.Client, request: dict[str, Any]) -> Iterator[Call]:
         with _translated():
             socket = stack.enter_context(sockets.connect(**_connection(http)))
         call = Call(socket, opening["request_id"], http.timeout.read)
-        call._send(_encode(opening))
+        call._send(opening)
         yield call
 
 
@@ -155,7 +131,7 @@ async def open_async_call(
         socket = await async_sockets.connect(**_connection(http))
     async with socket:
         call = AsyncCall(socket, opening["request_id"], http.timeout.read)
-        await call._send(_encode(opening))
+        await call._send(opening)
         yield call
 
 

@@ -106,17 +106,15 @@ def voices(response: httpx.Response) -> list[str]:
     return _accepted(response).json()["voices"]
 
 
+def _timed(entry: dict[str, Any], key: str) -> tuple[str, float, float]:
+    return entry[key].strip(), entry["start"], entry["end"]
+
+
 def transcript(response: httpx.Response, options: dict[str, Any]) -> Transcript:
     _warn_if_cut(_accepted(response), options)
     body = response.json()
     result = Transcript(body["text"])
     result.language, result.duration = body.get("language"), body.get("duration")
-    result.segments = [
-        Segment(entry["text"].strip(), entry["start"], entry["end"])
-        for entry in body.get("segments") or ()
-    ]
-    result.words = [
-        Word(entry["word"].strip(), entry["start"], entry["end"])
-        for entry in body.get("words") or ()
-    ]
+    result.segments = [Segment(*_timed(entry, "text")) for entry in body.get("segments") or ()]
+    result.words = [Word(*_timed(entry, "word")) for entry in body.get("words") or ()]
     return result

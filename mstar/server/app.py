@@ -12,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from mstar import __version__
+from mstar.api.sockets import SocketWork
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
 from mstar.server import timelines
@@ -52,7 +53,7 @@ def create_app(
     # The stock documentation pages load their scripts from other hosts.
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
     app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
-    app.state.uploads, app.state.socket_work = Uploads(engine, upload_dir), websocket.SocketWork()
+    app.state.uploads, app.state.socket_work = Uploads(engine, upload_dir), SocketWork()
     for router in _ROUTERS:
         app.include_router(router)
     for failure in (RequestError, HTTPException, ClientDisconnect):

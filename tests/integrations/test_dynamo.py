@@ -138,6 +138,16 @@ def test_a_video_takes_a_mark_and_keeps_its_place_among_pictures(deployment):
     assert answer(last, video) != pytest.approx(as_video, abs=1e-4)
 
 
+def test_the_developer_role_is_the_system_role(deployment):
+    def answer(role):
+        messages = [{"role": role, "content": "Be brief"}, *HELLO]
+        reply = chat(deployment[0], messages=messages, logprobs=True).json()
+        first = reply["choices"][0]["logprobs"]["content"][0]
+        return reply["usage"]["prompt_tokens"], first["logprob"]
+
+    assert answer("developer") == pytest.approx(answer("system"), abs=1e-4)
+
+
 def test_several_choices_begin_with_the_single_one(deployment):
     sampled = {"temperature": 1, "seed": 3, "ignore_eos": True}
     [single] = chat(deployment[0], **sampled).json()["choices"]
@@ -167,6 +177,7 @@ def test_a_schema_and_a_forced_tool_shape_the_reply(deployment):
         ({"messages": picture_question(b"junk", "?")}, "the image is not one of"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids"),
         ({"guided_regex": "a+"}, "guided_regex"),
+        ({"min_tokens": 2}, "min_tokens needs"),
         ({"max_tokens": 5000}, "4096"),
         ({"max_tokens": 0}, "Max tokens"),
         ({"mm_processor_kwargs": {"sead": 1}}, "did you mean 'seed'"),

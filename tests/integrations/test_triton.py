@@ -169,7 +169,7 @@ def test_each_sequence_has_an_element_in_every_output(server):
         ({"text_input": "Hi", "sampling_parameters": {"max_tokens": 0}}, "max_tokens"),
         ({"text_input": "Hi", "sampling_parameters": {"top_p": "most"}}, "top_p"),
         ({"text_input": "Hi", "sampling_parameters": {"min_tokens": 3}}, "min_tokens"),
-        ({"text_input": "Hi", "sampling_parameters": {"n": 500}}, "n must be"),
+        ({"text_input": "Hi", "sampling_parameters": {"n": 500}}, "n: Expected `int` <= 128"),
         ({"text_input": "Hi", "sampling_parameters": {"topk": 1}}, "did you mean 'top_k'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -194,7 +194,7 @@ async def test_a_bad_event_is_refused_and_the_session_goes_on(call):
         (update(instruction="Hi"), "did you mean 'instructions'"),
         (update(tools=[{"type": "function"}]), "tools"),
         (update(model_kwargs={"time": 2}), "did you mean 'times'"),
-        (update(max_output_tokens=2, model_kwargs={"max_output_tokens": 1}), "twice"),
+        (update(max_output_tokens=2, model_kwargs={"max_output_tokens": 1}), "disagree"),
         (update(tracing={"metadata": {"model_kwargs": {"time": 2}}}), "did you mean 'times'"),
         (update(tracing="auto"), "tracing"),
         (update(audio={"output": {"speed": 1.5}}), "speed"),

@@ -51,8 +51,6 @@ class ChatCompletion(Completion):
         self._tools = None if options.get("tool_choice") == "none" else options.get("tools")
 
     def _choose_outputs(self, engine: Engine, body: Any, options: Json) -> list[str]:
-        if "audio" in (body.modalities or ()):
-            raise BadRequest("this chat answers in text only; 'modalities' must be [\"text\"]")
         return ["text"]
 
     def _whole_content(self, index: int, reply: Chunk) -> Json:

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, Struct, structs
 from PIL import Image
 
-from mstar.api.fields import Json, form_fields, given_fields
+from mstar.api.fields import Json, given_fields
 from mstar.api.openai.choices import generate_choices
 from mstar.api.openai.messages import media_from_url
 from mstar.api.options import parse_request, set_option
@@ -78,12 +78,6 @@ class Images:
         fields = given_fields(data)
         named = convert({"images": fields.pop("images", [])}, ImageSources, BadRequest).images
         return cls(engine, fields, [media_from_url("image", entry.image_url) for entry in named])
-
-    @classmethod
-    def edit_by_form(cls, engine: Engine, fields: dict[str, str], sources: Sequence[Media]) -> Self:
-        if not sources:
-            raise BadRequest("upload the pictures to edit as 'image'")
-        return cls(engine, form_fields(fields, engine.model.options_type, ImagesBody), sources)
 
     async def whole(self) -> Json:
         # Separate requests, since the choices of one would wait for its first picture.

@@ -83,8 +83,7 @@ class Speech:
 
     async def whole(self) -> bytes:
         """A file whose header states its length."""
-        async with contextlib.aclosing(self._parts(streamed=False)) as parts:
-            return b"".join([part async for part in parts])
+        return b"".join([part async for part in self._parts(streamed=False)])
 
     async def audio(self) -> AsyncGenerator[bytes]:
         """The parts of one open-ended file, as they are made. Closing it aborts the request.

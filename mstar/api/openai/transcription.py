@@ -44,7 +44,7 @@ class Transcription:
         self, engine: Engine, recording: Media, data: Json, kind: str = "transcription"
     ) -> None:
         require_task(engine, kind)
-        for name in SET_BY_FIELD.keys() & data.keys():
+        if name := min(SET_BY_FIELD.keys() & data.keys(), default=None):
             raise BadRequest(f"use {SET_BY_FIELD[name]} in place of {name!r}")
         fields, options = parse_request(engine.model, data, TranscriptionForm, from_text=True)
         self.stream, self.response_format = fields.stream, fields.response_format
@@ -68,8 +68,7 @@ class Transcription:
         )
 
     async def whole(self) -> Json | str:
-        async with contextlib.aclosing(self._engine.generate(self._request)) as chunks:
-            reply = Chunk.join_text([chunk async for chunk in chunks])
+        reply = Chunk.join_text([chunk async for chunk in self._engine.generate(self._request)])
         self.finish_reason, text = reply.finish_reason or "", reply.text.lstrip()
         if self.response_format == "text":
             return f"{text}\n"
@@ -77,7 +76,7 @@ class Transcription:
             return write(reply.metadata["segments"])
         if self.response_format == "verbose_json":
             return self._verbose(text, reply.metadata)
-        return {"text": text, **self._logprobs(reply), "usage": _tokens(reply.usage or Usage())}
+        return {"text": text, **self._logprobs(reply), "usage": _tokens(reply)}
 
     async def events(self) -> AsyncGenerator[Json]:
         seen, begun = [], False
@@ -93,7 +92,7 @@ class Transcription:
                         "type": "transcript.text.done",
                         "text": reply.text.lstrip(),
                         **self._logprobs(reply),
-                        "usage": _tokens(chunk.usage),
+                        "usage": _tokens(chunk),
                         "finish_reason": chunk.finish_reason,
                     }
 
@@ -138,8 +137,8 @@ def _timestamps(fields: TranscriptionForm) -> list[str]:
     return [*asked] or ["segment"]
 
 
-def _tokens(usage: Usage) -> Json:
-    return {"type": "tokens", **token_counts(usage)}
+def _tokens(last: Chunk) -> Json:
+    return {"type": "tokens", **token_counts(last.usage or Usage())}
 
 
 def _segment(number: int, found: Json) -> Json:

@@ -81,7 +81,7 @@ class Duplex:
         await self._last_response()
         # A refusal says all there is to say of this call's end.
         self.in_call, self._reported_end, self._just_committed = True, True, False
-        self._outbox.admit()
+        self._outbox.work.admit()
         request = GenerateRequest(
             messages=[Message("user", [settings.prompt] if settings.prompt else [])],
             output_modalities=settings.modalities,

@@ -3,26 +3,20 @@
 import asyncio
 import secrets
 from collections.abc import Coroutine
-from typing import Any, Protocol
+from typing import Any
 
 from mstar.api.errors import openai_error_type
 from mstar.api.fields import Json
+from mstar.api.sockets import SocketWork, track
 from mstar.errors import RequestError
 
 
-class Work(Protocol):
-    """A frontend's account of replies in progress, which it finishes before it stops."""
-
-    def admit(self) -> None: ...
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
-
-
 class Outbox:
-    def __init__(self, work: Work | None) -> None:
+    def __init__(self, work: SocketWork) -> None:
         # Bounded, so that a slow reader holds up the session rather than fills memory.
         self.queue: asyncio.Queue[Json | Exception | None] = asyncio.Queue(16)
         self.tasks: set[asyncio.Task[None]] = set()
-        self._work = work
+        self.work = work
         self._last_item: str | None = None
 
     async def send(self, kind: str, **fields: Any) -> None:
@@ -32,11 +26,6 @@ class Outbox:
         """Put an item at the end of the conversation, and give the one before it."""
         previous, self._last_item = self._last_item, item_id
         return previous
-
-    def admit(self) -> None:
-        """Raises `RequestError` if the frontend takes no more work."""
-        if self._work:
-            self._work.admit()
 
     def start(self, reply: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The task ends once its events are out. A fault in it ends the session."""
@@ -48,9 +37,7 @@ class Outbox:
                 await self.queue.put(error)
             await self.queue.join()
 
-        task = (self._work.start if self._work else asyncio.create_task)(deliver())
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)
+        task = track(self.tasks, self.work.start(deliver()))
         # It may be cancelled before it has begun.
         task.add_done_callback(lambda _: reply.close())
         return task

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mstar.api.fields import Json
+from mstar.api.fields import Json, parse_message
 from mstar.api.openai.messages import decode_base64
 from mstar.api.realtime.duplex import Duplex
-from mstar.api.realtime.events import Outbox, Work, describe_error, new_id
+from mstar.api.realtime.events import Outbox, describe_error, new_id
 from mstar.api.realtime.settings import ServerVad, Settings, is_duplex
 from mstar.api.realtime.transcription import Transcriber
 from mstar.api.realtime.turns import Edge, TurnDetector
-from mstar.config.documents import Unreadable, read_json
+from mstar.api.sockets import SocketWork
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.graph import Model
@@ -33,11 +33,11 @@ class RealtimeSession:
     """
 
     def __init__(
-        self, engine: Engine, opening: Json | None = None, work: Work | None = None
+        self, engine: Engine, opening: Json | None = None, work: SocketWork | None = None
     ) -> None:
         self._id, self._greets = new_id("sess"), opening is not None
         self._settings = Settings(engine.model, opening or {})
-        self._outbox = Outbox(work)
+        self._outbox = Outbox(work or SocketWork())
         self._transcriber = Transcriber(engine, self._outbox)
         self._duplex = Duplex(engine, self._outbox)
         self._detector: TurnDetector | None = None
@@ -67,7 +67,8 @@ class RealtimeSession:
             async for message in incoming:
                 event: Json = {}
                 try:
-                    await self._handle(event := _parse(message))
+                    event = message if isinstance(message, dict) else parse_message(message)
+                    await self._handle(event)
                 except RequestError as error:
                     cause = event.get("event_id")
                     details = {"event_id": cause if isinstance(cause, str) else None}
@@ -179,10 +180,3 @@ class RealtimeSession:
         self._item_id = new_id("item")
         if self._detector:
             self._detector.restart(round(self._heard_ms))
-
-
-def _parse(message: Json | str | bytes) -> Json:
-    try:
-        return message if isinstance(message, dict) else read_json(message, Json)
-    except Unreadable as error:
-        raise BadRequest(f"the event is not a JSON object: {error}") from None

@@ -70,7 +70,7 @@ class Transcriber:
             await self._turns.popleft()
         before = self._turns[-1] if self._turns else None
         try:
-            outbox.admit()
+            outbox.work.admit()
         except RequestError as error:
             await self._fail(item_id, error)
         else:

@@ -13,9 +13,9 @@ FRAME_MS = 1000 * FRAME_SAMPLES // SAMPLE_RATE
 _SHORTEST_SPEECH_MS = 3 * FRAME_MS
 # Speech goes on until the probability is this far below the threshold.
 _HYSTERESIS = 0.15
-# So that someone who never pauses still gets text: a long turn ends at any gap between words.
+# So that someone who never pauses still gets text: a long turn ends at any pause between words.
 LONG_TURN_MS, LONGEST_TURN_MS = 20_000, 30_000
-_GAP_MS = 2 * FRAME_MS
+_WORD_PAUSE_MS = 2 * FRAME_MS
 # The detector misses speech that peaks far under -40 dBFS, so that is raised, by 30 dB at most.
 _LEAST_PEAK, _MOST_GAIN = 0.01, 30
 # The peak that it goes by halves in about two seconds.
@@ -61,7 +61,7 @@ class Turns:
             self._silence_ms += FRAME_MS
         length, pause = self._now_ms - self._start_ms, rule.silence_duration_ms
         if length >= LONG_TURN_MS:
-            pause = min(pause, _GAP_MS)
+            pause = min(pause, _WORD_PAUSE_MS)
         if (is_silence and self._silence_ms >= pause) or length + FRAME_MS > LONGEST_TURN_MS:
             self.restart(self._now_ms)
             return Edge(False, self._now_ms)

@@ -166,9 +166,8 @@ async def _responses(
 
 
 async def _collect(reply: InferResponse, call: LiveCall) -> None:
-    async with contextlib.aclosing(call.chunks()) as chunks:
-        async for chunk in chunks:
-            reply.add(0, chunk)
+    async for chunk in call.chunks():
+        reply.add(0, chunk)
     if reply.hides_truncation:
         raise SpeechTruncated
 

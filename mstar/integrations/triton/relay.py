@@ -18,6 +18,7 @@ import numpy as np
 from msgspec import Struct
 
 from mstar.api.errors import as_request_error
+from mstar.api.sockets import SocketWork
 from mstar.errors import BadRequest, RequestError, StartupError
 from mstar.integrations.kserve.service import Inference, Responses, Service
 from mstar.integrations.kserve.signature import Tensors
@@ -39,7 +40,7 @@ async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
     Leaving the block lets open requests finish: Triton counts them against the unary model only,
     and so would unload this one from under them.
     """
-    working: set[asyncio.Task[None]] = set()
+    working = SocketWork()
 
     async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
@@ -54,8 +55,7 @@ async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
                 hang_up.cancel()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        working.add(task := asyncio.create_task(converse(reader, writer)))
-        task.add_done_callback(working.discard)
+        working.start(converse(reader, writer))
 
     path = _claim_socket(_folder(model))
     server = await asyncio.start_unix_server(accept, path, backlog=_BACKLOG)
@@ -66,8 +66,7 @@ async def serve_relay(model: str, service: Service) -> AsyncIterator[None]:
         path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             path.parent.rmdir()
-        if working:
-            await asyncio.wait(working, timeout=DRAIN_SECONDS)
+        await working.finish(DRAIN_SECONDS)
 
 
 class Relay:

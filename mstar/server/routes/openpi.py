@@ -90,8 +90,7 @@ class _Connection:
             request = await asyncio.to_thread(self._request, frame)
         else:
             request = self._request(frame)
-        async with contextlib.aclosing(self._engine.generate(request)) as chunks:
-            [chunk] = [chunk async for chunk in chunks if chunk.data]
+        [chunk] = [chunk async for chunk in self._engine.generate(request) if chunk.data]
         return np.frombuffer(chunk.data, "<f4").reshape(chunk.metadata["shape"])
 
     def _request(self, frame: bytes | str) -> GenerateRequest:

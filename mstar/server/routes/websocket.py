@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from mstar.api.fields import Json
+from mstar.api.fields import Json, parse_message
 from mstar.api.generate import describe_chunk
+from mstar.api.sockets import SocketWork, track
 from mstar.config.strict import convert
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError
 from mstar.server.large_frames import send_json, send_msgpack
 from mstar.server.responses import holding_unsent
-from mstar.server.routes.websocket_messages import Append, Opening, decode, is_append, opens_call
+from mstar.server.routes.websocket_messages import Append, Opening, is_append, opens_call
 from mstar.server.socket_protocol import Incoming
 
 router = APIRouter()
@@ -34,28 +34,6 @@ CLOSED = (WebSocketDisconnect, RuntimeError)
 async def generate_over_socket(socket: WebSocket) -> None:
     await socket.accept()
     await _Connection(socket, socket.app.state.engine, socket.app.state.socket_work).serve()
-
-
-class SocketWork:
-    """The open requests of all sockets. uvicorn closes a socket without waiting for them."""
-
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._is_closing = False
-
-    def admit(self) -> None:
-        if self._is_closing:
-            raise RequestError("the server is shutting down", 503)
-
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def finish(self, seconds: float) -> None:
-        self._is_closing = True
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=seconds)
 
 
 @dataclass
@@ -116,15 +94,15 @@ class _Connection:
         frame, task = message.take(), None
         sender = _Sender(self._socket, isinstance(frame, bytes))
         try:
-            fields = decode(frame)
+            fields = parse_message(frame, msgpack=sender.is_binary)
             sender.request_id = fields.get("request_id")
             if not is_append(fields):
-                _keep(self._answering, task := self._start(fields, sender))
+                task = track(self._answering, self._start(fields, sender))
             elif not isinstance(sender.request_id, str):
                 raise BadRequest("an append needs the request_id of its call")
             elif live := self._live.get(sender.request_id):
                 task = asyncio.create_task(self._append(live, fields, sender))
-                _keep(self._appending, task)
+                track(self._appending, task)
             else:
                 await sender.drop_append()
         except RequestError as error:
@@ -218,8 +196,3 @@ class _Connection:
 async def _end_input(call: LiveCall, streams: list[str] | bool) -> None:
     if streams:
         await call.end_input(*(streams if isinstance(streams, list) else ()))
-
-
-def _keep(tasks: set[asyncio.Task[None]], task: asyncio.Task[None]) -> None:
-    tasks.add(task)
-    task.add_done_callback(tasks.discard)

@@ -4,9 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from mstar.api.fields import Json, given_fields, nested_fields
+from mstar.api.fields import Json, nested_fields
 from mstar.api.generate import GenerateFields
-from mstar.config.documents import Unreadable, read_json, read_msgpack
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
 from mstar.graph import Model
@@ -86,15 +85,6 @@ def opens_call(fields: Json, model: Model) -> bool:
         is_whole = bool(fields.get("files")) and not fields.get("request_id")
         return bool(model.client_streams) and not is_whole
     return ends is not True
-
-
-def decode(frame: str | bytes) -> Json:
-    try:
-        fields = read_msgpack(frame, Json) if isinstance(frame, bytes) else read_json(frame, Json)
-    except Unreadable as error:
-        kind = "a msgpack map" if isinstance(frame, bytes) else "a JSON object"
-        raise BadRequest(f"the message is not {kind}: {error}") from None
-    return given_fields(fields)
 
 
 def _media(file: _File, pcm_rate: int | None, model: Model) -> Media:
