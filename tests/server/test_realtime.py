@@ -288,6 +288,8 @@ async def recogniser():
 @pytest.fixture
 async def dictation(recogniser, monkeypatch):
     monkeypatch.setattr(turns, "VoiceActivity", Loudness)
+    # These turns are constant levels, which the gain for faint speech would remove as an offset.
+    monkeypatch.setattr(turns, "_LEAST_PEAK", 0)
     async with realtime(recogniser) as call:
         await call.update(audio={"input": pcm_at(16_000)})
         yield call
