@@ -4,11 +4,10 @@ import itertools
 import json
 import random
 import statistics
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
-from mstar.bench.load import Reads
-from mstar.bench.workload import Figures, fresh_random, percentile
+from mstar.bench.workload import Figures, Reads, Workload, fresh_random, percentile
 from mstar.errors import StartupError
 
 # Ordinary tokens in any vocabulary.
@@ -17,16 +16,13 @@ _EVENT_END = b"\n\n"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completions:
-    route: ClassVar[str] = "/v1/completions"
+class Completions(Workload):
+    route = "/v1/completions"
 
     prompt_tokens: int = 128
     output_tokens: int = 128
-    rounds: int
-    runs: int
     # How many of each prompt's first tokens are the same in all.
     prefix_tokens: int = 0
-    options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.output_tokens < 2:

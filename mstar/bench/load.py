@@ -3,29 +3,12 @@
 import asyncio
 import time
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import aiohttp
 
-from mstar.bench.workload import Figures, medians
+from mstar.bench.workload import Figures, Reads, Workload, medians
 from mstar.errors import StartupError
-
-# Each piece of a reply's body, with the seconds from sending the request to its arrival.
-Reads = list[tuple[float, bytes]]
-
-
-class Work(Protocol):
-    """One kind of request, and what its replies say about the server."""
-
-    @property
-    def route(self) -> str: ...
-    @property
-    def runs(self) -> int: ...
-
-    def bodies(self, model: str, concurrency: int, run: int) -> list[Any]:
-        """Per request, a JSON object or a form."""
-
-    def figures(self, replies: list[Reads], seconds: float) -> Figures: ...
 
 
 @dataclass(frozen=True)
@@ -34,13 +17,13 @@ class Load:
     url: str
     model: str
 
-    async def measure(self, work: Work, concurrency: int) -> Figures:
+    async def measure(self, work: Workload, concurrency: int) -> Figures:
         """Medians of the runs after a warm-up."""
         await self.run(work, concurrency, work.bodies(self.model, concurrency, -1)[:concurrency])
         bodies = (work.bodies(self.model, concurrency, run) for run in range(work.runs))
         return medians([await self.run(work, concurrency, run) for run in bodies])
 
-    async def run(self, work: Work, concurrency: int, bodies: list[Any]) -> Figures:
+    async def run(self, work: Workload, concurrency: int, bodies: list[Any]) -> Figures:
         replies: list[Reads] = []
         remaining, started = iter(bodies), time.perf_counter()
 

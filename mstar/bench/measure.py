@@ -14,12 +14,12 @@ from mstar.bench.completions import Completions
 from mstar.bench.load import Load
 from mstar.bench.speech import Speech
 from mstar.bench.transcription import Transcription
+from mstar.bench.workload import Workload
 from mstar.engine.download import fetch
 from mstar.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-Workload = Completions | Speech | Transcription
 WORKLOADS: dict[str, type[Workload]] = {
     "completions": Completions,
     "speech": Speech,

@@ -3,11 +3,10 @@
 import itertools
 import statistics
 import struct
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
-from mstar.bench.load import Reads
-from mstar.bench.workload import Figures, fresh_random, percentile
+from mstar.bench.workload import Figures, Reads, Workload, fresh_random, percentile
 from mstar.errors import StartupError
 
 _WORDS = """
@@ -44,16 +43,13 @@ def listen(reads: Reads) -> Playback:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Speech:
-    route: ClassVar[str] = "/v1/audio/speech"
+class Speech(Workload):
+    route = "/v1/audio/speech"
 
     # About ten seconds, when read aloud.
     words: int = 25
     # For a model that samples tokens. None lets each utterance end by itself.
     output_tokens: int | None = None
-    rounds: int
-    runs: int
-    options: dict[str, Any] = field(default_factory=dict)
 
     def texts(self, concurrency: int, run: int) -> list[str]:
         """One sentence for each request, distinct from all others."""

@@ -3,29 +3,24 @@
 import io
 import json
 import statistics
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass
 
 import aiohttp
 import numpy as np
 import soundfile
 
-from mstar.bench.load import Reads
-from mstar.bench.workload import Figures, fresh_random, percentile
+from mstar.bench.workload import Figures, Reads, Workload, fresh_random, percentile
 from mstar.errors import StartupError
 
 SAMPLE_RATE = 16_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transcription:
-    route: ClassVar[str] = "/v1/audio/transcriptions"
+class Transcription(Workload):
+    route = "/v1/audio/transcriptions"
 
     clip_seconds: float = 30
     output_tokens: int = 100
-    rounds: int
-    runs: int
-    options: dict[str, Any] = field(default_factory=dict)
 
     def clips(self, concurrency: int, run: int) -> np.ndarray:
         """Int16 noise, [clips, samples]. No clip comes twice."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from operator import attrgetter
 
 from mstar.engine.outputs.base import ModalityProcessor, OutputContext
 from mstar.engine.outputs.media import (
@@ -24,6 +25,7 @@ _PROCESSORS: dict[str, type[ModalityProcessor]] = {
     "image": ImageProcessor,
     "action": ActionProcessor,
 }
+_UNREAD = attrgetter("unread")
 
 
 class OutputProcessor:
@@ -50,7 +52,7 @@ class OutputProcessor:
                     if output.unread and output.modality not in taken:
                         taken.add(output.modality)
                         chunks += await self._processor_of(output).read(output)
-                is_behind = any(output.unread for output in run.outputs)
+                is_behind = any(map(_UNREAD, run.outputs))
                 last = run.ended and not is_behind
                 if last and not run.error:
                     self._finish(chunks)

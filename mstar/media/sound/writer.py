@@ -5,6 +5,7 @@ import io
 import weakref
 from collections.abc import Callable
 from fractions import Fraction
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -148,27 +149,15 @@ class _Plain:
         return header + data
 
 
-class _Pipe:
-    """A file that cannot seek, which tells FFmpeg to leave lengths open."""
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-
-    def write(self, data: bytes) -> None:
-        self._data += data
-
-    def drain(self) -> bytes:
-        data, self._data = self._data, bytearray()
-        return bytes(data)
-
-
 class _Compressed:
     def __init__(self, codec: _Codec, rate: int, streamed: bool) -> None:
         self._rate, self._written = rate, 0
-        self._sink = _Pipe() if streamed else io.BytesIO()
+        self._streamed, self._file = streamed, io.BytesIO()
+        # A file that cannot seek tells FFmpeg to leave lengths open.
+        sink = SimpleNamespace(write=self._file.write) if streamed else self._file
         # Ogg would otherwise hold back a second of sound.
         promptly = {"flush_packets": "1", "page_duration": "20000"} if streamed else {}
-        self._container = _av().open(self._sink, "w", codec.container, container_options=promptly)
+        self._container = _av().open(sink, "w", codec.container, container_options=promptly)
         # An open container is in a cycle, which would hold megabytes after an abort. Closing it
         # any sooner could race with a thread that is still writing.
         weakref.finalize(self, self._container.close)
@@ -185,6 +174,8 @@ class _Compressed:
         if last:
             self._container.mux(self._stream.encode(None))
             self._container.close()
-        if isinstance(self._sink, _Pipe):
-            return self._sink.drain()
-        return self._sink.getvalue() if last else b""
+        if not (last or self._streamed):
+            return b""
+        data = self._file.getvalue()
+        self._file.truncate(self._file.seek(0))
+        return data
