@@ -46,7 +46,7 @@ def test_speech_gets_the_makers_probabilities(clips):
 
 
 def test_the_detector_loads_no_torch():
-    code = "from mstar.server import realtime_routes; from mstar.api.realtime.turns import *; "
+    code = "import mstar.server.routes.realtime; from mstar.api.realtime.turns import *; "
     code += "TurnDetector(0); import sys; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
