@@ -9,9 +9,9 @@ class Captured(Qwen3Omni):
         self.load, self.Talker.build = self.Talker.build, self.build
 
     def build(self, weights):
-        from mstar.layers.moe import layer
+        from mstar.layers.quantization import base
         from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
 
         stand_in_for_cuda_graphs()
-        layer.run_experts = _as_one_kernel(layer.run_experts)
+        base.run_experts = _as_one_kernel(base.run_experts)
         return self.load(weights)
