@@ -40,7 +40,6 @@ class StatsCollector:
     def on_released(self, run: Run, acks: Mapping[int, wire.CancelAck]) -> None:
         if run.trace:
             for rank, ack in acks.items():
-                run.trace.add_timings(ack.timings)
                 run.trace.timings_by_rank[rank] = ack.timings
             self._recorder.left_workers(run.trace)
 

@@ -69,16 +69,19 @@ def _timeline(trace: Trace) -> Iterator[str]:
 
 
 def _graph_timings(trace: Trace) -> Iterator[str]:
-    if not trace.timings:
+    timings = [timing for own in trace.timings_by_rank.values() for timing in own]
+    if not timings:
         return
     yield " Graph timings (CPU, ms), as total (mean per step):"
     yield " " * 28 + "".join(f"{column:>20}" for column in ("all", "fwd", "pre", "post*"))
-    for node, keys in itertools.groupby(sorted(trace.timings), lambda key: key[0]):
+    for node in sorted({timing.node for timing in timings}):
         yield f"   {node}"
-        for timing in map(trace.timings.__getitem__, keys):
-            spans = (timing.forward, timing.pre, timing.post)
-            cells = (f"{s * 1e3:.2f} ({s * 1e3 / timing.steps:7.2f})" for s in (sum(spans), *spans))
-            yield f"     {timing.walk:<15} n={timing.steps:<5}" + "".join(f"{c:>20}" for c in cells)
+        for walk in sorted({timing.walk for timing in timings if timing.node == node}):
+            ranks = [t for t in timings if (t.node, t.walk) == (node, walk)]
+            parts = [(t.steps, t.forward, t.pre, t.post) for t in ranks]
+            steps, *spans = map(sum, zip(*parts, strict=True))
+            cells = (f"{s * 1e3:.2f} ({s * 1e3 / steps:7.2f})" for s in (sum(spans), *spans))
+            yield f"     {walk:<15} n={steps:<5}" + "".join(f"{cell:>20}" for cell in cells)
     yield "   * On a GPU, post runs while the next step does."
 
 

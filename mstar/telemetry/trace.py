@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -45,19 +44,9 @@ class Trace:
         self.truncated = False
         # True while some worker has yet to send its timings.
         self.on_workers = False
-        self.timings: dict[tuple[str, str], Timing] = {}
         self.timings_by_rank: dict[int, list[Timing]] = {}
         # Only if a client asked for its timeline. Set once nothing more will be recorded.
         self.complete: asyncio.Event | None = None
         # By the two processes and the tensor's name, and by the sender and that name.
         self.received: defaultdict[tuple[int, int, str], Volume] = defaultdict(Volume)
         self.sent: defaultdict[tuple[int, str], Volume] = defaultdict(Volume)
-
-    def add_timings(self, timings: Iterable[Timing]) -> None:
-        for timing in timings:
-            key = timing.node, timing.walk
-            total = self.timings.setdefault(key, Timing(*key))
-            total.steps += timing.steps
-            total.pre += timing.pre
-            total.forward += timing.forward
-            total.post += timing.post
