@@ -17,8 +17,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers.audio_utils import mel_filter_bank
 
-from mstar.sampling import sampler
-from mstar.sampling.frames import plan_draws
+from mstar.graph import Sampling
+from mstar.sampling import metadata, sampler
 from tests.model.nemotron_duplex import checkpoints
 from tests.model.nemotron_duplex.checkpoints import CALLS, NOISE, TOP_P, drawn, speech, weight
 from tests.model.nemotron_duplex.oracle import Language
@@ -107,9 +107,11 @@ def speak(speaker, tokens, hush=False):
 
 def draw_latents(nemo, speaker):
     states, noise = drawn("states", 16, 2, speaker.tts_model.hidden_size), drawn("noise", 16, 16)
-    plan = plan_draws(list(range(16)), [0] * 16, [(1.0, 0, TOP_P)] * 16, 1)[:, 0]
+    rows = torch.tensor(
+        [metadata.describe(Sampling(), 0, seed, 0).tolist() for seed in range(16)]
+    ).int()
     with mock.patch.object(
-        nemo.ear_tts_model, "gumbel_like", lambda x: sampler._gumbel(plan, x.shape[2])[:, None]
+        nemo.ear_tts_model, "gumbel_like", lambda x: sampler._gumbel(rows, x.shape[2])[:, None]
     ):
         mean, logs = speaker.tts_model.mog_head.infer(torch.cat(states.split(1, 1)), 0.2, TOP_P)
     return (mean + logs.exp() * noise[:, None] * NOISE)[:, 0]
