@@ -29,7 +29,7 @@ os.environ.pop("MSTAR_API_KEY", None)
 gc.set_threshold(50_000)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    supervisor.Popen = ForkedWorker
+    supervisor.spawn = ForkedWorker
 
 
 def pytest_runtest_setup(item):

@@ -24,13 +24,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class ForkedWorker:
-    """As much of `Popen` as the supervisor uses."""
+    """Stands in for `processes.spawn`, with as much of `Popen` as the supervisor uses."""
 
-    def __init__(self, command, *, stdin, env, pass_fds, start_new_session):
-        assert (stdin, start_new_session) == (subprocess.DEVNULL, True)
+    def __init__(self, command, env, *, pass_fds):
         split = command.index("-m") + 1
         module, spec, *rest = map(str, command[split:])
-        lasting = frozenset(item for item in env.items() if item[0] != "PYTEST_CURRENT_TEST")
+        left_out = ("PYTEST_CURRENT_TEST", "MSTAR_API_KEY")
+        lasting = frozenset(item for item in env.items() if item[0] not in left_out)
         template = _template(tuple(command[:split]), lasting, Path(spec).name)
         numbers = [1, 2, *pass_fds]
         order = json.dumps([module, [spec, *rest], numbers, str(Path.cwd())])
