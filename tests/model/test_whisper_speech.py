@@ -295,7 +295,7 @@ async def test_a_short_clip_on_every_route(api, http, clips):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"response_format": "diarized_json"}, "the choices are: json, text, verbose_json"),
+        ({"response_format": "diarized_json"}, "choices are: json, srt, text, verbose_json"),
         ({"timestamp_granularities": ["word"]}, "need the response_format 'verbose_json'"),
         ({"response_format": "srt", "timestamp_granularities": ["word"]}, "'verbose_json'"),
         ({"response_format": "verbose_json", "timestamp_granularities": ["line"]}, "'line'"),
