@@ -157,6 +157,7 @@ def test_generation_settings_fall_back_on_a_nested_config(tmp_path):
     assert Checkpoint(tmp_path).generation(dict)["eos_token_id"] == expected == 510
 
 
+@pytest.mark.slow
 def test_a_frontend_resolves_a_config_once_and_without_torch(tmp_path):
     write_configs(tmp_path, "qwen3", rope_scaling=YARN)
     code = (

@@ -16,8 +16,6 @@ from mstar.distributed.parallel import Group, Parallel
 from mstar.worker.cuda_graph.capture import agree
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 
-pytestmark = pytest.mark.slow
-
 CPU = torch.device("cpu")
 
 

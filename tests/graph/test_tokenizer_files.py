@@ -167,6 +167,7 @@ def test_a_damaged_file_is_named(tmp_path, name, content, cause):
         model_in("llama", tmp_path)
 
 
+@pytest.mark.slow
 def test_serving_a_corrupt_tokenizer_exits_2_with_no_traceback(tmp_path):
     update(written(tmp_path), "tokenizer.json", model={"type": "BPE", "vocab": 5})
     command = [sys.executable, "-m", "mstar.cli", "serve", "llama", "--host", "127.0.0.1"]
@@ -176,6 +177,7 @@ def test_serving_a_corrupt_tokenizer_exits_2_with_no_traceback(tmp_path):
     assert "cannot load the tokenizer" in ended.stderr
 
 
+@pytest.mark.slow
 def test_loading_needs_neither_torch_nor_a_cache_folder(tmp_path):
     size = written(tmp_path).read("config.json", dict)["vocab_size"]
     script = (

@@ -61,7 +61,8 @@ def test_rows_that_are_not_finite_get_distinct_real_experts():
 
 # The token counts reach each tiling, and the last takes two passes to queue.
 @pytest.mark.parametrize(
-    ("tokens", "first", "count"), [(1, 0, 6), (9, 3, 3), (90, 0, 6), (700, 2, 2)]
+    ("tokens", "first", "count"),
+    [(1, 0, 6), (9, 3, 3), (90, 0, 6), pytest.param(700, 2, 2, marks=pytest.mark.slow)],
 )
 def test_grouped_kernels(tokens, first, count):
     x = random(tokens, WIDTH)

@@ -152,7 +152,10 @@ def test_store_kv():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(
-    ("vocab", "steps"), [(300, 8), (3072, 8), (156_940, 8)] if ON_GPU else [(300, 1), (9001, 2)]
+    ("vocab", "steps"),
+    [(300, 8), (3072, 8), (156_940, 8)]
+    if ON_GPU
+    else [(300, 1), pytest.param(9001, 2, marks=pytest.mark.slow)],
 )
 def test_sampling_picks_the_tokens_that_sorting_does(vocab, steps):
     torch.manual_seed(0)

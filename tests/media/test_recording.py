@@ -92,6 +92,7 @@ async def test_no_window_is_too_long_or_a_scrap(seconds, count):
     assert all(min(seconds, 2) - 1e-6 <= clip.seconds <= 10 for clip in clips)
 
 
+@pytest.mark.slow
 async def test_two_hours_take_the_memory_of_a_few_windows():
     data = recording(np.zeros(7200 * 8000, np.int16), 8000, "FLAC")
     with pytest.raises(BadRequest, match="longer than the limit of 60 s"):

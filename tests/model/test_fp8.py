@@ -28,8 +28,6 @@ from tests.support.checkpoints import SMOLLM, VOCAB, real_reference, write_tiny_
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
 
-pytestmark = pytest.mark.slow
-
 
 def group(*nodes, ranks=(0,), **rest):
     return {"node_names": list(nodes), "ranks": list(ranks), "quantization": "fp8"} | rest
@@ -90,6 +88,7 @@ def logprobs_of(model, prompts, replies):
 
 
 @pytest.mark.parametrize(("device", "dtype"), PRECISIONS)
+@pytest.mark.slow
 async def test_a_long_step_rounds_the_inputs_of_its_mlps(tmp_path, device, dtype):
     reference = write_tiny_decoder(tmp_path, "llama", intermediate_size=192, mlp_bias=True)
     for weight in reference.parameters():
@@ -131,6 +130,7 @@ async def test_a_long_step_rounds_the_inputs_of_its_mlps(tmp_path, device, dtype
 
 # No matrix of the tiny Kokoro can be rounded on a GPU.
 @pytest.mark.parametrize("name", [name for name in families() if name != "kokoro"])
+@pytest.mark.slow
 async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name):
     # It needs PyAV, which the GPU test above does not.
     from tests.support.asking import DRAWING, OPTION_SETS, Ask, from_generate
@@ -152,6 +152,7 @@ async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name)
             assert (await from_generate(http, replace(given, modality=modality))).output
 
 
+@pytest.mark.slow
 async def test_the_perplexity_of_real_weights_rises_by_under_three_percent():
     windows = fp8_error.spread_windows(SMOLLM, "\n".join(topics.values()), 4)
     logprobs = []

@@ -198,6 +198,7 @@ async def test_limits_and_stop_strings_cover_the_whole_recording(engine):
     assert (reply.text, reply.finish_reason) == ("Hi. Go ", "stop")
 
 
+@pytest.mark.slow
 async def test_times_do_not_drift_in_two_hours(engine):
     file = io.BytesIO()
     with soundfile.SoundFile(file, "w", RATE, 1, format="FLAC") as flac:

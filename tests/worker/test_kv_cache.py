@@ -10,8 +10,6 @@ from tests.support.checkpoints import VOCAB, greedy
 from tests.support.engines import DEVICES, engine_for, reply_to, wait_until_idle
 from tests.support.samples import circle, encoded, recording, tone
 
-pytestmark = pytest.mark.slow
-
 TP2 = {
     "node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}],
     "rank_devices": {1: 0},
@@ -62,6 +60,7 @@ async def unconstrained(tiny_llama):
     ],
     ids=["no host pool", "host pool", "split", "tp with a small host pool", "gpu", "gpu split"],
 )
+@pytest.mark.slow
 async def test_32_requests_in_a_pool_that_holds_4(tiny_llama, unconstrained, layout, cache, relief):
     resources = {"kv_cache": {"max_num_pages": 16} | cache}
     async with engine_for("llama", tiny_llama[0], resources=resources, **layout) as engine:
@@ -109,6 +108,7 @@ async def test_a_shared_prefix_is_reused_and_changes_nothing(tiny_llama, layout,
         assert reused.token_ids == fresh.token_ids
 
 
+@pytest.mark.slow
 async def test_a_reply_that_ends_at_a_stop_string_is_reused(tiny_llama):
     folder, reference = tiny_llama
     start, options = prompt(0, 20), {"max_output_tokens": 900, "ignore_eos": True}
@@ -139,6 +139,7 @@ async def test_an_evicted_prefix_comes_back_from_the_host(tiny_llama, device, la
         assert await hit_tokens(engine) == 64
 
 
+@pytest.mark.slow
 async def test_the_same_text_with_another_picture_shares_nothing_past_the_picture():
     async def ask(colour, **options):
         parts = (
@@ -168,6 +169,7 @@ async def test_the_same_text_with_another_picture_shares_nothing_past_the_pictur
 @pytest.mark.parametrize(
     "layout", [[], ["audio_encoder decoder:prefill", "decoder:decode"]], ids=["colocated", "split"]
 )
+@pytest.mark.slow
 async def test_whisper_finishes_a_crowd_though_it_cannot_be_recomputed(layout):
     def ask(number):
         sound = Media("audio", recording(tone(hertz=200 + 50 * (number % 4))))

@@ -33,8 +33,6 @@ from tests.support.engines import DEVICES, chunks_of, reply_to, wait_until_idle
 from tests.support.http import client_of
 from tests.support.samples import b64, encoded, picture_question
 
-pytestmark = pytest.mark.slow
-
 PICTURE = Media("image", encoded(TALL))
 FIXED = {"seed": SEED, "num_timesteps": STEPS}
 

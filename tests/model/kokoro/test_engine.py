@@ -187,6 +187,7 @@ async def test_an_abort_stops_the_work_and_leaks_nothing(engine):
     await assert_matches_the_recording(engine, together=False)
 
 
+@pytest.mark.slow
 def test_the_speech_route_streams_what_it_sends_whole():
     import openai
 

@@ -195,6 +195,7 @@ async def test_the_nodes_can_run_on_two_workers(folder):
         assert_as_recorded(folder, call, reply)
 
 
+@pytest.mark.slow
 def test_the_realtime_entry_point_serves_the_shipped_config_behind_a_key():
     command = sys.executable, "-m", "mstar.model.nemotron_duplex.realtime_api"
     with serving("--weights", "tiny", "--api-key", "secret", command=command) as server:
