@@ -22,6 +22,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_regex": (),
     "include_stop_str_in_output": (False,),
     "logit_bias": ({},),
+    "max_thinking_tokens": (),
     "min_tokens": (0,),
     "parallel_tool_calls": (True, False),
     "prompt_logprobs": (),

@@ -178,6 +178,7 @@ def test_a_schema_and_a_forced_tool_shape_the_reply(deployment):
         ({"allowed_token_ids": [5]}, "allowed_token_ids"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"min_tokens": 2}, "min_tokens needs"),
+        ({"nvext": {"max_thinking_tokens": 5}}, "is not supported"),
         ({"max_tokens": 5000}, "4096"),
         ({"max_tokens": 0}, "Max tokens"),
         ({"mm_processor_kwargs": {"sead": 1}}, "did you mean 'seed'"),
