@@ -53,7 +53,9 @@ def _build(_):
         def hum(self, batch):
             for text in batch["carry"]:
                 ACTS.get(text, int)()
-            return Step(batch["carry"], items=[np.full(FRAME, 0.5, np.float32)] * len(batch))
+            frames = [np.full(FRAME, 0.5, np.float32)] * len(batch)
+            done = torch.tensor([text != "endless" for text in batch["carry"]])
+            return Step(batch["carry"], items=frames, done=done)
 
     if (gate := Path(os.environ.get(GATE, "/nowhere"))).exists():
         act = gate.read_text()
@@ -90,5 +92,5 @@ class Sleeper(Model):
 
     async def run(self, request, order):
         frames = request.stream("frames")
-        self.hum.loop(order.text, limit=None if order.text == "endless" else 1, emit=frames)
+        self.hum.loop(order.text, limit=None, emit=frames)
         request.output("audio", frames, sample_rate=RATE)
