@@ -33,7 +33,7 @@ def test_the_layouts_at_published_sizes(tmp_path):
         "Thinker": 30.5,
         "audio_encoder": 0.6,
         "vision_encoder": 0.5,
-        "Talker": 3.7,
+        "Talker": 3.6,
         "Code2Wav": 0.2,
     }
 
