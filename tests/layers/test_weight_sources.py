@@ -1,5 +1,6 @@
 """Weights that come as one file: on disk or at a URL, and perhaps a training run's own."""
 
+import copy
 import functools
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -16,7 +17,7 @@ from tests.layers.test_weights import convolutions, weights_in
 @pytest.fixture
 def trained(tmp_path):
     network = convolutions()
-    wrapped = torch.nn.DataParallel(torch.nn.ModuleDict({"backbone": network}))
+    wrapped = torch.nn.DataParallel(torch.nn.ModuleDict({"backbone": copy.deepcopy(network)}))
     torch.save({"net": wrapped.state_dict(), "epoch": 3, "scaler": None}, tmp_path / "run.pt")
     return network
 

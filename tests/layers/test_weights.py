@@ -1,3 +1,4 @@
+import copy
 from typing import ClassVar
 
 import httpx
@@ -67,7 +68,10 @@ def test_weight_norm_is_folded(tmp_path, file, normalise):
 @pytest.mark.parametrize("is_archive", [True, False])
 def test_a_named_file_may_nest_its_state_dicts(tmp_path, is_archive):
     trained = convolutions()
-    saved = {"0": torch.nn.DataParallel(trained[0]).state_dict(), "1": trained[1].state_dict()}
+    saved = {
+        "0": torch.nn.DataParallel(copy.deepcopy(trained[0])).state_dict(),
+        "1": trained[1].state_dict(),
+    }
     torch.save(saved, tmp_path / "net.pth", _use_new_zipfile_serialization=is_archive)
     loaded = weights_in(tmp_path).load(convolutions(), file="net.pth")
     torch.testing.assert_close(loaded.state_dict(), trained.state_dict())

@@ -105,6 +105,8 @@ async def test_no_step_waits_for_a_grammar_that_is_slow_to_compile(engine, monke
     costly = shaped(
         closed(**{str(n): {"type": "integer", "multipleOf": n} for n in (65521, 65519)})
     )
+    # On a GPU the first reply waits for kernels to compile.
+    await reply_to(engine, "Hi", max_output_tokens=3, ignore_eos=True)
     call = await engine.submit(request_for("Hi", max_output_tokens=1, **costly))
     first = asyncio.ensure_future(anext(chunks := call.chunks()))
     await reply_to(engine, "Hi", max_output_tokens=3, ignore_eos=True)
