@@ -9,58 +9,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import yaml
 from rich.console import Console
 from rich.table import Column, Table
 
 from mstar import __version__
 
 _PACKAGES = ("torch", "transformers", "triton", "flashinfer-python")
-# A column appears when a result's rows have its key.
-_COLUMNS = {
-    "work": ("Work", "{}"),
-    "layout": ("Layout", "{}"),
-    "precision": ("Weights", "{}"),
-    "route": ("Route", "{}"),
-    "level": ("Level", "-O{}"),
-    "concurrency": ("Open requests", "{}"),
-    "tokens_per_second": ("Tokens/s", "{:,.1f}"),
-    "gain": ("Times bfloat16", "{:.2f}"),
-    "with_metrics": ("With metrics", "{:,.1f}"),
-    "cost": ("Cost", "{:.1%}"),
-    "spread": ("Spread", "{:.1%}"),
-    "first_token_ms": ("First token, ms", "{:,.1f}"),
-    "unshared_first_token_ms": ("With nothing shared, ms", "{:,.1f}"),
-    "between_tokens_ms": ("Between tokens, ms", "{:.2f}"),
-    "tokens_per_event": ("Tokens per event", "{:.2f}"),
-    "slow_gap_ms": ("At p99, ms", "{:.1f}"),
-    "idle": ("GPU idle", "{:.1%}"),
-    "long_prompts": ("Long prompts read", "{}"),
-    "requests_per_second": ("Requests/s", "{:,.1f}"),
-    "chunks_per_second": ("Chunks/s", "{:,.1f}"),
-    "chunk_ms": ("Median, ms", "{:,.1f}"),
-    "slow_chunk_ms": ("95th percentile, ms", "{:,.1f}"),
-    "floor_ms": ("Floor, ms", "{:.2f}"),
-    "picture_seconds": ("Picture, s", "{:.2f}"),
-    "floor_seconds": ("Floor, s", "{:.2f}"),
-    "share": ("Share", "{:.3f}"),
-    "times_real_time": ("Times real time", "{:,.0f}"),
-    "reply_ms": ("Reply, ms", "{:,.0f}"),
-    "audio_seconds_per_second": ("Audio s/s", "{:,.1f}"),
-    "first_audio_ms": ("First audio, ms", "{:,.0f}"),
-    "never_dry": ("Never dry", "{:.0%}"),
-    "on_time": ("On time", "{:.2%}"),
-    "frame_ms": ("Frame, ms", "{:,.0f}"),
-    "frame_p99_ms": ("Frame at p99, ms", "{:,.0f}"),
-    "utterance_seconds": ("Utterance, s", "{:.1f}"),
-    "cold_seconds": ("Cold start, s", "{:,.1f}"),
-    "warm_seconds": ("Warm start, s", "{:,.1f}"),
-    "baseline.tokens_per_second": ("Baseline, tokens/s", "{:,.1f}"),
-    "baseline.times_real_time": ("Baseline, times real time", "{:,.0f}"),
-    "baseline.audio_seconds_per_second": ("Baseline, audio s/s", "{:,.1f}"),
-    "baseline.requests_per_second": ("Baseline, requests/s", "{:,.1f}"),
-    "baseline.setting": ("Its setting", "{}"),
-    "speedup": ("Times the baseline", "{:.2f}"),
-}
+_COLUMNS = yaml.safe_load(Path(__file__).with_name("columns.yaml").read_text())
 
 
 def gpu_name() -> str | None:

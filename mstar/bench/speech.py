@@ -4,17 +4,13 @@ import itertools
 import statistics
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mstar.bench.workload import Figures, Reads, Workload, fresh_random, percentile
 from mstar.errors import StartupError
 
-_WORDS = """
-    a after along and around before behind bridge bright carried city clouds cold evening every
-    field found garden green harbour her his house in into kept letter light little morning near of
-    old on opened over people quiet rain river road saw slowly small station story summer the their
-    through to train under village walked warm watched water while window winter with
-""".split()  # noqa: SIM905
+_WORDS = Path(__file__).with_name("words.txt").read_text().split()
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """A BAGEL checkpoint's sizes."""
 
 import math
-from dataclasses import dataclass
+from typing import ClassVar
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 from safetensors import SafetensorError, safe_open
 
 from mstar.graph import Checkpoint, StartupError
@@ -18,6 +18,8 @@ PATCH, LATENT = "<|image_pad|>", "<|vision_pad|>"
 
 
 class LanguageConfig(DecoderConfig, kw_only=True):
+    qk_norm: ClassVar[bool] = True
+
     eos_token_id: int
 
 
@@ -30,25 +32,17 @@ class AutoencoderConfig(Struct, kw_only=True):
     shift_factor: float = 0.1159
 
 
-class _Outline(Struct, kw_only=True):
-    vae_config: AutoencoderConfig = field(default_factory=AutoencoderConfig)
-    latent_patch_size: int = 2
-    vit_max_num_patch_per_side: int = 70
-    interpolate_pos: bool = False
-    # Stands in for the position table's side where there is no weight file to measure.
-    latent_table_side: int = 64
+class BagelConfig(Struct, kw_only=True):
+    """config.json, with the configs that lie beside it in `llm` and `vit`."""
 
-
-@dataclass(frozen=True)
-class BagelConfig:
     llm: LanguageConfig
     vit: VisionConfig
-    vae: AutoencoderConfig
+    vae: AutoencoderConfig = field(default_factory=AutoencoderConfig, name="vae_config")
     # The side of the square of latents that makes one token.
-    latent_patch: int
-    # The most tokens along a picture's side.
-    latent_side: int
-    vit_side: int
+    latent_patch: int = field(default=2, name="latent_patch_size")
+    # The most tokens along a picture's side. The weights decide the first, where there are any.
+    latent_side: int = field(default=64, name="latent_table_side")
+    vit_side: int = field(default=70, name="vit_max_num_patch_per_side")
 
     @property
     def latent_width(self) -> int:
@@ -65,22 +59,18 @@ class BagelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> BagelConfig:
-    outline = checkpoint.read("config.json", _Outline)
-    if outline.interpolate_pos:
+    stated = checkpoint.read("config.json", dict)
+    if stated.get("interpolate_pos"):
         raise StartupError("checkpoints with interpolate_pos are not supported")
     vit = checkpoint.read("vit_config.json", VisionConfig)
-    return BagelConfig(
-        # The head is untied, whatever the config of the Qwen that it came from says.
-        structs.replace(
-            checkpoint.config(LanguageConfig, "llm_config.json"), tie_word_embeddings=False
-        ),
-        # The config is that of the SigLIP it came from, whose last layer was dropped.
-        structs.replace(vit, num_hidden_layers=vit.num_hidden_layers - 1),
-        outline.vae_config,
-        outline.latent_patch_size,
-        _measure_latent_side(checkpoint) or outline.latent_table_side,
-        outline.vit_max_num_patch_per_side,
-    )
+    # The config is that of the SigLIP it came from, whose last layer was dropped.
+    vit.num_hidden_layers -= 1
+    llm = checkpoint.config(LanguageConfig, "llm_config.json")
+    # The head is untied, whatever the config of the Qwen that it came from says.
+    llm.tie_word_embeddings = False
+    config = checkpoint.convert("config.json", stated | {"llm": llm, "vit": vit}, BagelConfig)
+    config.latent_side = _measure_latent_side(checkpoint) or config.latent_side
+    return config
 
 
 def _measure_latent_side(checkpoint: Checkpoint) -> int | None:

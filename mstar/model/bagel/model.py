@@ -2,6 +2,7 @@
 
 import itertools
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from mstar.model.bagel.options import (
     refuse_idle_options,
 )
 from mstar.model.bagel.pictures import Picture, View, read_picture
-from mstar.model.bagel.prompt import CHAT_TEMPLATE, BagelPrompt, Canvas, Markers, Piece
+from mstar.model.bagel.prompt import BagelPrompt, Canvas, Markers, Piece
 
 _PLAN_TOKENS = 1000
 # The checkpoint's generation config is that of the Qwen it came from.
@@ -32,7 +33,7 @@ class Bagel(graph.TextModel):
     tasks = ("chat",)
     options_type = BagelOptions
     settings_type = BagelSettings
-    chat_template = CHAT_TEMPLATE
+    chat_template = Path(__file__).with_name("chat_template.jinja").read_text()
 
     def declare(self) -> None:
         self.config = config.read_config(self.checkpoint)

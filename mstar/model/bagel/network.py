@@ -13,7 +13,7 @@ from mstar.layers.staging import upload
 from mstar.model.bagel.config import WEIGHTS, BagelConfig
 from mstar.model.bagel.guidance import Combiner, guided_step
 from mstar.model.bagel.latents import OF_THE_VIT, LatentEmbedding
-from mstar.model.common.decoder.network import Decoder, DecoderLayer, GatedMLP
+from mstar.model.common.decoder.network import Decoder
 
 _TWINNED = (
     *(f"self_attn.{part}" for part in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")),
@@ -56,9 +56,7 @@ class LanguageModel(Decoder, Combiner):
         super().__init__(llm)
         self._config = config
         for number, layer in enumerate(self.layers):
-            layer.twin = DecoderLayer(llm, number, GatedMLP(llm))
-            for each in (layer, layer.twin):
-                _add_head_norms(each.self_attn, llm.rms_norm_eps)
+            layer.twin = self.build_layer(llm, number)
         self.norm_moe_gen = RMSNorm(llm.hidden_size, llm.rms_norm_eps)
         self.embed_latents = LatentEmbedding(config)
         self.llm2vae = Linear(llm.hidden_size, config.latent_width, bias=True)
@@ -130,11 +128,6 @@ class LanguageModel(Decoder, Combiner):
             many.after_attention(layer.twin, attended)
             few.after_attention(layer, attended)
         return self.norm_moe_gen(many.x, many.residual)[0]
-
-
-def _add_head_norms(attention: Any, eps: float) -> None:
-    attention.q_norm, attention.k_norm = (RMSNorm(attention.head_dim, eps) for _ in range(2))
-    attention.head_norms = (attention.q_norm, attention.k_norm)
 
 
 def load_language_model(config: BagelConfig, weights: Weights) -> LanguageModel:

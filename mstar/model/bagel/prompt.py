@@ -8,22 +8,6 @@ from mstar.model.bagel import config
 from mstar.model.bagel.options import Phase
 from mstar.model.bagel.pictures import Picture
 
-# The model knows no roles. Each text stands between two markers, and a lone one opens the reply.
-CHAT_TEMPLATE = """
-{%- for message in messages %}
-  {%- if message.content is string %}
-    {%- set parts = [{"type": "text", "text": message.content}] %}
-  {%- else %}
-    {%- set parts = message.content or [] %}
-  {%- endif %}
-  {%- for part in parts %}
-    {%- if part.type != "text" %}<|image_pad|>
-    {%- elif part.text %}<|im_start|>{{ part.text }}<|im_end|>
-    {%- endif %}
-  {%- endfor %}
-{%- endfor %}
-{%- if add_generation_prompt %}<|im_start|>{% endif %}"""
-
 Piece = list[int] | Picture
 
 

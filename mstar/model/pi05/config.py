@@ -1,6 +1,5 @@
 """A Pi0.5 config.json as LeRobot, openpi or transformers writes it, and the server's settings."""
 
-import functools
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -154,13 +153,13 @@ class Pi05Config(Struct, kw_only=True):
 
 def read_config(checkpoint: Checkpoint) -> Pi05Config:
     config = checkpoint.read("config.json", Pi05Config)
-    step = functools.partial(preprocessor.read_settings, checkpoint)
-    if (modes := step(preprocessor.NORMALIZER).norm_map) is not None:
+    steps = preprocessor.read_steps(checkpoint)
+    if (modes := steps[preprocessor.NORMALIZER].config.norm_map) is not None:
         config.normalization_mapping = {"STATE": "IDENTITY", "ACTION": "IDENTITY"} | modes
-    if (relative := step(preprocessor.RELATIVE)).enabled is not None:
+    if (relative := steps[preprocessor.RELATIVE].config).enabled is not None:
         config.use_relative_actions = relative.enabled
         config.relative_exclude_joints = relative.exclude_joints
         config.action_feature_names = relative.action_names
-    if length := step(preprocessor.TOKENIZER).max_length:
+    if length := steps[preprocessor.TOKENIZER].config.max_length:
         config.tokenizer_max_length = length
     return config

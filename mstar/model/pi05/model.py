@@ -11,13 +11,7 @@ from msgspec import Meta
 
 from mstar import graph
 from mstar.model.pi05 import observations, preprocessor
-from mstar.model.pi05.config import (
-    MAX_CAMERAS,
-    START_TOKEN,
-    Count,
-    Settings,
-    read_config,
-)
+from mstar.model.pi05.config import MAX_CAMERAS, START_TOKEN, Count, Settings, read_config
 from mstar.model.pi05.statistics import Statistics, load_statistics
 
 log = logging.getLogger(__name__)
@@ -63,7 +57,7 @@ class Pi05(graph.Policy):
                 f"an action has {config.max_action_dim} columns", "model_kwargs"
             )
         self._robots = observations.known_robots(config, self.settings)
-        saved = preprocessor.read_settings(self.checkpoint, preprocessor.RENAME).rename_map
+        saved = preprocessor.read_steps(self.checkpoint)[preprocessor.RENAME].config.rename_map
         self._rename_map = {} if self.settings.cameras else saved
         gemma = config.language
         cache = graph.PagedCache(

@@ -1,6 +1,6 @@
 """The steps that LeRobot saved with a policy, which it runs in place of what the config says."""
 
-from typing import Any
+from collections import defaultdict
 
 from msgspec import Struct, field
 
@@ -34,7 +34,7 @@ class Step(Struct):
     registry_name: str | None = None
     # Names a step that is not in LeRobot's registry.
     class_path: str | None = field(default=None, name="class")
-    config: dict[str, Any] = field(default_factory=dict)
+    config: StepSettings = field(default_factory=StepSettings)
     state_file: str | None = None
 
 
@@ -43,16 +43,12 @@ class _Pipeline(Struct):
 
 
 def read_steps(checkpoint: Checkpoint) -> dict[str, Step]:
+    """By name. One that the policy lacks reads as a step with no settings."""
     steps = checkpoint.read_optional(FILE, _Pipeline).steps
     found = {str(step.registry_name or step.class_path): step for step in steps}
     if older := found.pop("delta_actions_processor", None):
         found[RELATIVE] = older
     for name, step in found.items():
-        if name not in _KNOWN and step.config.get("enabled", True):
+        if name not in _KNOWN and step.config.enabled is not False:
             raise StartupError(f"{checkpoint.folder / FILE} has the unsupported step {name!r}")
-    return found
-
-
-def read_settings(checkpoint: Checkpoint, step: str) -> StepSettings:
-    found = read_steps(checkpoint).get(step, Step())
-    return checkpoint.convert(FILE, found.config, StepSettings)
+    return defaultdict(Step, found)

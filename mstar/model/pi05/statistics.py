@@ -82,8 +82,8 @@ def _named_file(checkpoint: Checkpoint, name: str) -> Path:
 
 def _own_file(checkpoint: Checkpoint) -> Path | None:
     folder = checkpoint.folder
-    normalizer = read_steps(checkpoint).get(NORMALIZER)
-    if normalizer and normalizer.state_file and not checkpoint.random:
+    normalizer = read_steps(checkpoint)[NORMALIZER]
+    if normalizer.state_file and not checkpoint.random:
         return folder / normalizer.state_file
     own = [*folder.glob("norm_stats.json")] or sorted((folder / "assets").rglob("norm_stats.json"))
     if len(own) > 1:

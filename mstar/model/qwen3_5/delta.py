@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import FusedLinear, Linear, Recurrence, RMSNorm
+from mstar.layers import Batch, FusedLinear, Linear, RMSNorm, Rotation
 from mstar.layers.recurrence import BLOCK, rows_of
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.mixer import L2_EPS, Mixer
@@ -33,7 +33,8 @@ class GatedDeltaNet(nn.Module):
     def after_load(self) -> None:
         self._convolution = self.conv1d.weight[:, 0].T.contiguous()
 
-    def forward(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
+        recurrence = batch.recurrence("recurrent_state")
         weights = self._convolution, self.A_log, self.dt_bias, self.norm.weight
         mixer = Mixer(*self._keys, *weights, self.norm.eps)
         inputs = self.in_proj(x), recurrence.state[:, self._layer], recurrence.table, mixer

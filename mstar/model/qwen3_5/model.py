@@ -82,12 +82,9 @@ class Qwen35(graph.TextModel):
         )
 
     async def run(self, request: graph.Request, prompt: ViewPrompt) -> None:
-        splice = None
-        if views := prompt.views:
-            embeddings = [self.encode_view(pixels=view.pixels) for view in views]
-            splice = graph.Splice(
-                self.config.image_token_id, embeddings, [view.key for view in views]
-            )
+        views = prompt.views
+        embeddings = [self.encode_view(pixels=view.pixels) for view in views]
+        splice = graph.Splice(self.config.image_token_id, embeddings, [view.key for view in views])
         kv, state = request.sequence("kv_cache"), request.sequence("recurrent_state")
         segment = prompt.placed.segment(kv) if views else kv
         write_text(self.LLM, request, prompt, segment, state, splice=splice)

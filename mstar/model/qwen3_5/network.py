@@ -1,17 +1,12 @@
 """The decoder: layers of Gated DeltaNet, with gated attention in every few."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from mstar.layers import (
-    Batch,
-    FusedLinear,
-    GemmaRMSNorm,
-    Linear,
-    Rotation,
-    Weights,
-)
-from mstar.model.common.decoder.network import Decoder, GatedMLP
+from mstar.layers import Batch, GemmaRMSNorm, Rotation, Weights
+from mstar.model.common.decoder.network import Decoder, SelfAttention
 from mstar.model.common.qwen_vision.config import Preprocessing, VisionConfig
 from mstar.model.common.qwen_vision.network import VisionTower
 from mstar.model.qwen3_5.config import TextConfig
@@ -21,66 +16,33 @@ _TEXT, _VISION = "model.language_model.", "model.visual."
 _MERGER_NAMES = {".wide.": ".linear_fc1.", ".out.": ".linear_fc2."}
 
 
-class GatedAttention(nn.Module):
+class GatedAttention(SelfAttention):
     """`layer` counts only the layers of this kind."""
-
-    def __init__(self, config: TextConfig, layer: int) -> None:
-        super().__init__()
-        self._layer, self._heads = layer, config.num_attention_heads
-        self._head_dim = config.head_size
-        queries, keys = self._heads * self._head_dim, config.kv_heads * self._head_dim
-        parts = {"q_proj": 2 * queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = FusedLinear(config.hidden_size, parts, config.attention_bias)
-        self.o_proj = Linear(queries, config.hidden_size, config.attention_bias)
-        self.q_norm = GemmaRMSNorm(self._head_dim, config.rms_norm_eps)
-        self.k_norm = GemmaRMSNorm(self._head_dim, config.rms_norm_eps)
 
     def after_load(self) -> None:
         """Put all queries before all gates. A checkpoint has each head's two side by side."""
         for tensor in (self.qkv.weight, self.qkv.bias):
             if tensor is not None:
-                rows = tensor[: 2 * self._heads * self._head_dim]
-                pairs = rows.unflatten(0, (self._heads, 2, -1))
+                rows = tensor[: 2 * self.query_width]
+                pairs = rows.unflatten(0, (-1, 2, self.head_dim))
                 rows.copy_(torch.cat(pairs.unbind(1)).view_as(rows))
 
-    def forward(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
-        both, k, v = self.qkv.heads(x, self._head_dim)
+    def forward(self, x: Tensor, batch: Any, rotation: Rotation) -> Tensor:
+        both, k, v = self.qkv.heads(x, self.head_dim)
         q, gates = both.chunk(2, dim=1)
-        out = batch.attention("attn")(self._layer, q, k, v, rotation, (self.q_norm, self.k_norm))
+        out = batch.attention("attn")(self.layer, q, k, v, rotation, self.head_norms)
         return self.o_proj(out * gates.flatten(1).sigmoid())
-
-
-class HybridLayer(nn.Module):
-    def __init__(self, config: TextConfig, layer: int) -> None:
-        super().__init__()
-        kind = config.layer_types[layer]
-        among_kind = config.layer_types[:layer].count(kind)
-        self._is_linear = kind == "linear_attention"
-        self.input_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        if self._is_linear:
-            self.linear_attn = GatedDeltaNet(config, among_kind)
-        else:
-            self.self_attn = GatedAttention(config, among_kind)
-        self.post_attention_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = GatedMLP(config)
-
-    def forward(
-        self, x: Tensor, residual: Tensor | None, batch: Batch, rotation: Rotation
-    ) -> tuple[Tensor, Tensor]:
-        x, residual = self.input_layernorm(x, residual)
-        if self._is_linear:
-            x = self.linear_attn(x, batch.recurrence("recurrent_state"))
-        else:
-            x = self.self_attn(x, batch, rotation)
-        x, residual = self.post_attention_layernorm(x, residual)
-        return self.mlp(x), residual
 
 
 class HybridDecoder(Decoder):
     norm_type = GemmaRMSNorm
 
-    def build_layer(self, config: TextConfig, layer: int) -> nn.Module:
-        return HybridLayer(config, layer)
+    def build_attention(self, config: TextConfig, layer: int) -> nn.Module:
+        kind = config.layer_types[layer]
+        among_kind = config.layer_types[:layer].count(kind)
+        if kind == "linear_attention":
+            return GatedDeltaNet(config, among_kind)
+        return GatedAttention(config, among_kind, self.norm_type, gated=True)
 
     def forward(self, batch: Batch) -> Tensor:
         x = batch.splice(self.embed_tokens(batch.tokens))
@@ -88,8 +50,10 @@ class HybridDecoder(Decoder):
 
 
 def load_hybrid(config: TextConfig, weights: Weights) -> HybridDecoder:
+    linear = [n for n, kind in enumerate(config.layer_types) if kind == "linear_attention"]
+    names = {f"layers.{n}.self_attn.": f"layers.{n}.linear_attn." for n in linear}
     # `mtp` is a draft head for speculative decoding.
-    return HybridDecoder.load(config, weights, _TEXT, ignore=(_VISION, "mtp."))
+    return HybridDecoder.load(config, weights, _TEXT, ignore=(_VISION, "mtp."), rename=names)
 
 
 def load_tower(config: VisionConfig, preprocessing: Preprocessing, weights: Weights) -> VisionTower:

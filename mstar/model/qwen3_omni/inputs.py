@@ -9,7 +9,7 @@ from mstar.graph import BadRequest, Media
 from mstar.media import decode_audio
 from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
 from mstar.model.common.qwen_vision.config import Preprocessing
-from mstar.model.common.qwen_vision.positions import UNIT, Timeline, grid, line
+from mstar.model.common.qwen_vision.positions import AXES, UNIT, Timeline, grid
 from mstar.model.common.qwen_vision.views import View, VisionProcessor
 from mstar.model.qwen3_omni.config import ThinkerConfig
 from mstar.model.qwen3_omni.options import OmniOptions
@@ -68,8 +68,8 @@ class MediaReader:
     def _see(self, views: list[View], mark: int) -> Attachment:
         first = views[0]
         seconds = np.array([view.second - first.second for view in views])
-        times = np.rint(seconds * self._config.position_id_per_seconds * UNIT)
-        offsets = grid(first.rows, first.columns, times.tolist())
+        times = seconds * self._config.position_id_per_seconds * UNIT
+        offsets = grid(first.rows, first.columns, times)
         offsets[1:] *= UNIT
         timeline = Timeline.of_block(np.full(offsets.shape[1], mark), offsets)
         return Attachment(timeline, views, keys=[view.key for view in views])
@@ -77,7 +77,9 @@ class MediaReader:
     def _interleave(self, seen: Attachment, heard: Attachment) -> Attachment:
         """In order of time, and at one time the picture first."""
         ids = np.concatenate([seen.timeline.ids, heard.timeline.ids])
-        offsets = np.hstack([seen.timeline.offsets, UNIT * line(len(heard.timeline))])
+        # Sound counts up on every axis.
+        sound = np.tile(UNIT * np.arange(len(heard.timeline)), (AXES, 1))
+        offsets = np.hstack([seen.timeline.offsets, sound])
         order = np.argsort(offsets[0], kind="stable")
         start, end = self._config.audio_start_token_id, self._config.audio_end_token_id
         timeline = Timeline.join([[start], Timeline.of_block(ids[order], offsets[:, order]), [end]])

@@ -91,10 +91,8 @@ class Qwen3Omni(TalkerModel, graph.TextModel):
             [config.vision_config.attention()],
             max_cpu_batch=4,
         )
-        text, layers = (
-            config.text_config,
-            config.text_config.num_hidden_layers + config.spare_layers,
-        )
+        text = config.text_config
+        layers = text.num_hidden_layers + config.spare_layers
         self.Thinker = graph.TokenNode(
             "Thinker",
             graph.lazy("mstar.model.qwen3_omni.thinker:load_thinker", self.config),

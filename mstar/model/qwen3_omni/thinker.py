@@ -8,7 +8,7 @@ from torch import Tensor
 from mstar.distributed.parallel import current_parallel
 from mstar.layers import Batch, PagedAttention, Rotary, Rotation, Weights
 from mstar.layers.staging import upload
-from mstar.model.common.decoder.network import tied_as_stored
+from mstar.model.common.moe.config import SparseConfig
 from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.common.qwen_audio import network as asr
 from mstar.model.common.qwen_vision.config import Preprocessing
@@ -41,12 +41,11 @@ class Thinker(SparseDecoder):
     cache, so it is there after a prefix hit, a move or a preemption like any key or value.
     """
 
-    def __init__(self, config: Config) -> None:
-        thinker = self._config = config.thinker_config
-        text = thinker.text_config
+    def __init__(self, text: SparseConfig, omni: Config) -> None:
         super().__init__(text)
+        thinker = self._config = omni.thinker_config
         self.rotary = FractionalRotary(text.head_size, text.rope)
-        self._kept_after = config.talker_config.accept_hidden_layer
+        self._kept_after = omni.talker_config.accept_hidden_layer
         self._group = current_parallel().tensor
         self._own_heads = self._group.partition(text.kv_heads, "KV heads")
         self._spare = range(len(self.layers), len(self.layers) + thinker.spare_layers)
@@ -106,11 +105,8 @@ class VisionEncoder(VisionTower):
 
 
 def load_thinker(config: Config, weights: Weights) -> Thinker:
-    body, head = "thinker.model.", "thinker.lm_head."
-    names = {"^": body, f"^{body}lm_head.": head}
-    thinker = config.thinker_config
-    thinker.text_config = tied_as_stored(thinker.text_config, weights, body, head)
-    return weights.load(Thinker(config), names, all_but(body, head))
+    text, own = config.thinker_config.text_config, ("thinker.model.", "thinker.lm_head.")
+    return Thinker.load(text, weights, *own, all_but(*own), omni=config)
 
 
 def load_audio_encoder(config: ThinkerConfig, weights: Weights) -> AudioEncoder:

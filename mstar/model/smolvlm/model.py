@@ -83,11 +83,7 @@ class SmolVLM(graph.TextModel):
 
     async def run(self, request: graph.Request, prompt: PicturePrompt) -> None:
         embeddings = [self.encode_tile(tile=tile) for tile in prompt.tiles]
-        splice = (
-            graph.Splice(self.config.image_token_id, embeddings, prompt.tile_keys)
-            if embeddings
-            else None
-        )
+        splice = graph.Splice(self.config.image_token_id, embeddings, prompt.tile_keys)
         write_text(self.LLM, request, prompt, request.sequence("kv_cache"), splice=splice)
 
 

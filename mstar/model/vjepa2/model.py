@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from msgspec import Meta
 
-from mstar.graph import BadRequest, GenerateRequest, Model, Node, Request, lazy
-from mstar.model.common.vjepa.clips import ClipPrompt, files_of, read_clip
+from mstar.graph import BadRequest, GenerateRequest, Model, Node, Prompt, Request, lazy
+from mstar.model.common.vjepa.clips import Clip, files_of, read_clip
 from mstar.model.common.vjepa.config import VJepa2Config, read_normalisation
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
 
@@ -25,7 +25,8 @@ class VJepa2Options(ClipOptions, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class MaskedPrompt(ClipPrompt):
+class MaskedPrompt(Prompt):
+    clip: Clip
     options: VJepa2Options
     context: np.ndarray
     target: np.ndarray

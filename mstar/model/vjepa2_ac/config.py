@@ -1,6 +1,6 @@
 """The sizes of V-JEPA 2-AC. The published file comes with no config, so they are the defaults."""
 
-from mstar.graph import Attention, Checkpoint, PagedCache
+from mstar.graph import Attention, PagedCache
 from mstar.model.common.vjepa.config import VJepa2Config
 
 # A position, Euler angles, and how far the gripper is closed. An action is a change of each.
@@ -46,7 +46,3 @@ class ActionConfig(VJepa2Config, kw_only=True):
             head_dim=sizes.head_dim,
             max_seq_len=self.max_steps * self.step_length,
         ).attention("attn", sizes.heads)
-
-
-def read_config(checkpoint: Checkpoint) -> ActionConfig:
-    return checkpoint.read_optional("config.json", ActionConfig)

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Meta
 
 from mstar import graph
-from mstar.model.common.vjepa.clips import Clip, ClipPrompt, files_of, read_clip
+from mstar.model.common.vjepa.clips import Clip, files_of, read_clip
 from mstar.model.common.vjepa.outputs import LATENTS, ClipOptions, output_latents, roll_out
-from mstar.model.vjepa2_ac.config import EXTRINSICS_WIDTH, POSE_WIDTH, read_config
+from mstar.model.vjepa2_ac.config import EXTRINSICS_WIDTH, POSE_WIDTH, ActionConfig
 from mstar.model.vjepa2_ac.motion import Motion, as_array
 from mstar.model.vjepa2_ac.search import DEFAULT_HORIZON, MAX_CANDIDATES, Search
 
@@ -29,7 +29,8 @@ class ActionOptions(ClipOptions, kw_only=True):
 
 
 @dataclass(kw_only=True)
-class ActionPrompt(ClipPrompt):
+class ActionPrompt(graph.Prompt):
+    clip: Clip
     options: ActionOptions
     # None when the frames are only encoded.
     motion: Motion | None = None
@@ -49,7 +50,7 @@ class VJepa2AC(graph.Model):
     resource_defaults: ClassVar = {"vit_attn": {"backend": "dense"}}
 
     def declare(self) -> None:
-        config = self.config = read_config(self.checkpoint)
+        config = self.config = self.checkpoint.read_optional("config.json", ActionConfig)
         vit_attn, attn = config.encoder.attention("vit_attn"), config.cached_attention()
         frame_encoder = graph.lazy("mstar.model.vjepa2_ac.network:load_encoder", config)
         encoder = self.video_encoder = graph.Node(
@@ -107,10 +108,8 @@ class VJepa2AC(graph.Model):
         else:
             rolls = options.rollout_horizon is not None
             encode, walk = (self.encode_past, self.roll) if rolls else (self.encode, self.predict)
-            controls, step = (
-                motion.controls(motion.actions),
-                self._step(request.sequence("kv_cache")),
-            )
+            controls = motion.controls(motion.actions)
+            step = self._step(request.sequence("kv_cache"))
             inputs = {"frames": clip.encode(encode), "first": 0, "controls": controls}
             roll_out(request, walk, options, len(controls), step, **inputs)
 

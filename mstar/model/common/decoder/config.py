@@ -11,6 +11,8 @@ from mstar.graph import Attention, PagedCache, StartupError
 class DecoderConfig(Struct, kw_only=True):
     model_types: ClassVar[tuple[str, ...]] = ("llama", "qwen2", "qwen3")
     partial_rotary: ClassVar[bool] = False
+    # Norms on q and k, whatever the `model_type`.
+    qk_norm: ClassVar[bool] = False
 
     model_type: str = "llama"
     vocab_size: int

@@ -15,6 +15,7 @@ def write_text(
     splice: graph.Splice | None = None,
 ) -> None:
     tokens, sampling, limit = request.stream("new_token"), prompt.sampling, prompt.max_tokens - 1
+    splice = splice if splice and splice.embeddings else None
     first = llm.prefill(prompt.ids, kv, *state, sampling=sampling, splice=splice, emit=tokens)
     cache = kv.sequence if isinstance(kv, graph.Segment) else kv
     llm.decode.loop(first, cache, *state, sampling=sampling, limit=limit, emit=tokens)

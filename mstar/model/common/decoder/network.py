@@ -1,6 +1,7 @@
 """The decoder. Qwen2 adds biases to q, k and v; Qwen3 adds norms on q and k."""
 
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from msgspec import structs
 from torch import Tensor, nn
@@ -21,25 +22,27 @@ from mstar.layers import (
 )
 from mstar.model.common.decoder.config import DecoderConfig
 
-C = TypeVar("C", bound=DecoderConfig)
-
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    def __init__(
+        self, config: DecoderConfig, layer: int, norm: type[RMSNorm], gated: bool = False
+    ) -> None:
+        """With `gated`, `q_proj` also gives a gate for each output, which a subclass applies."""
         super().__init__()
         self.layer, self.head_dim = layer, config.head_size
         queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
+        self.query_width = queries
         self.qkv = FusedLinear(
             config.hidden_size,
-            {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+            {"q_proj": 2 * queries if gated else queries, "k_proj": keys, "v_proj": keys},
             bias=config.attention_bias or config.model_type == "qwen2",
             split_unit=self.head_dim,
         )
         self.o_proj = Linear(queries, config.hidden_size, config.attention_bias, split="inputs")
         self.head_norms = None
-        if config.model_type.startswith("qwen3"):
-            self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
-            self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
+        if config.qk_norm or config.model_type.startswith("qwen3"):
+            self.q_norm = norm(self.head_dim, config.rms_norm_eps)
+            self.k_norm = norm(self.head_dim, config.rms_norm_eps)
             self.head_norms = (self.q_norm, self.k_norm)
 
     def forward(self, x: Tensor, attention: PagedAttention, rotation: Rotation) -> Tensor:
@@ -63,15 +66,17 @@ class GatedMLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: DecoderConfig, layer: int, mlp: nn.Module) -> None:
+    def __init__(
+        self, config: DecoderConfig, attention: nn.Module, mlp: nn.Module, norm: type[RMSNorm]
+    ) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, layer)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = norm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = norm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, attention: PagedAttention, rotation: Rotation
+        self, x: Tensor, residual: Tensor | None, attention: Any, rotation: Rotation
     ) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
         x, residual = self.post_attention_layernorm(
@@ -95,7 +100,11 @@ class Transformer(nn.Module):
         self.rotary = Rotary(config.head_size, config.rope)
 
     def build_layer(self, config: Any, layer: int) -> nn.Module:
-        return DecoderLayer(config, layer, self.build_mlp(config, layer))
+        attention, mlp = self.build_attention(config, layer), self.build_mlp(config, layer)
+        return DecoderLayer(config, attention, mlp, self.norm_type)
+
+    def build_attention(self, config: Any, layer: int) -> nn.Module:
+        return SelfAttention(config, layer, self.norm_type)
 
     def build_mlp(self, config: Any, layer: int) -> nn.Module:
         return GatedMLP(config)
@@ -121,10 +130,15 @@ class Decoder(Transformer, TokenModule):
         body: str = "model.",
         head: str = "lm_head.",
         ignore: tuple[str, ...] = (),
+        rename: Mapping[str, str] = {},
+        **options: Any,
     ) -> Self:
-        """`body` and `head` are the prefixes of its weights in the checkpoint."""
-        decoder = cls(tied_as_stored(config, weights, body, head))
-        return weights.load(decoder, {"^": body, f"^{body}lm_head.": head}, ignore)
+        """`body` and `head` are the prefixes of its weights. `options` go to `__init__`."""
+        # It is untied if the checkpoint stores a head that differs from the embedding.
+        keys = f"{body}embed_tokens.weight", f"{head}weight"
+        tied = config.tie_word_embeddings and weights.tie(*keys)
+        decoder = cls(structs.replace(config, tie_word_embeddings=tied), **options)
+        return weights.load(decoder, {**rename, "^": body, f"^{body}lm_head.": head}, ignore)
 
     def build_head(self, config: DecoderConfig) -> nn.Module:
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
@@ -142,9 +156,3 @@ class Decoder(Transformer, TokenModule):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
-
-
-def tied_as_stored(config: C, weights: Weights, body: str, head: str) -> C:
-    """The config, but untied if the checkpoint stores a head that differs from the embedding."""
-    tied = config.tie_word_embeddings and weights.tie(f"{body}embed_tokens.weight", f"{head}weight")
-    return structs.replace(config, tie_word_embeddings=tied)

@@ -16,11 +16,6 @@ from mstar.graph import PagedCache, Segment, Sequence
 AXES, UNIT = 3, 1 << 16
 
 
-def line(count: int) -> np.ndarray:
-    """[3, count] for text or sound, which counts up on every axis."""
-    return np.tile(np.arange(count), (AXES, 1))
-
-
 def grid(rows: int, columns: int, times: Iterable[float] = (0,)) -> np.ndarray:
     """[3, tokens] for a view at each of `times`. Positions are whole, so those are rounded."""
     axes = np.rint([*times]).astype(int), np.arange(rows), np.arange(columns)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mstar.graph import BadRequest, GenerateRequest, Media, Prompt, Ref, Walk
+from mstar.graph import BadRequest, GenerateRequest, Media, Ref, Walk
 from mstar.media import decode_frames, decode_image
 from mstar.media.video import evenly_spaced
 
@@ -22,11 +22,6 @@ class Clip:
 
     def encode(self, walk: Walk, form: dict[str, Any] | None = None) -> Ref:
         return walk(pieces=self.pieces, order=self.order, form=form)
-
-
-@dataclass(kw_only=True)
-class ClipPrompt(Prompt):
-    clip: Clip
 
 
 def files_of(request: GenerateRequest) -> list[Media]:
