@@ -94,7 +94,7 @@ async def test_three_engines_give_the_reply_of_one(caplog, monkeypatch):
         assert (await answer(decoder, blue))[0] == replies[1][0]
         assert not any(task.done() for task in stalled)
         stalled[0].cancel()
-        monkeypatch.setattr("mstar.engine.handoff._PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr("mstar.engine.handoff._READ_TIMEOUT_SECONDS", 0.2)
         assert (await answer(decoder, red, handoff))[0] == replies[0][0]
         assert "took too long" in caplog.text
         caplog.clear()
