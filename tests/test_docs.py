@@ -46,7 +46,14 @@ def test_every_flag_key_and_option_is_documented():
         assert [name for name in names if f"`{name}`" not in text] == []
 
 
+def anchors(page):
+    headings = re.findall("^#+ (.+)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in (ROOT / "README.md", *DOCS.rglob("*.md")):
-        targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-        assert [target for target in targets if not (page.parent / target).exists()] == []
+    for page in (*ROOT.glob("*.md"), *DOCS.rglob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            assert not anchor or anchor in anchors(target), (page, path, anchor)
