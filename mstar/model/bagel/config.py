@@ -11,10 +11,6 @@ from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.siglip.config import VisionConfig
 
 WEIGHTS, AUTOENCODER_WEIGHTS = "ema.safetensors", "ae.safetensors"
-TEXT_START, TEXT_END = "<|im_start|>", "<|im_end|>"
-PICTURE_START, PICTURE_END = "<|vision_start|>", "<|vision_end|>"
-# Embeddings replace these two: the ViT's and the autoencoder's.
-PATCH, LATENT = "<|image_pad|>", "<|vision_pad|>"
 
 
 class LanguageConfig(DecoderConfig, kw_only=True):

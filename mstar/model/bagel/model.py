@@ -18,7 +18,7 @@ from mstar.model.bagel.options import (
     refuse_idle_options,
 )
 from mstar.model.bagel.pictures import Picture, View, read_picture
-from mstar.model.bagel.prompt import BagelPrompt, Canvas, Markers, Piece
+from mstar.model.bagel.prompt import PATCH, BagelPrompt, Canvas, Markers, Piece
 
 _PLAN_TOKENS = 1000
 # The checkpoint's generation config is that of the Qwen it came from.
@@ -37,7 +37,7 @@ class Bagel(graph.TextModel):
 
     def declare(self) -> None:
         self.config = config.read_config(self.checkpoint)
-        self.placeholders["image"] = config.PATCH
+        self.placeholders["image"] = PATCH
         self._declare_codecs()
         attention, rows = [self.config.llm.attention()], self.settings.pictures_per_step
         llm = graph.lazy("mstar.model.bagel.network:load_language_model", self.config)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from mstar.graph import StartupError, TextPrompt, Tokenizer
-from mstar.model.bagel import config
 from mstar.model.bagel.options import Phase
 from mstar.model.bagel.pictures import Picture
+
+PATCH = "<|image_pad|>"
 
 Piece = list[int] | Picture
 
@@ -16,12 +17,14 @@ class Markers(NamedTuple):
     text_end: int
     picture_start: int
     picture_end: int
+    # Embeddings replace these two: the ViT's and the autoencoder's.
     patch: int
     latent: int
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
-        names = [getattr(config, field.upper()) for field in cls._fields]
+        text, picture = ("<|im_start|>", "<|im_end|>"), ("<|vision_start|>", "<|vision_end|>")
+        names = (*text, *picture, PATCH, "<|vision_pad|>")
         ids = {name: n for name in names if (n := tokenizer.backend.token_to_id(name)) is not None}
         if missing := [name for name in names if name not in ids]:
             raise StartupError(f"the tokenizer lacks {', '.join(missing)}")
