@@ -8,47 +8,18 @@ import calendar
 import functools
 import re
 from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
 
 from mstar.media.allowance import spend
 
-# The unit and its hundredth, each singular and plural.
-_CURRENCIES = {
-    "$": ("dollar", "dollars", "cent", "cents"),
-    "£": ("pound", "pounds", "penny", "pence"),
-    "€": ("euro", "euros", "cent", "cents"),
-    "₹": ("rupee", "rupees", "paisa", "paise"),
-    "¥": ("yen", "yen", "sen", "sen"),
-}
+_WORDS = msgspec.yaml.decode(Path(__file__).with_name("english.yaml").read_bytes())
+_CURRENCIES, _UNITS, _SYMBOLS = _WORDS["currencies"], _WORDS["units"], _WORDS["symbols"]
+_TITLES, _SHORT_FORMS = _WORDS["titles"], _WORDS["short_forms"]
+_BEFORE_NUMBERS = _WORDS["before_numbers"]
 _SCALES = {"k": "thousand", "m": "million", "b": "billion", "t": "trillion"}
-_TITLES = {
-    "Capt": "Captain", "Col": "Colonel", "Dr": "Doctor", "Ft": "Fort", "Gen": "General",
-    "Gov": "Governor", "Lt": "Lieutenant", "Mt": "Mount", "Prof": "Professor",
-    "Rep": "Representative", "Rev": "Reverend", "Sen": "Senator", "Sgt": "Sergeant", "St": "Saint",
-}  # fmt: skip
-_SHORT_FORMS = {
-    "Ave": "Avenue", "Blvd": "Boulevard", "Corp": "Corporation", "Dept": "Department",
-    "Jr": "Junior", "Ltd": "Limited", "Rd": "Road", "Sr": "Senior", "St": "Street",
-    "approx": "approximately", "e.g": "for example", "i.e": "that is", "vs": "versus",
-    "Approx": "Approximately", "E.g": "For example", "I.e": "That is",
-}  # fmt: skip
-_BEFORE_NUMBERS = {name[:3]: name for name in calendar.month_name[1:]} | {
-    "Sept": "September", "No": "number", "Fig": "Figure", "Vol": "Volume", "Ch": "Chapter",
-    "Sec": "Section", "Eq": "Equation", "p": "page", "pp": "pages",
-}  # fmt: skip
-_UNITS = {
-    "m": "meter", "L": "liter", "W": "watt", "V": "volt", "kWh": "kilowatt hour", "hr": "hour",
-    "hrs": "hour", "mins": "minute", "tsp": "teaspoon", "tbsp": "tablespoon", "px": "pixel",
-    "μs": "microsecond", "μm": "micrometer", "μg": "microgram", "Ω": "ohm", "kcal": "kilocalorie",
-    "sec": "second", "yrs": "year", "mL": "milliliter", "GiB": "gibibyte", "MiB": "mebibyte",
-}  # fmt: skip
 _PREFIXES = {"": "", "k": "kilo", "c": "centi"}
-_SYMBOLS = {
-    "<=": "is less than or equal to", ">=": "is greater than or equal to", "!=": "is not equal to",
-    "≤": "is less than or equal to", "≥": "is greater than or equal to", "≠": "is not equal to",
-    "->": "to", "=>": "to", "→": "to", "==": "equals", "=": "equals", "×": "times", "−": "minus",
-    "÷": "divided by", "+": "plus", "²": "squared", "³": "cubed", "¢": "cents",
-    "✅": "yes", "✓": "yes", "✔": "yes", "❌": "no", "✗": "no",
-}  # fmt: skip
 _DENOMINATORS = {str(number) for number in (*range(2, 11), 16, 32, 64, 100)}
 _ORDER = {"<": "less than", ">": "greater than"}
 _DECADES = {"2000s": "two thousands", "00": "hundreds", "10": "tens"}

@@ -3,8 +3,10 @@
 import importlib.util
 import re
 import unicodedata
+from pathlib import Path
 from typing import Literal
 
+import msgspec
 import regex
 
 from mstar.graph import BadRequest, StartupError
@@ -16,32 +18,10 @@ from mstar.model.kokoro.espeak import Espeak, EspeakError
 Language = Literal["en-us", "en-gb", "es", "fr", "hi", "it", "pt-br"]
 
 PUNCTUATION = ';:,.!?—…"()“”'
-_BY_INITIAL: dict[str, Language] = {
-    "a": "en-us",
-    "b": "en-gb",
-    "e": "es",
-    "f": "fr",
-    "h": "hi",
-    "i": "it",
-    "p": "pt-br",
-}
 _ESPEAK_VOICES = {"en-gb": "en"}
 
-# eSpeak's symbols and Kokoro's. The longest match wins.
-_DIPHTHONGS = {"a^ɪ": "I", "a^ʊ": "W", "e^ɪ": "A", "o^ʊ": "O", "ə^ʊ": "Q", "ɔ^ɪ": "Y"}
-_ANY = _DIPHTHONGS | {"d^ʒ": "ʤ", "t^ʃ": "ʧ", "^": "", "-": ""}
-_SYLLABIC = {"ə^l": "ᵊl", "l\u0329": "ᵊl", "m\u0329": "ᵊm", "n\u0329": "ᵊn"}
-_T_AND_R = {"ʔ": "t", "ʔn\u0329": "tn", "ɾ": "T", "r": "ɹ", "ɚ": "əɹ", "ɚɹ": "əɹ", "ɹɹ": "ɹ"}
-# Sounds that English has only in borrowed words.
-_BORROWED = {"e": "A", "o": "ɔ", "x": "k", "ç": "k", "ɬ": "l", "ʲ": "", "\u0303": ""}
-# eSpeak reads "Henry VIII" as "Henry roman eight".
-_ROMAN = {"ɹˌo^ʊmən ": "", "ɹˌə^ʊmən ": ""}
-_ENGLISH = _ANY | _SYLLABIC | _T_AND_R | _BORROWED | _ROMAN
-_SYMBOLS = {
-    "en-us": _ENGLISH | {"ɜːɹ": "ɜɹ", "ɜː": "ɜɹ", "ː": ""},
-    "en-gb": _ENGLISH | {"e^ə": "ɛː", "i^ə": "ɪə"},
-    "other": _ANY | {"d^z": "ʣ", "t^s": "ʦ", "s^s": "S"},
-}
+_TABLES = msgspec.yaml.decode(Path(__file__).with_name("phonemes.yaml").read_bytes())
+_SYMBOLS = _TABLES["symbols"]
 _SYMBOL_PATTERNS = {
     name: re.compile("|".join(map(re.escape, sorted(table, key=len, reverse=True))))
     for name, table in _SYMBOLS.items()
@@ -65,14 +45,6 @@ _OTHER_SCRIPT = regex.compile(
 _VARIANTS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0xB5: ord("μ")}
 # eSpeak skips these operators, or names their shapes.
 _OPERATOR = re.compile(r"(?<=\d) ?([*×÷<>−]|(?<= )-(?= [^=]{1,40}=)) ?(?=\d)")
-_OPERATOR_WORDS = {
-    "es": ("por", "entre", "menor que", "mayor que", "menos"),
-    "fr": ("fois", "divisé par", "inférieur à", "supérieur à", "moins"),
-    "hi": ("गुणा", "भाग", "लेस दैन", "ग्रेटर दैन", "माइनस"),
-    "it": ("per", "diviso", "minore di", "maggiore di", "meno"),
-    "pt-br": ("vezes", "dividido por", "menor que", "maior que", "menos"),
-}
-_OPERATOR_INDEX = {"*": 0, "×": 0, "÷": 1, "<": 2, ">": 3, "-": 4, "−": 4}
 _HAN_OR_KANA = re.compile("[\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
@@ -83,7 +55,7 @@ def language_of(voice: str) -> Language:
             f"voice {voice!r} speaks {'Japanese' if voice[0] == 'j' else 'Mandarin'}, for which "
             "this server reads no text; send 'phonemes', or set 'language' to another"
         )
-    return _BY_INITIAL.get(voice[0], "en-us") if re.match(".[fm]_", voice) else "en-us"
+    return _TABLES["by_initial"].get(voice[0], "en-us") if re.match(".[fm]_", voice) else "en-us"
 
 
 def check_script(text: str, language: Language) -> None:
@@ -132,8 +104,8 @@ def _cleaned(text: str, language: Language) -> str:
     text = "".join(c for c in text if unicodedata.category(c) not in ("Cc", "Cf", "Cs"))
     text = unicodedata.normalize("NFC", _MARKUP.sub(" ", text)).replace("...", "…")
     text = _OTHER_SCRIPT.sub(_romanized, text.translate(_VARIANTS))
-    if words := _OPERATOR_WORDS.get(language):
-        text = _OPERATOR.sub(lambda match: f" {words[_OPERATOR_INDEX[match[1]]]} ", text)
+    if words := _TABLES["operators"].get(language):
+        text = _OPERATOR.sub(lambda match: f" {words[match[1]]} ", text)
     else:
         # At either end may be the space beside a given pronunciation.
         text = f"{' ' * text.startswith(' ')}{spell_out(text)}{' ' * text.endswith(' ')}"

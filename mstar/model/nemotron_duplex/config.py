@@ -4,9 +4,10 @@
 """
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, yaml
 
 # The language model's own repository, which has its sizes and its tokenizer.
 TEXT_FOLDER = "tokenizer"
@@ -259,32 +260,7 @@ class Config(Struct):
         return int(seconds * self.sample_rate // self.speaker.codec_config.frame_samples)
 
 
-_PARTS = (
-    "stt_model.perception.",
-    "stt_model.llm.",
-    "tts_model.tts_model.",
-    "tts_model.audio_codec.",
-)
-_LOOSE = (
-    "stt_model.embed_tokens.",
-    "stt_model.lm_head.",
-    "stt_model.function_head.",
-    "tts_model.audio_prompt_latents.",
-    "tts_model.codec_silence_tokens",
-)
-# Tables that are worked out instead, and what serves only training, voice cloning or transcribing.
-_UNUSED = (
-    "stt_model.perception.preprocessor.",
-    "stt_model.rnnt_",
-    "tts_model._control_codes",
-    "tts_model.audio_codec.encoder.",
-    "tts_model.audio_codec.prvq._variance_list.",
-    "tts_model.tts_model.audio_prompt_projection_W",
-    "tts_model.tts_model.embed_subword.bos_eos_emb.pad_tensor",
-    "tts_model.tts_model.embed_subword.subword_flag_emb.pad_tensor",
-)
-
-
 def keys_beside(part: str) -> tuple[str, ...]:
     """What a node whose weights lie under `part` may leave unread."""
-    return (*(other for other in _PARTS if other != part), *_LOOSE, *_UNUSED)
+    groups = yaml.decode(Path(__file__).with_name("weight_names.yaml").read_bytes())
+    return tuple(prefix for group in groups.values() for prefix in group if prefix != part)

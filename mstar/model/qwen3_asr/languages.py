@@ -1,39 +1,12 @@
 """The model names languages in English. Clients use ISO 639 codes."""
 
+from pathlib import Path
+
+import msgspec
+
 from mstar.graph import BadRequest
 
-NAMES = {
-    "ar": "Arabic",
-    "cs": "Czech",
-    "da": "Danish",
-    "de": "German",
-    "el": "Greek",
-    "en": "English",
-    "es": "Spanish",
-    "fa": "Persian",
-    "fi": "Finnish",
-    "fil": "Filipino",
-    "fr": "French",
-    "hi": "Hindi",
-    "hu": "Hungarian",
-    "id": "Indonesian",
-    "it": "Italian",
-    "ja": "Japanese",
-    "ko": "Korean",
-    "mk": "Macedonian",
-    "ms": "Malay",
-    "nl": "Dutch",
-    "pl": "Polish",
-    "pt": "Portuguese",
-    "ro": "Romanian",
-    "ru": "Russian",
-    "sv": "Swedish",
-    "th": "Thai",
-    "tr": "Turkish",
-    "vi": "Vietnamese",
-    "yue": "Cantonese",
-    "zh": "Chinese",
-}
+NAMES = msgspec.yaml.decode(Path(__file__).with_name("languages.yaml").read_bytes())
 WITHOUT_SPACES = frozenset({"ja", "yue", "zh"})
 # "tl" is the only two-letter code for Filipino, and what Whisper's clients send.
 _CODES = {name.lower(): code for code, name in NAMES.items()} | {"tl": "fil"}
