@@ -4,49 +4,26 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from mstar.config.strict import describe_unknown
 from mstar.errors import BadRequest
 from mstar.graph.request import Request
 
-OPENAI_VOICES = (
-    "alloy",
-    "ash",
-    "ballad",
-    "cedar",
-    "coral",
-    "echo",
-    "fable",
-    "marin",
-    "nova",
-    "onyx",
-    "sage",
-    "shimmer",
-    "verse",
-)
+_WORDS = msgspec.yaml.decode(Path(__file__).with_name("speech.yaml").read_bytes())
+OPENAI_VOICES = tuple(_WORDS["openai_voices"])
 
 # Only a run's first mark may begin a match, or a long run would be scanned from each of them.
 _SENTENCE_END = re.compile(r"""(?<![.!?…])[.!?…]+["'”’)\]]*\s+|[。！？]+[”’」』）]*\s*|\n\s*\n""")
-# The dot of these never ends a sentence.
-_TITLE = re.compile(
-    r"\b(?:Mr|Mrs|Ms|Dr|Prof|Mt|Capt|Lt|Sgt|Sra|Srta|Dra|Mme|Mlle|Dott|vs|cf|[eE]\.g|[iI]\.e)$"
-)
-# Nor does that of these, before a number or a small letter.
-_SHORT_FORM = re.compile(
-    r"\b(?:Jan|Feb|Mar|Apr|Ju[nl]|Aug|Sept?|Oct|Nov|Dec|Mon|Tues?|Wed|Thu|Thurs|Fri|Sat|Fig|Vol"
-    r"|Ch|Sec|Eq|pp?|[aA]pprox|etc|al|Inc|Ltd|Co|Corp|Ave|Blvd|Rd|oz|lbs?|ft|tb?sp|[ap]\.m)$"
-)
-# That of these and of initials does so only before a word that is seldom part of a name.
-_PART_OF_NAME = re.compile(
-    r"(?<![^\s(\"“.])(?:St|Ft|Jr|Sr|Gen|Gov|Sen|Rep|Rev|Col|Dept|Ph\.D|[A-HJ-Z])$"
-)
-_LETTER_AS_LABEL = re.compile(r"(?i:vitamin|plan|option|type|grade|point|section|answer is) [A-Z]$")
-_OPENING_WORD = re.compile(
-    r"(?:I|It|He|She|We|You|They|The|This|That|These|Those|There|Then|An?|And|But|So|If|In|On|At"
-    r"|For|As|My|Our|Your|His|Her|Its|What|When|Where|Why|Who|How|However|Now|Do|Is|Yes|No)\b(?!\.)"
-)
+_ANY_OF = {kind: "|".join(map(re.escape, words)) for kind, words in _WORDS.items()}
+_TITLE = re.compile(rf"\b(?:{_ANY_OF['titles']})$")
+_SHORT_FORM = re.compile(rf"\b(?:{_ANY_OF['short_forms']})$")
+_PART_OF_NAME = re.compile(rf'(?<![^\s("“.])(?:{_ANY_OF["parts_of_names"]}|[A-HJ-Z])$')
+_LETTER_AS_LABEL = re.compile(rf"(?i:{_ANY_OF['labels']}) [A-Z]$")
+_OPENING_WORD = re.compile(rf"(?:{_ANY_OF['opening_words']})\b(?!\.)")
 _SILENCE_SECONDS = 0.25
 # Where to cut a sentence that is too long, from best to worst.
 _PAUSES = (re.compile(r"[,;:—]\s|[，、；：]"), re.compile(r"\s"))

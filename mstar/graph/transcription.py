@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from mstar.errors import BadRequest
+from mstar.graph.handles import Collected
 from mstar.graph.options import Options, TextOptions
 from mstar.graph.request import Request
 from mstar.graph.text import TextModel
@@ -202,3 +203,17 @@ def find_loop(tokens: Sequence[int]) -> int | None:
             if matched == needed:
                 return index + 1 - matched
     return None
+
+
+def drop_repeats(reply: Collected) -> None:
+    """Keep the first turn of each loop, and whatever the decoder said after it got out."""
+    while (start := find_loop(reply.items)) is not None:
+        end = max(_end_of_turns(reply.items, start, period) for period in range(1, start + 1))
+        del reply.items[start:end], reply.logprobs[start:end]
+
+
+def _end_of_turns(tokens: list[int], start: int, period: int) -> int:
+    for index in range(start, len(tokens)):
+        if tokens[index] != tokens[index - period]:
+            return index - (index - start) % period
+    return len(tokens)

@@ -10,12 +10,12 @@ import torch
 from mstar.errors import BadRequest, StartupError
 from mstar.graph import Checkpoint
 from mstar.graph.handles import Collected
+from mstar.graph.transcription import drop_repeats
 from mstar.layers import Weights
 from mstar.media.recording import Clip, Recording
 from mstar.model.qwen3_asr.config import read_config
 from mstar.model.qwen3_asr.model import Qwen3ASR
 from mstar.model.qwen3_asr.network import load_decoder
-from mstar.model.qwen3_asr.repeats import drop_repeats
 from mstar.protocol import Media
 from tests.support.engines import DEVICES, engine_for, reply_to, streaming, wait_until_idle
 from tests.support.http import client_of

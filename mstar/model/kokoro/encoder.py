@@ -19,11 +19,14 @@ _RANDOM_DURATION_BIAS = -2.8
 
 _LAYER = "bert.encoder.albert_layer_groups.0.albert_layers.0."
 _RENAME = {
-    "^bert.tables.": "bert.embeddings.",
     "^bert.widen.": "bert.encoder.embedding_hidden_mapping_in.",
     "^bert.attention.": _LAYER + "attention.",
-    "^bert.feed.": _LAYER,
+    "^bert.ffn_norm.": _LAYER + "full_layer_layer_norm.",
+    "^bert.ffn": _LAYER + "ffn",
     "^phonemes.": "text_encoder.",
+    # The norm after each of its convolutions.
+    ".1.weight": ".1.gamma",
+    ".1.bias": ".1.beta",
     "^prosody.": "predictor.text_encoder.lstms.",
     "^duration_lstm.": "predictor.lstm.",
     "^duration.": "predictor.duration_proj.linear_layer.",
@@ -41,7 +44,7 @@ class Albert(nn.Module):
         super().__init__()
         sizes = self._sizes = config.plbert
         narrow, width = sizes.embedding_size, sizes.hidden_size
-        self.tables = nn.ModuleDict(
+        self.embeddings = nn.ModuleDict(
             {
                 "word_embeddings": nn.Embedding(config.n_token, narrow),
                 "position_embeddings": nn.Embedding(sizes.max_position_embeddings, narrow),
@@ -54,16 +57,12 @@ class Albert(nn.Module):
             {name: nn.Linear(width, width) for name in ("query", "key", "value", "dense")}
         )
         self.attention["LayerNorm"] = nn.LayerNorm(width, _ALBERT_EPSILON)
-        self.feed = nn.ModuleDict(
-            {
-                "ffn": nn.Linear(width, sizes.intermediate_size),
-                "ffn_output": nn.Linear(sizes.intermediate_size, width),
-                "full_layer_layer_norm": nn.LayerNorm(width, _ALBERT_EPSILON),
-            }
-        )
+        self.ffn = nn.Linear(width, sizes.intermediate_size)
+        self.ffn_output = nn.Linear(sizes.intermediate_size, width)
+        self.ffn_norm = nn.LayerNorm(width, _ALBERT_EPSILON)
 
     def forward(self, ids: Tensor, positions: Tensor, packing: Packing) -> Tensor:
-        tables, attention, feed = self.tables, self.attention, self.feed
+        tables, attention = self.embeddings, self.attention
         x = tables["word_embeddings"](ids) + tables["position_embeddings"](positions)
         x = x + tables["token_type_embeddings"](ids.new_zeros(1))
         x = self.widen(tables["LayerNorm"](x))
@@ -76,18 +75,9 @@ class Albert(nn.Module):
             )
             mixed = functional.scaled_dot_product_attention(q, k, v, visible)
             x = attention["LayerNorm"](x + attention["dense"](mixed[rows, :, positions].flatten(1)))
-            inner = functional.gelu(feed["ffn"](x), approximate="tanh")
-            x = feed["full_layer_layer_norm"](x + feed["ffn_output"](inner))
+            inner = functional.gelu(self.ffn(x), approximate="tanh")
+            x = self.ffn_norm(x + self.ffn_output(inner))
         return x
-
-
-class _ChannelNorm(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.gamma, self.beta = nn.Parameter(torch.empty(width)), nn.Parameter(torch.empty(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, x.shape[1:], self.gamma, self.beta)
 
 
 class _StyledChannelNorm(nn.Module):
@@ -108,7 +98,7 @@ class PhonemeEncoder(nn.Module):
         width, kernel = config.hidden_dim, config.text_encoder_kernel_size
         self.embedding = nn.Embedding(config.n_token, width)
         self.cnn = nn.ModuleList(
-            nn.Sequential(Conv(width, width, kernel), _ChannelNorm(width), nn.LeakyReLU(SLOPE))
+            nn.Sequential(Conv(width, width, kernel), nn.LayerNorm(width), nn.LeakyReLU(SLOPE))
             for _ in range(config.n_layer)
         )
         self.lstm = TwoWayLSTM(width, width)

@@ -193,13 +193,10 @@ class Encoder(NodeModule):
 
     def hear(self, batch: Batch, spans: Tensor, frame: Tensor) -> Tensor:
         config, (pool, slots) = self._config, batch.slots("encoder_kv")
-        ages = (frame[:, None, None] - torch.arange(config.window, device=frame.device)).remainder(
-            config.window
-        )
-        hidden = (ages <= frame[:, None, None]).float().log()
-        ring = Ring(
-            pool, slots.long(), frame % config.window, ages.expand(-1, config.n_heads, -1), hidden
-        )
+        now, window = frame[:, None, None], config.window
+        ages = (now - torch.arange(window, device=frame.device)).remainder(window)
+        hidden = (ages <= now).float().log()
+        ring = Ring(pool, slots.long(), frame % window, ages.expand(-1, config.n_heads, -1), hidden)
         x = self.pre_encode(self._spectra(spans).to(self._dtype), frame)
         if config.xscaling:
             x = x * math.sqrt(config.d_model)

@@ -52,10 +52,9 @@ class Layer(nn.Module):
 class Stack(nn.Module):
     def __init__(self, attentions: list[Projections]) -> None:
         super().__init__()
+        config = attentions[0].config
         self.layers = nn.ModuleList(map(Layer, attentions))
-        self.norm = GemmaRMSNorm(
-            attentions[0].config.hidden_size, attentions[0].config.rms_norm_eps
-        )
+        self.norm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, x: Tensor, *context: Any) -> Tensor:
         """`x` is [tokens, width]. Each attention gets `context` after it."""

@@ -68,12 +68,8 @@ class LLM(FrameModule):
 
     def __init__(self, config: LLMConfig, lanes: ListenerConfig, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self._lanes = lanes
-        size, width, self._pattern = (
-            config.vocab_size,
-            config.hidden_size,
-            config.hybrid_override_pattern,
-        )
+        self._lanes, self._pattern = lanes, config.hybrid_override_pattern
+        size, width = config.vocab_size, config.hidden_size
         self.embed_tokens = Embedding(size, width)
         self._blocks = [Block(config, index) for index in range(len(self._pattern))]
         self.layers = nn.ModuleList(self._blocks)

@@ -65,10 +65,8 @@ class NemotronDuplex(graph.Model):
         config = self.config = self.checkpoint.read("config.json", Config)
         text = self.checkpoint.part(TEXT_FOLDER)
         self.llm_config = text.read_optional("config.json", LLMConfig)
-        self.voices, self.sample_rate = (
-            graph.Voices([config.voice], config.voice),
-            config.sample_rate,
-        )
+        self.voices = graph.Voices([config.voice], config.voice)
+        self.sample_rate = config.sample_rate
         frames = math.ceil(round(self.settings.max_session_s * INPUT_RATE) / FRAME_SAMPLES)
         # Within its window the talker's sliding attention is the plain attention that it runs on.
         most = config.speaker.tts_config.backbone_config.sliding_window - config.voice_frames
@@ -203,17 +201,13 @@ class NemotronDuplex(graph.Model):
         if "text" in request.output_modalities:
             request.output("text", self.transcribe.map(tokens))
         if "audio" in request.output_modalities:
-            speech = self.codec_chunk.map(
-                self._talk(request, prompt, tokens), sequence("codec_state")
-            )
+            codes = self._talk(request, prompt, tokens)
+            speech = self.codec_chunk.map(codes, sequence("codec_state"))
             request.output("audio", speech, sample_rate=self.sample_rate)
 
     def _talk(self, request: graph.Request, prompt: CallPrompt, text: graph.Stream) -> graph.Stream:
-        talker, kv, codes = (
-            self.eartts_talker,
-            request.sequence("talker_kv"),
-            request.stream("codes"),
-        )
+        talker = self.eartts_talker
+        kv, codes = request.sequence("talker_kv"), request.stream("codes")
         voice = range(self.config.voice_frames)
         talker.prefill([[self.llm_config.vocab_size + frame] for frame in voice], kv)
         # The first step reads no sound, and not even silence.

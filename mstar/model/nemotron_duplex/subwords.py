@@ -36,10 +36,8 @@ class Kinds(nn.Module):
 
     def __init__(self, tokens: int, kinds: int, width: int) -> None:
         super().__init__()
-        self.of_token, self.embedding = (
-            parameter(tokens, dtype=torch.float32),
-            parameter(kinds, width),
-        )
+        self.of_token = parameter(tokens, dtype=torch.float32)
+        self.embedding = parameter(kinds, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.embedding[self.of_token[tokens].long().clamp(0, len(self.embedding) - 1)]

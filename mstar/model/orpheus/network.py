@@ -23,10 +23,8 @@ class CodeHead(nn.Module):
 
     def __init__(self, config: DecoderConfig, embeddings: Tensor) -> None:
         super().__init__()
-        self._shape, self._tied = (
-            (config.vocab_size, config.hidden_size),
-            config.tie_word_embeddings,
-        )
+        self._shape = config.vocab_size, config.hidden_size
+        self._tied = config.tie_word_embeddings
         rows = embeddings[_SCORED.start : _SCORED.stop]
         self._matrix = rows if self._tied else torch.empty_like(rows)
         ids, places = torch.arange(_SCORED.start, _SCORED.stop), torch.arange(FRAME_TOKENS)[:, None]

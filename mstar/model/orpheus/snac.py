@@ -71,15 +71,6 @@ class ResidualUnit(nn.Module):
         return _Signal(values, x.start + self._trim, x.present)
 
 
-class NoiseGain(nn.Module):
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.linear = nn.Conv1d(channels, channels, 1, bias=False)
-
-    def forward(self, x: Tensor, noise: Tensor) -> Tensor:
-        return torch.addcmul(x, self.linear(x), noise)
-
-
 class Upsampler(nn.Module):
     def __init__(self, channels: int, rate: int) -> None:
         super().__init__()
@@ -89,16 +80,17 @@ class Upsampler(nn.Module):
                 Snake(channels),
                 # This padding crops the outputs that lack one of their two inputs.
                 nn.ConvTranspose1d(channels, narrower, 2 * rate, rate, padding=rate),
-                NoiseGain(narrower),
+                nn.Conv1d(narrower, narrower, 1, bias=False),
                 *(ResidualUnit(narrower, dilation) for dilation in DILATIONS),
             ]
         )
 
     def forward(self, x: _Signal, noise: Tensor) -> _Signal:
-        snake, widen, add_noise, *units = self.block
+        snake, widen, noise_gain, *units = self.block
         values = widen(snake(x.masked(x.values)))
         start = (x.start + 1) * self.rate - math.ceil(self.rate / 2)
-        values = add_noise(values, noise[:, None, start : start + values.shape[-1]])
+        noise = noise[:, None, start : start + values.shape[-1]]
+        values = torch.addcmul(values, noise_gain(values), noise)
         x = _Signal(values, start, x.present.repeat_interleave(self.rate, dim=-1))
         for unit in units:
             x = unit(x)
@@ -214,5 +206,6 @@ class SnacDecoder(NodeModule):
 def load_snac(config: SnacConfig, chunk_frames: int, weights: Weights) -> SnacDecoder:
     """It stays in float32, as bfloat16 would leave a waveform eight bits."""
     rename = {"^levels": "quantizer.quantizers", "^model": "decoder.model"}
+    rename[".block.2.weight"] = ".block.2.linear.weight"
     encoding = ("encoder.", *(f"quantizer.quantizers.{n}.in_proj." for n in range(3)))
     return weights.part("snac").load(SnacDecoder(config, chunk_frames).float(), rename, encoding)

@@ -12,18 +12,11 @@ from msgspec.structs import replace
 
 from mstar import graph
 from mstar.graph.handles import Collected
-from mstar.graph.transcription import (
-    Recogniser,
-    TimedSegment,
-    Transcript,
-    TranscriptionOptions,
-    find_loop,
-)
+from mstar.graph.transcription import Transcript, drop_repeats, find_loop
 from mstar.media.recording import FRAME_SECONDS, Clip, Recording, ready_clip
 from mstar.model.common.qwen_audio.config import HOP, SAMPLE_RATE
 from mstar.model.qwen3_asr import languages
 from mstar.model.qwen3_asr.config import read_config
-from mstar.model.qwen3_asr.repeats import drop_repeats
 
 _BEFORE_CONTEXT = "<|im_start|>system\n"
 _BEFORE_AUDIO = "<|im_end|>\n<|im_start|>user\n<|audio_start|>"
@@ -42,7 +35,7 @@ _MIN_SPLIT_SECONDS = 10
 _AUDIBLE = 0.02
 
 
-class Qwen3ASROptions(TranscriptionOptions, kw_only=True):
+class Qwen3ASROptions(graph.TranscriptionOptions, kw_only=True):
     # The makers' name for the request's text.
     context: str = ""
     # The longest clip that the model is given, and so the longest segment.
@@ -66,7 +59,7 @@ class ASRPrompt(graph.Prompt):
     was_cut: bool = False
 
 
-class Qwen3ASR(Recogniser):
+class Qwen3ASR(graph.Recogniser):
     default_weights = "Qwen/Qwen3-ASR-1.7B"
     options_type = Qwen3ASROptions
 
@@ -141,17 +134,13 @@ class Qwen3ASR(Recogniser):
             heard = clip if job.options.ignore_eos else await clip.levelled()
             return await self._transcribe(request, job, heard)
 
-        await self.output_windows(
-            request,
-            job.recording.windows(),
-            transcribe,
-            limited=job.tokens_left is not None,
-            duration=job.recording.duration,
-        )
+        windows, duration = job.recording.windows(), job.recording.duration
+        limited = job.tokens_left is not None
+        await self.output_windows(request, windows, transcribe, limited=limited, duration=duration)
         heard = job.tokens_per_language
         language = job.language or max(sorted(heard), key=heard.__getitem__, default=None)
         summary = Transcript(
-            duration=job.recording.duration,
+            duration=duration,
             language=language,
             segments=[] if job.options.timestamps else None,
             finish_reason="length" if job.was_cut else "stop",
@@ -208,10 +197,8 @@ class Qwen3ASR(Recogniser):
             first = self.LLM.prefill(ids, kv, sampling=sampling, splice=splice, emit=text)
             self.LLM.decode.loop(first, kv, sampling=sampling, limit=limit - 1, emit=text)
             return None, request.collect(text)
-        name, greedy = (
-            request.stream("language"),
-            graph.Sampling(stop_tokens=frozenset([self._tag])),
-        )
+        name = request.stream("language")
+        greedy = graph.Sampling(stop_tokens=frozenset([self._tag]))
         first = self.LLM.prefill(ids, kv, sampling=greedy, splice=splice, emit=name)
         self.LLM.decode.loop(first, kv, sampling=greedy, limit=_NAME_TOKENS - 1, emit=name)
         self.LLM.decode.loop(self._tag, kv, sampling=sampling, limit=limit, emit=text)
@@ -231,7 +218,7 @@ class Qwen3ASR(Recogniser):
         )
         if job.options.timestamps and reply.items:
             start, end = _audible_span(clip)
-            segment = TimedSegment(
+            segment = graph.TimedSegment(
                 text=piece.prefix + self.tokenizer.decode(reply.items),
                 start=round(start, 2),
                 end=round(end, 2),

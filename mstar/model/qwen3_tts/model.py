@@ -14,12 +14,7 @@ from mstar.model.common.talker.model import (
     TalkerPassage,
     plausible_frames,
 )
-from mstar.model.qwen3_tts.config import (
-    CODEC_FOLDER,
-    CodecFile,
-    Config,
-    GenerationConfig,
-)
+from mstar.model.qwen3_tts.config import CODEC_FOLDER, CodecFile, Config, GenerationConfig
 from mstar.model.qwen3_tts.prompt import opening
 
 # Passages are this long at most. A designed voice differs with each, so there they are longer.
@@ -75,10 +70,10 @@ class Qwen3TTS(TalkerModel):
         self.voices = graph.Voices(names, "vivian" if "vivian" in names else names[0], _ALIASES)
 
         state = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
-        load_talker = graph.lazy("mstar.model.qwen3_tts.talker:load_talker", self.config)
+        load_talker = graph.lazy("mstar.model.qwen3_tts.network:load_talker", self.config)
         self.declare_talker(talker, load_talker)
         load_codec = graph.lazy(
-            "mstar.model.qwen3_tts.codec:load_codec", codec, self.settings.chunk_sizes
+            "mstar.model.qwen3_tts.network:load_codec", codec, self.settings.chunk_sizes
         )
         self.Codec = graph.Node("Codec", load_codec, [state], max_batch=32, max_cpu_batch=4)
         self.codec_chunk = self.Codec.walk("codec_chunk", gathers=True)

@@ -1,16 +1,52 @@
-"""One pass of the model over one clip."""
+"""What a request asks for, and one pass of the model over one of its clips."""
 
+import asyncio
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from mstar import graph
 from mstar.graph import Ref, Request, Sampling, Stream, Tokenizer, TokenNode, Transcript, Walk
-from mstar.media.recording import Clip
+from mstar.media.recording import Clip, Recording
 from mstar.model.whisper.config import GenerationConfig, WhisperConfig
-from mstar.model.whisper.prompt import SpeechPrompt
+
+
+class WhisperOptions(graph.TranscriptionOptions, kw_only=True):
+    # None leaves it to the checkpoint.
+    task: Literal["transcribe", "translate"] | None = None
+
+
+@dataclass(kw_only=True)
+class SpeechPrompt(graph.Prompt):
+    recording: Recording
+    options: WhisperOptions
+    sampling: Sampling
+    # The tokens that go before every window's opening.
+    hint: list[int]
+    # None has it detected in each window.
+    language: str | None
+    task: str
+    # Whether the decoder writes timestamps.
+    timed: bool
+    # The most tokens that one window can give.
+    room: int
+
+
+class Mode(NamedTuple):
+    """How a window, or a part of it, is heard."""
+
+    # Set when the windows before it are done.
+    earlier: asyncio.Event
+    timed: bool
+    # The model or the voice detector has passed over it before.
+    doubted: bool = False
+    # It was cut where the speech begins and ends.
+    trimmed: bool = False
+    # The model sees the request's prompt.
+    hinted: bool = True
 
 
 class Graph(Protocol):
@@ -48,22 +84,9 @@ class Decoder:
     request: Request
     prompt: SpeechPrompt
 
-    async def attempt(
-        self,
-        clip: Clip,
-        language: str | None,
-        limit: int,
-        *,
-        timed: bool,
-        hinted: bool,
-        scored: bool,
-    ) -> Attempt:
-        """`scored` gets log-probabilities even if the request asks for none."""
-        sampling, stream = self.prompt.sampling, self.request.stream("new_token")
-        if scored and sampling.logprobs is None:
-            sampling = replace(sampling, logprobs=0)
-        hint = self.prompt.hint if hinted else []
-        audio = self._enqueue(clip, hint, language, limit, timed, sampling, stream)
+    async def attempt(self, clip: Clip, how: Mode, language: str | None, limit: int) -> Attempt:
+        stream = self.request.stream("new_token")
+        audio = self._enqueue(clip, how, language, limit, stream)
         got, probes = await self.request.collect(stream), 1 if language else 2
         piece = Transcript(
             token_ids=got.items[probes:],
@@ -82,14 +105,7 @@ class Decoder:
         return statistics.fmean(text) if text else -math.inf
 
     def _enqueue(
-        self,
-        clip: Clip,
-        hint: list[int],
-        language: str | None,
-        limit: int,
-        timed: bool,
-        sampling: Sampling,
-        stream: Stream,
+        self, clip: Clip, how: Mode, language: str | None, limit: int, stream: Stream
     ) -> Ref | None:
         """`stream` gets the no-speech token, the language if that is unknown, and the transcript.
 
@@ -103,12 +119,16 @@ class Decoder:
 
         def probe(mask: str) -> Ref:
             start, scratch = [model.tokens.decoder_start_token_id], kv.segment(commit=False)
-            how = Sampling(mask=mask, logprobs=0)
-            return decoder.prefill(start, scratch, context, sampling=how, emit=stream)
+            greedy = Sampling(mask=mask, logprobs=0)
+            return decoder.prefill(start, scratch, context, sampling=greedy, emit=stream)
 
         probe("no speech")
-        ids = [*hint, *model.opening(language or probe("language"), prompt.task, timed)]
-        masks = ("first timestamp", "timed") if timed else ("first text", "text")
+        hint, sampling = prompt.hint if how.hinted else [], prompt.sampling
+        if how.doubted and sampling.logprobs is None:
+            # Its text is judged by its log-probabilities, even if the request asks for none.
+            sampling = replace(sampling, logprobs=0)
+        ids = [*hint, *model.opening(language or probe("language"), prompt.task, how.timed)]
+        masks = ("first timestamp", "timed") if how.timed else ("first text", "text")
         opening, rest = (replace(sampling, mask=mask) for mask in masks)
         first = decoder.prefill(ids, kv, context, sampling=opening, emit=stream)
         decoder.decode.loop(first, kv, context, sampling=rest, limit=limit - 1, emit=stream)

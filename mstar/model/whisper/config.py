@@ -6,25 +6,20 @@ from msgspec import Struct, field
 
 from mstar.graph import Checkpoint, StartupError
 from mstar.graph.transcription import language_code
+from mstar.model.common.qwen_audio.config import LayerConfig
 
 SAMPLE_RATE = 16_000
 # One position of the encoder, and one step of the timestamp tokens.
 POSITION_SECONDS = 0.02
 
 
-class WhisperConfig(Struct, kw_only=True):
+class WhisperConfig(LayerConfig, kw_only=True):
     vocab_size: int
-    d_model: int
-    encoder_layers: int
-    encoder_attention_heads: int
-    encoder_ffn_dim: int
     decoder_layers: int
     decoder_attention_heads: int
     decoder_ffn_dim: int
-    num_mel_bins: int
     max_source_positions: int
     max_target_positions: int
-    activation_function: str
     median_filter_width: int
     tie_word_embeddings: bool
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from mstar import graph
 from mstar.graph.transcription import language_code
 from mstar.media.recording import Recording, ready_clip
+from mstar.model.whisper.attempt import SpeechPrompt, WhisperOptions
 from mstar.model.whisper.config import SAMPLE_RATE, WhisperConfig, read_generation
-from mstar.model.whisper.prompt import SpeechPrompt, WhisperOptions
 from mstar.model.whisper.transcriber import Transcriber
 
 
@@ -23,14 +23,10 @@ class Whisper(graph.Recogniser):
         config = self.config = self.checkpoint.config(WhisperConfig)
         graph.check_log_mel(self.checkpoint)
         self.tokens = read_generation(self.checkpoint)
-        heads = config.encoder_attention_heads
-        encoder_attn = graph.Attention(
-            name="encoder_attn", heads=heads, head_dim=config.d_model // heads
-        )
         self.audio_encoder = graph.Node(
             "audio_encoder",
             graph.lazy("mstar.model.whisper.network:load_encoder", config),
-            [encoder_attn],
+            [config.attention()],
             max_batch=16,
             max_cpu_batch=2,
             parallel=("tp",),
@@ -143,28 +139,21 @@ class Whisper(graph.Recogniser):
 
     def _language_and_task(self, options: WhisperOptions) -> tuple[str | None, str]:
         """As in transformers, forced tokens count only if nothing names a language or a task."""
-        tokens = self.tokens
-        language = self._language(options) or tokens.language
-        task: str | None = options.task or tokens.task
+        tokens, code = self.tokens, options.language and language_code(options.language)
         if not tokens.lang_to_id:
-            return "en", "transcribe"
-        if not (language or task):
-            language, task = tokens.forced()
-        return language, task or "transcribe"
-
-    def _language(self, options: WhisperOptions) -> str | None:
-        known = [name[2:-2] for name in self.tokens.lang_to_id]
-        code = language_code(options.language) if options.language else None
-        if not known:
-            if code not in (None, "en") or options.task == "translate":
+            if (options.language and code != "en") or options.task == "translate":
                 raise graph.BadRequest("this checkpoint only transcribes English")
-            return "en"
-        if options.language and code not in known:
+            return "en", "transcribe"
+        if options.language and f"<|{code}|>" not in tokens.lang_to_id:
             raise graph.BadRequest(
                 f"language {options.language[:40]!r} is not a code that this model knows, "
                 "such as 'en' or 'fr'"
             )
-        return code
+        language = code or tokens.language
+        task: str | None = options.task or tokens.task
+        if not (language or task):
+            language, task = tokens.forced()
+        return language, task or "transcribe"
 
 
 class WhisperLarge(Whisper):

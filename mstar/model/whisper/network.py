@@ -11,7 +11,6 @@ from mstar.distributed.parallel import current_parallel
 from mstar.layers import (
     Batch,
     Embedding,
-    EncoderLayer,
     FeedForward,
     FusedLinear,
     Linear,
@@ -24,9 +23,19 @@ from mstar.layers import (
 )
 from mstar.layers.mel import LogMel
 from mstar.layers.staging import upload
-from mstar.model.common.qwen_audio.network import LAYER_NAMES
+from mstar.model.common.qwen_audio.network import LAYER_NAMES, build_layers
 from mstar.model.whisper.config import SAMPLE_RATE, GenerationConfig, WhisperConfig
 from mstar.model.whisper.rules import TimestampRules
+
+_BIASED = ("self_attn.q_proj", "self_attn.v_proj")
+_DECODER_NAMES = {
+    "^": "model.decoder.",
+    "^model.decoder.head.": "proj_out.",
+    ".self_out.": ".self_attn.out_proj.",
+    ".cross_q.": ".encoder_attn.q_proj.",
+    ".cross_out.": ".encoder_attn.out_proj.",
+    ".mlp.": ".",
+}
 
 
 class AudioEncoder(NodeModule):
@@ -38,16 +47,7 @@ class AudioEncoder(NodeModule):
         self.conv1 = nn.Conv1d(config.num_mel_bins, width, 3, padding=1)
         self.conv2 = nn.Conv1d(width, width, 3, stride=2, padding=1)
         self.embed_positions = Embedding(config.max_source_positions, width)
-        self.layers = nn.ModuleList(
-            EncoderLayer(
-                width,
-                config.encoder_attention_heads,
-                config.encoder_ffn_dim,
-                config.activation_function,
-                qkv_bias=("self_attn.q_proj", "self_attn.v_proj"),
-            )
-            for _ in range(config.encoder_layers)
-        )
+        self.layers = build_layers(config, qkv_bias=_BIASED)
         self.layer_norm = nn.LayerNorm(width)
 
     def prefill(self, batch: Batch) -> Tensor:
@@ -65,28 +65,14 @@ class DecoderLayer(nn.Module):
         width = config.d_model
         self.layer, self.head_dim = layer, width // config.decoder_attention_heads
         self.self_attn_layer_norm = nn.LayerNorm(width)
-        self.self_attn = nn.ModuleDict(
-            {"out_proj": Linear(width, width, bias=True, split="inputs")}
-        )
-        self.qkv = FusedLinear(
-            width,
-            {f"self_attn.{part}_proj": width for part in "qkv"},
-            bias=("self_attn.q_proj", "self_attn.v_proj"),
-            split_unit=self.head_dim,
-        )
+        self.self_out = Linear(width, width, bias=True, split="inputs")
+        parts = {f"self_attn.{part}_proj": width for part in "qkv"}
+        self.qkv = FusedLinear(width, parts, _BIASED, self.head_dim)
         self.encoder_attn_layer_norm = nn.LayerNorm(width)
-        self.encoder_attn = nn.ModuleDict(
-            {
-                "q_proj": Linear(width, width, bias=True, split="outputs"),
-                "out_proj": Linear(width, width, bias=True, split="inputs"),
-            }
-        )
-        self.audio_kv = FusedLinear(
-            width,
-            {f"encoder_attn.{part}_proj": width for part in "kv"},
-            bias=("encoder_attn.v_proj",),
-            split_unit=self.head_dim,
-        )
+        self.cross_q = Linear(width, width, bias=True, split="outputs")
+        self.cross_out = Linear(width, width, bias=True, split="inputs")
+        parts = {f"encoder_attn.{part}_proj": width for part in "kv"}
+        self.audio_kv = FusedLinear(width, parts, ("encoder_attn.v_proj",), self.head_dim)
         self.final_layer_norm = nn.LayerNorm(width)
         self.mlp = FeedForward(width, config.decoder_ffn_dim, config.activation_function)
 
@@ -95,9 +81,9 @@ class DecoderLayer(nn.Module):
 
     def forward(self, x: Tensor, own: PagedAttention, cross: PagedAttention) -> Tensor:
         q, k, v = self.qkv.heads(self.self_attn_layer_norm(x), self.head_dim)
-        x = x + self.self_attn["out_proj"](own(self.layer, q, k, v))
-        q = self.encoder_attn["q_proj"](self.encoder_attn_layer_norm(x)).view(q.shape)
-        x = x + self.encoder_attn["out_proj"](cross.read(self.layer, q))
+        x = x + self.self_out(own(self.layer, q, k, v))
+        q = self.cross_q(self.encoder_attn_layer_norm(x)).view(q.shape)
+        x = x + self.cross_out(cross.read(self.layer, q))
         return x + self.mlp(self.final_layer_norm(x))
 
     def replay(self, x: Tensor, audio: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,16 +97,16 @@ class DecoderLayer(nn.Module):
             return out.transpose(1, 2).reshape(len(x), -1)
 
         q, k, v = heads(self.qkv.heads(self.self_attn_layer_norm(x), self.head_dim))
-        x = x + self.self_attn["out_proj"](attend(q, k, v, True))
-        q = self.encoder_attn["q_proj"](self.encoder_attn_layer_norm(x))
+        x = x + self.self_out(attend(q, k, v, True))
+        q = self.cross_q(self.encoder_attn_layer_norm(x))
         keys_and_values = self.audio_kv.heads(audio.flatten(0, 1), self.head_dim)
         q, k, v = heads((q.view(len(x), -1, self.head_dim), *keys_and_values))
-        x = x + self.encoder_attn["out_proj"](attend(q, k, v, False))
+        x = x + self.cross_out(attend(q, k, v, False))
         return x + self.mlp(self.final_layer_norm(x)), q, k
 
 
 class TextDecoder(TokenModule):
-    def __init__(self, config: WhisperConfig, tokens: GenerationConfig, tied: bool = True) -> None:
+    def __init__(self, config: WhisperConfig, tokens: GenerationConfig, tied: bool) -> None:
         super().__init__()
         self._config, self._tokens = config, tokens
         self._group = current_parallel().tensor
@@ -194,7 +180,6 @@ def load_encoder(config: WhisperConfig, weights: Weights) -> AudioEncoder:
 
 
 def load_decoder(config: WhisperConfig, tokens: GenerationConfig, weights: Weights) -> TextDecoder:
-    names = {"^": "model.decoder.", "^model.decoder.head.": "proj_out.", ".mlp.": "."}
     keys = "model.decoder.embed_tokens.weight", "proj_out.weight"
     tied = config.tie_word_embeddings and weights.tie(*keys)
-    return weights.load(TextDecoder(config, tokens, tied), names, ignore=("model.encoder.",))
+    return weights.load(TextDecoder(config, tokens, tied), _DECODER_NAMES, ("model.encoder.",))

@@ -2,18 +2,14 @@
 checked before it goes out, and what is doubtful is heard again in smaller parts.
 """
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 from collections import Counter
 from difflib import SequenceMatcher
-from typing import NamedTuple
 
 from mstar.graph import Request, Transcript, find_loop
 from mstar.media.recording import FRAME_SECONDS, VOICE_FRAME_SECONDS, Clip
-from mstar.model.whisper.attempt import Attempt, Decoder, Graph
-from mstar.model.whisper.prompt import SpeechPrompt
+from mstar.model.whisper.attempt import Attempt, Decoder, Graph, Mode, SpeechPrompt
 from mstar.model.whisper.segments import Span, add_times, find_spans, sounding
 
 # The makers' test for a clip without speech: the model says so, and its text is unlikely.
@@ -44,20 +40,6 @@ _SKIPPED_SECONDS, _SKIPPED_SPEECH_SECONDS = 1.0, 0.5
 _LEAST_PROGRESS = 1.0
 
 
-class _Mode(NamedTuple):
-    """How a window, or a part of it, is heard."""
-
-    # Set when the windows before it are done.
-    earlier: asyncio.Event
-    timed: bool
-    # The model or the voice detector has passed over it before.
-    doubted: bool = False
-    # It was cut where the speech begins and ends.
-    trimmed: bool = False
-    # The model sees the request's prompt.
-    hinted: bool = True
-
-
 class Transcriber:
     def __init__(self, model: Graph, request: Request, prompt: SpeechPrompt) -> None:
         self._decoder, self._prompt = Decoder(model, request, prompt), prompt
@@ -82,7 +64,7 @@ class Transcriber:
         # a client's limit, so then only a result that looks short gets them.
         may_time = self._guarded and not (self._tokens_left or self._options.stop_token_ids)
         timed = self._prompt.timed or (may_time and window.loudness.longest_pause() is not None)
-        pieces = await self._decode(window, _Mode(earlier, timed)) or [Transcript()]
+        pieces = await self._decode(window, Mode(earlier, timed)) or [Transcript()]
         await earlier.wait()
         for piece in pieces:
             if piece.language:
@@ -105,7 +87,7 @@ class Transcriber:
     def _usual_language(self) -> str | None:
         return max(self._spoken, key=self._spoken.__getitem__, default=None)
 
-    async def _decode(self, clip: Clip, how: _Mode) -> list[Transcript]:
+    async def _decode(self, clip: Clip, how: Mode) -> list[Transcript]:
         if self._guarded and clip.is_silent:
             return []
         if self._tokens_left == 0:
@@ -119,17 +101,13 @@ class Transcriber:
             return await self._check(attempt, how)
         return await self._check_doubtful(attempt, how)
 
-    async def _attempt(
-        self, clip: Clip, how: _Mode, language: str | None, scored: bool = False
-    ) -> Attempt:
+    async def _attempt(self, clip: Clip, how: Mode, language: str | None) -> Attempt:
         plausible = _SPARE_TOKENS + round(_TOKENS_PER_SECOND * clip.seconds)
         room = self._prompt.room
         limit = min(room, self._tokens_left or (plausible if self._guarded else room))
-        return await self._decoder.attempt(
-            clip, language, limit, timed=how.timed, hinted=how.hinted, scored=scored or how.doubted
-        )
+        return await self._decoder.attempt(clip, how, language, limit)
 
-    async def _if_misled(self, attempt: Attempt, how: _Mode) -> Attempt | None:
+    async def _if_misled(self, attempt: Attempt, how: Mode) -> Attempt | None:
         """An attempt without the prompt, if the model went on with that in place of listening."""
         if len(attempt.piece.token_ids) == self._tokens_left:
             return None
@@ -145,7 +123,7 @@ class Transcriber:
         differs = SequenceMatcher(None, one, two, autojunk=False).ratio() < _ALIKE
         return other if differs and (echoes or len(two) > len(one)) else None
 
-    async def _check_doubtful(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
+    async def _check_doubtful(self, attempt: Attempt, how: Mode) -> list[Transcript]:
         """The model is unsure that this is speech, or of its language. Few clips get here."""
         clip, speech = attempt.clip, await attempt.clip.speech()
         if not len(speech):
@@ -160,7 +138,7 @@ class Transcriber:
             return [p for a, b, way in parts for p in await self._decode(clip.part(a, b), way)]
         return await self._check(await self._in_likely_language(attempt, how), how)
 
-    async def _check_unspoken(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
+    async def _check_unspoken(self, attempt: Attempt, how: Mode) -> list[Transcript]:
         """The detector hears no speech, so the text stands only if the model has no doubt."""
         no_speech, clip = attempt.no_speech, attempt.clip
         if (
@@ -171,7 +149,8 @@ class Transcriber:
             return []
         if no_speech > _NO_SPEECH:
             if not attempt.piece.logprobs:
-                attempt = await self._attempt(clip, how, attempt.piece.language, scored=True)
+                doubted = how._replace(doubted=True)
+                attempt = await self._attempt(clip, doubted, attempt.piece.language)
             if self._decoder.mean_logprob(attempt.piece) < _UNLIKELY:
                 return []
         pieces = await self._check(await self._in_likely_language(attempt, how), how)
@@ -179,14 +158,14 @@ class Transcriber:
             self._sung, piece.language = self._sung or piece.language, None
         return pieces
 
-    async def _in_likely_language(self, attempt: Attempt, how: _Mode) -> Attempt:
+    async def _in_likely_language(self, attempt: Attempt, how: Mode) -> Attempt:
         if attempt.certainty < _LIKELY_LANGUAGE:
             await how.earlier.wait()
             if (usual := self._usual_language()) not in (None, attempt.piece.language):
                 return await self._attempt(attempt.clip, how, usual)
         return attempt
 
-    async def _check(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
+    async def _check(self, attempt: Attempt, how: Mode) -> list[Transcript]:
         """For a loop, and then for speech that was skipped."""
         clip, piece = attempt.clip, attempt.piece
         if how.doubted and self._decoder.mean_logprob(piece) < _UNLIKELY:
@@ -204,7 +183,7 @@ class Transcriber:
             return await self._decode_with_times(attempt, how)
         return await self._finish(attempt, how)
 
-    async def _decode_with_times(self, untimed: Attempt, how: _Mode) -> list[Transcript]:
+    async def _decode_with_times(self, untimed: Attempt, how: Mode) -> list[Transcript]:
         """If they bring no more to light, the first text stands."""
         tokens_left = self._tokens_left
         pieces = await self._decode(untimed.clip, how._replace(timed=True))
@@ -214,12 +193,12 @@ class Transcriber:
         has_more = self._says_more(pieces, len(untimed.piece.token_ids))
         return list(map(self._spend, pieces if has_more else [untimed.piece]))
 
-    async def _finish(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
+    async def _finish(self, attempt: Attempt, how: Mode) -> list[Transcript]:
         if how.timed:
             return await self._follow_segments(attempt, how)
         return [self._spend(attempt.piece)]
 
-    async def _follow_segments(self, attempt: Attempt, how: _Mode) -> list[Transcript]:
+    async def _follow_segments(self, attempt: Attempt, how: Mode) -> list[Transcript]:
         """The attempt's segments, and in and around them whatever speech it left out."""
         clip, whole = attempt.clip, attempt.piece
         spans = find_spans(attempt, self._first_timestamp)
@@ -242,7 +221,7 @@ class Transcriber:
         return pieces
 
     async def _check_segment(
-        self, clip: Clip, span: Span, segment: Transcript, how: _Mode
+        self, clip: Clip, span: Span, segment: Transcript, how: Mode
     ) -> list[Transcript]:
         """One with few words may be made up for music, or hold only one of its two sentences."""
         part, count = clip.part(span.start, span.end), len(span.text)
@@ -256,7 +235,7 @@ class Transcriber:
         pieces = [piece for side in sides for piece in await self._decode(side, how)]
         return pieces if self._says_more(pieces, count) else [segment]
 
-    async def _decode_skipped(self, gap: Clip, sound: float, how: _Mode) -> list[Transcript]:
+    async def _decode_skipped(self, gap: Clip, sound: float, how: Mode) -> list[Transcript]:
         if gap.seconds < _SKIPPED_SPEECH_SECONDS or not gap.varying_seconds():
             return []
         spoken = len(await gap.speech()) * VOICE_FRAME_SECONDS

@@ -10,15 +10,24 @@ HOP = 160
 REDUCTION = 8
 
 
-class EncoderConfig(Struct, kw_only=True):
+class LayerConfig(Struct, kw_only=True):
+    """The sizes that it shares with Whisper's encoder, from which it descends."""
+
     d_model: int
     encoder_layers: int
     encoder_attention_heads: int
     encoder_ffn_dim: int
-    output_dim: int
     num_mel_bins: int
-    downsample_hidden_size: int
     activation_function: str
+
+    def attention(self) -> Attention:
+        heads = self.encoder_attention_heads
+        return Attention(name="encoder_attn", heads=heads, head_dim=self.d_model // heads)
+
+
+class EncoderConfig(LayerConfig, kw_only=True):
+    output_dim: int
+    downsample_hidden_size: int
     n_window: int
     n_window_infer: int
 
@@ -26,10 +35,6 @@ class EncoderConfig(Struct, kw_only=True):
     def slice_frames(self) -> int:
         """The convolutions see one slice at a time, and positions restart in each."""
         return 2 * self.n_window
-
-    def attention(self) -> Attention:
-        heads = self.encoder_attention_heads
-        return Attention(name="encoder_attn", heads=heads, head_dim=self.d_model // heads)
 
     def token_count(self, frames: int) -> int:
         slices, rest = divmod(frames, self.slice_frames)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mstar.layers import Batch, EncoderLayer, Linear, NodeModule, encode
 from mstar.layers.mel import LogMel
 from mstar.layers.staging import upload
-from mstar.model.common.qwen_audio.config import HOP, EncoderConfig, reduced
+from mstar.model.common.qwen_audio.config import HOP, EncoderConfig, LayerConfig, reduced
 
 # The first convolution's output is 3 MB a slice, so a large batch goes through in parts.
 _SLICES_AT_ONCE = 256
@@ -20,6 +20,14 @@ LAYER_NAMES = {
     ".layer_norm2": ".final_layer_norm",
     ".mlp.": ".",
 }
+
+
+def build_layers(config: LayerConfig, qkv_bias: bool | tuple[str, ...] = True) -> nn.ModuleList:
+    sizes = config.d_model, config.encoder_attention_heads, config.encoder_ffn_dim
+    return nn.ModuleList(
+        EncoderLayer(*sizes, config.activation_function, qkv_bias=qkv_bias)
+        for _ in range(config.encoder_layers)
+    )
 
 
 def _sinusoids(length: int, width: int) -> Tensor:
@@ -39,15 +47,7 @@ class AudioEncoder(NodeModule):
         self.conv2d3 = nn.Conv2d(channels, channels, 3, stride=2, padding=1)
         self.conv_out = Linear(channels * reduced(config.num_mel_bins), width)
         self.positions = _sinusoids(reduced(config.slice_frames), width)
-        self.layers = nn.ModuleList(
-            EncoderLayer(
-                width,
-                config.encoder_attention_heads,
-                config.encoder_ffn_dim,
-                config.activation_function,
-            )
-            for _ in range(config.encoder_layers)
-        )
+        self.layers = build_layers(config)
         self.ln_post = nn.LayerNorm(width)
         self.proj1 = Linear(width, width, bias=True)
         self.proj2 = Linear(width, config.output_dim, bias=True)

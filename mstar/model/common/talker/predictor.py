@@ -4,14 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import (
-    CodeSampler,
-    Embedding,
-    Linear,
-    RMSNorm,
-    Rotation,
-    ops,
-)
+from mstar.layers import CodeSampler, Embedding, Linear, RMSNorm, Rotation, ops
 from mstar.layers.rotary import HeadNorms
 from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.decoder.network import Transformer

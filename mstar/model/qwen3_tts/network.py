@@ -1,4 +1,4 @@
-"""The codec's decoder, with the codebooks as this family stores them."""
+"""The talker with its own text embedding, and the codec with this family's codebooks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,19 +6,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import (
-    Weights,
-)
+from mstar.layers import Batch, Embedding, Weights
 from mstar.layers.loading.shard import Shard
 from mstar.model.common.codec.causal import Conv, Past, parameter
 from mstar.model.common.codec.config import FIRST_KERNEL, CodecConfig
-from mstar.model.common.codec.network import (
-    LAYER_NAMES,
-    ChunkDecoder,
-)
-from mstar.model.qwen3_tts.config import CODEC_FOLDER
+from mstar.model.common.codec.network import LAYER_NAMES, ChunkDecoder
+from mstar.model.common.decoder.network import Transformer
+from mstar.model.common.talker.network import BaseTalker, TextProjection
+from mstar.model.qwen3_tts.config import CODEC_FOLDER, Config
 
 _LEAST_USAGE = 1e-5
+
+
+class Talker(BaseTalker):
+    def __init__(self, config: Config) -> None:
+        talker, width = config.talker_config, config.talker_config.text_hidden_size
+        super().__init__(talker, Transformer(talker))
+        self.text_embedding = Embedding(talker.text_vocab_size, width)
+        self.text_projection = TextProjection(width, width, talker.hidden_size)
+
+    def embed_text(self, batch: Batch, text: Tensor) -> Tensor:
+        return self.text_projection(self.text_embedding(text))
+
+
+def load_talker(config: Config, weights: Weights) -> Talker:
+    names = {f"^{name}": f"model.{name}" for name in ("text_embedding", "codec_embedding")}
+    return weights.load(Talker(config), names | {"^": "talker."})
 
 
 class Codebooks(nn.Module):
