@@ -7,7 +7,7 @@ import pytest
 
 from mstar.cli import serve
 from mstar.config import schema
-from mstar.telemetry.definitions import DEFINITIONS
+from mstar.telemetry.store import DEFINITIONS
 from tests.conftest import ROOT
 
 # None is "off", or a default that is worked out at start-up.

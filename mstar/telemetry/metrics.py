@@ -15,8 +15,7 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from mstar.telemetry.definitions import DEFINITIONS
-from mstar.telemetry.store import MetricStore
+from mstar.telemetry.store import DEFINITIONS, MetricStore
 from mstar.transport.messages import MetricsReport, Series
 
 

@@ -2,9 +2,24 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
 
-from mstar.telemetry.definitions import DEFINITIONS
+import msgspec
+
 from mstar.transport.messages import Series
+
+
+class MetricDefinition(msgspec.Struct, forbid_unknown_fields=True):
+    kind: Literal["counter", "gauge", "histogram"]
+    description: str
+    labels: tuple[str, ...] = ()
+    buckets: tuple[float, ...] = ()
+
+
+DEFINITIONS = msgspec.yaml.decode(
+    Path(__file__).with_name("metrics.yaml").read_bytes(), type=dict[str, MetricDefinition]
+)
 
 
 class MetricStore:
