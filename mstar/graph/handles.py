@@ -13,7 +13,7 @@ import numpy as np
 
 from mstar.graph.resources import State
 from mstar.protocol import TokenLogprobs
-from mstar.transport.messages import Items
+from mstar.transport.messages import Feed, Items
 
 
 class _Owner(Protocol):
@@ -138,17 +138,13 @@ class Stream:
             raise ValueError("a window's stride must be between 1 and its size")
         if first is not None and not 1 <= first <= stride:
             raise ValueError("a first window must be between 1 and the stride")
-        return Windows(self, size, stride, flush, first, endless)
+        return Windows(self, Feed(self.id, size, stride, flush, first, endless))
 
 
 @dataclass(frozen=True)
 class Windows:
     stream: Stream
-    size: int
-    stride: int
-    flush: bool
-    first: int | None
-    endless: bool = False
+    feed: Feed
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from mstar.graph.handles import Ref, Segment, Sequence, Splice, Stream, Windows
@@ -21,6 +21,7 @@ def lazy(name: str, *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
     return lambda weights: pkgutil.resolve_name(name)(*args, weights, **kwargs)
 
 
+@dataclass(eq=False)
 class Node:
     """One component of a model.
 
@@ -32,27 +33,16 @@ class Node:
     `parallel` lists which of "tp", "sp" and "ep" the module is written for.
     """
 
-    def __init__(
-        self,
-        name: str,
-        build: Callable[[Any], Any],
-        resources: Collection[Resource] = (),
-        *,
-        max_batch: int = 64,
-        max_cpu_batch: int | None = None,
-        optional: bool = False,
-        beside: str | None = None,
-        parallel: Collection[str] = (),
-    ) -> None:
-        self.name = name
-        self.build = build
-        self.resources = tuple(resources)
-        self.max_batch = max_batch
-        self.max_cpu_batch = max_cpu_batch or max_batch
-        self.optional = optional
-        self.beside = beside
-        self.parallel = parallel
-        self.walk_names: list[str] = []
+    name: str
+    build: Callable[[Any], Any]
+    resources: Collection[Resource] = ()
+    _: KW_ONLY
+    max_batch: int = 64
+    max_cpu_batch: int | None = None
+    optional: bool = False
+    beside: str | None = None
+    parallel: Collection[str] = ()
+    walk_names: list[str] = field(default_factory=list, init=False)
 
     def walk(self, name: str, forward: str | None = None, *, gathers: bool = False) -> Walk:
         """Declare a tensor walk. Configs place it by `name`; it runs the method `forward`.
@@ -69,6 +59,7 @@ class Node:
             self.walk_names.append(walk)
 
 
+@dataclass(eq=False, kw_only=True)
 class AutoregressiveNode(Node):
     """What token and frame nodes share. The engine samples for them, and keeps their history.
 
@@ -77,27 +68,14 @@ class AutoregressiveNode(Node):
     config's `max_batch_tokens`, for a node whose running streams must keep a clock.
     """
 
-    def __init__(
-        self,
-        name: str,
-        build: Callable[[Any], Any],
-        resources: Collection[Resource],
-        *,
-        vocab_size: int,
-        masks: Mapping[str, Collection[int]] | None = None,
-        capture: bool = True,
-        max_prefill_tokens: int | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(name, build, resources, **options)
-        self.capture = capture
-        self.vocab_size = vocab_size
-        self.masks = dict(masks or {})
-        self.max_prefill_tokens = max_prefill_tokens
+    vocab_size: int
+    masks: Mapping[str, Collection[int]] | None = None
+    capture: bool = True
+    max_prefill_tokens: int | None = None
 
     def check_sampling(self, sampling: Sampling | None) -> None:
         for mask in (sampling.mask, sampling.opening_mask) if sampling else ():
-            if mask is not None and mask not in self.masks:
+            if mask is not None and mask not in (self.masks or ()):
                 raise ValueError(f"node {self.name!r} has no mask {mask!r}")
 
 

@@ -248,14 +248,7 @@ class Request:
             return None
         windows = source.window(1) if isinstance(source, Stream) else source
         self._read(windows.stream, rank)
-        return wire.Feed(
-            windows.stream.id,
-            windows.size,
-            windows.stride,
-            windows.flush,
-            windows.first,
-            windows.endless,
-        )
+        return windows.feed
 
     def _read(self, stream: Stream, rank: int) -> None:
         if stream.sealed:

@@ -45,7 +45,8 @@ class TextModel(Model):
         if has_file and (banned := self._generation_config.banned_tokens):
             self._mask = "suppress_tokens"
             for node in self._token_nodes:
-                node.masks[self._mask] = [token for token in banned if 0 <= token < node.vocab_size]
+                own = [token for token in banned if 0 <= token < node.vocab_size]
+                node.masks = {**(node.masks or {}), self._mask: own}
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -142,7 +142,7 @@ def _load_nodes(
 
 
 def _limits_of(node: Node, device: torch.device, slots: int) -> NodeLimits:
-    max_batch = node.max_batch if device.type == "cuda" else node.max_cpu_batch
+    max_batch = node.max_batch if device.type == "cuda" else node.max_cpu_batch or node.max_batch
     if not isinstance(node, AutoregressiveNode):
         return NodeLimits(max_batch)
     limits = NodeLimits(max_batch, slots, node.vocab_size, node.max_prefill_tokens)

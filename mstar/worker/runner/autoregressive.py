@@ -43,7 +43,7 @@ class AutoregressiveRunner:
         grammars: GrammarCompiler | None = None,
     ) -> None:
         self._input_builder, self._device = input_builder, input_builder.device
-        sampler = Sampler(node.vocab_size, slots, node.masks, self._device)
+        sampler = Sampler(node.vocab_size, slots, node.masks or {}, self._device)
         self._sampling: StepSampler
         if isinstance(node, FrameNode):
             self._sampling = FrameSampler(node, with_base(module, FrameModule), sampler)
