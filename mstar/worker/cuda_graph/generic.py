@@ -4,7 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,12 +48,6 @@ def _refusing_syncs() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-@dataclass
-class _Graph:
-    piecewise: PiecewiseGraph
-    outputs: Outputs
-
-
 class CapturedFunction:
     """One `Capture` in its buckets. They read the same buffers, each from the start."""
 
@@ -73,7 +67,7 @@ class CapturedFunction:
         fillers = [*capture.example, *(padding_slot for _ in self._slot_names)]
         self._fillers = [filler.to(input_builder.device) for filler in fillers]
         self._buffers: list[Tensor] = []
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, tuple[PiecewiseGraph, Outputs]] = {}
         self._sizes: list[int] = []
 
     def warm_up(self, size: int) -> None:
@@ -113,7 +107,7 @@ class CapturedFunction:
 
         piecewise = PiecewiseGraph(forward, memory)
         _map(outputs, lambda output: _require_rows(output, size))
-        self._graphs[size] = _Graph(piecewise, outputs)
+        self._graphs[size] = piecewise, outputs
         self._sizes = sorted(self._graphs)
 
     def discard(self) -> None:
@@ -149,10 +143,10 @@ class CapturedFunction:
         if self.is_whole:
             rows = rows + [self._padding] * (size - count)
         self._input_builder.plan_attention(rows, causal, self._mode(size), self.capture.state)
-        graph = self._graphs[size]
-        graph.piecewise.replay(count * self.capture.tokens)
+        piecewise, outputs = self._graphs[size]
+        piecewise.replay(count * self.capture.tokens)
         # The node's next replay overwrites the outputs, and starts before these are read.
-        return _map(graph.outputs, lambda output: output[:count].clone())
+        return _map(outputs, lambda output: output[:count].clone())
 
     def _mode(self, size: int) -> GraphMode:
         tokens = size * self.capture.tokens

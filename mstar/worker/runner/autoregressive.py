@@ -53,9 +53,8 @@ class AutoregressiveRunner:
         self._module = with_base(module, NodeModule)
         self._feed_width = node.feed_width if isinstance(node, FrameNode) else 0
         self._tasks: dict[int, _Task] = {}
-        # The tasks whose recurrent state or latest token a failed step may have changed.
-        self._corrupted: dict[int, Exception] = {}
-        self._has_sampled = False
+        # False once the latest launch may have changed a recurrent state or a latest token.
+        self.can_repeat = True
         spans, tokens = input_builder.padding_spans(), self._sampling.padding
         self._padding = ScheduledRequest(-1, slots, 0, spans, tokens, gives_result=True)
         self._decode_graphs: DecodeGraphs | None = None
@@ -80,24 +79,15 @@ class AutoregressiveRunner:
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
-        self._corrupted.pop(task, None)
         self._sampling.forget(task)
 
     def launch(self, rows: list[ScheduledRequest], causal: bool) -> Collect:
+        self.can_repeat = True
         for row in rows:
             if row.start:
                 self._start(row, row.start)
-        for row in rows if self._corrupted else ():
-            if error := self._corrupted.get(row.task):
-                raise error
-        self._has_sampled = False
-        try:
-            collect = self._launch(rows, causal)
-        except Exception as error:
-            # A step that has changed state in place cannot be tried again.
-            if self._has_sampled or self._input_builder.recurrences:
-                self._corrupted |= {row.task: error for row in rows}
-            raise
+        self.can_repeat = not self._input_builder.recurrences
+        collect = self._launch(rows, causal)
         self._module.after_step()
         return collect
 
@@ -124,11 +114,11 @@ class AutoregressiveRunner:
         graphs = self._decode_graphs if all(task.decodes for task in tasks) else None
         if graphs and (replayed := graphs.replay(rows, self._fed_embeddings(rows))):
             self.captured_steps += 1
-            self._has_sampled, (hidden, sampled) = True, replayed
+            self.can_repeat, (hidden, sampled) = False, replayed
             return self._sampling.finish(SampledRows(rows, hidden, np.arange(len(rows)), sampled))
         chosen = [i for i, row in enumerate(rows) if row.gives_result and tasks[i].start.sampling]
         step = self._run_mixed(rows, tasks, chosen, causal)
-        self._has_sampled = True
+        self.can_repeat = False
         finished = self._sampling.finish(step) if chosen else list
 
         def collect() -> list[RowOutput]:

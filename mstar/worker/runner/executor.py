@@ -152,7 +152,9 @@ class Executor:
     def _can_repeat(
         self, scheduled: SchedulerOutput, rows: list[ScheduledRequest], error: Exception
     ) -> bool:
-        if scheduled.forward is None or not isinstance(error, torch.OutOfMemoryError):
+        if scheduled.forward is None:
+            return self._autoregressive[scheduled.node].can_repeat
+        if not isinstance(error, torch.OutOfMemoryError):
             return True
         # Memory runs out anywhere in a forward, which may have changed a slot or a carry by then.
         storages = [self._storages[span.resource] for row in rows for span in row.spans]
