@@ -12,7 +12,6 @@ from torch import Tensor
 
 from mstar.layers.module import LogitsProcessor
 from mstar.layers.staging import to_device
-from mstar.protocol import TokenLogprobs
 from mstar.sampling import metadata
 from mstar.transport.messages import Sampling
 
@@ -151,18 +150,3 @@ def _gumbel(rows: Tensor, vocab_size: int) -> Tensor:
         max=1 - 2**-24
     )
     return -(-torch.log1p(-uniform)).log()
-
-
-def start_logprobs(logits: Tensor, tokens: Tensor, count: int) -> list[Tensor]:
-    """Device tensors that `finish_logprobs` reads once they are on the host."""
-    logprobs = logits.float().log_softmax(dim=1)
-    top = logprobs.topk(min(count, logits.shape[1]), dim=1)
-    return [logprobs.gather(1, tokens.long()[:, None]), top.indices, top.values]
-
-
-def finish_logprobs(tensors: list[Tensor], counts: list[int]) -> list[TokenLogprobs]:
-    chosen, ids, values = (tensor.tolist() for tensor in tensors)
-    return [
-        TokenLogprobs(chosen[row][0], list(zip(ids[row][:count], values[row], strict=False)))
-        for row, count in enumerate(counts)
-    ]

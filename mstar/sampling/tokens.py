@@ -1,18 +1,19 @@
 """Samples one token a row. Rows with a grammar or with drafts get a second pass after the graph."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mstar.graph import TokenNode
 from mstar.layers.module import TokenModule
 from mstar.layers.staging import to_host, upload
 from mstar.processing.grammar_compiler import GrammarCompiler
+from mstar.protocol import TokenLogprobs
 from mstar.sampling.base import Collect, SampledRows, StepSampler, non_finite, positions_of
-from mstar.sampling.sampler import Sampler, finish_logprobs, start_logprobs
-from mstar.sampling.speculative import verify_drafts
+from mstar.sampling.sampler import Sampler
 from mstar.sampling.structured_output import StructuredOutput
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 
@@ -73,21 +74,17 @@ class TokenSampler(StepSampler):
     def finish(self, step: SampledRows) -> Collect:
         errors = self._follow_grammars(step) if self._structured_output else {}
         on_host = to_host(step.sampled)
-        reported = _places(step, self._logprobs)
-        counts = [self._logprobs[step.rows[place].task] for place in reported]
-        logprobs = self._start_logprobs(step, reported, max(counts)) if reported else []
-        drafting = _places(step, self._speculating)
-        verified = drafting and verify_drafts(
-            self._module, self._sampler, self._draft_tokens, step, drafting
-        )
+        reported, drafting = _places(step, self._logprobs), _places(step, self._speculating)
+        logprobs = reported and self._compute_logprobs(step, reported)
+        verified = drafting and self._verify_drafts(step, drafting)
 
         def collect() -> list[RowOutput]:
             results = [
                 RowOutput(token, token) if is_finite else non_finite()
                 for token, is_finite, _ in zip(*on_host.tolist(), step.rows, strict=False)
             ]
-            if reported:
-                for place, entry in zip(reported, finish_logprobs(logprobs, counts), strict=True):
+            if logprobs:
+                for place, entry in zip(reported, logprobs(), strict=True):
                     results[place].logprobs = entry
             if verified:
                 for place, result in zip(drafting, verified(), strict=True):
@@ -113,11 +110,69 @@ class TokenSampler(StepSampler):
         step.sampled.index_copy_(1, targets.long(), sampled)
         return {places[index]: error for index, error in mask.errors.items()}
 
-    def _start_logprobs(self, step: SampledRows, places: list[int], count: int) -> list[Tensor]:
+    def _compute_logprobs(
+        self, step: SampledRows, places: list[int]
+    ) -> Callable[[], list[TokenLogprobs]]:
         """Graphs do not keep their logits, so the few steps that need them compute them again."""
+        counts = [self._logprobs[step.rows[place].task] for place in places]
         own, last_tokens = upload([np.array(places), step.last_tokens], self._sampler.device)
         logits = self._module.logits(step.hidden.index_select(0, last_tokens))[own]
-        return list(map(to_host, start_logprobs(logits, step.sampled[0, own], count)))
+        logprobs = logits.float().log_softmax(dim=1)
+        top = logprobs.topk(min(max(counts), logits.shape[1]), dim=1)
+        chosen = logprobs.gather(1, step.sampled[0, own].long()[:, None])
+        copies = [to_host(tensor) for tensor in (chosen, top.indices, top.values)]
+        return lambda: [
+            TokenLogprobs(sampled, list(zip(ids[:count], values, strict=False)))
+            for count, [sampled], ids, values in zip(
+                counts, *map(Tensor.tolist, copies), strict=True
+            )
+        ]
+
+    def _verify_drafts(self, step: SampledRows, places: list[int]) -> Collect:
+        """Decides on the device how far each row advances. It has read its latest token and drafts.
+
+        A draft is accepted exactly when it is the token that sampling gives at its position. The
+        noise depends only on the seed and the position, so drafts do not change a reply.
+        """
+        rows, width = [step.rows[place] for place in places], 1 + self._draft_tokens
+        pasts = np.array([[row.spans[0].past] for row in rows])
+        lengths = np.array([[row.spans[0].length] for row in rows])
+        # A row with fewer drafts repeats its last position, and no token equals a missing draft.
+        offsets, guesses = (
+            np.minimum(np.arange(width), lengths - 1),
+            np.full((len(rows), width), -1),
+        )
+        for guess, row in zip(guesses, rows, strict=True):
+            guess[: row.spans[0].length - 1] = (row.tokens or [])[1:]
+        slots = [row.slot for row in rows for _ in range(width)]
+        indices, drafts, metadata = upload(
+            [
+                (step.last_tokens[places, None] - lengths + 1 + offsets).ravel(),
+                guesses,
+                self._sampler.describe(slots, (pasts + offsets + 1).ravel().tolist()),
+            ],
+            self._sampler.device,
+        )
+        hidden = step.hidden.index_select(0, indices)
+        tokens, is_finite = self._sampler.sample(self._module.logits(hidden), metadata).view(
+            2, -1, width
+        )
+        right = (tokens == drafts).cumprod(1).sum(1)
+        own = torch.arange(len(rows), device=self._sampler.device)
+        proposed = self._module.propose(hidden[own * width + right], tokens[own, right])
+        copies = [to_host(tensor) for tensor in (right + 1, tokens, is_finite, proposed)]
+
+        def collect() -> list[RowOutput]:
+            return [
+                RowOutput(accepted=tokens[:count], drafts=drafts)
+                if all(is_finite[:count])
+                else non_finite()
+                for count, tokens, is_finite, drafts in zip(
+                    *(c.tolist() for c in copies), strict=True
+                )
+            ]
+
+        return collect
 
 
 def _places(step: SampledRows, tasks: Collection[int]) -> list[int]:
