@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from mstar.errors import BadRequest
 from mstar.kv_cache.manager import CacheManager
+from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.protocol import TokenLogprobs
 from mstar.scheduler.state import (
     CallTask,
@@ -33,10 +35,14 @@ class Dataflow:
         rank: int,
         pools: Mapping[str, CacheManager],
         post: Callable[[int, wire.Message], None],
+        grammars: GrammarCompiler | None = None,
+        wake: Callable[[], None] = lambda: None,
     ) -> None:
         self._rank = rank
         self._pools = pools
         self._post = post
+        self._grammars = grammars
+        self._wake = wake
         # Unique across ranks, since a follower runs its leader's tasks beside its own.
         self._task_ids = itertools.count(rank << 48)
         self.requests: dict[int, RequestState] = {}
@@ -44,8 +50,7 @@ class Dataflow:
         self.ready: deque[Task] = deque()
         self.retired: deque[Task] = deque()
         self.start_import: Callable[[RequestState, wire.Import], None] | None = None
-        # Whether the call must wait for its grammar. It then needs one more `unblock`.
-        self.awaits_grammar: Callable[[CallTask], bool] = lambda _: False
+        self._compiled: deque[CallTask] = deque()
 
     def handle(self, message: wire.Submit | wire.Deliver | wire.Items) -> None:
         request = self._request(message.request)
@@ -68,7 +73,7 @@ class Dataflow:
         for rank in future.ranks:
             self._post(rank, wire.Deliver(request.id, value, data))
         for task in future.waiters:
-            self.unblock(task)
+            self._unblock(task)
         future.waiters.clear()
         if future.dropped:
             del request.values[value]
@@ -95,6 +100,11 @@ class Dataflow:
         task.next_index += len(items)
         stream.sender.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
 
+    def unblock_compiled(self) -> None:
+        """To follow each `wake`, which the thread that compiled a call's grammar calls."""
+        while self._compiled:
+            self._unblock(self._compiled.popleft())
+
     def new_task_id(self) -> int:
         return next(self._task_ids)
 
@@ -114,7 +124,7 @@ class Dataflow:
         for sequence in task.sequences:
             sequence.queue.popleft()
             if sequence.queue:
-                self.unblock(sequence.queue[0])
+                self._unblock(sequence.queue[0])
 
     def fail(self, request_id: int, status: int, reason: str) -> None:
         if not self._request(request_id).cancelled:
@@ -193,8 +203,30 @@ class Dataflow:
         values = call.token_values()
         for ids in call.refs.values():
             values += ids if isinstance(ids, list) else [ids]
-        task.blockers += self.awaits_grammar(task)
+        task.blockers += self._awaits_grammar(task)
         self._add(task, values)
+
+    def _awaits_grammar(self, task: CallTask) -> bool:
+        """A call stays out of the steps until its grammar has compiled, so that no other waits."""
+        sampling = task.call.sampling
+        if not (sampling and sampling.grammar and self._grammars):
+            return False
+        try:
+            task.grammar = future = self._grammars.compile(sampling.grammar)
+        except (BadRequest, RuntimeError):
+            # Its first step meets the same fault, and fails only its request.
+            return False
+        if future.done():
+            return False
+
+        def announce(_: object) -> None:
+            self._compiled.append(waiting.pop())
+            self._wake()
+
+        # A future keeps its callbacks, and must not keep the task with them.
+        waiting = [task]
+        future.add_done_callback(announce)
+        return True
 
     def _add_sequence_task(self, request: RequestState, operation: SequenceOperation) -> None:
         if isinstance(operation, wire.Fork):
@@ -220,9 +252,9 @@ class Dataflow:
         for sequence in task.sequences:
             task.blockers += bool(sequence.queue)
             sequence.queue.append(task)
-        self.unblock(task)
+        self._unblock(task)
 
-    def unblock(self, task: Task) -> None:
+    def _unblock(self, task: Task) -> None:
         task.blockers -= 1
         if not task.blockers:
             self.ready.append(task)

@@ -7,7 +7,6 @@ from torch import OutOfMemoryError, Tensor
 from mstar.distributed.kv_connector import KVConnector
 from mstar.heap import return_freed_memory
 from mstar.scheduler.dataflow import Dataflow
-from mstar.scheduler.grammar_wait import GrammarWait
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
 from mstar.transport.mailbox import Mailbox
@@ -26,10 +25,9 @@ class Worker:
         self._executor = loaded.runner
         self._pools = loaded.pools
         self._tp_group = loaded.tp_group
-        self._dataflow = Dataflow(rank, loaded.pools, (connector or mailbox).post)
+        post = (connector or mailbox).post
+        self._dataflow = Dataflow(rank, loaded.pools, post, loaded.grammars, mailbox.waker())
         self._dataflow.start_import = connector.start_import if connector else None
-        self._grammar_wait = GrammarWait(loaded.grammars, mailbox.waker())
-        self._dataflow.awaits_grammar = self._grammar_wait.begin
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
         )
@@ -118,7 +116,7 @@ class Worker:
                     )
         if self._connector:
             self._connector.finish_imports(self._dataflow)
-        self._grammar_wait.finish(self._dataflow)
+        self._dataflow.unblock_compiled()
         self._release_drained()
 
     def _post_to_conductor(self, message: wire.Message) -> None:
