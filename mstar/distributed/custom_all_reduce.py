@@ -7,7 +7,7 @@ collective. A call is capturable, and gives None for a tensor that is left to NC
 import itertools
 import logging
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +21,6 @@ log = logging.getLogger(__name__)
 _VECTOR_BYTES = 16
 # FlashInfer gives a row one thread per vector, and a block has at most 1024.
 _MAX_FLASHINFER_WIDTH = 8192
-
-
-class CustomAllReduce(Protocol):
-    def connect(self) -> None: ...
-
-    def __call__(self, x: Tensor) -> Tensor | None: ...
 
 
 def _fits(x: Tensor, max_bytes: int) -> bool:
@@ -135,7 +129,7 @@ def _make(
     config: EngineConfig,
     device: torch.device,
     dtype: torch.dtype,
-) -> CustomAllReduce:
+) -> SymmetricAllReduce | FlashInferAllReduce:
     if device.type != "cuda":
         raise RuntimeError("there is no GPU")
     for own, peer in itertools.permutations(map(config.device_of, ranks), 2):

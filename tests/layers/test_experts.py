@@ -16,7 +16,7 @@ from mstar.graph import Checkpoint
 from mstar.layers import ExpertLayers, MixtureOfExperts, Weights
 from mstar.layers.kernels import experts as kernels
 from mstar.layers.moe import ops
-from mstar.layers.moe.routes import NO_EXPERT, HeldExperts, Routes
+from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
 from tests.layers.test_kernels import DEVICE, ON_GPU, random, there
 
 WIDTH, INNER, EXPERTS, TOP_K = 80, 48, 6, 3

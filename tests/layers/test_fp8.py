@@ -6,7 +6,7 @@ import torch
 from mstar.layers.kernels import experts as expert_kernels
 from mstar.layers.kernels import fp8 as kernels
 from mstar.layers.moe import ops
-from mstar.layers.moe.routes import HeldExperts, Routes
+from mstar.layers.moe.ops import HeldExperts, Routes
 from mstar.layers.quantization import fp8
 from tests.layers.test_experts import assert_rows_close
 from tests.layers.test_kernels import DEVICE, DTYPE, random, there

@@ -9,8 +9,7 @@ from torch import nn
 from mstar.distributed.parallel import Group, Parallel, building_for
 from mstar.layers import FeedForward, FusedLinear, MixtureOfExperts, OutputHead, ops
 from mstar.layers.loading.shard import Shard
-from mstar.layers.moe.ops import run_experts
-from mstar.layers.moe.routes import HeldExperts
+from mstar.layers.moe.ops import HeldExperts, run_experts
 from mstar.layers.quantization import fp8
 from mstar.layers.quantization.base import (
     LinearBase,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mstar.layers.kernels.fp8 import dequantize_words
 from mstar.layers.kernels.pdl import has_pdl, pdl_sync
-from mstar.layers.moe.routes import NO_EXPERT, HeldExperts, Routes
+from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
 from mstar.layers.quantization.fp8 import QuantizedWeight
 
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from mstar.distributed.parallel import current_parallel
 from mstar.errors import StartupError
 from mstar.layers.linear import Linear
-from mstar.layers.moe.ops import route
-from mstar.layers.moe.routes import NO_EXPERT
+from mstar.layers.moe.ops import NO_EXPERT, route
 from mstar.layers.quantization.base import LinearBase, Projection
 
 # cuBLAS takes a much slower kernel when a GEMM's width is not aligned.

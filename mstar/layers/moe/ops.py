@@ -1,12 +1,36 @@
 """Routing tokens to experts, and running those: Triton on a GPU, plain PyTorch elsewhere."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.layers import kernels
-from mstar.layers.moe.routes import NO_EXPERT, HeldExperts, Routes
 from mstar.layers.ops import swiglu
+from mstar.layers.quantization.fp8 import QuantizedWeight
+
+NO_EXPERT = -1
+
+
+class Routes(NamedTuple):
+    """Both are [tokens, top_k]."""
+
+    # int32. A token's experts all differ, unless they are `NO_EXPERT`.
+    experts: Tensor
+    # float32
+    weights: Tensor
+
+
+class HeldExperts(NamedTuple):
+    """The run of a layer's `total` experts that begins at `first`."""
+
+    # [experts, 2 * inner, width]
+    gate_up: Tensor | QuantizedWeight
+    # [experts, width, inner]
+    down: Tensor | QuantizedWeight
+    first: int
+    total: int
 
 
 def route(

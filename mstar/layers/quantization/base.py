@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from mstar.layers import kernels, ops
 from mstar.layers.loading.shard import Shard
-from mstar.layers.moe.ops import run_experts
-from mstar.layers.moe.routes import HeldExperts, Routes
+from mstar.layers.moe.ops import HeldExperts, Routes, run_experts
 
 
 class Projection(NamedTuple):

@@ -4,8 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import kernels, ops
-from mstar.layers.moe.ops import run_experts
-from mstar.layers.moe.routes import HeldExperts, Routes
+from mstar.layers.moe.ops import HeldExperts, Routes, run_experts
 from mstar.layers.quantization import fp8
 from mstar.layers.quantization.base import LinearBase, UnquantizedLinearMethod
 
