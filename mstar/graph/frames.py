@@ -68,6 +68,11 @@ class FrameNode(AutoregressiveNode):
         feed gives no frames.
         """
         self.check_sampling(sampling)
+        for given in (sampling, sampling.residual or sampling):
+            if given.logprobs is not None or given.grammar:
+                raise ValueError(
+                    f"node {self.name!r} samples frames, so it takes no logprobs or grammar"
+                )
         codes = (*first, *[NO_TOKEN] * (self.codes - len(first)))
         call = Invocation(self.name, self._decode, None, state, {}, [codes], sampling)
         call.repeats, call.limit, call.emit, call.conditions = True, limit, emit, list(conditions)
