@@ -89,7 +89,7 @@ class Request:
         self._states = states
         self._ids = itertools.count(1)
         self._calls_per_node: Counter[str] = Counter()
-        self._operations: list[tuple[int, wire.Operation]] = []
+        self._operations: defaultdict[int, list[wire.Operation]] = defaultdict(list)
         self._open_streams: list[Stream] = []
         self._client_streams = {name: self.stream(name) for name in client_streams}
         for stream in self._client_streams.values():
@@ -290,7 +290,7 @@ class Request:
             self._send(sequence.rank, wire.FreeSequence(sequence.id, sequence.resource.name))
 
     def _send(self, rank: int, operation: wire.Operation) -> None:
-        self._operations.append((rank, operation))
+        self._operations[rank].append(operation)
         self._link.flush_soon()
 
     def _unended_streams(self, first_id: int = 0) -> list[Stream]:
@@ -303,10 +303,7 @@ class Request:
 
     def _take_operations(self) -> dict[int, list[wire.Operation]]:
         """What was enqueued since the last time, per rank."""
-        pending, self._operations = self._operations, []
-        by_rank: defaultdict[int, list[wire.Operation]] = defaultdict(list)
-        for rank, operation in pending:
-            by_rank[rank].append(operation)
+        by_rank, self._operations = self._operations, defaultdict(list)
         for stream in self._open_streams:
             stream.sealed = bool(stream.readers)
             for rank in stream.producers - stream.routed_producers if stream.sealed else ():

@@ -4,7 +4,6 @@ import fcntl
 import logging
 import mmap
 import os
-import re
 import socket
 import struct
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
 from mstar.errors import StartupError
 from mstar.transport.arena import Arena, TransferError
@@ -28,7 +28,7 @@ _POLL_SECONDS = 50e-6
 _DONE, _FAILED = 1, -1
 _SIOCGIFADDR = 0x8915
 _DISTRIBUTIONS = ("mooncake-transfer-engine", "mooncake-transfer-engine-non-cuda")
-_FIRST_SAFE_VERSION = (0, 3, 12, 1)
+_FIRST_SAFE_VERSION = Version("0.3.12.post1")
 USE_ANOTHER = "pass --tensor-comm-protocol SHM, or TCP"
 
 
@@ -124,8 +124,7 @@ def warn_if_unsafe() -> None:
             version = metadata.version(distribution)
         except metadata.PackageNotFoundError:
             continue
-        found = re.match(r"(\d+)\.(\d+)\.(\d+)(?:\.post(\d+))?", version)
-        if found and tuple(map(int, found.groups("0"))) < _FIRST_SAFE_VERSION:
+        if Version(version) < _FIRST_SAFE_VERSION:
             log.warning(
                 "%s %s opens all of this worker's memory to whoever reaches its data port "
                 "(CVE-2026-103764); install 0.3.13.post1 or newer",
