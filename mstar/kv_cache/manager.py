@@ -4,9 +4,8 @@ from array import array
 from dataclasses import dataclass
 
 from mstar.kv_cache.hashing import TokenHistory
-from mstar.kv_cache.offload import HostPool
 from mstar.kv_cache.ops import CacheOp
-from mstar.kv_cache.pool import KVEvent, PagePool, Span
+from mstar.kv_cache.pool import HostPool, KVEvent, PagePool, Span
 
 
 @dataclass

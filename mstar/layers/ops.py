@@ -1,5 +1,7 @@
 """The small operations between GEMMs: Triton on a GPU, plain PyTorch elsewhere."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,26 +25,21 @@ def add_layer_norm(
     """The norm of `x + residual`, and that sum, in `dtype` if one is given."""
     dtype = dtype or x.dtype
     if x.is_cuda:
-        return kernels.layer_norm.add_layer_norm(x, residual, norm, dtype)
+        return kernels.fused.add_layer_norm(x, residual, norm, dtype)
     total = x.to(dtype) if residual is None else x + residual
     weight, bias = norm.weight.to(dtype), norm.bias.to(dtype)
     return F.layer_norm(total, weight.shape, weight, bias, norm.eps).to(x.dtype), total
 
 
-def swiglu(gate_and_up: Tensor) -> Tensor:
-    """SiLU of the first half of each row times the second half."""
+def swiglu(gate_and_up: Tensor, gelu: bool = False) -> Tensor:
+    """SiLU of the first half of each row times the second half. Gemma has GELU's tanh form."""
     if gate_and_up.is_cuda:
-        return kernels.fused.swiglu(gate_and_up)
+        return kernels.fused.swiglu(gate_and_up, gelu)
     gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.silu(gate).mul_(up)
+    return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)).mul_(up)
 
 
-def geglu(gate_and_up: Tensor) -> Tensor:
-    """`swiglu` with GELU's tanh form, as Gemma has."""
-    if gate_and_up.is_cuda:
-        return kernels.fused.swiglu(gate_and_up, gelu=True)
-    gate, up = gate_and_up.chunk(2, dim=-1)
-    return F.gelu(gate, approximate="tanh").mul_(up)
+geglu = functools.partial(swiglu, gelu=True)
 
 
 def store_kv(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:

@@ -12,7 +12,7 @@ from mstar.errors import StartupError
 from mstar.graph.resources import ContextCache, PagedCache, RecurrentState, Resource, StateSlots
 from mstar.kv_cache.attention import CrossAttentionManager, FullAttentionManager
 from mstar.kv_cache.manager import CacheManager
-from mstar.kv_cache.offload import HostPool
+from mstar.kv_cache.pool import HostPool
 from mstar.kv_cache.slots import RecurrentStateManager, SlotManager
 from mstar.layers.storage import KVStorage, SlotStorage, Storage
 from mstar.worker.cgroup import host_memory

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mstar.layers import FeedForward, ops
-from mstar.layers.kernels import layer_norm
+from mstar.layers.kernels import fused
 from mstar.model.common.vjepa import kernels, stack
 from tests.layers.test_kernels import DEVICE, DTYPE, assert_close, random, there
 
@@ -18,7 +18,7 @@ def test_add_layer_norm(adds, dtype):
     x, norm = x.to(DTYPE).float(), torch.nn.LayerNorm(1408, 1e-6).requires_grad_(False)
     norm.weight.data, norm.bias.data = random(2, 1408)
     moved = residual.to(DEVICE, dtype) if adds else None, copy.deepcopy(norm).to(DEVICE, DTYPE)
-    results = layer_norm.add_layer_norm(*there(x), *moved, dtype)
+    results = fused.add_layer_norm(*there(x), *moved, dtype)
     assert results[1].dtype == dtype
     for actual, expected in zip(results, ops.add_layer_norm(x, residual, norm), strict=True):
         assert_close(actual, expected)

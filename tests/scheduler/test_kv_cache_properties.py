@@ -11,8 +11,8 @@ from collections import Counter
 import pytest
 
 from mstar.kv_cache.attention import FullAttentionManager
-from mstar.kv_cache.offload import HostPool
 from mstar.kv_cache.ops import CopyPage, GatherPages, ScatterPages
+from mstar.kv_cache.pool import HostPool
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ModelRunnerOutput, RowOutput

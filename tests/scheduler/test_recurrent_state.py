@@ -8,8 +8,8 @@ import pytest
 
 from mstar.kv_cache import slots as slot_managers
 from mstar.kv_cache.attention import FullAttentionManager
-from mstar.kv_cache.offload import HostPool
 from mstar.kv_cache.ops import CopyPage, GatherPages, ScatterPages
+from mstar.kv_cache.pool import HostPool
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ScheduledRequest

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mstar.kv_cache.attention import FullAttentionManager
-from mstar.kv_cache.offload import HostPool
+from mstar.kv_cache.pool import HostPool
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ModelRunnerOutput, RowOutput

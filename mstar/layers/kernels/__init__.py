@@ -5,6 +5,6 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("experts", "fp8", "fused", "gemm", "layer_norm"):
+    if name not in ("experts", "fp8", "fused", "gemm"):
         raise AttributeError(name)
     return importlib.import_module(f"{__name__}.{name}")
