@@ -1,11 +1,12 @@
 """The ranks that run a node together. On one rank every operation here is the identity."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,6 +50,10 @@ class Group:
         _all_gather(joined, own, group=self.process_group)
         dim %= x.ndim
         return joined.view(self.size, *x.shape).movedim(0, dim).flatten(dim, dim + 1)
+
+    def minimum(self, counts: Sequence[int], device: torch.device) -> list[int]:
+        """The least of each count over the ranks."""
+        return self.gather(torch.tensor([counts], device=device)).amin(0).tolist()
 
     def split_tokens(self, x: Tensor) -> Tensor:
         """This rank's run of [tokens, ...], padded so that all runs are equally long."""

@@ -77,7 +77,7 @@ def allocate_state(
     for cache, fitting in _page_counts(deployment, caches, budget, dtype.itemsize, groups).items():
         settings, group = deployment.caches[cache.name], groups[cache.name]
         # The leader hands out page numbers that every rank must have.
-        pages = int(group.gather(torch.tensor([fitting], device=device)).min())
+        [pages] = group.minimum([fitting], device)
         manager = CrossAttentionManager if isinstance(cache, ContextCache) else FullAttentionManager
         pool = manager(cache.name, pages, settings.page_size, deployment.max_length(cache))
         pools[cache.name] = pool
@@ -142,7 +142,7 @@ def _slot_count(
         return requests
     room = _RECURRENT_SHARE * _memory_budget(deployment, rank, device)
     fitting = max(1, int(room / torch.float32.itemsize / math.prod(slots.shape)))
-    return min(requests, int(group.gather(torch.tensor([fitting], device=device)).min()))
+    return min(requests, *group.minimum([fitting], device))
 
 
 def _page_counts(

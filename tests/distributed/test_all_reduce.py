@@ -13,7 +13,6 @@ from mstar.config.schema import parse_config
 from mstar.distributed import custom_all_reduce
 from mstar.distributed.custom_all_reduce import SymmetricAllReduce
 from mstar.distributed.parallel import Group, Parallel
-from mstar.worker.cuda_graph.capture import agree
 from tests.support.engines import engine_for, reply_to, wait_until_idle
 
 CPU = torch.device("cpu")
@@ -73,7 +72,7 @@ def test_a_fault_on_any_rank_makes_all_fall_back_with_one_warning(monkeypatch, c
 
 def test_ranks_capture_only_the_buckets_that_all_have_room_for():
     counts = [[5, 2], [3, 9]]
-    assert on_two_ranks(lambda group: agree(counts[group.rank], group, CPU)) == [[3, 2], [3, 2]]
+    assert on_two_ranks(lambda group: group.minimum(counts[group.rank], CPU)) == [[3, 2], [3, 2]]
 
 
 @pytest.mark.gpu

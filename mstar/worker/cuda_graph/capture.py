@@ -81,7 +81,8 @@ def capture_graphs(
 
     def settle(name: str, keys: Sequence[Hashable]) -> list[list[int]]:
         group = runners[name].group
-        agreed = agree([counts[key] for key in keys], group, device)
+        # A graph pads its step, so all ranks must replay it or none.
+        agreed = group.minimum([counts[key] for key in keys], device)
         wanted = sum(len(candidates[key].sizes) for key in keys)
         if group.rank == 0:
             report(f"capturing {sum(agreed)} of the {wanted} CUDA graph buckets of {name}")
@@ -100,7 +101,7 @@ def capture_graphs(
         functions = walk.generic.graphs.functions
         settled = dict(zip(functions, settle(name, functions), strict=True))
         failed = walk.generic.graphs.record(settled)
-        kept = agree([int(function not in failed) for function in functions], walk.group, device)
+        kept = walk.group.minimum([int(function not in failed) for function in functions], device)
         for function, by_all in zip(functions, kept, strict=True):
             if not by_all:
                 function.discard()
@@ -131,11 +132,6 @@ def _measure_function(
     graph = _WHOLE_GRAPH_BYTES if function.is_whole and function.capture.state else _GRAPH_BYTES
     per_row = _POOL_GROWTH * peak / sizes[-1] + inputs
     return CaptureSizes(sizes, _POOL_BYTES, per_row, graph), peak
-
-
-def agree(counts: Sequence[int], group: Group, device: torch.device) -> list[int]:
-    """The least that any rank can take. A graph pads its step, so all must replay or none."""
-    return group.gather(torch.tensor([counts], device=device)).amin(0).tolist()
 
 
 def _step_bytes(
