@@ -122,10 +122,8 @@ class TokenSampler(StepSampler):
         chosen = logprobs.gather(1, step.sampled[0, own].long()[:, None])
         copies = [to_host(tensor) for tensor in (chosen, top.indices, top.values)]
         return lambda: [
-            TokenLogprobs(sampled, list(zip(ids[:count], values, strict=False)))
-            for count, [sampled], ids, values in zip(
-                counts, *map(Tensor.tolist, copies), strict=True
-            )
+            TokenLogprobs(sampled, list(zip(ids[:n], values, strict=False)))
+            for n, [sampled], ids, values in zip(counts, *map(Tensor.tolist, copies), strict=True)
         ]
 
     def _verify_drafts(self, step: SampledRows, places: list[int]) -> Collect:
@@ -138,10 +136,8 @@ class TokenSampler(StepSampler):
         pasts = np.array([[row.spans[0].past] for row in rows])
         lengths = np.array([[row.spans[0].length] for row in rows])
         # A row with fewer drafts repeats its last position, and no token equals a missing draft.
-        offsets, guesses = (
-            np.minimum(np.arange(width), lengths - 1),
-            np.full((len(rows), width), -1),
-        )
+        offsets = np.minimum(np.arange(width), lengths - 1)
+        guesses = np.full((len(rows), width), -1)
         for guess, row in zip(guesses, rows, strict=True):
             guess[: row.spans[0].length - 1] = (row.tokens or [])[1:]
         slots = [row.slot for row in rows for _ in range(width)]
@@ -154,25 +150,16 @@ class TokenSampler(StepSampler):
             self._sampler.device,
         )
         hidden = step.hidden.index_select(0, indices)
-        tokens, is_finite = self._sampler.sample(self._module.logits(hidden), metadata).view(
-            2, -1, width
-        )
+        logits = self._module.logits(hidden)
+        tokens, is_finite = self._sampler.sample(logits, metadata).view(2, -1, width)
         right = (tokens == drafts).cumprod(1).sum(1)
         own = torch.arange(len(rows), device=self._sampler.device)
         proposed = self._module.propose(hidden[own * width + right], tokens[own, right])
         copies = [to_host(tensor) for tensor in (right + 1, tokens, is_finite, proposed)]
-
-        def collect() -> list[RowOutput]:
-            return [
-                RowOutput(accepted=tokens[:count], drafts=drafts)
-                if all(is_finite[:count])
-                else non_finite()
-                for count, tokens, is_finite, drafts in zip(
-                    *(c.tolist() for c in copies), strict=True
-                )
-            ]
-
-        return collect
+        return lambda: [
+            RowOutput(accepted=tokens[:n], drafts=drafts) if all(is_finite[:n]) else non_finite()
+            for n, tokens, is_finite, drafts in zip(*map(Tensor.tolist, copies), strict=True)
+        ]
 
 
 def _places(step: SampledRows, tasks: Collection[int]) -> list[int]:
