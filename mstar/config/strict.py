@@ -100,10 +100,10 @@ def _check_keys(data: Any, expected: inspect.Type, path: str, words: bool = Fals
             return
         fields = {field.encode_name: field.type for field in expected.fields}
         for key, value in data.items():
-            if key in fields:
-                children.append((value, fields[key], f"{path}.{key}"))
-            elif key is None or key != expected.tag_field:
+            if key not in fields and (key is None or key != expected.tag_field):
                 check_known("key", key, fields, path)
+            elif key in fields and (words or isinstance(value, dict | list)):
+                children.append((value, fields[key], f"{path}.{key}"))
     elif words and isinstance(expected, inspect.LiteralType):
         if isinstance(data, str) and data not in map(str, expected.values):
             choices = ", ".join(map(str, expected.values))

@@ -10,6 +10,9 @@ from mstar.scheduler.state import CallTask
 _STARVING_SECONDS = 0.25
 # Starving work jumps this many turns. It is finite so that all other work still advances.
 _STARVING_TURNS = 3
+# A frame node's prompts cannot share its decode steps, and so jump this many turns. Requests that
+# arrive together then begin together, instead of adding part-filled steps at both ends.
+_PROMPT_TURNS = 3
 # The most turns that a walk gives up to gather a batch.
 _GATHERING_TURNS = 32
 
@@ -22,6 +25,7 @@ class BatchQueue:
     resources: frozenset[str]
     gathers: bool
     max_rows: int
+    samples_frames: bool
     # Loops, such as decodes, which take a step in every batch.
     running: dict[CallTask, None] = field(default_factory=dict)
     # Single calls in order of arrival. A prompt stays here until its last chunk has run.
@@ -43,7 +47,8 @@ class BatchQueue:
         return tasks
 
     def urgency(self) -> int:
-        return self.turns_waited + _STARVING_TURNS * self._is_starving()
+        head_start = _PROMPT_TURNS if self.samples_frames and self.waiting else 0
+        return self.turns_waited + head_start + _STARVING_TURNS * self._is_starving()
 
     def is_gathering(self) -> bool:
         """Whether it would rather wait for a fuller batch."""

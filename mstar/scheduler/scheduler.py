@@ -198,7 +198,7 @@ class Scheduler:
         if key not in self._queues:
             most = limits.max_batch if call.forward or limits.samples_frames else limits.slots
             max_rows = most if call.shares_steps else 1
-            self._queues[key] = BatchQueue(*key[:4], call.gathers, max_rows)
+            self._queues[key] = BatchQueue(*key[:4], call.gathers, max_rows, limits.samples_frames)
         return self._queues[key]
 
     def _fail(self, task: CallTask, error: Exception) -> None:

@@ -17,10 +17,11 @@ PAGE = 4
 
 
 class Rig:
-    def __init__(self, pages=100, budget=8):
+    def __init__(self, pages=100, budget=8, samples_frames=False):
         self.pool, self.sent, self.steps = FullAttentionManager("kv", pages, PAGE, 1000), [], []
         self.dataflow = Dataflow(0, {"kv": self.pool}, lambda _, message: self.sent.append(message))
-        limits = {"LLM": NodeLimits(4, 16, 1000), "codec": NodeLimits(1)}
+        llm = NodeLimits(4, 16, 1000, samples_frames=samples_frames)
+        limits = {"LLM": llm, "codec": NodeLimits(1)}
         self.scheduler = Scheduler(self.dataflow, limits, budget)
         self.running = None
 
@@ -244,3 +245,15 @@ def test_a_sequence_that_awaits_another_worker_is_not_stuck():
     rig.dataflow.handle(wire.Deliver(0, 99, 0))
     rig.run()
     assert (rig.sent, len(rig.steps)) == ([], 3)
+
+
+def test_a_frame_nodes_prompts_go_first_but_do_not_starve_its_loops():
+    rig = Rig(samples_frames=True)
+    rig.ask(0, prompt=1, limit=100)
+    for _ in range(5):
+        rig.step()
+    rig.steps.clear()
+    rig.ask(1, prompt=8 * 9, limit=2)
+    rig.run()
+    kinds = "".join("P" if step.rows[0].spans[0].length > 1 else "d" for step in rig.steps)
+    assert kinds.count("P") == 9 and "PPP" in kinds and "PPPPP" not in kinds
