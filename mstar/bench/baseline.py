@@ -16,12 +16,6 @@ from mstar.bench.workload import Figures, medians
 
 log = logging.getLogger(__name__)
 
-_EAGER: dict[str, dict[str, Any]] = {"dynamic cache": {}}
-# On a GPU, a static cache makes `generate` compile its step and replay it as a CUDA graph.
-_COMPILED: dict[str, dict[str, Any]] = {
-    "static cache, compiled": {"cache_implementation": "static"}
-}
-
 
 class _Clock(BaseStreamer):
     def __init__(self) -> None:
@@ -43,7 +37,10 @@ class Baseline:
     ) -> None:
         self._workload, self._batched = workload, batched
         on_gpu = torch.cuda.is_available()
-        self._settings = _EAGER | _COMPILED if on_gpu and compiled else _EAGER
+        self._settings: dict[str, dict[str, Any]] = {"dynamic cache": {}}
+        if on_gpu and compiled:
+            # A static cache makes `generate` compile its step and replay it as a CUDA graph.
+            self._settings["static cache, compiled"] = {"cache_implementation": "static"}
         dtype = torch.bfloat16 if on_gpu else torch.float32
         self._model: Any
         if any(folder.glob("*.safetensors")):

@@ -94,7 +94,7 @@ class Call(_Call[sockets.ClientConnection, None]):
 
     def _send(self, message: dict[str, Any]) -> None:
         with _translated():
-            self._socket.send(_encode(message))
+            self._socket.send(msgspec.json.encode(message), text=True)
 
 
 class AsyncCall(_Call[async_sockets.ClientConnection, Coroutine[Any, Any, None]]):
@@ -108,7 +108,7 @@ class AsyncCall(_Call[async_sockets.ClientConnection, Coroutine[Any, Any, None]]
 
     async def _send(self, message: dict[str, Any]) -> None:
         with _translated():
-            await self._socket.send(_encode(message))
+            await self._socket.send(msgspec.json.encode(message), text=True)
 
 
 @contextlib.contextmanager
@@ -160,10 +160,6 @@ def _fields(**request: Any) -> dict[str, Any]:
     return {key: value for key, (_, value) in parts} | {"files": files}
 
 
-def _encode(message: dict[str, Any]) -> str:
-    return msgspec.json.encode(message).decode()
-
-
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
     """Failures as the client's other methods raise them."""
@@ -175,7 +171,7 @@ def _translated() -> Iterator[None]:
     except ConnectionClosed as error:
         if error.rcvd and error.rcvd.code == _MESSAGE_TOO_BIG:
             raise RequestError("a message is over the server's MSTAR_MAX_BODY_MB", 413) from error
-        raise RequestError("the connection closed before the reply was complete", 502) from error
+        raise RequestError(replies.CUT_OFF, 502) from error
     except TimeoutError as error:
         raise httpx.ReadTimeout("the server sent nothing in time") from error
     except (OSError, InvalidHandshake) as error:

@@ -21,6 +21,7 @@ from mstar.client.results import (
 from mstar.errors import RequestError, SpeechTruncated
 
 Line = dict[str, Any]
+CUT_OFF = "the connection closed before the reply was complete"
 
 
 def refusal(response: httpx.Response) -> RequestError:
@@ -61,9 +62,7 @@ class Lines:
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         broken = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)
         if broken or (error is None and not self._complete):
-            raise RequestError(
-                "the connection closed before the reply was complete", 502
-            ) from error
+            raise RequestError(CUT_OFF, 502) from error
 
     def feed(self, data: bytes) -> list[Line]:
         self._pending += data

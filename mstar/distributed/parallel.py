@@ -68,17 +68,15 @@ class Group:
             return x
         if x.shape[1] < self.size:
             x = x.repeat_interleave(self.size // x.shape[1], dim=1)
-        return self._exchange(x.unflatten(1, (self.size, -1)).transpose(0, 1)).flatten(0, 1)[
-            :tokens
-        ]
+        by_rank = x.unflatten(1, (self.size, -1)).transpose(0, 1)
+        return self._exchange(by_rank).flatten(0, 1)[:tokens]
 
     def all_to_all_tokens(self, x: Tensor) -> Tensor:
         """The way back, for attention's output of [tokens, width]."""
         if self.size == 1:
             return x
-        return (
-            self._exchange(self._padded(x).unflatten(0, (self.size, -1))).transpose(0, 1).flatten(1)
-        )
+        by_rank = self._padded(x).unflatten(0, (self.size, -1))
+        return self._exchange(by_rank).transpose(0, 1).flatten(1)
 
     def _padded(self, x: Tensor) -> Tensor:
         return F.pad(x, (0, 0) * (x.ndim - 1) + (0, -len(x) % self.size))

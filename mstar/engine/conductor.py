@@ -282,25 +282,20 @@ class Conductor:
                     self._stats.take_report(rank, message)
                 case wire.Transfer() if self._stats:
                     self._stats.take_transfer(message)
-                case _:
-                    self._on_startup_message(rank, message)
+                case wire.Progress(text):
+                    log.info("Worker %d: %s", rank, text)
+                case wire.StartupFailed(reason):
+                    self._fail_all_requests(f"worker {rank}: {reason}")
+                case wire.Ready(device, capacity):
+                    sizes = "".join(
+                        f"; {name} holds {n} tokens a sequence" for name, n in capacity.items()
+                    )
+                    log.info("Worker %d: ready on %s%s", rank, device, sizes)
+                    self._ready[rank] = message
+                    if len(self._ready) == len(self._ranks):
+                        self._startup_done.set()
         # Acknowledges any tensors that were pulled.
         self._flush_messages()
-
-    def _on_startup_message(self, rank: int, message: wire.Message) -> None:
-        match message:
-            case wire.Progress(text):
-                log.info("Worker %d: %s", rank, text)
-            case wire.StartupFailed(reason):
-                self._fail_all_requests(f"worker {rank}: {reason}")
-            case wire.Ready(device, capacity):
-                sizes = "".join(
-                    f"; {name} holds {n} tokens a sequence" for name, n in capacity.items()
-                )
-                log.info("Worker %d: ready on %s%s", rank, device, sizes)
-                self._ready[rank] = message
-                if len(self._ready) == len(self._ranks):
-                    self._startup_done.set()
 
     def _on_fatal_error(self, reason: str) -> None:
         log.error("The engine cannot go on: %s", reason)

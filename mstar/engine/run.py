@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,18 +72,16 @@ class Run:
         # Only for metrics, a profile or a timeline.
         self.trace: Trace | None = None
         self.edges: TransferLabels | None = None
-        self._placement = deployment.placement
         self._deployment = deployment
         self._router = router
         self._chosen: dict[tuple[Instance, ...], int] = {}
-        self._model = model
         self._post = post
         self._loop = asyncio.get_running_loop()
         self._program: asyncio.Task[None] | None = None
         self._program_returned = False
         self._flush_scheduled = False
         self._collecting: dict[int, Collected] = {}
-        self._values: dict[int, asyncio.Future[Any]] = {}
+        self._values: dict[int, asyncio.Future[Any]] = defaultdict(self._loop.create_future)
         self._dropped_values: set[int] = set()
         self._readers: dict[int, list[Output]] = {}
         # Per modality, the outputs from the first one that is still open.
@@ -91,7 +89,7 @@ class Run:
         self._turns: deque[tuple[list[Output], asyncio.Future[None]]] = deque()
         self._outputs_in_turns = 0
         self._inlets: dict[int, StreamReceiver] = {}
-        self._outlets: dict[int, StreamSender] = {}
+        self._outlets: dict[int, StreamSender] = defaultdict(lambda: StreamSender(self._send_items))
         states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
         self._handoff = handoff
         kind = DividedRequest if deployment.role else Request
@@ -139,7 +137,7 @@ class Run:
         """Add to a stream whose producer is the conductor."""
         index = stream.next_index
         stream.next_index += len(items)
-        self._outlet(stream.id).put(wire.Items(self.number, stream.id, index, items, None, end))
+        self._outlets[stream.id].put(wire.Items(self.number, stream.id, index, items, None, end))
 
     def receive(self, message: wire.Deliver | wire.Items | wire.Failed) -> None:
         if self.ended:
@@ -154,7 +152,7 @@ class Run:
                         del self._collecting[message.stream]
                         self._values.pop(message.stream).set_result(collected)
         elif isinstance(message, wire.Deliver):
-            self._future_of(message.value).set_result(message.data)
+            self._values[message.value].set_result(message.data)
             if message.value in self._dropped_values:
                 self._dropped_values.remove(message.value)
                 del self._values[message.value]
@@ -163,7 +161,7 @@ class Run:
 
     def rank_of(self, node: str, walk: str) -> int:
         """A request stays with the replica that it first gets."""
-        replicas = self._placement.replicas[node, walk]
+        replicas = self._deployment.placement.replicas[node, walk]
         if replicas not in self._chosen:
             prompt, tokens = self._prompt, []
             cached = self._deployment.caches_prefixes(node, replicas[0])
@@ -173,7 +171,7 @@ class Run:
         return self._chosen[replicas]
 
     def is_placed(self, node: str) -> bool:
-        return node in self._placement.nodes
+        return node in self._deployment.placement.nodes
 
     def expect_items(self, stream: int) -> Awaitable[Collected]:
         self._collecting.setdefault(stream, Collected())
@@ -181,7 +179,7 @@ class Run:
         return self.expect_value(stream)
 
     def expect_value(self, value: int) -> Awaitable[Any]:
-        return asyncio.shield(self._future_of(value))
+        return asyncio.shield(self._values[value])
 
     def add_output(self, modality: str, source: Any, metadata: dict[str, Any]) -> None:
         output = Output(modality, metadata)
@@ -195,7 +193,7 @@ class Run:
             self._readers.setdefault(source.id, []).append(output)
             self._inlets.setdefault(source.id, StreamReceiver())
         elif isinstance(source, Ref):
-            self._future_of(source.id).add_done_callback(
+            self._values[source.id].add_done_callback(
                 lambda future: None if future.cancelled() else deliver_whole(future.result())
             )
         else:
@@ -231,7 +229,7 @@ class Run:
             if isinstance(self.request, DividedRequest):
                 await self.request.run(self._deployment, self._prompt, self._handoff)
             else:
-                await self._model.run(self.request, self._prompt)
+                await self._deployment.model.run(self.request, self._prompt)
         except RequestError as error:
             self.end(error)
         except Exception as error:
@@ -256,22 +254,12 @@ class Run:
             self._post(rank, wire.Submit(self.number, operations, timeline))
         for operation in own:
             if isinstance(operation, wire.RouteStream):
-                self._outlet(operation.stream).route(operation.ranks)
+                self._outlets[operation.stream].route(operation.ranks)
             elif isinstance(operation, wire.DropValue) and not self.ended:
-                if self._future_of(operation.value).done():
+                if self._values[operation.value].done():
                     del self._values[operation.value]
                 else:
                     self._dropped_values.add(operation.value)
-
-    def _future_of(self, value: int) -> asyncio.Future[Any]:
-        if value not in self._values:
-            self._values[value] = self._loop.create_future()
-        return self._values[value]
-
-    def _outlet(self, stream: int) -> StreamSender:
-        if stream not in self._outlets:
-            self._outlets[stream] = StreamSender(self._send_items)
-        return self._outlets[stream]
 
     def _send_items(self, rank: int, items: wire.Items) -> None:
         if rank == CONDUCTOR:

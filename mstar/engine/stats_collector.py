@@ -51,7 +51,8 @@ class StatsCollector:
 
     def take_transfer(self, transfer: wire.Transfer) -> None:
         if transfer.request == NO_REQUEST:
-            node = transfer.name or self._tp_group_node(transfer.reader)
+            hosted = self._deployment.placement.hosted[transfer.reader]
+            node = transfer.name or next(name for name in hosted if len(hosted[name].ranks) > 1)
             self._recorder.moved(None, transfer, node, node, "")
         elif (run := self._runs.get(transfer.request)) and run.edges:
             self._recorder.moved(run.trace, transfer, *run.edges.describe(transfer))
@@ -69,7 +70,3 @@ class StatsCollector:
             for node in self._deployment.placement.hosted[rank]
             if any(held.name == resource for held in resources_of(nodes[node]))
         )
-
-    def _tp_group_node(self, rank: int) -> str:
-        hosted = self._deployment.placement.hosted[rank]
-        return next(node for node, instance in hosted.items() if len(instance.ranks) > 1)

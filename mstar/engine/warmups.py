@@ -32,15 +32,13 @@ def load_warmup(entry: Any, accepted: tuple[str, ...], cache_dir: Path | None) -
     for given in warmup.files:
         file = _File(given) if isinstance(given, str) else given
         data = _locate(file.path, cache_dir).read_bytes()
-        parts.append(
-            Media(file.modality or detect_modality(file.path, data, accepted), data, file.path)
-        )
-    outputs = warmup.output_modalities
+        modality = file.modality or detect_modality(file.path, data, accepted)
+        parts.append(Media(modality, data, file.path))
+    if isinstance(outputs := warmup.output_modalities, str):
+        outputs = outputs.replace(" ", "").split(",")
     return GenerateRequest(
         messages=[Message("user", [*parts, warmup.text * warmup.repeat])],
-        output_modalities=outputs.replace(" ", "").split(",")
-        if isinstance(outputs, str)
-        else outputs,
+        output_modalities=outputs,
         # A repeat must run in full, or it would warm nothing.
         options={"prefix_cache": False} | warmup.model_kwargs,
     )

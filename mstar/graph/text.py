@@ -189,13 +189,9 @@ class TextModel(Model):
     def _token_nodes(self) -> list[TokenNode]:
         return [node for node in self.nodes.values() if isinstance(node, TokenNode)]
 
-    @property
+    @cached_property
     def end_tokens(self) -> list[int]:
         """Those that end a reply: any that either config or the tokenizer names."""
-        return self._end_tokens
-
-    @cached_property
-    def _end_tokens(self) -> list[int]:
         ends = configured_end_tokens(self.checkpoint, self._generation_config)
         if has_tokenizer(self.tokenizer_files):
             own = LoadedTokenizer(self.tokenizer_files).settings.eos_token_id

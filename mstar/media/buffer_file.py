@@ -16,9 +16,6 @@ class BufferFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._position
-
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, len(self._data))[whence]
         if not 0 <= position < 2**62:

@@ -7,6 +7,7 @@ import io
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 import httpx
@@ -24,7 +25,7 @@ _GLOBAL_UNICAST, _NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 # Azure's host agent answers here, in what is otherwise public space.
 _AZURE_HOST = ip_address("168.63.129.16")
 
-Resolver = Callable[[str, int], Awaitable[list[str]]]
+_tls_context = functools.cache(httpx.create_ssl_context)
 
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:
@@ -42,9 +43,7 @@ async def _ask_system(host: str, port: int) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-async def checked_addresses(
-    url: httpx.URL, private_hosts: Collection[str], resolve: Resolver
-) -> list[str]:
+async def checked_addresses(url: httpx.URL, private_hosts: Collection[str]) -> list[str]:
     """Where the URL may be fetched from. `private_hosts` has entries "host" and "host:port"."""
     if url.scheme not in _PORTS or not url.host:
         raise BadRequest("only http and https URLs are fetched")
@@ -56,7 +55,7 @@ async def checked_addresses(
     name = f"[{host}]" if ":" in host else host
     allowed = any(entry.lower() in (name, f"{name}:{port}") for entry in private_hosts)
     try:
-        addresses = await resolve(host, port)
+        addresses = await _ask_system(host, port)
     except (OSError, UnicodeError):
         addresses = []
     if addresses and (allowed or all(is_public(ip_address(address)) for address in addresses)):
@@ -66,16 +65,13 @@ async def checked_addresses(
 
 
 async def fetch_media(
-    files: Sequence[Media],
-    private_hosts: Collection[str],
-    resolve: Resolver = _ask_system,
-    reserve: Callable[[int], bool] = lambda _: True,
+    files: Sequence[Media], private_hosts: Collection[str], reserve: Callable[[int], bool]
 ) -> None:
     """Fill in the `data` of each file from its `url`. Raises `RequestError`.
 
     `reserve` says whether there is memory for so many bytes in all.
     """
-    download = _Download(private_hosts, resolve, reserve, await asyncio.to_thread(_tls_context))
+    download = _Download(private_hosts, reserve, await asyncio.to_thread(_tls_context))
     try:
         async with asyncio.timeout(MAX_SECONDS), asyncio.TaskGroup() as group:
             for media in files:
@@ -86,21 +82,12 @@ async def fetch_media(
         raise failures.exceptions[0] from None
 
 
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
-
-
+@dataclass
 class _Download:
-    def __init__(
-        self,
-        private_hosts: Collection[str],
-        resolve: Resolver,
-        reserve: Callable[[int], bool],
-        tls: ssl.SSLContext,
-    ) -> None:
-        self._private_hosts, self._resolve, self._tls = private_hosts, resolve, tls
-        self._room, self._reserve = MAX_BYTES, reserve
+    _private_hosts: Collection[str]
+    _reserve: Callable[[int], bool]
+    _tls: ssl.SSLContext
+    _received: int = 0
 
     async def fill(self, media: Media) -> None:
         try:
@@ -123,7 +110,7 @@ class _Download:
 
     async def _get(self, transport: httpx.AsyncHTTPTransport, url: httpx.URL) -> httpx.Response:
         """Connects to an address that was checked, as a second look-up could give another."""
-        *others, last = await checked_addresses(url, self._private_hosts, self._resolve)
+        *others, last = await checked_addresses(url, self._private_hosts)
         headers = {
             "host": url.netloc.decode("ascii"),
             "user-agent": "mstar",
@@ -151,14 +138,14 @@ class _Download:
         if response.headers.get("content-encoding", "identity") != "identity":
             raise BadRequest("its server compressed it unasked")
         too_large = BadRequest(f"the URLs together hold more than {MAX_BYTES / 2**20:g} MiB")
-        if int(response.headers.get("content-length", 0)) > self._room:
+        if int(response.headers.get("content-length", 0)) > MAX_BYTES - self._received:
             raise too_large
         file = io.BytesIO()
         async for piece in response.aiter_raw():
-            self._room -= len(piece)
-            if self._room < 0:
+            self._received += len(piece)
+            if self._received > MAX_BYTES:
                 raise too_large
-            if not self._reserve(MAX_BYTES - self._room):
+            if not self._reserve(self._received):
                 raise RequestError("no memory is free for the URLs (upload_memory_mb); retry", 503)
             file.write(piece)
         return file.getvalue()

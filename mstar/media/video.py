@@ -6,7 +6,9 @@ second decodes only from the key frame before each wanted frame, and keeps nothi
 
 import bisect
 import contextlib
+import io
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +20,7 @@ from PIL import Image
 from mstar.errors import BadRequest, RequestError
 from mstar.media.allowance import MAX_FRAME_PIXELS, spend
 from mstar.media.buffer_file import BufferFile
-from mstar.media.frame_array import is_array, read_array
+from mstar.media.image import MAX_SIDE
 from mstar.protocol import Media
 
 MAX_SECONDS, MAX_FRAMES = 3600, 216_000
@@ -80,9 +82,8 @@ def decode_video(
         scale = min(1.0, longest_edge / max(width, height)) if longest_edge else 1.0
         return max(1, round(width * scale)), max(1, round(height * scale))
 
-    if not is_array(media.data):
+    if (frames := _read_array(media)) is None:
         return _decode(media, choose, fitted, "AREA")
-    frames = read_array(media)
     total, height, width, _ = frames.shape
     seconds, size = total / _USUAL_RATE, fitted(width, height)
     numbers = evenly_spaced(total, count(total, seconds))
@@ -103,8 +104,7 @@ def decode_frames(media: Media, max_frames: int, shortest_edge: int | None = Non
         edge = min(shortest, shortest_edge or shortest)
         return max(1, int(edge * width / shortest)), max(1, int(edge * height / shortest))
 
-    if is_array(media.data):
-        frames = read_array(media)
+    if (frames := _read_array(media)) is not None:
         spend(min(len(frames), max_frames) * frames.shape[1] * frames.shape[2])
         if len(frames) <= max_frames:
             return frames
@@ -121,6 +121,33 @@ def decode_frames(media: Media, max_frames: int, shortest_edge: int | None = Non
 def evenly_spaced(total: int, count: int) -> list[int]:
     """Each stands for an equal part of `range(total)`, and comes from that part's middle."""
     return [(2 * part + 1) * total // (2 * count) for part in range(count)]
+
+
+def _read_array(media: Media) -> np.ndarray | None:
+    """A view of a .npy upload, or else None. Only the header is parsed, so nothing is unpickled."""
+    if not media.data.startswith(b"\x93NUMPY"):
+        return None
+    file, npy = io.BytesIO(media.data), np.lib.format
+    try:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, by_columns, dtype = read_header(file)
+    except Exception:
+        # The header is a Python literal, and a damaged one can raise nearly anything.
+        raise BadRequest(f"{media.label} is a corrupt .npy file") from None
+    if dtype != np.uint8 or len(shape) != 4 or shape[3] != 3 or min(shape) < 1:
+        raise BadRequest(
+            f"{media.label} must be uint8 [frames, height, width, 3], not {dtype} {list(shape)}"
+        )
+    if shape[1] * shape[2] > MAX_FRAME_PIXELS or max(shape[1:3]) > MAX_SIDE:
+        raise BadRequest(
+            f"{media.label} has frames of over {MAX_FRAME_PIXELS:,} pixels, "
+            f"or {MAX_SIDE:,} on a side"
+        )
+    if len(media.data) - file.tell() != math.prod(shape):
+        raise BadRequest(f"{media.label} does not hold the {list(shape)} values that it states")
+    flat = np.frombuffer(media.data, np.uint8, offset=file.tell())
+    return flat.reshape(shape, order="F" if by_columns else "C")
 
 
 def _decode(

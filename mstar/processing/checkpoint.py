@@ -154,11 +154,9 @@ class Checkpoint:
         return None
 
     def _resolve(self, name: str, class_name: str, content: Any) -> dict[str, Any]:
-        query = [class_name, content]
+        query, needs_torch = [class_name, content], class_name != "GenerationConfig"
         try:
-            folder = run_cached(
-                "configs", query, query, needs_torch=class_name != "GenerationConfig"
-            )
+            folder = run_cached("configs", query, query, needs_torch)
         except OSError as error:
             raise StartupError(f"cannot use {self.folder / name}: {error}") from None
         return Checkpoint(folder).read(RESULT, dict)

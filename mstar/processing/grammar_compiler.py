@@ -73,9 +73,15 @@ class GrammarCompiler:
         if held := self._held.get(grammar):
             return held
         future: Future[LLMatcher] = Future()
-        thread = threading.Thread(
-            target=self._compile, args=(self.tokens, grammar, future), daemon=True
-        )
+
+        def run(tokens: LLTokenizer) -> None:
+            try:
+                future.set_result(start_matcher(tokens, grammar))
+            except BaseException as error:
+                # A panic in Rust is no `Exception`, and should fail only this request.
+                future.set_exception(BadRequest(f"the JSON schemas cannot be compiled: {error}"))
+
+        thread = threading.Thread(target=run, args=(self.tokens,), daemon=True)
         with _STARTING_THREAD:
             usual = threading.stack_size(STACK_BYTES)
             try:
@@ -84,14 +90,6 @@ class GrammarCompiler:
                 threading.stack_size(usual)
         self._held[grammar] = future
         return future
-
-    @staticmethod
-    def _compile(tokens: LLTokenizer, grammar: str, future: Future[LLMatcher]) -> None:
-        try:
-            future.set_result(start_matcher(tokens, grammar))
-        except BaseException as error:
-            # A panic in Rust is no `Exception`, and should fail only this request.
-            future.set_exception(BadRequest(f"the JSON schemas cannot be compiled: {error}"))
 
 
 def explain(error: str) -> BadRequest:

@@ -19,14 +19,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from mstar.errors import ConfigError
 from mstar.processing.checkpoint import Checkpoint
 
-_TOY_TEMPLATE = (
-    "{% for message in messages %}{{ message['role'] }}: "
-    "{% if message['content'] is string %}{{ message['content'] }}"
-    "{% else %}{% for part in message['content'] %}"
-    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}<{{ part['type'] }}>{% endif %}"
-    "{% endfor %}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
+_TOY_TEMPLATE = Path(__file__).with_name("toy_template.jinja").read_text()
 
 
 def read_preset(family: type, name: str) -> dict[str, Any]:

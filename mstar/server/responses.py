@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,6 +57,9 @@ async def _send_pieces(scope: Scope, send: Send, body: Encoded) -> None:
 
 
 class _Watched(Response):
+    def __post_init__(self) -> None:
+        super().__init__()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.ensure_future(self._respond(scope, receive, send))
         watch = asyncio.ensure_future(_disconnect(receive))
@@ -76,15 +80,14 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
+@dataclass(eq=False)
 class Whole(_Watched):
     """Answers with what `produce` returns: a response, plain text for a string, or else JSON."""
 
-    def __init__(self, produce: Callable[[], Awaitable[Any]]) -> None:
-        super().__init__()
-        self._produce = produce
+    produce: Callable[[], Awaitable[Any]]
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response, body = _split(await self._produce())
+        response, body = _split(await self.produce())
         if isinstance(body, bytes):
             response.body, response.headers["content-length"] = body, str(len(body))
             await response(scope, receive, send)
@@ -106,56 +109,47 @@ def _split(result: Any) -> tuple[Response, bytes | Encoded]:
     return result, body if len(body) <= SLICE_BYTES else in_slices(body)
 
 
+@dataclass(eq=False)
 class Streamed(_Watched):
     """Holds the headers until the first event, so that an early failure keeps its status."""
 
-    def __init__(
-        self,
-        events: AsyncGenerator[Any],
-        media_type: str,
-        template: bytes,
-        describe_error: Callable[[RequestError], Any],
-        closing: bytes = b"",
-    ) -> None:
-        super().__init__()
-        self._events = events
-        self._start = _stream_start(media_type)
-        self._template = template
-        self._describe_error = describe_error
-        self._closing = closing
+    events: AsyncGenerator[Any]
+    content_type: str
+    template: bytes
+    describe_error: Callable[[RequestError], Any]
+    closing: bytes = b""
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(event: Any) -> None:
-            if isinstance(body := encode_json(event, self._template), bytes):
+            if isinstance(body := encode_json(event, self.template), bytes):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             else:
                 await _send_pieces(scope, send, body)
 
-        async with contextlib.aclosing(self._events) as events:
+        async with contextlib.aclosing(self.events) as events:
             first = await anext(events)
-            await send(self._start)
+            await send(_stream_start(self.content_type))
             try:
                 await write(first)
                 del first
                 async for event in events:
                     await write(event)
             except RequestError as error:
-                await write(self._describe_error(error))
-        await send({"type": "http.response.body", "body": self._closing})
+                await write(self.describe_error(error))
+        await send({"type": "http.response.body", "body": self.closing})
 
 
+@dataclass(eq=False)
 class StreamedFile(_Watched):
     """A file has no place for an error, so a late failure breaks the connection instead."""
 
-    def __init__(self, parts: AsyncGenerator[bytes], media_type: str) -> None:
-        super().__init__()
-        self._parts = parts
-        self._start = _stream_start(media_type)
+    parts: AsyncGenerator[bytes]
+    content_type: str
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._parts) as parts:
+        async with contextlib.aclosing(self.parts) as parts:
             first = await anext(parts, b"")
-            await send(self._start)
+            await send(_stream_start(self.content_type))
             try:
                 await send({"type": "http.response.body", "body": first, "more_body": True})
                 async for part in parts:

@@ -101,7 +101,8 @@ class Upload:
         if file := self._file:
             self._file = None
             # Deleting a large file can take seconds on a busy disk.
-            self._uploads.threads.submit(_close, file)
+            # A full disk fails the last write again, and that error stays in the unread future.
+            self._uploads.threads.submit(file.close)
 
     @contextlib.contextmanager
     def _spilling(self) -> Iterator[IO[bytes]]:
@@ -117,12 +118,6 @@ class Upload:
         self._pieces.clear()
         self.in_memory = 0
         self.memory.release()
-
-
-def _close(file: IO[bytes]) -> None:
-    # A full disk fails the last write here, again.
-    with contextlib.suppress(OSError):
-        file.close()
 
 
 def _no_room(where: str) -> RequestError:

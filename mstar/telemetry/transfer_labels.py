@@ -42,9 +42,7 @@ class TransferLabels:
         self._producers[call.result] = call.node
         if call.emit is not None:
             self._producers[call.emit] = call.node
-        inputs = call.refs | (
-            {"feed": call.loop.feed.stream} if call.loop and call.loop.feed else {}
-        )
-        for name, ids in inputs.items():
+        feed = {"feed": call.loop.feed.stream} if call.loop and call.loop.feed else {}
+        for name, ids in (call.refs | feed).items():
             for edge in ids if isinstance(ids, list) else [ids]:
                 self._readers.setdefault((edge, rank), (call.node, name.strip("_")))

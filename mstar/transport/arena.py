@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from mstar.transport.copies import copy_bytes
+from mstar.transport.buffers import copy_bytes
 
 ARENA_BYTES = 4 << 30
 _ALIGNMENT = 4096

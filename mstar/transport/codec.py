@@ -11,8 +11,7 @@ import numpy as np
 from msgspec import Raw, ValidationError, msgpack
 
 from mstar.transport.arena import Arena, Blocks, TransferError
-from mstar.transport.buffers import BufferPool
-from mstar.transport.copies import copy_bytes
+from mstar.transport.buffers import BufferPool, copy_bytes
 from mstar.transport.messages import CONDUCTOR, ExecuteStep, Failed, Message, Record
 from mstar.transport.mooncake import Mooncake
 from mstar.transport.transfer_timer import TransferTimer
@@ -215,9 +214,8 @@ class Codec:
     def _decode_array(self, code: int, payload: memoryview) -> Any:
         if code == _INLINE:
             dtype, shape, source = msgpack.decode(payload)
-            return self._from_host(
-                typed_array(np.frombuffer(source, np.uint8).copy(), dtype, shape)
-            )
+            data = np.frombuffer(source, np.uint8).copy()
+            return self._from_host(typed_array(data, dtype, shape))
         owner, offset, details = self._acknowledge(code, payload)
         if code == _DEVICE:
             if not self._device:

@@ -59,7 +59,13 @@ class Mailbox:
             try:
                 self._send(rank, Frame(self.rank, messages, pulled))
             except (TypeError, ValueError, OverflowError):
-                refused += self._send_singly(rank, messages, pulled)
+                # One by one, so that only those at fault are left out.
+                for message in messages:
+                    try:
+                        self._send(rank, Frame(self.rank, [message], []))
+                    except (TypeError, ValueError, OverflowError) as error:
+                        refused.append((message, error))
+                self._send(rank, Frame(self.rank, [], pulled))
         return refused
 
     def receive(self) -> Iterator[tuple[int, Message]]:
@@ -107,15 +113,3 @@ class Mailbox:
         self._frames_sent[rank] += 1
         if self._timer and self._timer.timed:
             self._timer.report(frame.messages, rank, by_reader=False)
-
-    def _send_singly(
-        self, rank: int, messages: list[Message], pulled: list[int]
-    ) -> list[tuple[Message, Exception]]:
-        refused: list[tuple[Message, Exception]] = []
-        for message in messages:
-            try:
-                self._send(rank, Frame(self.rank, [message], []))
-            except (TypeError, ValueError, OverflowError) as error:
-                refused.append((message, error))
-        self._send(rank, Frame(self.rank, [], pulled))
-        return refused

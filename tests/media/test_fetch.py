@@ -25,8 +25,15 @@ def resolving_to(*addresses):
     return resolve
 
 
+@pytest.fixture(autouse=True)
+def no_real_look_ups(monkeypatch):
+    """Also puts back what `rule` and `get` replace."""
+    monkeypatch.setattr(fetch, "_ask_system", resolving_to())
+
+
 def rule(url, *addresses, allowed=()):
-    return fetch.checked_addresses(httpx.URL(url), allowed, resolving_to(*addresses))
+    fetch._ask_system = resolving_to(*addresses)
+    return fetch.checked_addresses(httpx.URL(url), allowed)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +97,8 @@ async def server():
 
 async def get(server, *paths, scheme="http", host="files.test", resolve=None):
     files = [Media("image", b"", url=f"{scheme}://{host}:{server.port}{path}") for path in paths]
-    await fetch.fetch_media(files, [f"{host}:{server.port}"], resolve or resolving_to("127.0.0.1"))
+    fetch._ask_system = resolve or resolving_to("127.0.0.1")
+    await fetch.fetch_media(files, [f"{host}:{server.port}"], reserve=lambda _: True)
     return files
 
 

@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 
-from mstar.api.openai.subtitles import srt, vtt
+from mstar.api.openai.transcription import srt, vtt
 from mstar.errors import BadRequest
 from mstar.media import decode_audio
 from mstar.media.raw import sound_file

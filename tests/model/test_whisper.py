@@ -168,7 +168,7 @@ async def test_word_times_follow_the_cross_attention_of_transformers(engine, tin
     asked = {"timestamps": BOTH, "language": "en", "max_output_tokens": 30}
     reply = await reply_to(engine, audio(samples), **asked)
     text = [token for token in reply.token_ids if token < whisper.tokens.first_timestamp]
-    ids = torch.tensor([whisper.opening("en", "transcribe", timed=False) + text])
+    ids = torch.tensor([whisper.tokens.opening("en", "transcribe", timed=False) + text])
     seen = model(features_of(samples), decoder_input_ids=ids, output_attentions=True)
     weights = torch.stack([seen.cross_attentions[n][0, head] for n, head in ALIGNMENT_HEADS])
     weights = (weights - weights.mean(1, True)) / weights.std(1, keepdim=True, correction=0)
@@ -300,7 +300,7 @@ def test_a_fine_tunes_language_and_task_are_those_of_transformers(
     model = Whisper(Checkpoint(folder), TranscriptionSettings())
     model.capacity["kv_cache"] = POSITIONS
     prompt = model.prepare(request_for(audio(tone())), WhisperOptions(**asked))
-    assert model.opening(prompt.language or "en", prompt.task, False) == said[0, :4].tolist()
+    assert model.tokens.opening(prompt.language or "en", prompt.task, False) == said[0, :4].tolist()
 
 
 def edited(source, tmp_path, generation, settings):

@@ -66,7 +66,12 @@ class ChatCompletion(Completion):
         if not self._tools:
             return {"delta": delta}
         if first:
-            self._readers[index] = self._call_reader(self._tools)
+            # A reply has begun, so the engine has accepted the tools.
+            model = self._engine.model
+            assert isinstance(model, TextModel)
+            assert model.call_format
+            names = [tool["function"]["name"] for tool in self._tools]
+            self._readers[index] = CallReader(model.call_format, names)
         reader = self._readers[index]
         delta["content"], calls = reader.push(chunk.text, last=bool(chunk.finish_reason))
         if calls:
@@ -74,13 +79,6 @@ class ChatCompletion(Completion):
         if chunk.finish_reason == "stop" and reader.has_whole_calls:
             return {"delta": delta, "finish_reason": "tool_calls"}
         return {"delta": delta}
-
-    def _call_reader(self, tools: list[Json]) -> CallReader:
-        """A reply has begun, so the engine has accepted the tools."""
-        model = self._engine.model
-        assert isinstance(model, TextModel)
-        assert model.call_format
-        return CallReader(model.call_format, [tool["function"]["name"] for tool in tools])
 
     def _logprobs(self, chunk: Chunk) -> Json:
         content = [

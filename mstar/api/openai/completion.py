@@ -136,11 +136,8 @@ class Completion(ABC):
             self._usage.completion_tokens += chunk.usage.completion_tokens
             self._usage.prompt_tokens += 0 if index % self.n else chunk.usage.prompt_tokens
         logprobs = self._logprobs(chunk) if chunk.logprobs else None
-        return {
-            "index": index,
-            "logprobs": logprobs,
-            "finish_reason": chunk.finish_reason,
-        } | content
+        common = {"index": index, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
+        return common | content
 
     def _token_text(self, token: int) -> str:
         if token not in self._token_texts:

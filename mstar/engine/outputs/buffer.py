@@ -55,22 +55,18 @@ class OutputBuffer:
             async with contextlib.aclosing(reply.chunks()) as chunks:
                 async for chunk in chunks:
                     if self.bytes > MAX_BYTES:
-                        return self._overflow()
+                        reason = f"over {MAX_BYTES / 2**20:g} MiB of the reply is unread"
+                        overflow = RequestError(f"{reason}; read it while sending", 429)
+                        self._run.end(overflow)
+                        self._run.discard_output()
+                        self.discard()
+                        return overflow
                     self._unread.append(chunk)
                     self.bytes += _size(chunk)
                     self._changed.set()
         except RequestError as error:
             return error
         return None
-
-    def _overflow(self) -> RequestError:
-        error = RequestError(
-            f"over {MAX_BYTES / 2**20:g} MiB of the reply is unread; read it while sending", 429
-        )
-        self._run.end(error)
-        self._run.discard_output()
-        self.discard()
-        return error
 
 
 def _size(chunk: Chunk) -> int:

@@ -100,7 +100,9 @@ class TritonPythonModel:
         configure_logging(arguments.log_level)
         _warn_of_small_shm()
         launch = resolve_launch(arguments)
-        if _count_instances(declared) > 1 and find_family(launch.config.model).client_streams:
+        groups = declared["instance_group"]
+        instances = sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
+        if instances > 1 and find_family(launch.config.model).client_streams:
             raise ConfigError("a live call must stay with one engine, so use one instance")
         device = int(args["model_instance_device_id"])
         config = on_instance_device(launch.config, args["model_instance_kind"], device)
@@ -132,11 +134,6 @@ def _warn_of_small_shm() -> None:
             "through it, and fails those that do not fit; give it 2 GiB, as with --shm-size=2g",
             free >> 20,
         )
-
-
-def _count_instances(declared: dict[str, Any]) -> int:
-    groups = declared["instance_group"]
-    return sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
 
 
 def _inference(request: Any) -> Inference:

@@ -12,7 +12,6 @@ import triton_python_backend_utils as pb_utils
 from mstar.api.errors import as_request_error
 from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
-from mstar.integrations.kserve.signature import Tensors
 from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.uploads import bytes_in
 
@@ -54,8 +53,9 @@ class Responder:
         async with contextlib.aclosing(responses):
             async for outputs, last in responses:
                 _require_shared_memory(bytes_in(outputs))
+                tensors = [pb_utils.Tensor(*item) for item in outputs.items()]
                 # Tokens that come in the meantime go out together next time.
-                await self._call_thread.call(self._send, _response(outputs), last)
+                await self._call_thread.call(self._send, pb_utils.InferenceResponse(tensors), last)
 
     def _is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()
@@ -77,10 +77,6 @@ def _require_shared_memory(size: int) -> None:
     room = shutil.disk_usage("/dev/shm").free + sum(path.stat().st_size for path in regions)
     if size + _CHECKED_BYTES > room:
         raise RequestError(f"a response of {size >> 20} MiB does not fit in Triton's shared memory")
-
-
-def _response(outputs: Tensors) -> Any:
-    return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
 
 
 def _failure(error: RequestError) -> Any:

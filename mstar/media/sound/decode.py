@@ -51,7 +51,7 @@ def decode_audio(media: Media, sample_rate: int, max_seconds: float) -> np.ndarr
 def sound_blocks(media: Media, max_seconds: float) -> Iterator[Block]:
     """The file a few seconds at a time, at its own rate, which may change."""
     seconds = 0.0
-    for rate, block in _plain_blocks(media, max_seconds) or _blocks(media, max_seconds):
+    for rate, block in _blocks(media, max_seconds):
         spend()
         _check_size(media, len(block), rate, max_seconds)
         _check_length(media, seconds := seconds + len(block) / rate, max_seconds)
@@ -105,16 +105,13 @@ def as_float(samples: np.ndarray) -> np.ndarray:
     return scaled
 
 
-def _plain_blocks(media: Media, max_seconds: float) -> Iterator[Block] | None:
-    if not (plain := plain_samples(media)):
-        return None
-    rate, samples = plain
-    _check_size(media, len(samples), rate, max_seconds)
-    starts = range(0, len(samples), _BLOCK_SAMPLES)
-    return ((rate, as_float(samples[start : start + _BLOCK_SAMPLES])) for start in starts)
-
-
 def _blocks(media: Media, max_seconds: float) -> Iterator[Block]:
+    if plain := plain_samples(media):
+        rate, samples = plain
+        _check_size(media, len(samples), rate, max_seconds)
+        for start in range(0, len(samples), _BLOCK_SAMPLES):
+            yield rate, as_float(samples[start : start + _BLOCK_SAMPLES])
+        return
     for number, data in enumerate(split_files(memoryview(media.data))):
         if number == _MOST_FILES:
             raise BadRequest(f"{media.label} is more than {_MOST_FILES:,} files joined end to end")

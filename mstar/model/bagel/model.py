@@ -93,7 +93,7 @@ class Bagel(graph.TextModel):
     def markers(self) -> Markers:
         return Markers.of(self.tokenizer)
 
-    @property
+    @cached_property
     def end_tokens(self) -> list[int]:
         return sorted({*super().end_tokens, self.config.llm.eos_token_id})
 

@@ -9,9 +9,7 @@ import ctypes
 import json
 import os
 import sys
-import threading
-from collections import deque
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mstar.processes import Sidecar
@@ -22,43 +20,28 @@ _SYNCHRONOUS, _DONT_EXIT, _UTF8 = 2, 0x8000, 1
 _IPA_WITH_TIES = 0x02 | 0x80 | ord("^") << 8
 
 
-class EspeakError(Exception):
-    pass
-
-
 class Espeak:
     """Safe to share between threads. The process starts when needed, and ends with this object."""
 
     def __init__(self) -> None:
-        self._waiting: deque[object] = deque()
-        self._turn_ended = threading.Condition()
+        # It serves in order of arrival. A plain lock may go back to the thread that just had it.
+        self._thread = ThreadPoolExecutor(1, "mstar-espeak")
         self._sidecar: Sidecar | None = None
 
     def transcribe(self, voice: str, phrases: list[str]) -> list[str]:
-        """IPA, with "^" between the letters of one phoneme."""
-        with self._turn():
-            if not (self._sidecar and self._sidecar.is_alive()):
-                self._sidecar = Sidecar(__file__)
-            link = self._sidecar.socket
-            link.settimeout(_SECONDS_PER_CALL)
-            with contextlib.suppress(OSError, ValueError), link.makefile("rb") as answers:
-                link.sendall(json.dumps([voice, phrases]).encode() + b"\n")
-                return json.loads(answers.readline())
-            self._sidecar.kill()
-            raise EspeakError
+        """IPA, with "^" between the letters of one phoneme. Raises `ChildProcessError`."""
+        return self._thread.submit(self._ask, voice, phrases).result()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """In order of arrival. A plain lock may go back to the thread that has just had it."""
-        with self._turn_ended:
-            self._waiting.append(ticket := object())
-            self._turn_ended.wait_for(lambda: self._waiting[0] is ticket)
-        try:
-            yield
-        finally:
-            with self._turn_ended:
-                self._waiting.popleft()
-                self._turn_ended.notify_all()
+    def _ask(self, voice: str, phrases: list[str]) -> list[str]:
+        if not (self._sidecar and self._sidecar.is_alive()):
+            self._sidecar = Sidecar(__file__)
+        link = self._sidecar.socket
+        link.settimeout(_SECONDS_PER_CALL)
+        with contextlib.suppress(OSError, ValueError), link.makefile("rb") as answers:
+            link.sendall(json.dumps([voice, phrases]).encode() + b"\n")
+            return json.loads(answers.readline())
+        self._sidecar.kill()
+        raise ChildProcessError
 
 
 def _serve() -> None:

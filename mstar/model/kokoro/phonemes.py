@@ -13,7 +13,7 @@ from mstar.graph import BadRequest, StartupError
 from mstar.media.allowance import spend
 from mstar.model.common.batching import split_by_size
 from mstar.model.kokoro.english import spell_out
-from mstar.model.kokoro.espeak import Espeak, EspeakError
+from mstar.model.kokoro.espeak import Espeak
 
 Language = Literal["en-us", "en-gb", "es", "fr", "hi", "it", "pt-br"]
 
@@ -75,7 +75,7 @@ class Phonemizer:
         spell_out("1")
         try:
             self._espeak.transcribe("en-us", ["warm"])
-        except EspeakError:
+        except ChildProcessError:
             raise StartupError("eSpeak NG did not start; its own output says why") from None
 
     def __call__(self, sentence: str, language: Language) -> str:
@@ -90,7 +90,7 @@ class Phonemizer:
             spend()
             try:
                 readings += self._espeak.transcribe(_ESPEAK_VOICES.get(language, language), turn)
-            except EspeakError:
+            except ChildProcessError:
                 raise BadRequest(f"eSpeak NG failed to read {sentence[:80]!r}") from None
         read = iter(readings)
         for text in texts:

@@ -1,6 +1,7 @@
 """The FastConformer, one frame at a time. It gives what it would give for the whole recording."""
 
 import math
+from collections import OrderedDict
 from typing import NamedTuple
 
 import torch
@@ -143,25 +144,20 @@ class Convolution(nn.Module):
         return self.pointwise_conv2(F.silu(self.batch_norm(x))), recent[:, 1:]
 
 
-class FeedForward(nn.Module):
-    def __init__(self, config: ConformerConfig) -> None:
-        super().__init__()
-        width, inner = config.d_model, config.d_model * config.ff_expansion_factor
-        self.linear1 = Linear(width, inner, config.use_bias)
-        self.linear2 = Linear(inner, width, config.use_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear2(F.silu(self.linear1(x)))
+def _feed_forward(config: ConformerConfig) -> nn.Sequential:
+    width, inner = config.d_model, config.d_model * config.ff_expansion_factor
+    up, down = Linear(width, inner, config.use_bias), Linear(inner, width, config.use_bias)
+    return nn.Sequential(OrderedDict(linear1=up, activation=nn.SiLU(), linear2=down))
 
 
 class ConformerLayer(nn.Module):
     def __init__(self, config: ConformerConfig, layer: int) -> None:
         super().__init__()
         width = config.d_model
-        self.norm_feed_forward1, self.feed_forward1 = nn.LayerNorm(width), FeedForward(config)
+        self.norm_feed_forward1, self.feed_forward1 = nn.LayerNorm(width), _feed_forward(config)
         self.norm_self_att, self.self_attn = nn.LayerNorm(width), RelativeAttention(config, layer)
         self.norm_conv, self.conv = nn.LayerNorm(width), Convolution(config)
-        self.norm_feed_forward2, self.feed_forward2 = nn.LayerNorm(width), FeedForward(config)
+        self.norm_feed_forward2, self.feed_forward2 = nn.LayerNorm(width), _feed_forward(config)
         self.norm_out = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, ring: Ring, before: Tensor) -> tuple[Tensor, Tensor]:

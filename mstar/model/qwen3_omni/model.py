@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 import numpy as np
@@ -126,7 +127,7 @@ class Qwen3Omni(TalkerModel, graph.TextModel):
         self.project_states = self.Talker.walk("talker_prefill", "project_states")
         self.codec_chunk = self.Code2Wav.walk("code2wav_chunk", "codec_chunk", gathers=True)
 
-    @property
+    @cached_property
     def end_tokens(self) -> list[int]:
         return sorted({*super().end_tokens, self.config.im_end_token_id})
 

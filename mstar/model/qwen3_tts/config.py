@@ -26,10 +26,6 @@ class Config(Struct, kw_only=True):
                 "not supported, so use a CustomVoice or VoiceDesign checkpoint"
             )
 
-    @property
-    def takes_instructions(self) -> bool:
-        return self.tts_model_size != "0b6"
-
 
 class GenerationConfig(Struct, kw_only=True):
     do_sample: bool = True

@@ -84,7 +84,7 @@ class Qwen3TTS(TalkerModel):
 
     def prepare(self, request: graph.GenerateRequest, options: Qwen3TTSOptions) -> SpeechPrompt:
         config, voice = self.config, self.resolve_voice(options.voice)
-        if (instructions := options.instructions.strip()) and not config.takes_instructions:
+        if (instructions := options.instructions.strip()) and config.tts_model_size == "0b6":
             raise graph.BadRequest("the 0.6B checkpoint takes no instructions; the 1.7B ones do")
         start = opening(config, self.tokenizer, voice, options.language, instructions)
         sampling, padding = self._sampling(options), config.talker_config.codec_pad_id

@@ -61,8 +61,6 @@ class Graph(Protocol):
 
     @property
     def tokenizer(self) -> Tokenizer: ...
-    def opening(self, language: str | Ref, task: str, timed: bool) -> list[int | Ref]: ...
-    def language_of(self, token: int) -> str: ...
 
 
 @dataclass
@@ -93,7 +91,7 @@ class Decoder:
             logprobs=got.logprobs[probes:],
             finish_reason=got.finish_reason,
             stop_token=got.stop_token,
-            language=language or self.model.language_of(got.items[1]),
+            language=language or self.model.tokens.language_of(got.items[1]),
         )
         certainty = 1 if language else math.exp(got.logprobs[1].chosen)
         return Attempt(clip, piece, math.exp(got.logprobs[0].chosen), certainty, audio)
@@ -127,7 +125,7 @@ class Decoder:
         if how.doubted and sampling.logprobs is None:
             # Its text is judged by its log-probabilities, even if the request asks for none.
             sampling = replace(sampling, logprobs=0)
-        ids = [*hint, *model.opening(language or probe("language"), prompt.task, how.timed)]
+        ids = [*hint, *model.tokens.opening(language or probe("language"), prompt.task, how.timed)]
         masks = ("first timestamp", "timed") if how.timed else ("first text", "text")
         opening, rest = (replace(sampling, mask=mask) for mask in masks)
         first = decoder.prefill(ids, kv, context, sampling=opening, emit=stream)

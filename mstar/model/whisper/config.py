@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from mstar.graph import Checkpoint, StartupError
+from mstar.graph import Checkpoint, Ref, StartupError
 from mstar.graph.transcription import language_code
 from mstar.model.common.qwen_audio.config import LayerConfig
 
@@ -56,6 +56,17 @@ class GenerationConfig(Struct, kw_only=True):
         codes = (name[2:-2] for name, token in self.lang_to_id.items() if token in ids)
         tasks = (name for name, token in self.task_to_id.items() if token in ids)
         return next(codes, None), next(tasks, None)
+
+    def opening(self, language: str | Ref, task: str, timed: bool) -> list[int | Ref]:
+        """The tokens that tell the decoder what to do."""
+        ids: list[int | Ref] = [self.decoder_start_token_id]
+        if self.lang_to_id:
+            token = self.lang_to_id[f"<|{language}|>"] if isinstance(language, str) else language
+            ids += [token, self.task_to_id[task]]
+        return ids if timed else [*ids, self.no_timestamps_token_id]
+
+    def language_of(self, token: int) -> str:
+        return next(name[2:-2] for name, known in self.lang_to_id.items() if known == token)
 
     @property
     def no_speech(self) -> int:

@@ -103,18 +103,6 @@ class Whisper(graph.Recogniser):
         windows, duration = prompt.recording.windows(), prompt.recording.duration
         await self.output_windows(request, windows, transcribe, limited=limited, duration=duration)
 
-    def opening(self, language: str | graph.Ref, task: str, timed: bool) -> list[int | graph.Ref]:
-        """The tokens that tell the decoder what to do."""
-        tokens = self.tokens
-        ids: list[int | graph.Ref] = [tokens.decoder_start_token_id]
-        if tokens.lang_to_id:
-            token = tokens.lang_to_id[f"<|{language}|>"] if isinstance(language, str) else language
-            ids += [token, tokens.task_to_id[task]]
-        return ids if timed else [*ids, tokens.no_timestamps_token_id]
-
-    def language_of(self, token: int) -> str:
-        return next(name[2:-2] for name, known in self.tokens.lang_to_id.items() if known == token)
-
     def _masks(self) -> dict[str, set[int]]:
         tokens, everything = self.tokens, set(range(self.config.vocab_size))
         times = range(tokens.first_timestamp, self.config.vocab_size)

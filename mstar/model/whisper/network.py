@@ -76,9 +76,6 @@ class DecoderLayer(nn.Module):
         self.final_layer_norm = nn.LayerNorm(width)
         self.mlp = FeedForward(width, config.decoder_ffn_dim, config.activation_function)
 
-    def write_context(self, audio: Tensor, cross: PagedAttention) -> None:
-        cross.write(self.layer, *self.audio_kv.heads(audio, self.head_dim))
-
     def forward(self, x: Tensor, own: PagedAttention, cross: PagedAttention) -> Tensor:
         q, k, v = self.qkv.heads(self.self_attn_layer_norm(x), self.head_dim)
         x = x + self.self_out(own(self.layer, q, k, v))
@@ -130,7 +127,7 @@ class TextDecoder(TokenModule):
         audio, cross = torch.cat(batch["audio"]), batch.attention("cross_attn")
         for layer in self.layers:
             if isinstance(layer, DecoderLayer):
-                layer.write_context(audio, cross)
+                cross.write(layer.layer, *layer.audio_kv.heads(audio, layer.head_dim))
 
     def forward(self, batch: Batch) -> Tensor:
         own, cross = batch.attention("attn"), batch.attention("cross_attn")

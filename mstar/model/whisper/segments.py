@@ -81,7 +81,7 @@ async def _time_words(
 ) -> list[list[TimedWord]]:
     model, clip, task = decoder.model, attempt.clip, decoder.prompt.task
     language, texts = attempt.piece.language or "", [span.text for span in spans]
-    opening = model.opening(language, task, timed=False)
+    opening = model.tokens.opening(language, task, timed=False)
     match = await model.align(
         audio=attempt.audio,
         tokens=[*opening, *itertools.chain(*texts)],

@@ -114,18 +114,25 @@ def test_a_fault_in_espeak_costs_at_most_one_request(monkeypatch):
     assert [stuck.poll(), last.poll()] == [-signal.SIGKILL] * 2
 
 
-def test_a_long_text_lets_a_short_one_in_and_stops_when_abandoned():
+def test_a_long_text_lets_a_short_one_in_and_stops_when_abandoned(monkeypatch):
     phonemize, context, allowance = Phonemizer(), contextvars.Context(), Allowance()
     context.run(ALLOWANCE.set, allowance)
     phonemize.warm_up()
-    reader = phonemize._espeak
+    reader, queued = phonemize._espeak, []
+    submit = reader._thread.submit
+
+    def note(*work):
+        queued.append(future := submit(*work))
+        return future
+
+    monkeypatch.setattr(reader._thread, "submit", note)
     reader._sidecar.process.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor(2) as pool:
         long = pool.submit(context.run, phonemize, "😀" * 2000, "en-us")
-        while not reader._waiting:
+        while not queued:
             time.sleep(0.01)
         short = pool.submit(phonemize, "yes", "en-us")
-        while len(reader._waiting) < 2:
+        while len(queued) < 2:
             time.sleep(0.01)
         allowance.abandoned = True
         reader._sidecar.process.send_signal(signal.SIGCONT)

@@ -12,14 +12,12 @@ from mstar.model.common.talker.config import TalkerConfig
 from mstar.model.common.talker.predictor import CodePredictor
 
 
-class TextProjection(nn.Module):
+class TextProjection(nn.Sequential):
     def __init__(self, inputs: int, inner: int, outputs: int) -> None:
         super().__init__()
         self.linear_fc1 = Linear(inputs, inner, bias=True)
+        self.activation = nn.SiLU()
         self.linear_fc2 = Linear(inner, outputs, bias=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear_fc2(F.silu(self.linear_fc1(x)))
 
 
 class BaseTalker(FrameModule):
