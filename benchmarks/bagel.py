@@ -18,7 +18,8 @@ from PIL import Image
 from benchmarks.harness import Result, parser_for, serving
 from mstar.bench.completions import Completions
 from mstar.bench.floor import measure_floor
-from mstar.bench.measure import Load, connected
+from mstar.bench.load import Load
+from mstar.bench.measure import connected
 from mstar.bench.workload import Figures, Reads, fresh_random
 from mstar.engine.download import resolve_weights
 from mstar.launch import run_main

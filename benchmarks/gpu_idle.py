@@ -10,7 +10,8 @@ import torch
 
 from benchmarks.harness import Result, parser_for, serving
 from mstar.bench.completions import Completions
-from mstar.bench.measure import Load, connected, describe
+from mstar.bench.load import Load
+from mstar.bench.measure import connected, describe
 from mstar.bench.workload import Figures, medians
 from mstar.launch import run_main
 

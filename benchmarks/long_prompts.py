@@ -5,7 +5,8 @@ import itertools
 
 from benchmarks.harness import Result, parser_for, serving
 from mstar.bench.completions import Completions
-from mstar.bench.measure import Load, connected, describe
+from mstar.bench.load import Load
+from mstar.bench.measure import connected, describe
 from mstar.launch import run_main
 
 # With two open, one is always being read.

@@ -1,22 +1,20 @@
 """One benchmark from end to end: the server first, then the floor and the baseline."""
 
-import asyncio
 import contextlib
 import dataclasses
 import logging
 import os
-import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
 from mstar.bench.completions import Completions
+from mstar.bench.load import Load
 from mstar.bench.speech import Speech
 from mstar.bench.transcription import Transcription
-from mstar.bench.workload import Figures, Reads, Workload, medians
+from mstar.bench.workload import Workload
 from mstar.engine.download import fetch
 from mstar.errors import StartupError
 
@@ -27,48 +25,6 @@ WORKLOADS: dict[str, type[Workload]] = {
     "speech": Speech,
     "transcription": Transcription,
 }
-
-
-@dataclass(frozen=True)
-class Load:
-    """Keeps a fixed number of requests open against a server, run after run."""
-
-    session: aiohttp.ClientSession
-    url: str
-    model: str
-
-    async def measure(self, work: Workload, concurrency: int) -> Figures:
-        """Medians of the runs after a warm-up."""
-        await self.run(work, concurrency, work.bodies(self.model, concurrency, -1)[:concurrency])
-        bodies = (work.bodies(self.model, concurrency, run) for run in range(work.runs))
-        return medians([await self.run(work, concurrency, run) for run in bodies])
-
-    async def run(self, work: Workload, concurrency: int, bodies: list[Any]) -> Figures:
-        replies: list[Reads] = []
-        remaining, started = iter(bodies), time.perf_counter()
-
-        async def client() -> None:
-            for body in remaining:
-                replies.append(await self._post(work.route, body))
-
-        clients = [asyncio.create_task(client()) for _ in range(concurrency)]
-        try:
-            await asyncio.gather(*clients)
-        finally:
-            for task in clients:
-                task.cancel()
-        # Parsing waits until the end, so that it delays no stream's clock.
-        return work.figures(replies, time.perf_counter() - started)
-
-    async def _post(self, route: str, body: Any) -> Reads:
-        json, form = (body, None) if isinstance(body, dict) else (None, body)
-        sent = time.perf_counter()
-        async with self.session.post(self.url + route, json=json, data=form) as response:
-            if response.status != 200:
-                raise StartupError(f"{route} answered {response.status}: {await response.text()}")
-            return [
-                (time.perf_counter() - sent, data) async for data in response.content.iter_any()
-            ]
 
 
 async def measure(

@@ -12,7 +12,8 @@ from benchmarks.harness import RESULTS, ROOT
 from benchmarks.write_page import CHART, PAGE, render
 from mstar.bench.completions import Completions
 from mstar.bench.floor import Floor
-from mstar.bench.measure import Load, connected, measure
+from mstar.bench.load import Load
+from mstar.bench.measure import connected, measure
 from mstar.bench.speech import Speech
 from mstar.bench.transcription import Transcription
 from mstar.cli.main import build_parser

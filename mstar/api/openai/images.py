@@ -91,10 +91,8 @@ class Images:
 
     def _encode(self, file: bytes) -> str:
         if (kind := self._body.output_format) != "png":
-            converted = io.BytesIO()
-            Image.open(io.BytesIO(file)).save(
-                converted, kind, quality=self._body.output_compression
-            )
+            picture, converted = Image.open(io.BytesIO(file)), io.BytesIO()
+            picture.save(converted, kind, quality=self._body.output_compression)
             file = converted.getvalue()
         return base64.b64encode(file).decode()
 

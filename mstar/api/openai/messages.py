@@ -140,9 +140,9 @@ def to_messages(messages: list[ChatMessage]) -> list[Message]:
         made.update(call.id for call in calls)
         if (answered := message.tool_call_id) is not None and answered not in made:
             raise BadRequest(f"tool_call_id {answered!r:.80} is in no earlier message's tool_calls")
-        content = message.content
+        content = [TextPart(given)] if isinstance(given := message.content, str) else given
         role = ROLE_ALIASES.get(message.role, message.role)
-        parts = [content] if isinstance(content, str) else [_to_part(p) for p in content or ()]
+        parts = [_to_part(part) for part in content or ()]
         thoughts = message.reasoning_content or message.reasoning
         turns.append(Message(role, parts, calls, answered, message.name or None, thoughts or None))
     return turns

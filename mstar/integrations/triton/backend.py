@@ -22,12 +22,11 @@ import uvloop
 from mstar.engine import Engine
 from mstar.errors import ConfigError, StartupError
 from mstar.integrations.kserve.service import Inference, Service
-from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.triton.metrics import MetricsMirror
 from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
 from mstar.integrations.triton.relay import Relay, serve_relay
 from mstar.integrations.triton.repository import CONFIG_FILE
-from mstar.integrations.triton.responder import Responder
+from mstar.integrations.triton.responder import CallThread, Responder
 from mstar.integrations.uploads import bytes_in
 from mstar.launch import configure_logging, resolve_launch
 from mstar.processes import die_with_parent
