@@ -47,7 +47,7 @@ def model_of(tmp_path_factory):
         ("qwen3_omni", [], ["audio"], spoken),
         ("qwen3_asr", [SOUND], None, lambda prompt: prompt.before_audio),
         ("whisper", [SOUND], None, lambda prompt: prompt.hint),
-        ("orpheus", [], None, lambda prompt: prompt.passages[0][0]),
+        ("orpheus", [], None, lambda prompt: prompt.passages[0].prefill),
         ("qwen3_tts", [], None, lanes),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -119,6 +119,8 @@ def as_tensors(ask):
     inputs = ask.files | ask.typed | {"text_input": ask.text, "sampling_parameters": options}
     inputs |= {"output_modalities": ask.modality} if ask.modality in ("image", "audio") else {}
     inputs |= {"return_num_input_tokens": True, "return_num_output_tokens": True}
+    # Random weights never end their speech, and without this output a cut is an error.
+    inputs |= {"return_finish_reason": True}
     return inputs | {"apply_chat_template": True} if ask.modality == "text" else inputs
 
 

@@ -119,9 +119,7 @@ def test_random_weights_have_the_published_size(tmp_path):
     checkpoint = resolve_weights(Qwen3Moe, "random", tmp_path / "random", None)
     with Weights(checkpoint, torch.device("meta"), torch.bfloat16).as_default():
         decoder = SparseDecoder(checkpoint.config(SparseConfig))
-    shards = dict(decoder.lm_head.shards("lm_head")).values()
-    tensors = [*decoder.parameters(), *(shard.target for shard in shards)]
-    assert round(sum(tensor.numel() for tensor in tensors) / 1e9, 2) == 30.53
+    assert round(sum(tensor.numel() for tensor in decoder.parameters()) / 1e9, 2) == 30.53
 
 
 def test_the_count_of_experts_goes_by_either_name():

@@ -54,13 +54,13 @@ async def test_a_timeline_has_the_real_times_of_a_requests_steps(client):
 
 
 async def test_only_the_request_that_asks_is_timed(client, monkeypatch):
-    timed, let_go = [], StatsCollector.let_go
+    timed, on_released = [], StatsCollector.on_released
 
-    def note(watch, run, last_words):
-        timed.append((run.trace is not None, bool(last_words[0].timings)))
-        let_go(watch, run, last_words)
+    def note(collector, run, acks):
+        timed.append((run.trace is not None, bool(acks[0].timings)))
+        on_released(collector, run, acks)
 
-    monkeypatch.setattr(StatsCollector, "let_go", note)
+    monkeypatch.setattr(StatsCollector, "on_released", note)
     asking, other = await asyncio.gather(speak(client, 20, ASKING), speak(client, 10))
     await timeline_of(client, asking)
     assert "x-mstar-timeline" not in other.headers

@@ -256,4 +256,5 @@ def test_a_frame_nodes_prompts_go_first_but_do_not_starve_its_loops():
     rig.ask(1, prompt=8 * 9, limit=2)
     rig.run()
     kinds = "".join("P" if step.rows[0].spans[0].length > 1 else "d" for step in rig.steps)
-    assert kinds.count("P") == 9 and "PPP" in kinds and "PPPPP" not in kinds
+    assert kinds.count("P") == 9
+    assert 3 <= max(map(len, kinds.split("d"))) <= 4

@@ -44,7 +44,7 @@ def test_the_layouts_at_published_sizes(tmp_path):
         (lambda config: config.update(enable_audio_output=False), "has no Talker"),
         (lambda config: config.pop("code2wav_config"), "codebooks in code2wav_config"),
         (lambda config: config["talker_config"].update(accept_hidden_layer=4), "between two"),
-        (lambda config: config["code2wav_config"].update(num_quantizers=3), "not the Talker's"),
+        (lambda config: config["code2wav_config"].update(num_quantizers=3), "not the talker's"),
     ],
 )
 def test_what_cannot_be_served_stops_the_start(tmp_path, edit, cause):
