@@ -89,7 +89,7 @@ class Run:
         self._turns: deque[tuple[list[Output], asyncio.Future[None]]] = deque()
         self._outputs_in_turns = 0
         self._inlets: dict[int, StreamReceiver] = {}
-        self._outlets: dict[int, StreamSender] = defaultdict(lambda: StreamSender(self._send_items))
+        self._outlets: dict[int, StreamSender] = {}
         states = {n: r for n, r in model.resources.items() if not isinstance(r, Attention)}
         self._handoff = handoff
         kind = DividedRequest if deployment.role else Request
@@ -137,7 +137,7 @@ class Run:
         """Add to a stream whose producer is the conductor."""
         index = stream.next_index
         stream.next_index += len(items)
-        self._outlets[stream.id].put(wire.Items(self.number, stream.id, index, items, None, end))
+        self._outlet(stream.id).put(wire.Items(self.number, stream.id, index, items, None, end))
 
     def receive(self, message: wire.Deliver | wire.Items | wire.Failed) -> None:
         if self.ended:
@@ -254,12 +254,17 @@ class Run:
             self._post(rank, wire.Submit(self.number, operations, timeline))
         for operation in own:
             if isinstance(operation, wire.RouteStream):
-                self._outlets[operation.stream].route(operation.ranks)
+                self._outlet(operation.stream).route(operation.ranks)
             elif isinstance(operation, wire.DropValue) and not self.ended:
                 if self._values[operation.value].done():
                     del self._values[operation.value]
                 else:
                     self._dropped_values.add(operation.value)
+
+    def _outlet(self, stream: int) -> StreamSender:
+        if stream not in self._outlets:
+            self._outlets[stream] = StreamSender(self._send_items)
+        return self._outlets[stream]
 
     def _send_items(self, rank: int, items: wire.Items) -> None:
         if rank == CONDUCTOR:

@@ -1,7 +1,6 @@
 """Speech to text, in the shapes of OpenAI's transcription and translation routes."""
 
 import contextlib
-import html
 import math
 import zlib
 from collections.abc import AsyncGenerator
@@ -11,13 +10,14 @@ from msgspec import Struct, field
 
 from mstar.api.fields import Json
 from mstar.api.openai.completion import require_task, token_counts
+from mstar.api.openai.subtitles import srt, vtt
 from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.graph.transcription import language_name
 from mstar.protocol import Chunk, GenerateRequest, Media, Message, Usage
 
-_SUBTITLES = ("srt", "vtt")
+_SUBTITLES = {"srt": srt, "vtt": vtt}
 # Model options that the routes set, each with the field to use in its place.
 SET_BY_FIELD = {"timestamps": "timestamp_granularities[]", "logprobs": "include[]"}
 
@@ -72,8 +72,7 @@ class Transcription:
         self.finish_reason, text = reply.finish_reason or "", reply.text.lstrip()
         if self.response_format == "text":
             return f"{text}\n"
-        if self.response_format in _SUBTITLES:
-            write = srt if self.response_format == "srt" else vtt
+        if write := _SUBTITLES.get(self.response_format):
             return write(reply.metadata["segments"])
         if self.response_format == "verbose_json":
             return self._verbose(text, reply.metadata)
@@ -151,29 +150,3 @@ def _segment(number: int, found: Json) -> Json:
         **fields,
         "compression_ratio": len(text) / len(zlib.compress(text)),
     }
-
-
-def srt(segments: list[Json]) -> str:
-    # SubRip has no escapes, and an arrow would read as the next cue's times.
-    return "".join(
-        f"{number}\n{_times(segment, ',')}\n{_line(segment).replace('-->', '→')}\n\n"
-        for number, segment in enumerate(segments, 1)
-    )
-
-
-def vtt(segments: list[Json]) -> str:
-    cues = (f"{_times(s, '.')}\n{html.escape(_line(s), quote=False)}\n\n" for s in segments)
-    return f"WEBVTT\n\n{''.join(cues)}"
-
-
-def _line(segment: Json) -> str:
-    return " ".join(segment["text"].split())
-
-
-def _times(segment: Json, point: str) -> str:
-    def clock(time: float) -> str:
-        seconds, milliseconds = divmod(round(time * 1000), 1000)
-        minutes, seconds = divmod(seconds, 60)
-        return f"{minutes // 60:02}:{minutes % 60:02}:{seconds:02}{point}{milliseconds:03}"
-
-    return f"{clock(segment['start'])} --> {clock(segment['end'])}"

@@ -22,11 +22,12 @@ import uvloop
 from mstar.engine import Engine
 from mstar.errors import ConfigError, StartupError
 from mstar.integrations.kserve.service import Inference, Service
+from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.triton.metrics import MetricsMirror
 from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
 from mstar.integrations.triton.relay import Relay, serve_relay
 from mstar.integrations.triton.repository import CONFIG_FILE
-from mstar.integrations.triton.responder import CallThread, Responder
+from mstar.integrations.triton.responder import Responder
 from mstar.integrations.uploads import bytes_in
 from mstar.launch import configure_logging, resolve_launch
 from mstar.processes import die_with_parent
@@ -99,9 +100,7 @@ class TritonPythonModel:
         configure_logging(arguments.log_level)
         _warn_of_small_shm()
         launch = resolve_launch(arguments)
-        groups = declared["instance_group"]
-        instances = sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
-        if instances > 1 and find_family(launch.config.model).client_streams:
+        if _count_instances(declared) > 1 and find_family(launch.config.model).client_streams:
             raise ConfigError("a live call must stay with one engine, so use one instance")
         device = int(args["model_instance_device_id"])
         config = on_instance_device(launch.config, args["model_instance_kind"], device)
@@ -133,6 +132,11 @@ def _warn_of_small_shm() -> None:
             "through it, and fails those that do not fit; give it 2 GiB, as with --shm-size=2g",
             free >> 20,
         )
+
+
+def _count_instances(declared: dict[str, Any]) -> int:
+    groups = declared["instance_group"]
+    return sum(group["count"] * max(1, len(group.get("gpus", ()))) for group in groups)
 
 
 def _inference(request: Any) -> Inference:

@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import re
 import shutil
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,8 @@ import triton_python_backend_utils as pb_utils
 from mstar.api.errors import as_request_error
 from mstar.errors import Aborted, RequestError
 from mstar.integrations.kserve.service import Responses
+from mstar.integrations.kserve.signature import Tensors
+from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.uploads import bytes_in
 
 # Triton reports a cancellation only when asked.
@@ -30,45 +30,6 @@ _ERROR_CODES = {
     503: "UNAVAILABLE",
     504: "UNAVAILABLE",
 }
-_Call = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
-
-
-class CallThread:
-    """Makes the calls into Triton, each of which waits for the server, off the engine's loop.
-
-    Calls run in order. Those of one turn of the loop, such as a step's, share one trip.
-    """
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "mstar-triton-calls")
-        self._calls: list[_Call] = []
-
-    def call(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
-        if not self._calls:
-            loop.call_soon(self._flush, loop)
-        self._calls.append((future := loop.create_future(), function, arguments))
-        return future
-
-    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        calls, self._calls = self._calls, []
-        self._thread.submit(_run, loop, calls)
-
-
-def _run(loop: asyncio.AbstractEventLoop, calls: list[_Call]) -> None:
-    outcomes: list[Any] = []
-    for _, function, arguments in calls:
-        try:
-            outcomes.append(function(*arguments))
-        except Exception as error:
-            outcomes.append(error)
-    loop.call_soon_threadsafe(_resolve, calls, outcomes)
-
-
-def _resolve(calls: list[_Call], outcomes: list[Any]) -> None:
-    for (future, _, _), outcome in zip(calls, outcomes, strict=True):
-        if not future.cancelled():
-            (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
 
 
 class Responder:
@@ -93,9 +54,8 @@ class Responder:
         async with contextlib.aclosing(responses):
             async for outputs, last in responses:
                 _require_shared_memory(bytes_in(outputs))
-                tensors = [pb_utils.Tensor(*item) for item in outputs.items()]
                 # Tokens that come in the meantime go out together next time.
-                await self._call_thread.call(self._send, pb_utils.InferenceResponse(tensors), last)
+                await self._call_thread.call(self._send, _response(outputs), last)
 
     def _is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()
@@ -117,6 +77,10 @@ def _require_shared_memory(size: int) -> None:
     room = shutil.disk_usage("/dev/shm").free + sum(path.stat().st_size for path in regions)
     if size + _CHECKED_BYTES > room:
         raise RequestError(f"a response of {size >> 20} MiB does not fit in Triton's shared memory")
+
+
+def _response(outputs: Tensors) -> Any:
+    return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
 
 
 def _failure(error: RequestError) -> Any:
