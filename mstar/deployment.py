@@ -18,6 +18,7 @@ from mstar.errors import ConfigError
 from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots, TokenNode
 from mstar.graph.model import resources_of
 from mstar.graph.nodes import TokenWalk
+from mstar.processing.chat_template import read_template
 from mstar.registry import find_family
 from mstar.transport.settings import Role, Transport
 
@@ -37,6 +38,8 @@ class Deployment:
         settings = convert_settings(config.model_kwargs, family.settings_type, "model_kwargs")
         self.config = with_environment(config)
         self.model = family(checkpoint, settings)
+        if config.chat_template is not None:
+            self.model.use_chat_template(read_template(config.chat_template))
         traits = {name: _traits(node) for name, node in self.model.nodes.items()}
         self.placement = Placement(config, traits)
         if self.role == "encode":

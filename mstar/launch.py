@@ -18,12 +18,13 @@ import uvloop
 from rich.console import Console
 from rich.logging import RichHandler
 
-from mstar.config.schema import RANDOM_PREFIX
+from mstar.config.schema import RANDOM_PREFIX, locating_faults
 from mstar.config.strict import describe_unknown
 from mstar.engine import Engine, EngineConfig, Telemetry, load_config
-from mstar.engine.download import fetch
+from mstar.engine.download import check_revision, fetch
 from mstar.errors import ConfigError, StartupError
 from mstar.heap import keep_freed_memory
+from mstar.processing.chat_template import read_template
 from mstar.registry import DEFAULT_LAYOUTS, families, family_of_config, family_with_default
 from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Role, Transport
 
@@ -67,16 +68,24 @@ def _gpu_list(text: str) -> str:
     return ",".join(gpus)
 
 
+def add_model_flags(parser: argparse.ArgumentParser, *, needs_config: bool = False) -> None:
+    """Those that `resolve_config` reads, besides the model's name."""
+    flag = parser.add_argument
+    flag("--config", type=Path, required=needs_config, help="a YAML config")
+    flag("--weights", help="a Hugging Face id, a folder, 'random' (published sizes) or 'tiny'")
+    flag("--revision", help="a branch, tag or commit of the Hugging Face id (default: main)")
+    flag("--chat-template", help="a Jinja file, or its text, in place of the checkpoint's")
+    flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
+
+
 def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
     flag = parser.add_argument
     if takes_model:
         flag("model", nargs="?", help="a family, a shipped config, a Hugging Face id or a folder")
     else:
         parser.set_defaults(model=None)
-    flag("--config", type=Path, required=not takes_model, help="a YAML config")
-    flag("--weights", help="a Hugging Face id, a folder, 'random' (published sizes) or 'tiny'")
+    add_model_flags(parser, needs_config=not takes_model)
     flag("--served-model-name", help="what clients call the model")
-    flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
     flag("--timeout", type=positive, default=600.0, help="seconds per request (default: 600)")
     flag(
         "--tensor-comm-protocol",
@@ -115,30 +124,54 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in folder.glob("*.yaml")}
 
 
-def resolve_launch(arguments: argparse.Namespace) -> Launch:
-    """`--config` replaces a named model's default layout, and `--weights` the config's weights."""
-    transport = Transport(
-        arguments.tensor_comm_protocol, arguments.mooncake_port, arguments.tcp_transfer_device
-    )
+def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
+    """The config, and the model's name.
+
+    `--config` replaces a named model's default layout, and the other flags the config's keys.
+    """
     model, weights, shipped = arguments.model, arguments.weights, shipped_configs()
+    given = load_config(arguments.config) if arguments.config else None
     if model is None:
-        if arguments.config is None:
-            raise ConfigError(f"name a model ({', '.join(sorted(families()))}) or give --config")
         default = None
     elif (layout := DEFAULT_LAYOUTS.get(model, model)) in shipped:
         default = load_config(shipped[layout])
     elif model in families():
         default = EngineConfig(model=model)
     elif "/" in model or Path(model).is_dir():
-        default, weights = _from_checkpoint(model, weights, arguments.cache_dir)
+        revision = arguments.revision or _configured_revision(given, model)
+        default, weights = _from_checkpoint(model, weights, arguments.cache_dir, revision)
         model = Path(model).resolve().name if Path(model).is_dir() else model
     else:
         raise ConfigError(describe_unknown("model", model, {*shipped, *families()}))
-    config = default if default and not arguments.config else load_config(arguments.config)
+    if not (config := given or default):
+        raise ConfigError(f"name a model ({', '.join(sorted(families()))}) or give --config")
     if default and default.model != config.model:
         raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
+    config.revision = arguments.revision or _configured_revision(config, weights)
     config.weights = weights or config.weights or (default.weights if default else None)
-    name = arguments.served_model_name or model or config.model
+    if config.weights:
+        check_revision(config.weights, config.revision)
+    # The file is read once, here: it may be a pipe, and Triton may start in another folder.
+    if arguments.chat_template is not None:
+        config.chat_template = read_template(arguments.chat_template)
+    elif config.chat_template is not None:
+        with locating_faults(config):
+            config.chat_template = read_template(config.chat_template)
+    return config, model or config.model
+
+
+def _configured_revision(config: EngineConfig | None, weights: str | None) -> str | None:
+    """A config that names its weights has no say in the revision of those that replace them."""
+    sources = {w.removeprefix(RANDOM_PREFIX) for w in (weights, config and config.weights) if w}
+    return config.revision if config and len(sources) < 2 else None
+
+
+def resolve_launch(arguments: argparse.Namespace) -> Launch:
+    transport = Transport(
+        arguments.tensor_comm_protocol, arguments.mooncake_port, arguments.tcp_transfer_device
+    )
+    config, model = resolve_config(arguments)
+    name = arguments.served_model_name or model
     if arguments.compile_level is not None:
         config.compile_level = arguments.compile_level
     if arguments.gpus:
@@ -155,14 +188,14 @@ def resolve_launch(arguments: argparse.Namespace) -> Launch:
 
 
 def _from_checkpoint(
-    source: str, weights: str | None, cache_dir: Path | None
+    source: str, weights: str | None, cache_dir: Path | None, revision: str | None
 ) -> tuple[EngineConfig, str]:
     if weights not in (None, "random"):
         raise ConfigError(
             f"{source} already names the weights; --weights can only be 'random' here"
         )
     family = family_with_default(source) or family_of_config(
-        fetch(source, cache_dir, with_weights=False).read("config.json", dict)
+        fetch(source, cache_dir, with_weights=False, revision=revision).read("config.json", dict)
     )
     # A family's own config may hold limits without which its state would not fit.
     own = shipped_configs().get(DEFAULT_LAYOUTS.get(family, family))

@@ -1,4 +1,4 @@
-"""`mstar check`: a config's faults, placement and memory, with no GPU and no weights."""
+"""`mstar check`: a model's faults, placement and memory, with no GPU and no weights."""
 
 import argparse
 import tempfile
@@ -6,69 +6,64 @@ from collections import defaultdict
 from pathlib import Path
 
 from mstar.config.placement import Instance
-from mstar.config.schema import RANDOM_PREFIX, EngineConfig, load_config, locating_faults
-from mstar.config.strict import describe_unknown
+from mstar.config.schema import EngineConfig, locating_faults
 from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
 from mstar.engine.download import resolve_weights
+from mstar.engine.preflight import deploy_without_weights
 from mstar.errors import ConfigError, StartupError
 from mstar.graph import Checkpoint
-from mstar.launch import shipped_configs
+from mstar.launch import add_model_flags, resolve_config
 from mstar.registry import find_family
 from mstar.telemetry.profile import describe_bytes
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flag = parser.add_argument
-    flag("config", help="a YAML file, or the name of a shipped config")
-    flag("--weights", help="a Hugging Face id, a folder, 'random' (published sizes) or 'tiny'")
-    flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
+    named = "a YAML file, a family, a shipped config, a Hugging Face id or a folder"
+    parser.add_argument("model", nargs="?", help=named)
+    add_model_flags(parser)
     parser.set_defaults(run=run, log_level="WARNING")
 
 
 async def run(arguments: argparse.Namespace) -> int:
-    config = load_config(_find(arguments.config))
-    config.weights = arguments.weights or config.weights
+    subject = arguments.model or arguments.config
+    if arguments.model and _is_config_file(path := Path(arguments.model)):
+        if arguments.config:
+            raise ConfigError(f"{path} is a config already; remove --config")
+        arguments.model, arguments.config = None, path
+    config, _ = resolve_config(arguments)
     with tempfile.TemporaryDirectory(prefix="mstar-") as scratch:
-        deployment = Deployment(config, _sizes(config, Path(scratch), arguments.cache_dir))
+        checkpoint = _small_files(config, Path(scratch), arguments.cache_dir)
+        deployment = deploy_without_weights(config, checkpoint)
         memory = _memory(deployment)
     notes = describe_inert(deployment.config, on_gpu=config.device != "cpu")
+    print(f"Family: {config.model}\n")
     print(*_placement(deployment), "", *memory, "", *(f"Note: {n}." for n in notes), sep="\n")
-    print(f"{arguments.config} is valid.")
+    print(f"{subject} is valid.")
     return 0
 
 
-def _find(name: str) -> Path:
-    shipped = shipped_configs()
-    if Path(name).is_file() or "/" in name or Path(name).suffix:
-        return Path(name)
-    if name not in shipped:
-        raise ConfigError(describe_unknown("config", name, shipped))
-    return shipped[name]
+def _is_config_file(path: Path) -> bool:
+    return not path.is_dir() and (path.exists() or path.suffix in (".yaml", ".yml"))
 
 
-def _sizes(config: EngineConfig, scratch: Path, cache_dir: Path | None) -> Checkpoint:
-    """A checkpoint's JSON files, or the family's own where those are out of reach."""
+def _small_files(config: EngineConfig, scratch: Path, cache_dir: Path | None) -> Checkpoint:
+    """A checkpoint's configs and tokenizer, or the family's own where those are out of reach."""
     from huggingface_hub.errors import RepositoryNotFoundError
 
     with locating_faults(config):
         family = find_family(config.model)
-    weights = config.weights or family.default_weights
-    if weights is None:
-        raise ConfigError(f"{family.__name__} has no default weights; set 'weights'")
-    if weights not in ("random", "tiny"):
-        try:
-            source = weights.removeprefix(RANDOM_PREFIX)
-            return resolve_weights(family, source, scratch / "joined", cache_dir, False)
-        except StartupError as error:
-            # The hub's own refusal would stop the server too.
-            if error.__cause__ is None or isinstance(error.__cause__, RepositoryNotFoundError):
-                raise
-            sizes = family.default_weights or family.__name__
-            print(f"Checking against the built-in sizes of {sizes}, as {error}\n", flush=True)
-    checkpoint = Checkpoint(scratch, random=True)
-    family.write_configs(checkpoint, tiny=weights == "tiny")
-    return checkpoint
+    try:
+        return resolve_weights(
+            family, config.weights, scratch / "model", cache_dir, False, config.revision
+        )
+    except StartupError as error:
+        # The hub's own refusal would stop the server too.
+        if error.__cause__ is None or isinstance(error.__cause__, RepositoryNotFoundError):
+            raise
+        sizes = family.default_weights or family.__name__
+        print(f"Checking against the built-in sizes of {sizes}, as {error}\n", flush=True)
+    return resolve_weights(family, "random", scratch / "built-in", cache_dir, False)
 
 
 def _placement(deployment: Deployment) -> list[str]:

@@ -13,7 +13,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mstar {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_flags(commands.add_parser("serve", help="serve a model"), takes_model=True)
-    check.add_flags(commands.add_parser("check", help="validate a config and estimate its memory"))
+    check.add_flags(commands.add_parser("check", help="validate a model and estimate its memory"))
     bench.add_flags(commands.add_parser("bench", help="measure a running server"))
     triton.add_flags(commands.add_parser("triton", help="prepare a Triton repository"))
     install.add_flags(commands.add_parser("install", help="add optional parts to this environment"))

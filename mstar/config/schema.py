@@ -81,6 +81,10 @@ class StreamSettings(Struct):
 class EngineConfig(Struct, kw_only=True, dict=True):
     model: str
     weights: str | None = None
+    # A branch, tag or commit of `weights`.
+    revision: str | None = None
+    # A Jinja file, or the template itself.
+    chat_template: str | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_seq_len: Positive | None = None

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from mstar.config.schema import RANDOM_PREFIX
@@ -15,7 +16,7 @@ from mstar.graph import Checkpoint, Model, write_toy_tokenizer
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _URLS = ("https://", "http://")
 
 
@@ -25,21 +26,37 @@ def resolve_weights(
     scratch: Path,
     cache_dir: Path | None,
     with_weights: bool = True,
+    revision: str | None = None,
 ) -> Checkpoint:
     """Made-up files, and links that join repositories, go into the new folder `scratch`."""
+    if not (weights := weights or family.default_weights):
+        raise ConfigError(f"{family.__name__} has no default weights; set 'weights'")
+    check_revision(weights, revision)
     with writing_to(scratch.parent):
-        return _resolve(family, weights or family.default_weights, scratch, cache_dir, with_weights)
+        return _resolve(family, weights, scratch, cache_dir, with_weights, revision)
+
+
+def is_hub_id(weights: str | None) -> bool:
+    if not weights or weights.startswith((".", "/", "~", RANDOM_PREFIX)):
+        return False
+    return weights.count("/") == 1 and not Path(weights).exists()
+
+
+def check_revision(weights: str, revision: str | None) -> None:
+    if revision and not is_hub_id(weights.removeprefix(RANDOM_PREFIX)):
+        raise ConfigError(
+            f"only a Hugging Face id has revisions, and {weights} is not one", "revision"
+        )
 
 
 def _resolve(
     family: type[Model],
-    weights: str | None,
+    weights: str,
     scratch: Path,
     cache_dir: Path | None,
     with_weights: bool,
+    revision: str | None,
 ) -> Checkpoint:
-    if weights is None:
-        raise ConfigError(f"{family.__name__} has no default weights; set 'weights'")
     source = weights.removeprefix(RANDOM_PREFIX)
     if source.startswith(_URLS) or Path(source).expanduser().is_file():
         if source == weights:
@@ -47,15 +64,16 @@ def _resolve(
         # One file has no configs to borrow.
         weights = "random"
     if weights not in ("random", "tiny") and not weights.startswith(RANDOM_PREFIX):
-        parts = _fetch_parts(family, weights, cache_dir, with_weights)
-        if parts[""].has("adapter_config.json"):
+        parts = _fetch_parts(family, weights, cache_dir, with_weights, revision)
+        if with_weights and parts[""].has("adapter_config.json"):
             log.warning("%s holds an adapter, which is not applied; merge it first", weights)
         return parts[""] if len(parts) == 1 else _link(parts, scratch)
-    log.warning("The weights are random, so the output is noise.")
+    if with_weights:
+        log.warning("The weights are random, so the output is noise.")
     scratch.mkdir()
     checkpoint = Checkpoint(scratch, random=True)
     if weights.startswith(RANDOM_PREFIX):
-        parts = _fetch_parts(family, source, cache_dir, False)
+        parts = _fetch_parts(family, source, cache_dir, False, revision)
         _borrow_configs(parts, checkpoint)
     else:
         family.write_configs(checkpoint, tiny=weights == "tiny")
@@ -63,31 +81,40 @@ def _resolve(
 
 
 def fetch(
-    source: str, cache_dir: Path | None, with_weights: bool = True, extra: Sequence[str] = ()
+    source: str,
+    cache_dir: Path | None,
+    with_weights: bool = True,
+    extra: Sequence[str] = (),
+    revision: str | None = None,
 ) -> Checkpoint:
     """`source` is a folder or a Hugging Face id. `extra` has patterns of further weight files."""
+    check_revision(source, revision)
     if (folder := Path(source).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
-    if source.startswith((".", "/", "~")) or source.count("/") != 1:
+    if not is_hub_id(source):
         raise ConfigError(f"{source!r} is neither a folder nor a Hugging Face id (owner/name)")
-    checkpoint = _download(source, _SMALL_FILES, cache_dir)
+    checkpoint = _download(source, _SMALL_FILES, cache_dir, revision)
     if with_weights:
         log.info("Fetching the weights of %s", source)
         # The indexes have come with the small files. Of the single files, each is tried in turn.
         for name in checkpoint.weight_choices():
             if checkpoint.has(name) or not name.endswith(".json"):
                 wanted = [*_SMALL_FILES, *checkpoint.shards(name), *extra]
-                if (checkpoint := _download(source, wanted, cache_dir)).has(name):
+                if (checkpoint := _download(source, wanted, cache_dir, revision)).has(name):
                     break
     return checkpoint
 
 
 def _fetch_parts(
-    family: type[Model], source: str, cache_dir: Path | None, with_weights: bool
+    family: type[Model],
+    source: str,
+    cache_dir: Path | None,
+    with_weights: bool,
+    revision: str | None,
 ) -> dict[str, Checkpoint]:
     """By subfolder: the checkpoint itself under "", and the companions that it lacks."""
     extra = family.extra_files
-    parts = {"": fetch(source, cache_dir, with_weights, extra)}
+    parts = {"": fetch(source, cache_dir, with_weights, extra, revision)}
     for name, repository in family.companions.items():
         # The companion named so lends only its tokenizer, to weights that have none.
         lends_tokenizer = name == "tokenizer"
@@ -157,9 +184,15 @@ def _link(parts: Mapping[str, Checkpoint], scratch: Path) -> Checkpoint:
     return Checkpoint(scratch)
 
 
-def _download(repository: str, patterns: list[str], cache_dir: Path | None) -> Checkpoint:
+def _download(
+    repository: str, patterns: list[str], cache_dir: Path | None, revision: str | None
+) -> Checkpoint:
+    from huggingface_hub.errors import RevisionNotFoundError
+
     try:
-        return Checkpoint(_snapshot(repository, patterns, cache_dir))
+        return Checkpoint(_snapshot(repository, patterns, cache_dir, revision))
+    except RevisionNotFoundError:
+        raise ConfigError(f"{repository} has no revision {revision or 'main'!r}") from None
     except Exception as error:
         cause = _first_line(error)
         raise StartupError(
@@ -167,20 +200,23 @@ def _download(repository: str, patterns: list[str], cache_dir: Path | None) -> C
         ) from error
 
 
-def _snapshot(repository: str, patterns: list[str], cache_dir: Path | None) -> Path:
+def _snapshot(
+    repository: str, patterns: list[str], cache_dir: Path | None, revision: str | None
+) -> Path:
     import huggingface_hub as hub
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
+    where: dict[str, Any] = {"cache_dir": cache_dir, "revision": revision}
     try:
-        return Path(hub.snapshot_download(repository, allow_patterns=patterns, cache_dir=cache_dir))
+        return Path(hub.snapshot_download(repository, allow_patterns=patterns, **where))
     except LocalEntryNotFoundError as error:
         cause = error.__cause__
         if not (isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404):
             raise
         # A mirror may name a latest commit that it does not hold, and still serve the branch.
         folders = {
-            hub.hf_hub_download(repository, name, cache_dir=cache_dir).removesuffix(name)
-            for name in hub.list_repo_files(repository)
+            hub.hf_hub_download(repository, name, **where).removesuffix(name)
+            for name in hub.list_repo_files(repository, revision=revision)
             if any(fnmatch(name, pattern) for pattern in patterns)
         }
         if len(folders) != 1:

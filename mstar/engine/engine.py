@@ -17,7 +17,6 @@ from mstar.config.strict import convert
 from mstar.deployment import Deployment
 from mstar.engine.call import LiveCall
 from mstar.engine.conductor import Conductor
-from mstar.engine.download import resolve_weights
 from mstar.engine.events import EngineEvent, EventMerger
 from mstar.engine.fingerprint import fingerprint
 from mstar.engine.inputs.budget import Budget, Reservation
@@ -26,13 +25,13 @@ from mstar.engine.inputs.processor import InputProcessor
 from mstar.engine.outputs.buffer import OutputBuffer
 from mstar.engine.outputs.delivery import Delivery, drop_stalled_readers
 from mstar.engine.outputs.processor import OutputProcessor
+from mstar.engine.preflight import fetch_checked
 from mstar.engine.warmups import load_warmup
 from mstar.engine.workers.folders import socket_folder
 from mstar.errors import Aborted, BadRequest, RequestError, StartupError
 from mstar.graph import Model, Options, Prompt
 from mstar.media.fetch import fetch_media
 from mstar.protocol import Chunk, GenerateRequest
-from mstar.registry import find_family
 from mstar.telemetry.recorder import Recorder
 from mstar.telemetry.settings import Telemetry
 from mstar.telemetry.timeline import Timeline
@@ -110,13 +109,12 @@ class Engine:
     async def start(self) -> None:
         """Fetch the weights and start the workers. Raises `StartupError`."""
         try:
-            family = find_family(self.config.model)
             recorder = Recorder(self._telemetry)
             self._cleanup.callback(recorder.close)
             folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
             self._cleanup.callback(self._input_processor.close)
             checkpoint = await asyncio.to_thread(
-                resolve_weights, family, self.config.weights, folder / "model", self._cache_dir
+                fetch_checked, self.config, self._role, folder, self._cache_dir
             )
             deployment = self._deployment = Deployment(self.config, checkpoint, self._role)
             self.model = deployment.model

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, ConfigError
 from mstar.graph.nodes import Node
 from mstar.graph.options import Options
 from mstar.graph.request import Request
@@ -66,7 +66,7 @@ class Model:
     # Resources that stored configs may name, though their state is now kept elsewhere.
     former_resources: ClassVar[tuple[str, ...]] = ()
     # Replaces the checkpoint's, for a model that was not trained on that one.
-    chat_template: ClassVar[str | None] = None
+    chat_template: str | None = None
     # For "speech", `declare` sets these, and the options have `voice`.
     voices: Voices
     sample_rate: int
@@ -97,6 +97,10 @@ class Model:
     def declare(self) -> None:
         """Assign each `Node` to an attribute."""
         raise NotImplementedError
+
+    def use_chat_template(self, template: str) -> None:
+        """The config's `chat_template`. It follows `declare`."""
+        raise ConfigError(f"{type(self).__name__} applies no chat template", "chat_template")
 
     def warm_up(self) -> None:
         """Load what `prepare` needs. Runs in the conductor while the workers start."""

@@ -48,6 +48,12 @@ class TextModel(Model):
                 own = [token for token in banned if 0 <= token < node.vocab_size]
                 node.masks = {**(node.masks or {}), self._mask: own}
 
+    def use_chat_template(self, template: str) -> None:
+        if not self._chats:
+            super().use_chat_template(template)
+        self.chat_template = template
+        vars(self).pop("tokenizer", None)
+
     def warm_up(self) -> None:
         super().warm_up()
         _ = self.end_tokens

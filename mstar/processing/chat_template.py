@@ -1,17 +1,35 @@
 """Finds and renders a checkpoint's chat template."""
 
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from mstar.config.documents import Unreadable, read_json
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, ConfigError
 from mstar.processing.checkpoint import Checkpoint
 from mstar.protocol import Message, ToolCall
 
 
 class _TemplateFile(Struct):
     chat_template: str
+
+
+def read_template(given: str) -> str:
+    """The text of a `chat_template` setting, which is a file or else that text already."""
+    try:
+        path = Path(given).expanduser()
+        text = path.read_text("utf-8-sig")
+    except (OSError, RuntimeError, ValueError) as error:
+        if "{{" in given or "{%" in given:
+            return given
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ConfigError(f"cannot read {given!r}: {cause}", "chat_template") from None
+    if path.suffix == ".json":
+        text = Checkpoint(path.parent).read(path.name, _TemplateFile).chat_template
+    if "{{" not in text:
+        raise ConfigError(f"{given} is not a Jinja template", "chat_template")
+    return text
 
 
 def processor_template(checkpoint: Checkpoint) -> str | None:

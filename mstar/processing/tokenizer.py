@@ -48,6 +48,10 @@ class Tokenizer:
         loaded, self._folder = LoadedTokenizer(checkpoint), checkpoint.folder
         self.special_tokens = loaded.settings.special_tokens
         self._placeholders = "".join(placeholders)
+        self._replaces_template = bool(chat_template)
+        self._template_name = (
+            "the given chat template" if chat_template else f"the chat template in {self._folder}"
+        )
         self.chat_template = (
             chat_template or processor_template(checkpoint) or loaded.settings.chat_template
         )
@@ -130,20 +134,30 @@ class Tokenizer:
             return render(self.chat_template, turns, self.escape(tools or None), variables)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
-                f"the chat template in {self._folder} is broken at line {error.lineno}: {error}"
+                f"{self._template_name} is broken at line {error.lineno}: {error}"
             ) from None
         # A template is a program, and one that walks a tool's schema can trip over it.
-        except (jinja2.TemplateError, TypeError, RecursionError) as error:
+        except (jinja2.TemplateError, ArithmeticError, TypeError, RecursionError) as error:
             raise BadRequest(f"the chat template refused the messages: {error}") from None
 
     def check_template(self, typed_parts: bool) -> None:
-        """Raises `StartupError` for one that does not compile, or that was cut before its loop."""
-        try:
-            text = self.render_chat([Message("user", [_PROBE])], typed_parts=typed_parts)
-        except BadRequest:
-            return
-        if _PROBE not in text:
-            raise StartupError(f"the chat template in {self._folder} leaves out the user's message")
+        """Raises `StartupError` for one that does not compile, or does not write a user's text."""
+        asking, faults = Message("user", [_PROBE]), []
+        for chat in ([asking], [Message("system", ["Help."]), asking]):
+            try:
+                text = self.render_chat(chat, typed_parts=typed_parts)
+            except BadRequest as error:
+                faults.append(f"fails on a plain message ({error})")
+                continue
+            if _PROBE not in text:
+                raise StartupError(f"{self._template_name} leaves out the user's message")
+            if f"'text': '{_PROBE}'" not in text:
+                return
+            faults.append("prints a message's list of parts as it is")
+        # A checkpoint whose own template is of no use may still serve raw prompts.
+        if self._replaces_template:
+            form = "a list of parts, each with a type" if typed_parts else "a string"
+            raise StartupError(f"{self._template_name} {faults[0]}; each content is {form}")
 
     @cached_property
     def control_tokens(self) -> list[str]:

@@ -1,11 +1,18 @@
-"""What each rank will hold, worked out with no device and no weights."""
+"""What each rank will hold, worked out with no device and no weights.
+
+Run as a script, it builds the nodes that standard input describes, and prints any refusal.
+"""
 
 import math
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
+from mstar.config.schema import EngineConfig
 from mstar.deployment import Deployment
 from mstar.distributed.parallel import ALONE, Group, Parallel
 from mstar.distributed.process_groups import places_of
@@ -15,8 +22,10 @@ from mstar.graph.nodes import AutoregressiveNode, Node
 from mstar.graph.resources import Attention, PagedCache, Resource, StateSlots
 from mstar.layers.attention.backends import has_kernels
 from mstar.layers.loading.weights import Weights
+from mstar.processing.checkpoint import Checkpoint
+from mstar.transport.settings import Role
 from mstar.worker.building import build_module
-from mstar.worker.memory import page_bytes
+from mstar.worker.memory import choose_device, page_bytes
 
 
 @dataclass
@@ -92,3 +101,21 @@ def _build_empty(
         # If it cannot be built whole either, the split is not to blame.
         _build_empty(deployment, node, ALONE, dtype, on_gpu)
         raise ConfigError(f"node {node.name!r}: {error}; choose another tp_size") from None
+
+
+def _main() -> int:
+    shape = tuple[EngineConfig, str, Role | None]
+    config, folder, role = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=shape)
+    try:
+        deployment = Deployment(config, Checkpoint(Path(folder)), role)
+        for rank in deployment.placement.ranks:
+            device, dtype = choose_device(config, rank)
+            estimate_rank(deployment, rank, device.type == "cuda", dtype)
+    except StartupError as error:
+        print(error)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -91,7 +91,7 @@ def add_strays(folder, tensors):
 def test_only_the_models_own_files_are_fetched_and_read(
     tmp_path, tmp_path_factory, tensors, monkeypatch, name, sharded
 ):
-    def snapshot_download(repository, allow_patterns, cache_dir):
+    def snapshot_download(repository, allow_patterns, cache_dir, revision):
         for path in tmp_path.iterdir():
             if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
                 shutil.copy(path, cache_dir)

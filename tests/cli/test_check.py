@@ -34,7 +34,7 @@ def check(monkeypatch, capsys, tmp_path):
 def hub_raises(monkeypatch, error):
     asked = []
 
-    def download(repository, allow_patterns, cache_dir):
+    def download(repository, allow_patterns, **_):
         asked.extend(allow_patterns)
         raise error
 

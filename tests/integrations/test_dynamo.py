@@ -42,7 +42,7 @@ COLOUR = {
 def deployment(tmp_path_factory):
     checkpoint = Checkpoint(tmp_path_factory.mktemp("smolvlm"))
     find_family("smolvlm").write_configs(checkpoint, tiny=True)
-    checkpoint.write("chat_template.json", {"chat_template": TEMPLATE})
+    checkpoint.write("chat_template.json", {"chat_template": "The flag replaces this."})
     # As Qwen3-Omni is published: with no tokenizer.json, and no end token in its configs.
     tokenizer = tokenizers.Tokenizer.from_file(str(path := checkpoint.folder / "tokenizer.json"))
     tokenizer.model.save(str(checkpoint.folder))
@@ -52,9 +52,10 @@ def deployment(tmp_path_factory):
     settings["added_tokens_decoder"] = {number: t.__getstate__() for number, t in added.items()}
     checkpoint.write("tokenizer_config.json", settings | {"tokenizer_class": "GPT2Tokenizer"})
     checkpoint.write("config.json", checkpoint.read("config.json", dict) | {"eos_token_id": None})
+    flags = ["--weights", f"random:{checkpoint.folder}", "--chat-template", TEMPLATE]
     with (
         dynamo_frontend(tmp_path_factory.mktemp("discovery")) as dynamo,
-        dynamo.worker("smolvlm", "smolvlm", "--weights", f"random:{checkpoint.folder}") as worker,
+        dynamo.worker("smolvlm", "smolvlm", *flags) as worker,
     ):
         dynamo.wait_until_listed("smolvlm", worker)
         yield dynamo.http, worker

@@ -80,10 +80,13 @@ async def test_every_engine_flag_reaches_the_backend(tmp_path, monkeypatch):
     flags = f"""--weights {tmp_path}/weights --cache-dir {tmp_path}/cache --timeout 5 --gpus 1,2
         --tensor-comm-protocol TCP --mooncake-port 9000 --tcp-transfer-device lo --enable-metrics
         --socket-path-prefix {tmp_path}/sockets --enable-nvtx --log-stats -O 0
-        --log-stats-file {tmp_path}/profiles"""
+        --log-stats-file {tmp_path}/profiles --chat-template {tmp_path}/chat.jinja"""
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}\n")
     await init("llama", "models", *flags.replace(f"{tmp_path}/", "./").split())
     given, defaults = parse("init", "llama", "models", *flags.split()), parse("init", "models")
     untried = {name for name, value in vars(given).items() if value == vars(defaults)[name]}
+    # A folder has no revision, so tests/cli/test_hub.py tries that.
+    untried.remove("revision")
     assert untried == {"config", "served_model_name", "log_level", "repository", "force", "run"}
 
     folder = tmp_path / "models" / "llama"

@@ -101,7 +101,7 @@ def hub(tmp_path, monkeypatch):
     """Stands in for Hugging Face, and records the patterns last asked of each repository."""
     asked = {}
 
-    def snapshot_download(repository, allow_patterns, cache_dir):
+    def snapshot_download(repository, allow_patterns, **_):
         asked[repository] = allow_patterns
         Checkpoint(tmp_path / repository).write("config.json", {"from": repository})
         return tmp_path / repository
@@ -115,14 +115,14 @@ def test_a_mirror_that_lacks_its_latest_commit_is_read_file_by_file(tmp_path, mo
         response = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1"))
         raise LocalEntryNotFoundError("no snapshot") from HfHubHTTPError("", response=response)
 
-    def hf_hub_download(repository, name, cache_dir):
+    def hf_hub_download(repository, name, **_):
         Checkpoint(tmp_path).write(name, {})
         return str(tmp_path / name)
 
     listed = ["codec/config.json", "model.safetensors", "flax_model.msgpack"]
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", hf_hub_download)
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: listed)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: listed)
     checkpoint = fetch("owner/main", None)
     assert [checkpoint.has(name) for name in listed] == [True, True, False]
 

@@ -282,7 +282,7 @@ def test_what_cannot_be_served_is_named(tmp_path, config, settings, cause):
 def test_only_the_tokenizer_is_borrowed_and_only_when_needed(tmp_path, monkeypatch):
     fetched = {}
 
-    def fetch(source, cache_dir, with_weights, extra):
+    def fetch(source, cache_dir, with_weights, *_):
         fetched[source] = with_weights
         (folder := tmp_path / source.replace("/", "-")).mkdir(exist_ok=True)
         return Checkpoint(folder)
