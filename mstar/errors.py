@@ -20,6 +20,13 @@ class BadRequest(RequestError):
         super().__init__(message, 400)
 
 
+class NotFound(RequestError):
+    """The client named a model or an adapter that is not served."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 404)
+
+
 class Aborted(RequestError):
     """The client gave up."""
 

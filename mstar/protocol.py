@@ -55,6 +55,8 @@ class GenerateRequest(Struct, kw_only=True):
     detokenize: bool = True
     # What an engine in the prefill or encode role answered for this request.
     handoff: dict[str, Any] | None = None
+    # One of `Engine.adapters`. None asks for the base model.
+    adapter: str | None = None
 
     @property
     def media(self) -> list[Media]:

@@ -14,6 +14,7 @@ from mstar.errors import ConfigError
 
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Index = Annotated[int, Meta(ge=0, le=2**62)]
+LoRARank = Annotated[int, Meta(ge=1, le=1024)]
 # None means that it was not set.
 Switch = bool | Annotated[int, Meta(ge=0, lt=2**31)] | None
 
@@ -108,6 +109,12 @@ class EngineConfig(Struct, kw_only=True, dict=True):
     node_groups: list[NodeGroup] = field(default_factory=list)
     rank_devices: dict[Index, Index] = field(default_factory=dict)
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # By name, each adapter's folder or Hugging Face id.
+    lora_modules: dict[str, str] = field(default_factory=dict)
+    # The engine works these two out from the adapters where they are None.
+    max_loras: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    max_lora_rank: LoRARank | None = None
+    allow_runtime_lora: bool = False
     handoff_mb: Annotated[int, Meta(ge=1, lt=2**20)] = 2048
     max_call_input_mb: Annotated[float, Meta(gt=0, le=2**30)] = 512
     upload_memory_mb: Annotated[float, Meta(ge=1, le=2**30)] = 1024

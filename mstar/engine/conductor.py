@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mstar.deployment import Deployment, WorkerSpec
+from mstar.engine.adapters import AdapterRegistry
 from mstar.engine.router import Router
 from mstar.engine.run import Run
 from mstar.engine.stats_collector import StatsCollector
@@ -74,6 +75,7 @@ class Conductor:
         self._stats_waiters: dict[int, deque[asyncio.Future[wire.WorkerStats]]] = defaultdict(deque)
         self._mps = Mps(self._on_fatal_error)
         self.supervisor = Supervisor(self._on_fatal_error)
+        self.adapters = AdapterRegistry(deployment.config, deployment.placement, self._post)
         self.waiting: dict[int, Run] = {}
         # Running, or draining until every worker has acknowledged the cancel.
         self.admitted: dict[int, Run] = {}
@@ -140,6 +142,7 @@ class Conductor:
         capacity = model.capacity
         for ready in self._ready.values():
             self._deployment.dtype = ready.dtype
+            self.adapters.add_layers(ready.lora_layers)
             for cache, tokens in ready.capacity.items():
                 capacity[cache] = min(tokens, capacity.get(cache, tokens))
         if self._deployment.model.client_streams:
@@ -158,7 +161,9 @@ class Conductor:
         output_modalities: list[str],
         trace: Trace | None,
         handoff: Any,
+        adapter: wire.Adapter | None,
     ) -> Run:
+        """The run takes over the caller's hold on `adapter`."""
         if self.failure:
             raise RequestError(self.failure, 503)
         number = next(self._numbers)
@@ -172,6 +177,7 @@ class Conductor:
             self._post,
             self._tear_down,
             handoff,
+            adapter,
         )
         if self._stats and trace:
             self._stats.follow(run, trace)
@@ -218,6 +224,7 @@ class Conductor:
     def _tear_down(self, run: Run) -> None:
         """Every request ends here, however it ended: Cancel, CancelAck from all, then Release."""
         if self.waiting.pop(run.number, None) or self.failure:
+            self.adapters.release(run.adapter)
             return
         self._cancel_acks[run.number] = {}
         for rank in run.ranks:
@@ -232,6 +239,7 @@ class Conductor:
             frames = {peer: reply.last_frames.get(rank, 0) for peer, reply in replies.items()}
             self._post(rank, wire.Release(run.number, frames))
         del self._cancel_acks[run.number], self.admitted[run.number]
+        self.adapters.release(run.adapter)
         if self._stats:
             self._stats.on_released(run, replies)
         self._admit()
@@ -271,6 +279,8 @@ class Conductor:
                 case wire.CancelAck(request):
                     self._cancel_acks[request][rank] = message
                     self._release_if_acked(self.admitted[request])
+                case wire.AdapterLoaded():
+                    self.adapters.receive(rank, message)
                 case wire.Ping() if self._heartbeat:
                     self._heartbeat.on_pong(rank)
                 case wire.WorkerStats():
@@ -310,6 +320,7 @@ class Conductor:
 
     def _fail_all_requests(self, reason: str) -> None:
         self.failure = self.failure or reason
+        self.adapters.fail(self.failure)
         if self._heartbeat:
             self._heartbeat.stop()
         for run in [*self.waiting.values(), *self.admitted.values()]:

@@ -15,12 +15,14 @@ from mstar.config.placement import Placement
 from mstar.config.schema import EngineConfig
 from mstar.config.strict import convert
 from mstar.deployment import Deployment
+from mstar.engine.adapters import resolve_adapters
 from mstar.engine.call import LiveCall
 from mstar.engine.conductor import Conductor
 from mstar.engine.events import EngineEvent, EventMerger
 from mstar.engine.fingerprint import fingerprint
 from mstar.engine.inputs.budget import Budget, Reservation
 from mstar.engine.inputs.live import LiveInput
+from mstar.engine.inputs.modalities import check_modalities
 from mstar.engine.inputs.processor import InputProcessor
 from mstar.engine.outputs.buffer import OutputBuffer
 from mstar.engine.outputs.delivery import Delivery, drop_stalled_readers
@@ -45,7 +47,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-_MAX_FILES = 64
 # Requests with files that are decoded before their turn.
 _DECODED_AHEAD = 16
 # Characters. Turning more than these into phonemes would keep other requests waiting.
@@ -113,10 +114,11 @@ class Engine:
             self._cleanup.callback(recorder.close)
             folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
             self._cleanup.callback(self._input_processor.close)
+            config = await asyncio.to_thread(resolve_adapters, self.config, self._cache_dir)
             checkpoint = await asyncio.to_thread(
-                fetch_checked, self.config, self._role, folder, self._cache_dir
+                fetch_checked, config, self._role, folder, self._cache_dir
             )
-            deployment = self._deployment = Deployment(self.config, checkpoint, self._role)
+            deployment = self._deployment = Deployment(config, checkpoint, self._role)
             self.model = deployment.model
             conductor = Conductor(deployment, folder, self._transport)
             self._cleanup.push_async_callback(conductor.close)
@@ -125,6 +127,7 @@ class Engine:
             if self._role:
                 deployment.fingerprint = await fingerprint(self.model)
             await conductor.wait_until_ready()
+            await conductor.adapters.load_configured(self.config.lora_modules)
             self._conductor = conductor
             watching = asyncio.create_task(drop_stalled_readers(self._deliveries))
             self._cleanup.callback(watching.cancel)
@@ -188,6 +191,19 @@ class Engine:
     def subscribe(self, listener: Callable[[EngineEvent], None]) -> None:
         """Send that cache's events and samples of the load to `listener`, and to no other."""
         self._started.subscribe_kv_events(EventMerger(listener).receive)
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The names of the LoRA adapters that are loaded, each with its folder or hub id."""
+        return dict(self._conductor.adapters.sources) if self._conductor else {}
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        """Needs `allow_runtime_lora`. Raises `RequestError`, and then changes nothing."""
+        await self._started.adapters.load(name, source, self._cache_dir)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Its name is free at once. Open requests finish with it."""
+        self._started.adapters.unload(name)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Chunk]:
         """Stream the reply. Raises `RequestError`. Closing the generator aborts the request."""
@@ -268,7 +284,7 @@ class Engine:
         recorder = self._choose_recorder()
         if request.handoff and not self._role:
             raise BadRequest("only an engine with a role takes a handoff")
-        modalities = self._check_modalities(request)
+        modalities = check_modalities(request, self.model)
         options = convert(request.options, self.model.options_type, BadRequest)
         live_input, streams = LiveInput(self._deployment, live), self.model.client_streams
         if live:
@@ -276,7 +292,7 @@ class Engine:
                 live_input.count(media)
         request_id = self._claim(request.request_id)
         trace = recorder.submitted(request_id, request, modalities) if recorder else None
-        fetched, decoded = Reservation(self.upload_memory), contextlib.ExitStack()
+        fetched, decoded, adapter = Reservation(self.upload_memory), contextlib.ExitStack(), None
 
         def leave(error: BaseException) -> None:
             fetched.release()
@@ -284,6 +300,7 @@ class Engine:
                 recorder.finished(trace, error)
 
         try:
+            adapter = self._started.adapters.acquire(request.adapter)
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request, fetched)
                 if request.media and not live:
@@ -297,9 +314,10 @@ class Engine:
             if live and self._started.is_full:
                 limits = "max_concurrent_requests or its caches"
                 raise RequestError(f"the server has no room in {limits}; retry later", 503)
-            run = self._started.submit(prompt, options, modalities, trace, request.handoff)
+            run = self._started.submit(prompt, options, modalities, trace, request.handoff, adapter)
         except BaseException as error:
             del self._open[request_id]
+            self._started.adapters.release(adapter)
             decoded.close()
             leave(error)
             raise
@@ -360,23 +378,6 @@ class Engine:
         speaks_at_length = "speech" in self.model.tasks and len(request.text) > _LONG_SCRIPT
         slow = speaks_at_length or any(media.modality == "video" for media in request.media)
         return await self._input_processor.run(prepare, slow=slow)
-
-    def _check_modalities(self, request: GenerateRequest) -> list[str]:
-        accepted, offered = self.model.input_modalities, self.model.output_modalities
-        if len(request.media) > _MAX_FILES:
-            raise BadRequest(f"a request may hold {_MAX_FILES} files, not {len(request.media)}")
-        for media in request.media:
-            # A model that only listens gets a video's sound.
-            if media.modality == "video" and "video" not in accepted and "audio" in accepted:
-                media.modality = "audio"
-            if media.modality not in accepted:
-                raise BadRequest(
-                    f"this model takes no {media.modality}, only {', '.join(accepted)}"
-                )
-        for modality in request.output_modalities or ():
-            if modality not in offered:
-                raise BadRequest(f"this model gives no {modality!r}, only {', '.join(offered)}")
-        return request.output_modalities or [offered[0]]
 
     def _claim(self, request_id: str | None) -> str:
         request_id = request_id or secrets.token_hex(16)

@@ -16,6 +16,8 @@ class PagesStored(Struct):
     # The hash of the page before the first. None at the start of a prompt.
     parent: bytes | None
     token_ids: list[int]
+    # The name of the LoRA adapter whose requests can use them. None is the base model.
+    adapter: str | None = None
 
 
 class PagesRemoved(Struct):
@@ -54,7 +56,7 @@ class EventMerger:
                     events.append(last := PagesRemoved([]))
             else:
                 if not (isinstance(last, PagesStored) and last.hashes[-1] == page.parent):
-                    events.append(last := PagesStored([], page.parent, []))
+                    events.append(last := PagesStored([], page.parent, [], page.adapter))
                 last.token_ids += page.tokens
             last.hashes.append(page.key)
         for event in events:

@@ -65,8 +65,14 @@ class DividedRequest(Request):
     # For the next engine, once `run` has returned. It is empty if there is nothing to hand on.
     outgoing: dict[str, Any] | None = None
 
-    async def run(self, deployment: Deployment, prompt: Prompt | None, given: Any) -> None:
-        self._deployment = deployment
+    async def run(
+        self,
+        deployment: Deployment,
+        prompt: Prompt | None,
+        given: Any,
+        adapter: wire.Adapter | None,
+    ) -> None:
+        self._deployment, self._adapter = deployment, adapter
         self._reached_tokens = False
         # Calls that need not run unless something reads their result, by that result's id.
         self._held: dict[int, tuple[int, wire.Call]] = {}
@@ -84,8 +90,8 @@ class DividedRequest(Request):
     async def _receive(self, handoff: Handoff) -> tuple[Handoff, list[Ref]] | None:
         if handoff.weights != self._identify_weights(handoff.kind):
             log.warning(
-                "A handoff is from other weights, or another config, dtype or quantization, "
-                "so it is computed again here"
+                "A handoff is from other weights, or another config, dtype, quantization "
+                "or adapter, so it is computed again here"
             )
             return None
         rank = self._link.rank_of(handoff.node, handoff.walk)
@@ -178,7 +184,8 @@ class DividedRequest(Request):
             for name, method in sorted(deployment.placement.quantization.items())
             if method and (is_cache or not isinstance(deployment.model.nodes[name], TokenNode))
         ]
-        return " ".join([deployment.fingerprint, *rounded, *[deployment.dtype] * is_cache])
+        weights = [deployment.fingerprint, *([self._adapter.digest] if self._adapter else [])]
+        return " ".join([*weights, *rounded, *[deployment.dtype] * is_cache])
 
     def _digest(self, kind: Kind, call: Invocation, length: int) -> str:
         """Covers all that must be equal for the tensors to be right and to fit."""

@@ -56,10 +56,12 @@ class Run:
         post: Callable[[int, wire.Message], None],
         on_end: Callable[["Run"], None],
         handoff: Any = None,
+        adapter: wire.Adapter | None = None,
     ) -> None:
         model = deployment.model
         self.number = number
         self.options = options
+        self.adapter = adapter
         self.prompt_tokens = prompt.prompt_tokens
         self._prompt: Prompt | None = prompt
         self.outputs: list[Output] = []
@@ -168,7 +170,7 @@ class Run:
             prompt, tokens = self._prompt, []
             cached = self._deployment.caches_prefixes(node, replicas[0])
             if isinstance(prompt, TextPrompt) and cached and self.request._reuses_prefixes:
-                tokens = [hash(prompt.media_key), *prompt.ids]
+                tokens = [hash((prompt.media_key, self.adapter)), *prompt.ids]
             self._chosen[replicas] = self._router.acquire(replicas, tokens)
         return self._chosen[replicas]
 
@@ -229,7 +231,7 @@ class Run:
         CURRENT.set(self.request)
         try:
             if isinstance(self.request, DividedRequest):
-                await self.request.run(self._deployment, self._prompt, self._handoff)
+                await self.request.run(self._deployment, self._prompt, self._handoff, self.adapter)
             else:
                 await self._model.run(self.request, self._prompt)
         except RequestError as error:
@@ -253,7 +255,7 @@ class Run:
             self.ranks.add(rank)
             if self.edges:
                 self.edges.note(rank, operations)
-            self._post(rank, wire.Submit(self.number, operations, timeline))
+            self._post(rank, wire.Submit(self.number, operations, timeline, self.adapter))
         for operation in own:
             if isinstance(operation, wire.RouteStream):
                 self._outlet(operation.stream).route(operation.ranks)

@@ -28,7 +28,8 @@ class FullAttentionManager(CacheManager):
         for index, (page, key) in enumerate(zip(table.pages, keys, strict=False)):
             if self.cache_block(page, key) and self.events is not None and index < plain_pages:
                 tokens: list[Any] = history.tokens[index * size : (index + 1) * size]
-                self.events.append(KVEvent(key, keys[index - 1] if index else None, tokens))
+                parent = keys[index - 1] if index else None
+                self.events.append(KVEvent(key, parent, tokens, history.adapter or None))
 
     def find_cache_hit(self, prefill: Prefill) -> None:
         # The last token always runs, since its output is wanted.

@@ -48,6 +48,9 @@ class TokenHistory(Struct, array_like=True):
     has_state: bool = False
     # Like `positions`, this list is replaced.
     blocks: list[BidirectionalSpan] = field(default_factory=list)
+    # The name of the request's LoRA adapter, and the digest of its content.
+    adapter: str = ""
+    adapter_digest: str = ""
 
     def copy(self) -> Self:
         return structs.replace(
@@ -129,9 +132,8 @@ class TokenHistory(Struct, array_like=True):
                     array("q", [block.mark]) * count
                 )
         packed, width = content.tobytes(), page_size * step * content.itemsize
-        key = (
-            self.keys[-1] if self.keys else hashlib.sha256(f"{self.node}/{salt}".encode()).digest()
-        )
+        root = f"{self.adapter_digest}{self.adapter}{self.node}/{salt}"
+        key = self.keys[-1] if self.keys else hashlib.sha256(root.encode()).digest()
         for end in range(width, len(packed) + 1, width):
             page, first = packed[end - width : end], len(self.keys) * page_size
             if self.positions:

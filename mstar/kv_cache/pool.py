@@ -30,6 +30,7 @@ class KVEvent(Struct, array_like=True, gc=False):
     key: bytes
     parent: bytes | None = None
     tokens: list[int] | None = None
+    adapter: str | None = None
 
 
 class PagePool:

@@ -100,6 +100,8 @@ def _extend_history(task: CallTask) -> None:
         return
     history = task.history = table.history if call.loop else table.history.copy()
     history.node = call.node
+    if adapter := task.request.adapter:
+        history.adapter, history.adapter_digest = adapter.name, adapter.digest
     history.has_state |= len(call.segments) > 1
     history.shareable &= call.reuses_prefixes and not (task.places and call.splice_keys is None)
     if call.loop:

@@ -61,6 +61,7 @@ class Dataflow:
         elif isinstance(message, wire.Deliver):
             self.resolve(request, message.value, message.data)
         else:
+            request.adapter = message.adapter
             for operation in message.operations:
                 self._apply(request, operation)
             for stream in request.streams.values():

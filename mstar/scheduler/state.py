@@ -110,6 +110,7 @@ class RequestState:
     streams: dict[int, StreamState] = field(default_factory=dict)
     tasks: set[Task] = field(default_factory=set)
     cancelled: bool = False
+    adapter: wire.Adapter | None = None
     # When a listener runs out of the audio sent so far. None when nobody listens.
     plays_until: float | None = None
 

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 from mstar.kv_cache.hashing import Token
 from mstar.kv_cache.pool import KVEvent
 from mstar.protocol import StepLoad, TokenLogprobs
+from mstar.transport.sampling import Sampling as Sampling
 
 CONDUCTOR = -1
 # Stands for another engine, where a value is routed to it or read from it.
@@ -25,34 +26,6 @@ class Record(Struct, array_like=True):
 
 class Tagged(Record, tag=True):
     pass
-
-
-class Sampling(Struct, array_like=True, kw_only=True, frozen=True):
-    """How a token walk picks its next token. A temperature of 0 is greedy."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    stop_tokens: frozenset[int] = frozenset()
-    # How many alternatives to report beside each token; None reports no log-probabilities.
-    logprobs: int | None = None
-    # The name of one of the node's masks.
-    mask: str | None = None
-    # What the reply must match, in llguidance's syntax. A loop's first token counts as its start.
-    grammar: str | None = None
-    # For frames: how the codes after the first are sampled, if not as the first is.
-    residual: "Sampling | None" = None
-    # For frames: this mask takes the place of `mask` in a loop's first `opening_steps`.
-    opening_mask: str | None = None
-    opening_steps: int = 0
-
-    @property
-    def is_penalised(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
 class SegmentUse(Record):
@@ -183,11 +156,40 @@ Operation = (
 )
 
 
+class Adapter(Record, frozen=True):
+    """A LoRA adapter that the workers hold. Numbers start at 1, and 0 stands for the base."""
+
+    number: int
+    name: str
+    digest: str
+    # The nodes that it changes.
+    nodes: frozenset[str]
+
+
+class LoadAdapter(Tagged):
+    number: int
+    folder: str
+    # The `Ready.lora_layers` of all ranks.
+    layers: dict[str, tuple[int, int] | None]
+
+
+class AdapterLoaded(Tagged):
+    number: int
+    fault: str = ""
+    digest: str = ""
+    nodes: list[str] = field(default_factory=list)
+
+
+class UnloadAdapter(Tagged):
+    number: int
+
+
 class Submit(Tagged):
     request: int
     operations: list[Operation]
     # Whether to record when the request's steps run.
     timeline: bool = False
+    adapter: Adapter | None = None
 
 
 class Deliver(Tagged):
@@ -269,6 +271,8 @@ class Ready(Tagged):
     # How many sequences of full length its smallest pool holds, if it has a pool.
     max_sequences: int | None
     dtype: str
+    # With LoRA: the matrices that it loaded, and the shapes of those that take adapters.
+    lora_layers: dict[str, tuple[int, int] | None] = field(default_factory=dict)
 
 
 class StartupFailed(Tagged):
@@ -385,4 +389,7 @@ Message = (
     | SubscribeKVEvents
     | KVEvents
     | StepReport
+    | LoadAdapter
+    | AdapterLoaded
+    | UnloadAdapter
 )
