@@ -18,9 +18,11 @@ import uvloop
 from rich.console import Console
 from rich.logging import RichHandler
 
+from mstar.config.lora_flags import add_lora_flags, apply_lora_flags
 from mstar.config.schema import RANDOM_PREFIX, locating_faults
 from mstar.config.strict import describe_unknown
 from mstar.engine import Engine, EngineConfig, Telemetry, load_config
+from mstar.engine.adapter_base import DEFAULT_ADAPTER, find_base, holds_adapter
 from mstar.engine.download import check_revision, fetch
 from mstar.errors import ConfigError, StartupError
 from mstar.heap import keep_freed_memory
@@ -76,6 +78,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, needs_config: bool = Fal
     flag("--revision", help="a branch, tag or commit of the Hugging Face id (default: main)")
     flag("--chat-template", help="a Jinja file, or its text, in place of the checkpoint's")
     flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
+    add_lora_flags(parser)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
@@ -149,6 +152,8 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
         raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
     config.revision = arguments.revision or _configured_revision(config, weights)
     config.weights = weights or config.weights or (default.weights if default else None)
+    config.lora_modules = (default.lora_modules if default else {}) | config.lora_modules
+    apply_lora_flags(arguments, config)
     if config.weights:
         check_revision(config.weights, config.revision)
     # The file is read once, here: it may be a pipe, and Triton may start in another folder.
@@ -172,6 +177,8 @@ def resolve_launch(arguments: argparse.Namespace) -> Launch:
     )
     config, model = resolve_config(arguments)
     name = arguments.served_model_name or model
+    if name in config.lora_modules:
+        raise ConfigError(f"the model and an adapter are both named {name!r}; rename the adapter")
     if arguments.compile_level is not None:
         config.compile_level = arguments.compile_level
     if arguments.gpus:
@@ -190,12 +197,19 @@ def resolve_launch(arguments: argparse.Namespace) -> Launch:
 def _from_checkpoint(
     source: str, weights: str | None, cache_dir: Path | None, revision: str | None
 ) -> tuple[EngineConfig, str]:
-    if weights not in (None, "random"):
-        raise ConfigError(
-            f"{source} already names the weights; --weights can only be 'random' here"
-        )
-    family = family_with_default(source) or family_of_config(
-        fetch(source, cache_dir, with_weights=False, revision=revision).read("config.json", dict)
+    if weights is not None and weights != "random":
+        if not holds_adapter(source, cache_dir, None):
+            raise ConfigError(
+                f"{source} already names the weights; --weights can only be 'random' here"
+            )
+        config, _ = _from_checkpoint(weights, None, cache_dir, revision)
+        config.lora_modules[DEFAULT_ADAPTER] = source
+        return config, weights
+    base = source
+    if not family_with_default(source) and holds_adapter(source, cache_dir, revision):
+        base, revision = find_base(source, cache_dir, revision)
+    family = family_with_default(base) or family_of_config(
+        fetch(base, cache_dir, with_weights=False, revision=revision).read("config.json", dict)
     )
     # A family's own config may hold limits without which its state would not fit.
     own = shipped_configs().get(DEFAULT_LAYOUTS.get(family, family))

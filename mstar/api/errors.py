@@ -2,7 +2,7 @@
 
 import logging
 
-from mstar.errors import RequestError
+from mstar.errors import NotFound, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +13,10 @@ def as_request_error(error: BaseException) -> RequestError:
         return error
     log.error("A request failed", exc_info=error)
     return RequestError(repr(error))
+
+
+def openai_error_code(error: RequestError) -> str | None:
+    return "model_not_found" if isinstance(error, NotFound) else None
 
 
 def openai_error_type(error: RequestError) -> str:

@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from mstar.api.fields import comma_list, nested_fields
+from mstar.api.models import choose_adapter
 from mstar.api.options import parse_options
+from mstar.engine import Engine
 from mstar.errors import BadRequest
-from mstar.graph import Model
 from mstar.media.detect import detect_modality
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
 
@@ -21,14 +22,18 @@ class GenerateFields(Struct):
     streaming: bool = True
     model_kwargs: str | dict[str, Any] = "{}"
     request_id: str = ""
+    model: str = ""
 
-    def request(self, model: Model, files: Sequence[tuple[str, bytes]]) -> GenerateRequest:
-        order = comma_list(self.input_modalities)
+    def request(
+        self, engine: Engine, name: str, files: Sequence[tuple[str, bytes]]
+    ) -> GenerateRequest:
+        model, order = engine.model, comma_list(self.input_modalities)
         return GenerateRequest(
             messages=[_user_turn(self.text, files, order, model.input_modalities)],
             output_modalities=comma_list(self.output_modalities),
             options=parse_options(model, nested_fields(self.model_kwargs, "model_kwargs")),
             request_id=self.request_id or secrets.token_hex(16),
+            adapter=choose_adapter(engine, name, self.model),
         )
 
 

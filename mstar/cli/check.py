@@ -9,6 +9,8 @@ from mstar.config.placement import Instance
 from mstar.config.schema import EngineConfig, locating_faults
 from mstar.config.tuning import describe_inert
 from mstar.deployment import Deployment
+from mstar.engine.adapter_base import with_adapters_tokenizer, with_base
+from mstar.engine.adapters import resolve_adapters
 from mstar.engine.download import resolve_weights
 from mstar.engine.preflight import deploy_without_weights
 from mstar.errors import ConfigError, StartupError
@@ -33,7 +35,9 @@ async def run(arguments: argparse.Namespace) -> int:
         arguments.model, arguments.config = None, path
     config, _ = resolve_config(arguments)
     with tempfile.TemporaryDirectory(prefix="mstar-") as scratch:
-        checkpoint = _small_files(config, Path(scratch), arguments.cache_dir)
+        config, checkpoint = _small_files(config, Path(scratch), arguments.cache_dir)
+        config = resolve_adapters(config, arguments.cache_dir)
+        checkpoint = with_adapters_tokenizer(checkpoint, config, Path(scratch, "adapted"))
         deployment = deploy_without_weights(config, checkpoint)
         memory = _memory(deployment)
     notes = describe_inert(deployment.config, on_gpu=config.device != "cpu")
@@ -47,14 +51,20 @@ def _is_config_file(path: Path) -> bool:
     return not path.is_dir() and (path.exists() or path.suffix in (".yaml", ".yml"))
 
 
-def _small_files(config: EngineConfig, scratch: Path, cache_dir: Path | None) -> Checkpoint:
-    """A checkpoint's configs and tokenizer, or the family's own where those are out of reach."""
+def _small_files(
+    config: EngineConfig, scratch: Path, cache_dir: Path | None
+) -> tuple[EngineConfig, Checkpoint]:
+    """A checkpoint's configs and tokenizer, or the family's own where those are out of reach.
+
+    The config comes back with the base in place of weights that are an adapter.
+    """
     from huggingface_hub.errors import RepositoryNotFoundError
 
     with locating_faults(config):
         family = find_family(config.model)
     try:
-        return resolve_weights(
+        config = with_base(config, cache_dir)
+        return config, resolve_weights(
             family, config.weights, scratch / "model", cache_dir, False, config.revision
         )
     except StartupError as error:
@@ -63,7 +73,7 @@ def _small_files(config: EngineConfig, scratch: Path, cache_dir: Path | None) ->
             raise
         sizes = family.default_weights or family.__name__
         print(f"Checking against the built-in sizes of {sizes}, as {error}\n", flush=True)
-    return resolve_weights(family, "random", scratch / "built-in", cache_dir, False)
+    return config, resolve_weights(family, "random", scratch / "built-in", cache_dir, False)
 
 
 def _placement(deployment: Deployment) -> list[str]:

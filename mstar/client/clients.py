@@ -92,6 +92,10 @@ class MStarClient:
         response = self._http.post("/v1/audio/speech", json=body)
         return replies.speech(response, response_format, options)
 
+    def models(self) -> list[str]:
+        """The names that `model` may have: the served one, and then its adapters'."""
+        return replies.models(self._http.get("/v1/models"))
+
     def voices(self) -> list[str]:
         return replies.voices(self._http.get("/v1/audio/voices"))
 
@@ -199,6 +203,9 @@ class AsyncMStarClient:
         body = forms.speech(text, voice, response_format, options)
         response = await self._http.post("/v1/audio/speech", json=body)
         return replies.speech(response, response_format, options)
+
+    async def models(self) -> list[str]:
+        return replies.models(await self._http.get("/v1/models"))
 
     async def voices(self) -> list[str]:
         return replies.voices(await self._http.get("/v1/audio/voices"))

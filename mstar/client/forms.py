@@ -38,6 +38,7 @@ def form(
     output_modalities: str | Sequence[str] | None = None,
     input_modalities: str | Sequence[str] | None = None,
     request_id: str | None = None,
+    model: str | None = None,
     **model_kwargs: Any,
 ) -> Parts:
     """The form for /generate."""
@@ -46,6 +47,7 @@ def form(
         "output_modalities": _joined(output_modalities),
         "input_modalities": _joined(input_modalities),
         "request_id": request_id,
+        "model": model,
         "model_kwargs": _as_json(_given(model_kwargs)),
     }
     uploads = [

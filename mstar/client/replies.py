@@ -102,6 +102,10 @@ def speech(
     return AudioBuffer(pcm, rate, response.headers.get("x-finish-reason", "stop"))
 
 
+def models(response: httpx.Response) -> list[str]:
+    return [card["id"] for card in _accepted(response).json()["data"]]
+
+
 def voices(response: httpx.Response) -> list[str]:
     return _accepted(response).json()["voices"]
 

@@ -65,8 +65,6 @@ def _resolve(
         weights = "random"
     if weights not in ("random", "tiny") and not weights.startswith(RANDOM_PREFIX):
         parts = _fetch_parts(family, weights, cache_dir, with_weights, revision)
-        if with_weights and parts[""].has("adapter_config.json"):
-            log.warning("%s holds an adapter, which is not applied; merge it first", weights)
         return parts[""] if len(parts) == 1 else _link(parts, scratch)
     if with_weights:
         log.warning("The weights are random, so the output is noise.")

@@ -15,6 +15,7 @@ from mstar.config.placement import Placement
 from mstar.config.schema import EngineConfig
 from mstar.config.strict import convert
 from mstar.deployment import Deployment
+from mstar.engine.adapter_base import with_adapters_tokenizer, with_base
 from mstar.engine.adapters import resolve_adapters
 from mstar.engine.call import LiveCall
 from mstar.engine.conductor import Conductor
@@ -114,10 +115,12 @@ class Engine:
             self._cleanup.callback(recorder.close)
             folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
             self._cleanup.callback(self._input_processor.close)
-            config = await asyncio.to_thread(resolve_adapters, self.config, self._cache_dir)
+            given = await asyncio.to_thread(with_base, self.config, self._cache_dir)
+            config = await asyncio.to_thread(resolve_adapters, given, self._cache_dir)
             checkpoint = await asyncio.to_thread(
                 fetch_checked, config, self._role, folder, self._cache_dir
             )
+            checkpoint = with_adapters_tokenizer(checkpoint, config, folder / "adapted")
             deployment = self._deployment = Deployment(config, checkpoint, self._role)
             self.model = deployment.model
             conductor = Conductor(deployment, folder, self._transport)
@@ -127,7 +130,7 @@ class Engine:
             if self._role:
                 deployment.fingerprint = await fingerprint(self.model)
             await conductor.wait_until_ready()
-            await conductor.adapters.load_configured(self.config.lora_modules)
+            await conductor.adapters.load_configured(given.lora_modules)
             self._conductor = conductor
             watching = asyncio.create_task(drop_stalled_readers(self._deliveries))
             self._cleanup.callback(watching.cancel)
@@ -191,6 +194,11 @@ class Engine:
     def subscribe(self, listener: Callable[[EngineEvent], None]) -> None:
         """Send that cache's events and samples of the load to `listener`, and to no other."""
         self._started.subscribe_kv_events(EventMerger(listener).receive)
+
+    @property
+    def max_loras(self) -> int | None:
+        """How many adapters are on the device at once. None without LoRA."""
+        return self._deployment.config.max_loras
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.transformers_cache import run_cached
 from mstar.processing.transformers_jobs import RESULT
 
-_INPUTS = (
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "vocab.json",
@@ -18,9 +18,8 @@ _INPUTS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
 )
+_INPUTS = (*TOKENIZER_FILES, "chat_template.jinja", "additional_chat_templates/*.jinja")
 
 
 class _ModelConfig(Struct):

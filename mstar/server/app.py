@@ -22,7 +22,7 @@ from mstar.server.origins import RefuseForeignOrigins
 from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
 from mstar.server.responses import error_response
-from mstar.server.routes import audio, generate, images, openpi, realtime, text, websocket
+from mstar.server.routes import audio, generate, images, models, openpi, realtime, text, websocket
 from mstar.server.uploads import AdmitBodies, Uploads
 
 _status = APIRouter()
@@ -31,6 +31,7 @@ _ROUTERS = (
     generate.router,
     websocket.router,
     openpi.router,
+    models.router,
     text.router,
     realtime.router,
     images.router,
@@ -54,7 +55,8 @@ def create_app(
     app = FastAPI(title="mstar", version=__version__, docs_url=None, redoc_url=None)
     app.state.engine, app.state.name, app.state.created = engine, name, int(time.time())
     app.state.uploads, app.state.socket_work = Uploads(engine, upload_dir), SocketWork()
-    for router in _ROUTERS:
+    routers = [*_ROUTERS, *[models.adapter_router] * engine.config.allow_runtime_lora]
+    for router in routers:
         app.include_router(router)
     for failure in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _refuse)
@@ -71,7 +73,7 @@ def create_app(
         )
     if "*" not in origins:
         app.add_middleware(RefuseForeignOrigins, allowed=origins)
-    paths = {getattr(route, "path", "") for router in _ROUTERS for route in router.routes}
+    paths = {getattr(route, "path", "") for router in routers for route in router.routes}
     app.add_middleware(CountRefusals, engine=engine, routes=paths)
     describe = functools.partial(describe_api, app, OPEN_PATHS if api_key else None)
     app.openapi = functools.cache(describe)  # type: ignore[method-assign]

@@ -21,6 +21,7 @@ from mstar.api.options import TokenLimits
 from mstar.graph import Model
 from mstar.media.sound.writer import MEDIA_TYPES
 from mstar.server.routes.generate import GenerateForm
+from mstar.server.routes.models import LoadAdapter, UnloadAdapter
 
 _JSON, _FORM, _EVENTS = "application/json", "multipart/form-data", "text/event-stream"
 _REFERENCE = "#/components/schemas/{name}"
@@ -31,6 +32,8 @@ _ROUTES = {
     "/generate": (None, [_JSON, "application/x-ndjson"]),
     "/metrics": (None, ["text/plain"]),
     "/healthz": (None, ["text/plain"]),
+    "/v1/load_lora_adapter": (None, ["text/plain"]),
+    "/v1/unload_lora_adapter": (None, ["text/plain"]),
     "/v1/chat/completions": ("chat", [_JSON, _EVENTS]),
     "/v1/completions": ("completions", [_JSON, _EVENTS]),
     "/v1/audio/speech": ("speech", [*MEDIA_TYPES.values(), _EVENTS]),
@@ -50,7 +53,7 @@ class OpenAIFault(Struct):
     message: str
     type: str
     param: None
-    code: None
+    code: str | None
 
 
 class OpenAIError(Struct):
@@ -107,7 +110,7 @@ def _bodies(model: Model) -> tuple[Json, dict[str, dict[str, str]]]:
         _joined("ImageEditForm", options, ImagesBody),
     ]
     _, schemas = msgspec.json.schema_components(
-        [*types, Error, OpenAIError], ref_template=_REFERENCE
+        [*types, LoadAdapter, UnloadAdapter, Error, OpenAIError], ref_template=_REFERENCE
     )
     for schema in schemas.values():
         schema["additionalProperties"] = False
@@ -121,6 +124,8 @@ def _bodies(model: Model) -> tuple[Json, dict[str, dict[str, str]]]:
         "/v1/audio/translations": {_FORM: "RecordingForm"},
         "/v1/images/generations": {_JSON: "ImageRequest"},
         "/v1/images/edits": {_JSON: "ImageEditRequest", _FORM: "ImageEditForm"},
+        "/v1/load_lora_adapter": {_JSON: "LoadAdapter"},
+        "/v1/unload_lora_adapter": {_JSON: "UnloadAdapter"},
     }
 
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mstar.api.encoded import SLICE_BYTES, Encoded, encode_json, in_slices
-from mstar.api.errors import openai_error_type
+from mstar.api.errors import openai_error_code, openai_error_type
 from mstar.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ CONNECTION = "mstar.connection"
 
 
 def openai_error(error: RequestError) -> dict[str, Any]:
-    kind = openai_error_type(error)
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": None}}
+    kind, code = openai_error_type(error), openai_error_code(error)
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
 def error_response(path: str, error: RequestError) -> Response:

@@ -84,6 +84,8 @@ async def serve(
     _check_upload_dir(upload_dir)
     if not api_key:
         log.warning("No API key is set: anyone who can reach %s:%d can use the model.", host, port)
+        if launch.config.allow_runtime_lora:
+            log.warning("They can also load and unload adapters, from any folder of this machine.")
     options = {"api_key": api_key, "upload_dir": upload_dir, "allowed_origins": allowed_origins}
     with bind(host, port) as listener:
         async with launch.engine() as engine:

@@ -62,7 +62,7 @@ def dynamo_tokens(engine, fields):
         "extra_args": {"sampling_options": take("allowed_token_ids")},
         "mm_processor_kwargs": rest,
     }
-    return anext(tokens.token_chat(engine, request))
+    return anext(tokens.token_chat(engine, "m", request))
 
 
 def kserve(engine, fields):
@@ -83,11 +83,11 @@ TEXT = {
     "kserve": kserve,
 }
 ALL = TEXT | {
-    "generate": lambda e, f: submit(GenerateFields("Hi", model_kwargs=f).request(e.model, [])),
-    "speech": lambda e, f: Speech(e, {"input": "Hi"} | f).whole(),
-    "images": lambda e, f: Images(e, {"prompt": "Hi"} | f).whole(),
+    "generate": lambda e, f: submit(GenerateFields("Hi", model_kwargs=f).request(e, "m", [])),
+    "speech": lambda e, f: Speech(e, "m", {"input": "Hi"} | f).whole(),
+    "images": lambda e, f: Images(e, "m", {"prompt": "Hi"} | f).whole(),
     "dynamo speech": lambda e, f: anext(media.speech(e, "m", {"input": "Hi"} | passed_through(f))),
-    "dynamo images": lambda e, f: anext(media.images(e, {"prompt": "Hi"} | passed_through(f))),
+    "dynamo images": lambda e, f: anext(media.images(e, "m", {"prompt": "Hi"} | passed_through(f))),
 }
 
 

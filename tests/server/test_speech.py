@@ -184,7 +184,7 @@ async def test_speed_stretches_time_for_a_model_without_it(speech):
 async def test_a_model_with_speed_and_instructions_gets_them():
     async with engine_for("tests.toys.speaker:Actor", "tiny") as engine:
         asked = {"input": "Hi.", "instructions": "Ahem.", "speed": 2, "response_format": "pcm"}
-        pcm = await Speech(engine, asked).whole()
+        pcm = await Speech(engine, "m", asked).whole()
     assert_says(pcm, "Ahem.Hi.", LOUDNESS["soft"], LETTER // 2)
 
 

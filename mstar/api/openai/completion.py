@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from mstar.api.encoded import EncodedList
 from mstar.api.fields import Json
+from mstar.api.models import choose_adapter
 from mstar.api.openai.choices import Choices, generate_choices
 from mstar.engine import Engine
 from mstar.errors import RequestError
@@ -26,7 +27,6 @@ class StreamOptions(Struct):
 
 
 class Body(Choices, kw_only=True):
-    # One engine serves one model, whatever name the client has for it.
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -85,9 +85,10 @@ class Completion(ABC):
         self._requests = requests
         self.n = body.n
         reply_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
+        adapter = choose_adapter(engine, name, body.model)
         for request in requests:
-            request.request_id = reply_id
-        self._header = {"id": reply_id, "created": int(time.time()), "model": name}
+            request.request_id, request.adapter = reply_id, adapter
+        self._header = {"id": reply_id, "created": int(time.time()), "model": adapter or name}
         self._usage = Usage()
         self._token_texts: dict[int, str] = {}
 

@@ -15,6 +15,7 @@ from msgspec import Meta, Struct, structs
 from PIL import Image
 
 from mstar.api.fields import Json, given_fields
+from mstar.api.models import choose_adapter
 from mstar.api.openai.choices import generate_choices
 from mstar.api.openai.messages import media_from_url
 from mstar.api.options import parse_request, set_option
@@ -53,7 +54,7 @@ class ImageSources(Struct):
 class Images:
     """Fields that are not the route's are model options. `size` sets `width` and `height`."""
 
-    def __init__(self, engine: Engine, data: Any, sources: Sequence[Media] = ()) -> None:
+    def __init__(self, engine: Engine, name: str, data: Any, sources: Sequence[Media] = ()) -> None:
         require_images(engine)
         body, options = parse_request(engine.model, data, ImagesBody)
         if body.stream:
@@ -71,13 +72,15 @@ class Images:
             output_modalities=["image"],
             options=options,
             request_id=f"image-{secrets.token_hex(16)}",
+            adapter=choose_adapter(engine, name, body.model),
         )
 
     @classmethod
-    def edit_by_urls(cls, engine: Engine, data: Any) -> Self:
+    def edit_by_urls(cls, engine: Engine, name: str, data: Any) -> Self:
         fields = given_fields(data)
         named = convert({"images": fields.pop("images", [])}, ImageSources, BadRequest).images
-        return cls(engine, fields, [media_from_url("image", entry.image_url) for entry in named])
+        sources = [media_from_url("image", entry.image_url) for entry in named]
+        return cls(engine, name, fields, sources)
 
     async def whole(self) -> Json:
         # Separate requests, since the choices of one would wait for its first picture.

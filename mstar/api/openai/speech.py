@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from mstar.api.fields import Json
+from mstar.api.models import choose_adapter
 from mstar.api.openai.completion import require_task, token_counts
 from mstar.api.options import parse_request
 from mstar.engine import Engine
@@ -27,7 +28,6 @@ def voice_name(voice: str | VoiceId) -> str:
 
 
 class SpeechBody(Struct, kw_only=True):
-    # One engine serves one model, whatever name the client has for it.
     model: str = ""
     input: str
     voice: str | VoiceId | None = None
@@ -50,7 +50,7 @@ class Speech:
     `finish_reason`, `truncated` and `usage` are set when the last of the audio has been read.
     """
 
-    def __init__(self, engine: Engine, data: Any) -> None:
+    def __init__(self, engine: Engine, name: str, data: Any) -> None:
         require_task(engine, "speech")
         option_names = engine.model.options_type.__struct_fields__
         body, options = parse_request(engine.model, data, SpeechBody)
@@ -79,6 +79,7 @@ class Speech:
             output_modalities=["audio"],
             options=options,
             request_id=self.request_id,
+            adapter=choose_adapter(engine, name, body.model),
         )
 
     async def whole(self) -> bytes:

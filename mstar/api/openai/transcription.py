@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from mstar.api.fields import Json
+from mstar.api.models import choose_adapter
 from mstar.api.openai.completion import require_task, token_counts
 from mstar.api.openai.subtitles import srt, vtt
 from mstar.api.options import parse_request
@@ -41,11 +42,11 @@ class Transcription:
     """
 
     def __init__(
-        self, engine: Engine, recording: Media, data: Json, kind: str = "transcription"
+        self, engine: Engine, name: str, recording: Media, data: Json, kind: str = "transcription"
     ) -> None:
         require_task(engine, kind)
-        if name := min(SET_BY_FIELD.keys() & data.keys(), default=None):
-            raise BadRequest(f"use {SET_BY_FIELD[name]} in place of {name!r}")
+        if option := min(SET_BY_FIELD.keys() & data.keys(), default=None):
+            raise BadRequest(f"use {SET_BY_FIELD[option]} in place of {option!r}")
         fields, options = parse_request(engine.model, data, TranscriptionForm, from_text=True)
         self.stream, self.response_format = fields.stream, fields.response_format
         self.media_type = "application/json" if "json" in self.response_format else "text/plain"
@@ -65,6 +66,7 @@ class Transcription:
             output_modalities=["text"],
             options=options,
             request_id=fields.request_id,
+            adapter=choose_adapter(engine, name, fields.model),
         )
 
     async def whole(self) -> Json | str:

@@ -7,6 +7,7 @@ import contextlib
 import numpy as np
 
 from mstar.api.fields import Json
+from mstar.api.models import choose_adapter
 from mstar.api.openai.completion import token_counts
 from mstar.api.realtime.events import Outbox, describe_error, message_item, new_id
 from mstar.api.realtime.settings import Settings
@@ -19,8 +20,9 @@ from mstar.protocol import Chunk, GenerateRequest, Media, Message
 class Duplex:
     """Only the client's own word starts another call: sound that was on its way revives none."""
 
-    def __init__(self, engine: Engine, outbox: Outbox) -> None:
+    def __init__(self, engine: Engine, name: str, outbox: Outbox) -> None:
         self._engine = engine
+        self._name = name
         self._outbox = outbox
         self._response: _Response | None = None
         self._responding: asyncio.Task[None] | None = None
@@ -86,6 +88,7 @@ class Duplex:
             messages=[Message("user", [settings.prompt] if settings.prompt else [])],
             output_modalities=settings.modalities,
             options=settings.options,
+            adapter=choose_adapter(self._engine, self._name, settings.model_name),
         )
         self._response = _Response(await self._engine.open_call(request), settings, self._outbox)
         self._responding, self._reported_end = self._outbox.start(self._response.run()), False

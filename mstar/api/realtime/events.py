@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Coroutine
 from typing import Any
 
-from mstar.api.errors import openai_error_type
+from mstar.api.errors import openai_error_code, openai_error_type
 from mstar.api.fields import Json
 from mstar.api.sockets import SocketWork, track
 from mstar.errors import RequestError
@@ -53,4 +53,5 @@ def message_item(item_id: str, role: str, status: str, content: list[Json]) -> J
 
 
 def describe_error(error: RequestError) -> Json:
-    return {"type": openai_error_type(error), "code": str(error.status), "message": str(error)}
+    code = openai_error_code(error) or str(error.status)
+    return {"type": openai_error_type(error), "code": code, "message": str(error)}

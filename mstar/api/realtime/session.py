@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstar.api.fields import Json, parse_message
+from mstar.api.models import choose_adapter
 from mstar.api.openai.messages import decode_base64
 from mstar.api.realtime.duplex import Duplex
 from mstar.api.realtime.events import Outbox, describe_error, new_id
@@ -33,13 +34,14 @@ class RealtimeSession:
     """
 
     def __init__(
-        self, engine: Engine, opening: Json | None = None, work: SocketWork | None = None
+        self, engine: Engine, name: str, opening: Json | None = None, work: SocketWork | None = None
     ) -> None:
+        self._engine, self._name = engine, name
         self._id, self._greets = new_id("sess"), opening is not None
         self._settings = Settings(engine.model, opening or {})
         self._outbox = Outbox(work or SocketWork())
-        self._transcriber = Transcriber(engine, self._outbox)
-        self._duplex = Duplex(engine, self._outbox)
+        self._transcriber = Transcriber(engine, name, self._outbox)
+        self._duplex = Duplex(engine, name, self._outbox)
         self._detector: TurnDetector | None = None
         self._heard_ms = 0.0
         # Of the turn that is being spoken, or else of the next.
@@ -117,6 +119,7 @@ class RealtimeSession:
         return self._settings.input_format.decode(data) if data else np.zeros(0, "<i2")
 
     async def _update(self, settings: Settings) -> None:
+        choose_adapter(self._engine, self._name, settings.model_name)
         if self._duplex.is_listening and settings.describe() != self._settings.describe():
             raise BadRequest("the session cannot change while a call is open")
         if not settings.detection:

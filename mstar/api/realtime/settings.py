@@ -140,6 +140,7 @@ class Settings:
         recogniser = heard.transcription or _Recogniser()
         self.transcribes = session.type == "transcription" or not is_duplex(model)
         self._check_fit()
+        self.model_name = recogniser.model or session.model
         self.input_format, self.output_format = heard.format, spoken.format
         self.detection = heard.turn_detection if type(heard.turn_detection) is ServerVad else None
         self.prompt = " ".join(filter(None, [session.instructions, recogniser.prompt]))
@@ -192,7 +193,7 @@ class Settings:
     def transcription_fields(self) -> dict[str, Any]:
         """Those with which the transcription route would do a turn."""
         include = ["logprobs"] if self._session.include else []
-        return {"prompt": self.prompt, "include": include} | self.options
+        return {"model": self.model_name, "prompt": self.prompt, "include": include} | self.options
 
     def _check_fit(self) -> None:
         session, heard = self._session, self._session.audio.input

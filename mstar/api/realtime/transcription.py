@@ -26,8 +26,9 @@ _EVENT = "conversation.item.input_audio_transcription"
 class Transcriber:
     """Holds the sound that is not committed yet. Turns are transcribed in order."""
 
-    def __init__(self, engine: Engine, outbox: Outbox) -> None:
+    def __init__(self, engine: Engine, name: str, outbox: Outbox) -> None:
         self._engine = engine
+        self._name = name
         self._outbox = outbox
         self._pcm = bytearray()
         self._rate = 1
@@ -94,7 +95,7 @@ class Transcriber:
         place = {"item_id": item_id, "content_index": 0}
         try:
             task = Transcription(
-                self._engine, Media("audio", file), settings.transcription_fields()
+                self._engine, self._name, Media("audio", file), settings.transcription_fields()
             )
             async with contextlib.aclosing(task.events()) as events:
                 async for event in events:

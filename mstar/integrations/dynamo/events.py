@@ -16,9 +16,11 @@ async def publish_events(engine: Engine, endpoint: Endpoint) -> None:
 
     def publish(event: EngineEvent) -> None:
         match event:
-            case PagesStored(hashes, parent, token_ids):
+            case PagesStored(hashes, parent, token_ids, adapter):
                 ids, parent_id = list(map(_block_id, hashes)), _block_id(parent) if parent else None
-                pages.publish_stored(token_ids, [size] * len(ids), ids, parent_id)
+                pages.publish_stored(
+                    token_ids, [size] * len(ids), ids, parent_id, lora_name=adapter or None
+                )
             case PagesRemoved(hashes):
                 pages.publish_removed(list(map(_block_id, hashes)))
             case CacheUsage(used):

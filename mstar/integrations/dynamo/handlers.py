@@ -9,6 +9,7 @@ from dynamo.llm.exceptions import EngineShutdown, HttpError, InvalidArgument
 
 from mstar.api.errors import as_request_error
 from mstar.api.fields import Json
+from mstar.api.models import require_model
 from mstar.engine import Engine
 from mstar.errors import RequestError
 from mstar.integrations.uploads import within_upload_memory
@@ -16,7 +17,9 @@ from mstar.integrations.uploads import within_upload_memory
 Handler = Callable[[Any, Any], AsyncGenerator[Json]]
 
 
-def as_handler(engine: Engine, translate: Callable[[Any], AsyncGenerator[Json]]) -> Handler:
+def as_handler(
+    engine: Engine, name: str, translate: Callable[[Any], AsyncGenerator[Json]]
+) -> Handler:
     """Adds cancellation and Dynamo's error types."""
 
     async def handle(request: Any, context: Any) -> AsyncGenerator[Json]:
@@ -24,6 +27,9 @@ def as_handler(engine: Engine, translate: Callable[[Any], AsyncGenerator[Json]])
         replies: asyncio.Queue[Json | None] = asyncio.Queue(1)
 
         async def produce() -> None:
+            if isinstance(request, dict):
+                # Another worker may have an adapter that we lack, so no other name will do.
+                require_model(engine, name, request.get("model"))
             with within_upload_memory(engine, request):
                 async with contextlib.aclosing(translate(request)) as events:
                     async for event in events:

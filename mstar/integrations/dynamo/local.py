@@ -74,10 +74,15 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         # After its usual 5 s, a burst of large requests would have the worker taken for dead.
         os.environ.setdefault("DYN_TCP_REQUEST_TIMEOUT", "60")
         frontend_environment = dict(os.environ)
-        if launch.telemetry.metrics and "DYN_SYSTEM_PORT" not in os.environ:
+        uses = {
+            "The mstar_* metrics": launch.telemetry.metrics,
+            "The /v1/loras routes": launch.config.allow_runtime_lora,
+        }
+        if any(uses.values()) and "DYN_SYSTEM_PORT" not in os.environ:
             bind(host, port + 1).close()
             os.environ.update(DYN_SYSTEM_HOST=host, DYN_SYSTEM_PORT=str(port + 1))
-            log.info("The mstar_* metrics are on port %d", port + 1)
+            for use in filter(uses.get, uses):
+                log.info("%s are on port %d", use, port + 1)
         # Dynamo reads those variables as it is imported.
         from mstar.integrations.dynamo import worker
 

@@ -1,17 +1,19 @@
-"""Speech, images and text-mode chat, in the shapes that Dynamo's frontend carries."""
+"""Speech, images, Realtime and text-mode chat, in the shapes that Dynamo's frontend carries."""
 
 import base64
 import contextlib
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import numpy as np
 
 from mstar.api.fields import Json, given_fields
+from mstar.api.models import require_model
 from mstar.api.openai.images import Images
 from mstar.api.openai.messages import media_from_url
 from mstar.api.openai.speech import Speech
 from mstar.api.openai.spoken_chat import SpokenChat, chat_completion
+from mstar.api.realtime.session import RealtimeSession
 from mstar.engine import Engine
 from mstar.errors import BadRequest, SpeechTruncated
 from mstar.media.raw import sound_file
@@ -22,10 +24,14 @@ async def speech(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
     in_parts = body.pop("frontend_accepts_audio_chunks", False)
     if body.pop("data_source", "b64_json") != "b64_json":
         raise BadRequest("data_source must be 'b64_json'; this server stores nothing")
-    task = Speech(engine, body)
+    task = Speech(engine, name, body)
     if task.stream_format == "sse":
         raise BadRequest("Dynamo's frontend cannot send stream_format 'sse'")
-    header: Json = {"id": task.request_id, "object": "audio.speech", "model": name}
+    header: Json = {
+        "id": task.request_id,
+        "object": "audio.speech",
+        "model": body.get("model", name),
+    }
     header |= {"status": "completed", "progress": 100, "created": int(time.time())}
 
     def reply(audio: bytes) -> Json:
@@ -44,10 +50,26 @@ async def speech(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
         yield reply(audio)
 
 
-async def images(engine: Engine, request: Json) -> AsyncGenerator[Json]:
+async def images(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
     body = _flattened(request)
     source = body.pop("input_reference", None)
-    yield await Images(engine, body, [media_from_url("image", source)] if source else []).whole()
+    sources = [media_from_url("image", source)] if source else []
+    yield await Images(engine, name, body, sources).whole()
+
+
+def realtime(engine: Engine, name: str, events: AsyncIterator[Json]) -> AsyncGenerator[Json]:
+    async def checked() -> AsyncIterator[Json]:
+        """The first event has the name that the frontend routed by."""
+        if first := await anext(events, None):
+            session = first.get("session") or {}
+            heard = (session.get("audio") or {}).get("input") or {}
+            asked = session.get("model") or (heard.get("transcription") or {}).get("model")
+            require_model(engine, name, asked)
+            yield first
+        async for event in events:
+            yield event
+
+    return RealtimeSession(engine, name).events(checked())
 
 
 def text_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:

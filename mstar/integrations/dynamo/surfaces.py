@@ -3,17 +3,18 @@
 import hashlib
 import os
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType
+from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.runtime import Endpoint
 from msgspec import json, msgpack
 
 from mstar.api.fields import Json
-from mstar.api.realtime.session import RealtimeSession, takes_realtime
+from mstar.api.realtime.session import takes_realtime
 from mstar.engine import Engine
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
@@ -44,6 +45,16 @@ class Surface:
     # `translate` then gets a stream of events, not one request.
     bidirectional: bool = False
 
+    async def register(self, endpoint: Endpoint, name: str, adapter: str | None = None) -> None:
+        """Publishes the model's card, or an adapter's, which is the same but for its name."""
+        path = str(self.folder or name)
+        card: dict[str, Any] = {"worker_type": WorkerType.Aggregated, **self.card}
+        if adapter:
+            card |= {"lora_name": adapter, "base_model_path": path}
+        if adapter and (tensors := card.get("tensor_model_config")):
+            card["tensor_model_config"] = tensors | {"name": adapter}
+        await register_model(self.model_input, self.model_type, endpoint, path, name, **card)
+
 
 async def surfaces_of(
     engine: Engine, name: str, worker_role: WorkerRole, scratch: Path
@@ -58,7 +69,7 @@ async def surfaces_of(
             "which is for models that chat or complete with no audio"
         )
     if has_tokens:
-        found.append(await _token_surface(engine, worker_role, scratch))
+        found.append(await _token_surface(engine, name, worker_role, scratch))
         if worker_role.role != "aggregated":
             return found
     elif "chat" in model.tasks:
@@ -68,12 +79,10 @@ async def surfaces_of(
         speech = partial(media.speech, engine, name)
         found.append(Surface("speech", text, ModelType.Audios, speech, no_files))
     if "image" in model.output_modalities:
-        found.append(Surface("images", text, ModelType.Images, partial(media.images, engine)))
+        images = partial(media.images, engine, name)
+        found.append(Surface("images", text, ModelType.Images, images))
     if takes_realtime(model):
-
-        def session(events: AsyncIterator[Json]) -> AsyncGenerator[Json]:
-            return RealtimeSession(engine).events(events)
-
+        session = partial(media.realtime, engine, name)
         found.append(Surface("realtime", text, ModelType.Realtime, session, bidirectional=True))
     if not found or set(model.output_modalities) - {"text", "audio", "image"}:
         card = {"tensor_model_config": tensor_config(engine, name)}
@@ -89,13 +98,16 @@ def _needs_the_body(engine: Engine) -> bool:
     return has_audio or not has_tokenizer(model.tokenizer_files)
 
 
-async def _token_surface(engine: Engine, worker_role: WorkerRole, scratch: Path) -> Surface:
+async def _token_surface(
+    engine: Engine, name: str, worker_role: WorkerRole, scratch: Path
+) -> Surface:
     model, limits = engine.model, ModelRuntimeConfig()
     limits.context_length = max(model.capacity.values())
     limits.max_num_seqs = engine.config.max_concurrent_requests
     if isinstance(model, TextModel) and (calls := model.call_format):
         limits.tool_call_parser = "hermes" if calls.tagged else "llama3_json"
     card: dict[str, Any] = {"runtime_config": limits, **_worker_type(worker_role)}
+    card["max_gpu_lora_count"] = engine.max_loras
     if worker_role.use_encoder:
         # Without it the frontend would skip the encode workers, and not say so.
         limits.set_engine_specific("encoder_result_handoff", "true")
@@ -112,9 +124,9 @@ async def _token_surface(engine: Engine, worker_role: WorkerRole, scratch: Path)
         path.write_text(template)
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
-    translate = partial(token_chat, engine)
+    translate = partial(token_chat, engine, name)
     if worker_role.role in ("encode", "prefill"):
-        kinds, translate = ModelType.Empty, partial(hand_off, engine, worker_role.role)
+        kinds, translate = ModelType.Empty, partial(hand_off, engine, name, worker_role.role)
     return Surface("tokens", ModelInput.Tokens, kinds, translate, card, _lasting_folder(model))
 
 

@@ -33,10 +33,12 @@ async def tensors(service: Service, name: str, request: Json) -> AsyncGenerator[
         raise BadRequest("Dynamo does not keep a sequence on one worker; use /v1/realtime")
     options = {k: v for k, v in parameters.items() if not k.startswith("triton_")}
     wanted = {output["name"] for output in request.get("outputs") or ()}
-    async with contextlib.aclosing(service.answer(Inference(inputs, options))) as responses:
+    asked = request.get("model") or name
+    inference = Inference(inputs, options, adapter=None if asked == name else asked)
+    async with contextlib.aclosing(service.answer(inference)) as responses:
         async for outputs, _ in responses:
             sent = [_tensor(*item) for item in outputs.items() if not wanted or item[0] in wanted]
-            yield {"id": request.get("id"), "model": name, "tensors": sent}
+            yield {"id": request.get("id"), "model": asked, "tensors": sent}
 
 
 def _metadata(name: str, dtype: str, shape: tuple[int, ...]) -> Json:

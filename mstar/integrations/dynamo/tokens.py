@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncGenerator
 
 from mstar.api.fields import Json
+from mstar.api.models import choose_adapter
 from mstar.api.openai.choices import Choices, generate_choices
 from mstar.api.openai.messages import media_from_url
 from mstar.api.options import parse_request
@@ -16,23 +17,23 @@ from mstar.protocol import Chunk, GenerateRequest, Media, Message
 _HANDOFF = "mstar_handoff"
 
 
-async def token_chat(engine: Engine, request: Json) -> AsyncGenerator[Json]:
-    asked, n = _engine_request(engine, request)
+async def token_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
+    asked, n = _engine_request(engine, name, request)
     async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
         async for index, chunk in chunks:
             yield {"index": index} | _token_reply(engine, chunk)
 
 
-async def hand_off(engine: Engine, role: str, request: Json) -> AsyncGenerator[Json]:
+async def hand_off(engine: Engine, name: str, role: str, request: Json) -> AsyncGenerator[Json]:
     # After a prefill that says "stop", the frontend would end the reply there.
     field, reason = (
         ("encoder_result", "stop") if role == "encode" else ("disaggregated_params", "length")
     )
-    handoff = await engine.hand_off(_engine_request(engine, request)[0])
+    handoff = await engine.hand_off(_engine_request(engine, name, request)[0])
     yield {"token_ids": [], "index": 0, "finish_reason": reason, field: {_HANDOFF: handoff}}
 
 
-def _engine_request(engine: Engine, request: Json) -> tuple[GenerateRequest, int]:
+def _engine_request(engine: Engine, name: str, request: Json) -> tuple[GenerateRequest, int]:
     """And the number of choices."""
     extra = extra_fields(request)
     choices, options = parse_request(engine.model, _client_fields(request) | extra, Choices)
@@ -50,6 +51,7 @@ def _engine_request(engine: Engine, request: Json) -> tuple[GenerateRequest, int
         request_id=secrets.token_hex(16),
         detokenize=False,
         handoff=(prefilled or request.get("encoder_result") or {}).get(_HANDOFF),
+        adapter=choose_adapter(engine, name, request.get("model")),
     )
     return asked, choices.n
 

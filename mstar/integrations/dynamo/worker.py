@@ -10,13 +10,13 @@ import re
 import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
-from dynamo.llm import WorkerType, register_model
 from dynamo.runtime import DistributedRuntime, Endpoint
 
+from mstar.api.models import named_adapters
 from mstar.engine import Engine
-from mstar.errors import StartupError
+from mstar.errors import BadRequest, StartupError
+from mstar.integrations.dynamo.adapters import AdapterCards
 from mstar.integrations.dynamo.events import publish_events
 from mstar.integrations.dynamo.handlers import as_handler
 from mstar.integrations.dynamo.roles import WorkerRole
@@ -37,6 +37,9 @@ async def serve(
         raise StartupError(
             "a Dynamo worker exports metrics on its system port; set DYN_SYSTEM_PORT"
         )
+    if launch.config.allow_runtime_lora:
+        # Without it the system port has no /v1/loras routes.
+        os.environ["DYN_LORA_ENABLED"] = "true"
     shutdown = Shutdown()
     async with launch.engine(worker_role.engine_role) as engine:
         runtime = _connect()
@@ -48,10 +51,19 @@ async def serve(
             endpoints = [runtime.endpoint(f"{component}.{name}") for name in names]
             if worker_role.publish_events:
                 await publish_events(engine, endpoints[0])
-            started = [
-                await _start(engine, launch.name, endpoint, surface)
-                for endpoint, surface in zip(endpoints, surfaces, strict=True)
-            ]
+            served = list(zip(endpoints, surfaces, strict=True))
+            adapters = AdapterCards(engine, launch.name, served)
+            try:
+                # Before the model's own card, so that a frontend finds them all together.
+                for adapter in named_adapters(engine):
+                    await adapters.publish(adapter)
+            except BadRequest as error:
+                raise StartupError(str(error)) from None
+            started = [await _start(engine, launch.name, *entry) for entry in served]
+            if launch.config.allow_runtime_lora:
+                for name, handler in adapters.handlers().items():
+                    endpoints.append(runtime.endpoint(f"{component}.{name}"))
+                    started.append(endpoints[-1].serve_endpoint(handler))
             serving = asyncio.gather(*started)
             if metrics := engine.metrics:
                 callback = endpoints[0].metrics.register_prometheus_expfmt_callback
@@ -102,12 +114,8 @@ async def _start(
     engine: Engine, name: str, endpoint: Endpoint, surface: Surface
 ) -> Awaitable[None]:
     """Registers a surface. What it returns ends when the endpoint has drained."""
-    card: dict[str, Any] = {"worker_type": WorkerType.Aggregated, **surface.card}
-    await register_model(
-        surface.model_input, surface.model_type, endpoint, str(surface.folder or name), name,
-        **card,
-    )  # fmt: skip
-    handler = as_handler(engine, surface.translate)
+    await surface.register(endpoint, name)
+    handler = as_handler(engine, name, surface.translate)
     if surface.bidirectional:
         return endpoint.serve_bidirectional_endpoint(handler, graceful_shutdown=True)
     return endpoint.serve_endpoint(handler, graceful_shutdown=True)

@@ -36,6 +36,7 @@ _numeric_options: Callable[[Any], dict[str, Form]] = functools.cache(numeric_opt
 
 class _Parameters(Choices):
     detail: Detail = "auto"
+    lora_name: str = ""
     # Triton's routes copy these into a request's parameters.
     id: Any = None
     stream: Any = None
@@ -52,6 +53,7 @@ class InferRequest:
         self.stream = self.flag("stream")
         own, self.options = parse_request(model, self._fields(parameters), _Parameters)
         self.media, self.count = self._media(own.detail), own.n
+        self.adapter = own.lora_name or None
         self.parts: list[str | Media] = [*self.media, self.text] if self.text else [*self.media]
         self.modalities = [
             name.decode(errors="replace") for name in inputs.get("output_modalities", ())
@@ -79,6 +81,7 @@ class InferRequest:
         flags = (name for name in self._inputs if name.startswith("return_"))
         return (
             self.options not in ({}, first.options)
+            or self.adapter not in (None, first.adapter)
             or ("output_modalities" in self._inputs and self.modalities != first.modalities)
             or any(self.flag(name) != first.flag(name) for name in flags)
         )
@@ -100,6 +103,7 @@ class InferRequest:
             output_modalities=self.modalities,
             options=options,
             request_id=secrets.token_hex(16),
+            adapter=self.adapter,
         )
 
     def _media(self, detail: Detail) -> list[Media]:

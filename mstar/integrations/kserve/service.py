@@ -30,6 +30,8 @@ class Inference:
     sequence: int | str = 0
     starts: bool = False
     ends: bool = False
+    # The one that the request was routed by, where a frontend has a model for each.
+    adapter: str | None = None
 
 
 @dataclass
@@ -55,6 +57,9 @@ class Service:
         """Raises `RequestError`. Closing the generator aborts the request."""
         with within_upload_memory(self._engine, inference.inputs):
             request = InferRequest(self._engine.model, inference.inputs, inference.parameters)
+            if inference.adapter and request.adapter not in (None, inference.adapter):
+                raise BadRequest("lora_name and the model's name are different adapters")
+            request.adapter = request.adapter or inference.adapter
             if not inference.sequence:
                 responses = await self._answer_once(request)
             elif inference.starts:

@@ -24,6 +24,7 @@ from mstar.errors import ConfigError, StartupError
 from mstar.integrations.kserve.service import Inference, Service
 from mstar.integrations.triton.call_thread import CallThread
 from mstar.integrations.triton.metrics import MetricsMirror
+from mstar.integrations.triton.multi_lora import follow_multi_lora, read_multi_lora, with_adapters
 from mstar.integrations.triton.parameters import ENGINE_MODEL, arguments_from, on_instance_device
 from mstar.integrations.triton.relay import Relay, serve_relay
 from mstar.integrations.triton.repository import CONFIG_FILE
@@ -104,13 +105,18 @@ class TritonPythonModel:
             raise ConfigError("a live call must stay with one engine, so use one instance")
         device = int(args["model_instance_device_id"])
         config = on_instance_device(launch.config, args["model_instance_kind"], device)
-        engine = dataclasses.replace(launch, config=config).engine()
+        version = Path(args["model_repository"], args["model_version"])
+        listed = read_multi_lora(version)
+        engine = dataclasses.replace(launch, config=with_adapters(config, listed)).engine()
         service = Service(await self._cleanup.enter_async_context(engine))
         await self._cleanup.enter_async_context(serve_relay(args["model_name"], service))
         if engine.metrics:
             labels = {"model": args["model_name"], "version": args["model_version"]}
             labels["model_instance"] = args["model_instance_name"]
             self._cleanup.callback(MetricsMirror(engine.metrics.collect, labels).close)
+        if config.allow_runtime_lora:
+            following = asyncio.create_task(follow_multi_lora(engine, version, listed))
+            self._cleanup.callback(following.cancel)
         if arguments.stop_server_on_failure:
             self._cleanup.callback(asyncio.create_task(_stop_server_on_failure(engine)).cancel)
         return service

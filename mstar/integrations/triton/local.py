@@ -40,6 +40,11 @@ def server_command(repository: Path, host: str, port: int) -> tuple[list[str], d
 
 
 async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], None]) -> int:
+    if launch.config.allow_runtime_lora:
+        raise StartupError(
+            "Triton loads adapters at run time from a repository's multi_lora.json; "
+            "write a repository with 'mstar triton init', or remove --allow-runtime-lora"
+        )
     shutdown, name = Shutdown(), model_name(launch.name)
     level = logging.getLogger("mstar").getEffectiveLevel()
     parameters = parameters_of(launch) | {STOP_SERVER: "true"}

@@ -56,7 +56,9 @@ def arguments_from(parameters: Mapping[str, str], config: Path) -> argparse.Name
             continue
         if name not in defaults:
             raise ConfigError(f"config.pbtxt: {describe_unknown('parameter', name, defaults)}")
-        if defaults[name] is not False:
+        if name == "lora_modules":
+            words += [f"{_flag(name)}={module}" for module in value.split()]
+        elif defaults[name] is not False:
             words.append(f"{_flag(name)}={value}")
         elif value.lower() not in ("true", "false"):
             raise ConfigError(f'config.pbtxt: {name} must be "true" or "false"')

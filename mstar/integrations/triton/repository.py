@@ -68,11 +68,16 @@ def _engine_config(config: EngineConfig) -> str:
     defaults = msgspec.to_builtins(EngineConfig(model=""))
     chosen = {k: v for k, v in msgspec.to_builtins(config).items() if v != defaults[k]}
     if config.weights and config.weights not in ("random", "tiny"):
-        # The server may be started from any folder.
         source = config.weights.removeprefix(RANDOM_PREFIX)
-        if (folder := Path(source).expanduser()).is_dir():
-            chosen["weights"] = config.weights.removesuffix(source) + str(folder.resolve())
+        chosen["weights"] = config.weights.removesuffix(source) + _absolute(source)
+    if config.lora_modules:
+        chosen["lora_modules"] = {name: _absolute(s) for name, s in config.lora_modules.items()}
     return yaml.safe_dump(_without_nulls(chosen), sort_keys=False, default_flow_style=False)
+
+
+def _absolute(source: str) -> str:
+    """The server may be started from any folder."""
+    return str(folder.resolve()) if (folder := Path(source).expanduser()).is_dir() else source
 
 
 def _without_nulls(config: dict[str, object]) -> dict[str, object]:

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from msgspec import NODEFAULT, inspect
 
+from mstar.api.models import named_adapters
 from mstar.engine import Engine
 from mstar.graph import Model, Options, Policy, Recogniser
 
@@ -28,6 +29,7 @@ async def describe(http: Request) -> dict[str, Any]:
     voices = getattr(model, "voices", None)
     return {
         "name": http.app.state.name,
+        "adapters": list(named_adapters(engine)),
         "random_weights": model.checkpoint.random,
         "panels": panels_of(type(model)),
         "tasks": model.tasks,

@@ -22,7 +22,7 @@ async def voices(http: Request) -> Json:
 
 @router.post("/speech")
 async def speech(http: Request) -> Response:
-    task = Speech(http.app.state.engine, await read_json(http))
+    task = Speech(http.app.state.engine, http.app.state.name, await read_json(http))
     if task.stream_format == "sse":
         return server_sent(task.events())
     return StreamedFile(task.audio(), task.media_type) if task.stream else _whole(task)
@@ -45,7 +45,7 @@ async def _transcribe(http: Request, kind: str) -> Response:
     if len(files) != 1:
         raise BadRequest("upload one recording as 'file'")
     [(name, data)], fields = files, form_fields(form, engine.model.options_type, TranscriptionForm)
-    task = Transcription(engine, Media("audio", data, name), fields, kind)
+    task = Transcription(engine, http.app.state.name, Media("audio", data, name), fields, kind)
     return server_sent(task.events()) if task.stream else _whole(task)
 
 

@@ -31,7 +31,7 @@ async def generate(http: Request) -> Response:
     fields, files = await read_form(http, "files")
     given = {name: value for name, value in fields.items() if value}
     form = convert(given, GenerateForm, BadRequest, from_text=True)
-    request = form.request(engine.model, files)
+    request = form.request(engine, http.app.state.name, files)
     if form.streaming:
         return Streamed(_lines(engine, request), "application/x-ndjson", b"%b\n", _error_line)
 
@@ -41,7 +41,8 @@ async def generate(http: Request) -> Response:
             if "logprobs" in line["metadata"]:
                 line["metadata"] = in_slices(encode(line["metadata"]))
             outputs.setdefault(line.pop("modality"), []).append(line)
-        return {"request_id": request.request_id, "outputs": outputs}
+        answerer = {"model": request.adapter or http.app.state.name} if form.model else {}
+        return {"request_id": request.request_id, **answerer, "outputs": outputs}
 
     return Whole(whole)
 

@@ -16,19 +16,20 @@ router = APIRouter(prefix="/v1/images")
 
 @router.post("/generations")
 async def generations(http: Request) -> Response:
-    return Whole(Images(http.app.state.engine, await read_json(http)).whole)
+    return Whole(Images(http.app.state.engine, http.app.state.name, await read_json(http)).whole)
 
 
 @router.post("/edits")
 async def edits(http: Request) -> Response:
-    engine = http.app.state.engine
+    engine, name = http.app.state.engine, http.app.state.name
     require_images(engine)
     if http.headers.get("content-type", "").lower().startswith("application/json"):
         # Its files take too long to decode on the event loop.
-        task = await asyncio.to_thread(Images.edit_by_urls, engine, await read_json(http))
+        task = await asyncio.to_thread(Images.edit_by_urls, engine, name, await read_json(http))
         return Whole(task.whole)
     form, files = await read_form(http, "image")
     if not files:
         raise BadRequest("upload the pictures to edit as 'image'")
     fields = form_fields(form, engine.model.options_type, ImagesBody)
-    return Whole(Images(engine, fields, [Media("image", data, name) for name, data in files]).whole)
+    sources = [Media("image", data, file_name) for file_name, data in files]
+    return Whole(Images(engine, name, fields, sources).whole)

@@ -10,6 +10,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response, WebSocket
 from fastapi.responses import PlainTextResponse
 
+from mstar.api.models import choose_adapter
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.graph import Policy
@@ -36,21 +37,28 @@ async def health(http: Request) -> Response:
 @router.websocket("/")
 async def serve_robot(socket: WebSocket) -> None:
     state = socket.app.state
-    if not isinstance(policy := state.engine.model, Policy):
-        refusal = RequestError("this model is not a robot's policy", 404)
+    try:
+        if not isinstance(policy := state.engine.model, Policy):
+            raise RequestError("this model is not a robot's policy", 404)
+        adapter = choose_adapter(state.engine, state.name, socket.query_params.get("model"))
+    except RequestError as refusal:
         await socket.send_denial_response(error_response("/", refusal))
         return
     await socket.accept()
     with contextlib.suppress(*CLOSED):
-        await socket.send_bytes(openpi_codec.encode({"model": state.name} | policy.describe()))
-        await _Connection(socket, state.engine, policy).serve()
+        metadata = {"model": adapter or state.name} | policy.describe()
+        await socket.send_bytes(openpi_codec.encode(metadata))
+        await _Connection(socket, state.engine, policy, adapter).serve()
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, engine: Engine, policy: Policy) -> None:
+    def __init__(
+        self, socket: WebSocket, engine: Engine, policy: Policy, adapter: str | None
+    ) -> None:
         self._socket = socket
         self._engine = engine
         self._policy = policy
+        self._adapter = adapter
         self._work = socket.app.state.socket_work
         self._last_timing: dict[str, float] = {}
 
@@ -105,6 +113,9 @@ class _Connection:
             raise RequestError(f"reading the observation failed: {error!r}") from error
         for name in observation.keys() & self._policy.options_type.__struct_fields__:
             request.options[name] = _plain(name, observation[name])
+        request.adapter = self._adapter
+        if isinstance(asked := observation.get("model"), str) and asked:
+            request.adapter = choose_adapter(self._engine, self._socket.app.state.name, asked)
         return request
 
 

@@ -1,7 +1,6 @@
 """OpenAI's routes for text."""
 
 import asyncio
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -9,7 +8,6 @@ from mstar.api.fields import parse_json
 from mstar.api.openai.completion import Completion
 from mstar.api.openai.spoken_chat import chat_completion
 from mstar.api.openai.text import TextCompletion
-from mstar.errors import RequestError
 from mstar.server.bodies import read_body, read_json
 from mstar.server.responses import Whole, server_sent
 
@@ -17,18 +15,6 @@ from mstar.server.responses import Whole, server_sent
 _SMALL_BODY = 2**20
 
 router = APIRouter(prefix="/v1")
-
-
-@router.get("/models")
-async def models(http: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_describe_model(http)]}
-
-
-@router.get("/models/{name:path}")
-async def model(http: Request, name: str) -> dict[str, Any]:
-    if name != http.app.state.name:
-        raise RequestError(f"this server has {http.app.state.name!r}, not {name!r:.80}", 404)
-    return _describe_model(http)
 
 
 @router.post("/chat/completions")
@@ -44,11 +30,6 @@ async def chat_completions(http: Request) -> Response:
 async def completions(http: Request) -> Response:
     state = http.app.state
     return _respond(TextCompletion(state.engine, state.name, await read_json(http)))
-
-
-def _describe_model(http: Request) -> dict[str, Any]:
-    state = http.app.state
-    return {"id": state.name, "object": "model", "created": state.created, "owned_by": "mstar"}
 
 
 def _respond(task: Completion) -> Response:

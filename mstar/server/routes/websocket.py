@@ -14,6 +14,7 @@ from mstar.api.sockets import SocketWork, track
 from mstar.config.strict import convert
 from mstar.engine import Engine, LiveCall
 from mstar.errors import BadRequest, RequestError
+from mstar.protocol import GenerateRequest
 from mstar.server.large_frames import send_json, send_msgpack
 from mstar.server.responses import holding_unsent
 from mstar.server.routes.websocket_messages import Append, Opening, is_append, opens_call
@@ -159,13 +160,16 @@ class _Connection:
                 await asyncio.sleep(0)
                 await sender.send(describe_chunk(chunk))
 
+    def _request(self, asked: Opening) -> GenerateRequest:
+        return asked.request(self._engine, self._socket.app.state.name, asked.uploads)
+
     async def _submit(self, asked: Opening) -> LiveCall:
         async with self._turn:
-            return await self._engine.submit(asked.request(self._engine.model, asked.uploads))
+            return await self._engine.submit(self._request(asked))
 
     async def _open(self, asked: Opening, live: _Live) -> LiveCall:
         async with live.turn, self._turn:
-            request = asked.request(self._engine.model, asked.uploads)
+            request = self._request(asked)
             live.call, live.options = await self._engine.open_call(request), request.options
             await _end_input(live.call, asked.end_input)
             return live.call

@@ -52,7 +52,19 @@ function showPanels(model) {
   choose(offered.includes(shown) ? shown : offered[0]);
 }
 
-function showModel({ ranks, ...model }) {
+/** A chosen adapter that has been unloaded stays chosen, so that the base does not answer for it. */
+function showAdapters(name, adapters) {
+  const picker = byId("model-choice");
+  const chosen = picker.dataset.base === name ? picker.value : name;
+  const names = [...new Set([name, ...adapters, chosen])];
+  if (JSON.stringify(names) === JSON.stringify([...picker.options].map(({ value }) => value))) return;
+  picker.replaceChildren(...names.map((choice) => new Option(choice, choice, false, choice === chosen)));
+  picker.dataset.base = name;
+  picker.hidden = names.length === 1;
+}
+
+function showModel({ ranks, adapters, ...model }) {
+  showAdapters(model.name, adapters);
   const [before, now] = [described, { model: JSON.stringify(model), ranks: JSON.stringify(ranks) }];
   described = now;
   if (now.ranks !== before?.ranks) showPlacement(ranks);

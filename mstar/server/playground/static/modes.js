@@ -76,7 +76,7 @@ function chat(model) {
         messages.push(await userMessage(earlier.input), { role: "assistant", content: earlier.reply.text });
       }
       messages.push(await userMessage(input));
-      const body = { model: model.name, messages, ...STREAMED, ...input.options };
+      const body = { model: input.model, messages, ...STREAMED, ...input.options };
       if (aloud.checked) {
         body.modalities = ["text", "audio"];
         body.audio = { format: "pcm16", ...voice.chosen() };
@@ -90,15 +90,15 @@ function chat(model) {
   };
 }
 
-const complete = (model) => ({
+const complete = () => ({
   title: "Complete",
   action: "Continue",
   hint: "The model continues your text, with no chat template.",
   text: "Text to continue",
   outputs: ["text"],
   needsText: true,
-  send({ text, options }, call, reply) {
-    const body = { model: model.name, prompt: text, ...STREAMED, ...options };
+  send({ model, text, options }, call, reply) {
+    const body = { model, prompt: text, ...STREAMED, ...options };
     return readChoices(call.events("v1/completions", body), reply, (choice) => reply.write(choice.text));
   },
 });
@@ -115,9 +115,9 @@ function transcribe(model) {
     needsFiles: "or record something",
     leading: ["language", "task", "context"],
     controls: model.tasks.includes("translation") ? [labelled("Translate to English", translate)] : [],
-    async send({ files, options }, call, reply) {
+    async send({ model: name, files, options }, call, reply) {
       const path = `v1/audio/${translate.checked ? "translations" : "transcriptions"}`;
-      for await (const event of call.events(path, form({ stream: true, ...options }, "file", files))) {
+      for await (const event of call.events(path, form({ model: name, stream: true, ...options }, "file", files))) {
         reply.write(event.delta);
         if (event.usage) reply.summarise(event.finish_reason, event.usage.output_tokens);
       }
@@ -137,8 +137,8 @@ function speak(model) {
     needsText: true,
     controls: voice.controls,
     ownFields: ["response_format"],
-    async send({ text, options }, call, reply) {
-      const body = { input: text, response_format: "pcm", stream_format: "sse", ...voice.chosen() };
+    async send({ model: name, text, options }, call, reply) {
+      const body = { model: name, input: text, response_format: "pcm", stream_format: "sse", ...voice.chosen() };
       for await (const event of call.events("v1/audio/speech", { ...body, ...options })) {
         reply.play(fromBase64(event.audio ?? ""), PCM_RATE);
         reply.summarise(event.finish_reason);
@@ -159,8 +159,8 @@ function draw(model) {
     leading: ["width", "height"],
     ownFields: ["response_format"],
     needsText: true,
-    async send({ text, files, options }, call, reply) {
-      const fields = { prompt: text, ...options };
+    async send({ model: name, text, files, options }, call, reply) {
+      const fields = { model: name, prompt: text, ...options };
       const { data } = await (files.length
         ? call.json("v1/images/edits", form(fields, "image", files))
         : call.json("v1/images/generations", fields));
@@ -192,8 +192,8 @@ function run(model) {
     outputs: model.outputs,
     leading: ["robot_state"],
     controls: model.outputs.length > 1 ? [labelled("Output", output)] : [],
-    async send({ text, files, options }, call, reply) {
-      const body = form({ text, output_modalities: output.value, model_kwargs: options }, "files", files);
+    async send({ model: name, text, files, options }, call, reply) {
+      const body = form({ model: name, text, output_modalities: output.value, model_kwargs: options }, "files", files);
       for await (const line of call.lines("generate", body)) {
         const { modality, data, metadata } = JSON.parse(line);
         const bytes = fromBase64(data);

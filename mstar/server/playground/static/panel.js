@@ -2,7 +2,7 @@
 
 import { Call } from "./api.js";
 import { Composer } from "./composer.js";
-import { button, duration, el } from "./dom.js";
+import { button, byId, duration, el } from "./dom.js";
 import { diagnose } from "./failures.js";
 import { lengthOf, showTimeline } from "./timeline.js";
 import { Turn } from "./turn.js";
@@ -116,11 +116,11 @@ export class Panel {
     this.#log.scrollTop = this.#log.scrollHeight;
     let [sent, failure] = [false, null];
     try {
-      // The server answers to any model's name, so a reply would not show that it has changed.
+      // A server with one name answers to any, so a reply would not show that it has changed.
       sent = (await this.#refresh(call.signal)) && mode === this.mode;
       if (sent) {
         await checkReadable(input.files);
-        await mode.send({ ...input, history: this.#history }, call, reply);
+        await mode.send({ ...input, model: byId("model-choice").value, history: this.#history }, call, reply);
       }
     } catch (error) {
       if (!call.signal.aborted) failure = error;
