@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import structs
@@ -14,7 +14,8 @@ from mstar.config.placement import Placement
 from mstar.config.schema import EngineConfig
 from mstar.engine.download import fetch
 from mstar.errors import BadRequest, NotFound, RequestError, StartupError
-from mstar.lora.peft_config import WEIGHT_FILES, PeftConfig, find_weight_file
+from mstar.lora.names import Layers, Shape, join_layers
+from mstar.lora.peft_config import WEIGHT_FILES, PeftConfig, find_weight_file, naming_adapter
 from mstar.transport import messages as wire
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def resolve_adapters(config: EngineConfig, cache_dir: Path | None) -> EngineConf
         return config
     folders, ranks = {}, [_RUNTIME_RANK * config.allow_runtime_lora]
     for name, source in config.lora_modules.items():
-        with _naming(name or source, StartupError):
+        with naming_adapter(name or source, StartupError):
             folders[name], rank = _fetch(source, cache_dir, config.max_lora_rank)
         ranks.append(rank)
     slots = max(min(len(folders), _MOST_DEFAULT_SLOTS), _RUNTIME_SLOTS * config.allow_runtime_lora)
@@ -59,28 +60,27 @@ class AdapterRegistry:
         # By number. An adapter's name counts as one of its holders.
         self._holders: Counter[int] = Counter()
         self._numbers = itertools.count(1)
-        self._layers: dict[str, tuple[int, int] | None] = {}
+        self._layers: dict[str, Shape | None] = {}
         self._replies: dict[tuple[int, int], asyncio.Future[wire.AdapterLoaded]] = {}
         self._failure: str | None = None
 
-    def add_layers(self, layers: dict[str, tuple[int, int] | None]) -> None:
-        """Those of one worker. A matrix that is loaded twice must take adapters in both places."""
-        self._layers |= {name: self._layers.get(name, own) and own for name, own in layers.items()}
+    def add_layers(self, layers: Layers) -> None:
+        self._layers = join_layers(self._layers, layers)
 
     async def load_configured(self, sources: dict[str, str]) -> None:
         for name, folder in self._config.lora_modules.items():
-            with _naming(name or sources[name], StartupError):
+            with naming_adapter(name or sources[name], StartupError):
                 await self._load(name, sources[name], folder)
 
-    async def load(self, name: str, source: str, cache_dir: Path | None) -> None:
+    async def load(self, name: str, source: str, replace: bool, cache_dir: Path | None) -> None:
         self._check_allowed()
         if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
             raise BadRequest(f"an adapter's name has 1 to {_LONGEST_NAME} printable characters")
-        if name in self._adapters or name in self._loading:
+        if name in self._loading or (name in self._adapters and not replace):
             raise BadRequest(f"an adapter named {name!r} is already loaded; unload it first")
 
         async def load() -> None:
-            with _naming(name, BadRequest):
+            with naming_adapter(name, BadRequest):
                 most = self._config.max_lora_rank
                 folder, _ = await asyncio.to_thread(_fetch, source, cache_dir, most)
                 await self._load(name, source, folder)
@@ -136,6 +136,7 @@ class AdapterRegistry:
             self._free(number)
             raise StartupError(next(iter(faults), "its files changed while they were read"))
         nodes = frozenset(node for reply in replies for node in reply.nodes)
+        self.release(self._adapters.get(name))
         self._adapters[name] = wire.Adapter(number, name, replies[0].digest, nodes)
         self.sources[name], self._holders[number] = source, 1
         log.info("Loaded the adapter %r for %s", name or source, ", ".join(sorted(nodes)))
@@ -175,12 +176,3 @@ def _download_weights(repository: str, cache_dir: Path | None) -> None:
         with contextlib.suppress(EntryNotFoundError):
             hf_hub_download(repository, name, cache_dir=cache_dir)
             return
-
-
-@contextlib.contextmanager
-def _naming(name: str, error: Callable[[str], Exception]) -> Iterator[None]:
-    try:
-        yield
-    # The last two are for a download, and for a path that the system refuses.
-    except (StartupError, OSError, ValueError) as fault:
-        raise error(f"cannot load the adapter {name!r}: {fault}") from None

@@ -205,9 +205,9 @@ class Engine:
         """The names of the LoRA adapters that are loaded, each with its folder or hub id."""
         return dict(self._conductor.adapters.sources) if self._conductor else {}
 
-    async def load_adapter(self, name: str, source: str) -> None:
-        """Needs `allow_runtime_lora`. Raises `RequestError`, and then changes nothing."""
-        await self._started.adapters.load(name, source, self._cache_dir)
+    async def load_adapter(self, name: str, source: str, replace: bool = False) -> None:
+        """`replace` allows a name that is taken. After a `RequestError`, nothing has changed."""
+        await self._started.adapters.load(name, source, replace, self._cache_dir)
 
     async def unload_adapter(self, name: str) -> None:
         """Its name is free at once. Open requests finish with it."""

@@ -5,6 +5,7 @@ from mstar.layers.batch import Batch, Capture, Step
 from mstar.layers.encoder import EncoderLayer, FeedForward, encode
 from mstar.layers.linear import Embedding, FusedLinear, Linear, OutputHead, mark_as_decoder
 from mstar.layers.loading.weights import Weights
+from mstar.layers.lora.marks import allow_lora, mixes_adapters, refuse_lora
 from mstar.layers.module import CodeSampler, FrameModule, NodeModule, TokenModule, TokenRules
 from mstar.layers.moe.layer import MixtureOfExperts
 from mstar.layers.moe.monitor import ExpertLayers
@@ -38,7 +39,10 @@ __all__ = [
     "TokenModule",
     "TokenRules",
     "Weights",
+    "allow_lora",
     "encode",
     "mark_as_decoder",
+    "mixes_adapters",
+    "refuse_lora",
     "swiglu",
 ]

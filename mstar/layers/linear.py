@@ -48,6 +48,7 @@ class Linear(LinearBase):
             )
         self._own = group.partition(self._shape[self._dim], "channels")
         own_shape = (outputs, len(self._own)) if self._dim else (len(self._own), inputs)
+        self.own_shape = own_shape
         self.method.create_weights(self, weight=own_shape)
         self.bias = _parameter(torch.zeros(own_shape[0])) if bias else None
         # The names of the projections that have no bias in the checkpoint.
@@ -150,17 +151,20 @@ class OutputHead(LinearBase):
         super().__init__()
         self._size, self._width, self._group = size, width, current_parallel().tensor
         self._own = self._group.partition(_padded_size(size), "tokens")
-        self.decodes = True
+        self.own_shape, self.decodes = (len(self._own), width), True
         if tied_to is None:
-            self.method.create_weights(self, weight=(len(self._own), width))
+            self.method.create_weights(self, weight=self.own_shape)
         else:
             self.weight = _parameter(tied_to.table[self._own.start : self._own.stop])
 
     def projections(self, path: str) -> Iterator[Projection]:
         if self.role == "head":
-            start = min(self._own.start, self._size)
-            real = slice(self._size - start)
-            yield Projection(path, (self._size, self._width), 0, start, (real,))
+            yield self.projection(path)
+
+    def projection(self, path: str) -> Projection:
+        """A tied head loads none, but an adapter may still change it."""
+        start = min(self._own.start, self._size)
+        return Projection(path, (self._size, self._width), 0, start, (slice(self._size - start),))
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.method.apply(self, hidden, None)

@@ -12,6 +12,8 @@ from mstar.errors import StartupError
 
 # [outputs, inputs]. An embedding's inputs are its tokens.
 Shape = tuple[int, int]
+# A model's layers, by their names in its checkpoint. None is for one that takes no adapters.
+Layers = Mapping[str, Shape | None]
 
 # PEFT's own wrapper, and those of torch.compile, DDP, FSDP and activation checkpointing.
 _TRAINING_WRAPPERS = re.compile(
@@ -37,10 +39,8 @@ def short_name(name: str) -> str:
     return short
 
 
-def match_layers(
-    modules: Mapping[str, Shape], layers: Mapping[str, Shape | None]
-) -> dict[str, str]:
-    """Per module of the adapter, its name among `layers`, where None is a layer without LoRA.
+def match_layers(modules: Mapping[str, Shape], layers: Layers) -> dict[str, str]:
+    """Per module of the adapter, its name among `layers`.
 
     An adapter may have been made for one part of the model, such as its talker. All its paths
     then lack that part's name, and it must fit no other part.
@@ -75,10 +75,21 @@ def match_layers(
     return matched
 
 
-def find_candidates(modules: Collection[str], layers: Collection[str]) -> set[str]:
+def find_candidates(
+    modules: Collection[tuple[str, Shape]], layers: Mapping[str, Shape]
+) -> set[str]:
     """Those of some of the model's layers that `match_layers` might choose."""
-    wanted = set(map(short_name, modules))
-    return {name for name in layers if not wanted.isdisjoint(_endings(short_name(name)))}
+    wanted = {(short_name(module), shape) for module, shape in modules}
+    return {
+        name
+        for name, shape in layers.items()
+        if any((ending, shape) in wanted for ending in _endings(short_name(name)))
+    }
+
+
+def join_layers(known: Layers, more: Layers) -> dict[str, Shape | None]:
+    """A matrix that two nodes load must take adapters in both."""
+    return {**known, **{name: known.get(name, own) and own for name, own in more.items()}}
 
 
 def _by_short_name(names: Collection[str]) -> dict[str, list[str]]:
@@ -98,9 +109,7 @@ def _roots(modules: Collection[str], names: Collection[str]) -> list[str]:
     return sorted(name.removesuffix(first) for name in names if name.endswith(f".{first}"))
 
 
-def _find_fault(
-    module: str, shape: Shape, names: list[str], layers: Mapping[str, Shape | None]
-) -> str | None:
+def _find_fault(module: str, shape: Shape, names: list[str], layers: Layers) -> str | None:
     if not names:
         return f"it targets {module}, which is no layer of this model"
     if names[1:]:

@@ -1,6 +1,8 @@
 """Reads an adapter_config.json, and refuses the PEFT features that mstar lacks."""
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -20,7 +22,7 @@ _INERT_KEYS = (
     "auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode", "peft_",
     "lora_dropout", "lora_dtype", "lorap_", "megatron_", "merge_weights", "runtime_config",
     "qalora_group_size", "loftq_config", "eva_config", "corda_config", "astra_config",
-    "lora_ga_config", "velora_config", "ensure_weight_tying", "unsloth",
+    "lora_ga_config", "velora_config", "unsloth",
     # It describes the base's matrices. PEFT saves A and B the same way round in either case.
     "fan_in_fan_out",
 )  # fmt: skip
@@ -51,6 +53,8 @@ class PeftConfig(Struct, kw_only=True):
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
+    # PEFT then adds the layers that are tied to a target, without naming them.
+    ensure_weight_tying: bool | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -90,7 +94,7 @@ class PeftConfig(Struct, kw_only=True):
         named, layers = self.target_modules, self.layers_to_transform
         if self.exclude_modules and _is_named(self.exclude_modules, module):
             return False
-        if not named or named == "all-linear":
+        if not named or named == "all-linear" or self.ensure_weight_tying:
             return True
         if isinstance(named, str) or module in named or layers in (None, []):
             return _is_named(named, module)
@@ -105,6 +109,15 @@ def find_weight_file(folder: Path) -> Path:
     if name := next(filter(Checkpoint(folder).has, WEIGHT_FILES), None):
         return folder / name
     raise StartupError(f"{folder} has no {' or '.join(WEIGHT_FILES)}")
+
+
+@contextlib.contextmanager
+def naming_adapter(name: str, error: Callable[[str], Exception]) -> Iterator[None]:
+    try:
+        yield
+    # The last two are for a download, and for a path that the system refuses.
+    except (StartupError, OSError, ValueError) as fault:
+        raise error(f"cannot load the adapter {name!r}: {fault}") from None
 
 
 def _is_named(names: list[str] | str, module: str) -> bool:

@@ -1,6 +1,7 @@
 """Samples one token a row. Rows with a grammar or with drafts get a second pass after the graph."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ class TokenSampler(StepSampler):
         module: TokenModule,
         sampler: Sampler,
         grammars: GrammarCompiler | None,
+        adapters_of: Callable[[list[ScheduledRequest]], AbstractContextManager[None]],
     ) -> None:
-        self.padding = [0]
+        """`adapters_of` applies the rows' LoRA adapters, for the passes that follow `sample`."""
+        self.padding, self._adapters_of = [0], adapters_of
         self._module, self._sampler, self._draft_tokens = module, sampler, node.draft_tokens
         rules = module.token_rules(sampler.padding_slot + 1, sampler.device)
         if rules and node.draft_tokens:
@@ -104,7 +107,8 @@ class TokenSampler(StepSampler):
         targets, last_tokens, metadata = upload(
             [np.array(places), step.last_tokens[places], described], self._sampler.device
         )
-        logits = self._module.logits(step.hidden.index_select(0, last_tokens))
+        with self._adapters_of(rows):
+            logits = self._module.logits(step.hidden.index_select(0, last_tokens))
         mask = self._structured_output.mask_for([row.task for row in rows])
         sampled = self._sampler.sample(logits, metadata, [*self._rules, mask])
         step.sampled.index_copy_(1, targets.long(), sampled)
@@ -116,7 +120,8 @@ class TokenSampler(StepSampler):
         """Graphs do not keep their logits, so the few steps that need them compute them again."""
         counts = [self._logprobs[step.rows[place].task] for place in places]
         own, last_tokens = upload([np.array(places), step.last_tokens], self._sampler.device)
-        logits = self._module.logits(step.hidden.index_select(0, last_tokens))[own]
+        with self._adapters_of(step.rows):
+            logits = self._module.logits(step.hidden.index_select(0, last_tokens))[own]
         logprobs = logits.float().log_softmax(dim=1)
         top = logprobs.topk(min(max(counts), logits.shape[1]), dim=1)
         chosen = logprobs.gather(1, step.sampled[0, own].long()[:, None])
@@ -150,11 +155,13 @@ class TokenSampler(StepSampler):
             self._sampler.device,
         )
         hidden = step.hidden.index_select(0, indices)
-        logits = self._module.logits(hidden)
+        with self._adapters_of([row for row in rows for _ in range(width)]):
+            logits = self._module.logits(hidden)
         tokens, is_finite = self._sampler.sample(logits, metadata).view(2, -1, width)
         right = (tokens == drafts).cumprod(1).sum(1)
         own = torch.arange(len(rows), device=self._sampler.device)
-        proposed = self._module.propose(hidden[own * width + right], tokens[own, right])
+        with self._adapters_of(rows):
+            proposed = self._module.propose(hidden[own * width + right], tokens[own, right])
         copies = [to_host(tensor) for tensor in (right + 1, tokens, is_finite, proposed)]
         return lambda: [
             RowOutput(accepted=tokens[:n], drafts=drafts) if all(is_finite[:n]) else non_finite()

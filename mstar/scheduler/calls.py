@@ -25,6 +25,9 @@ class NodeLimits:
     max_prefill_tokens: int | None = None
     draft_tokens: int = 0
     samples_frames: bool = False
+    # The most LoRA adapters in a step, and the module's methods whose steps may have several.
+    max_loras: int = 0
+    mixes_adapters: frozenset[str] = frozenset()
 
 
 def admit(task: CallTask, limits: NodeLimits) -> None:
@@ -189,6 +192,7 @@ def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
                 table.history = None
     window = task.reader.take() if task.reader else None
     row = ScheduledRequest(task.id, task.slot, task.launched, spans, tokens, final, window, start)
+    row.adapter = task.adapter
     if call.loop and isinstance(task.latest, tuple) and call.sampling:
         row.condition = _next_condition(task, call.loop, window)
     task.launched += final * steps

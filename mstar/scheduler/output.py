@@ -41,6 +41,8 @@ class ScheduledRequest(Struct, array_like=True, gc=False):
     start: NewRequestData | None = None
     # For a step of a frame loop, what goes with the latest codes.
     condition: int = 0
+    # The number of its LoRA adapter, or 0 if none changes this node.
+    adapter: int = 0
 
 
 class SchedulerOutput(Struct):

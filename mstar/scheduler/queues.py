@@ -12,6 +12,8 @@ _STARVING_SECONDS = 0.25
 _STARVING_TURNS = 3
 # The most turns that a walk gives up to gather a batch.
 _GATHERING_TURNS = 32
+# With more adapters than slots, one gives way after this many steps. Each change costs a copy.
+_ADAPTER_STEPS = 8
 
 
 @dataclass(eq=False)
@@ -27,6 +29,9 @@ class BatchQueue:
     # Single calls in order of arrival. A prompt stays here until its last chunk has run.
     waiting: dict[CallTask, None] = field(default_factory=dict)
     turns_waited: int = 0
+    steps: int = 0
+    # The LoRA adapters of its calls. Those in front have the slots.
+    adapters: list[int] = field(default_factory=list)
 
     def tasks(self) -> list[CallTask]:
         return [*self.running, *self.waiting]
@@ -41,6 +46,19 @@ class BatchQueue:
             soon = time.monotonic() + _STARVING_SECONDS
             tasks.sort(key=lambda task: task.request.plays_until or soon)
         return tasks
+
+    def favour_adapters(self, tasks: list[CallTask], slots: int) -> None:
+        """Puts the tasks last whose adapters have no turn. They get the slots that stay unused."""
+        present = dict.fromkeys(task.adapter for task in tasks if task.adapter)
+        line = self.adapters = list(
+            dict.fromkeys(a for a in self.adapters if a in present) | present
+        )
+        if len(line) > slots:
+            if self.steps >= _ADAPTER_STEPS:
+                self.steps = 0
+                line.append(line.pop(0))
+            place = {adapter: index for index, adapter in enumerate(line[slots:], 1)}
+            tasks.sort(key=lambda task: place.get(task.adapter, 0))
 
     def urgency(self) -> int:
         return self.turns_waited + _STARVING_TURNS * self._is_starving()

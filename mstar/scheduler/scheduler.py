@@ -103,15 +103,22 @@ class Scheduler:
                 return [], queues[index:]
             if batch := self._build_batch(queue):
                 queue.turns_waited, step.rows = 0, [row for _, row in batch]
+                queue.steps += 1
                 step.node, step.forward, step.causal = queue.node, queue.forward, queue.causal
                 return batch, queues[index + 1 :]
         return [], []
 
     def _build_batch(self, queue: BatchQueue) -> ScheduledBatch:
         free_slots, budget = self._free_slots[queue.node], self._max_batch_tokens
-        budget = min(budget, self._limits[queue.node].max_prefill_tokens or budget)
+        limits, tasks = self._limits[queue.node], queue.by_priority()
+        budget = min(budget, limits.max_prefill_tokens or budget)
         batch: ScheduledBatch = []
-        for task in queue.by_priority():
+        adapters = {0}
+        if limits.max_loras:
+            queue.favour_adapters(tasks, limits.max_loras)
+        for task in tasks:
+            if task.adapter not in adapters and len(adapters) > limits.max_loras:
+                continue
             is_prefill = not task.call.loop and queue.forward is None
             needs_slot = task.slot < 0 and task.call.sampling is not None
             if (is_prefill and budget <= 0) or (needs_slot and not free_slots):
@@ -127,6 +134,7 @@ class Scheduler:
             else:
                 row = calls.next_row(task, budget)
             batch.append((task, row))
+            adapters.add(task.adapter)
             if len(batch) == queue.max_rows:
                 break
         return batch
@@ -172,6 +180,8 @@ class Scheduler:
 
     def _admit(self, task: CallTask) -> None:
         if not task.admitted:
+            if (adapter := task.request.adapter) and task.call.node in adapter.nodes:
+                task.adapter = adapter.number
             self._queue_of(task).place_of(task)[task] = None
             try:
                 calls.admit(task, self._limits[task.call.node])
@@ -181,7 +191,10 @@ class Scheduler:
         calls.finish_if_exhausted(self._dataflow, task)
 
     def _remove(self, task: CallTask, step: SchedulerOutput) -> None:
-        del self._queue_of(task).place_of(task)[task]
+        queue = self._queue_of(task)
+        del queue.place_of(task)[task]
+        if task.adapter and not (queue.running or queue.waiting):
+            del self._queues[self._key_of(task)]
         task.inputs, task.history = {}, None
         if task.slot >= 0:
             self._free_slots[task.call.node].append(task.slot)
@@ -189,17 +202,24 @@ class Scheduler:
             step.forget.append(task.id)
 
     def _queue_of(self, task: CallTask) -> BatchQueue:
+        call, limits, key = task.call, self._limits[task.call.node], self._key_of(task)
+        if key not in self._queues:
+            most = limits.max_batch if call.forward or limits.samples_frames else limits.slots
+            max_rows = most if call.shares_steps else 1
+            self._queues[key] = BatchQueue(*key[0], call.gathers, max_rows)
+        return self._queues[key]
+
+    def _key_of(
+        self, task: CallTask
+    ) -> tuple[tuple[str, str | None, bool, frozenset[str]], Hashable]:
+        """What its queue runs, and what else keeps calls from sharing a step."""
         call, limits = task.call, self._limits[task.call.node]
         causal = all(use.causal for use in call.segments)
         resources = frozenset(use.resource for use in call.segments)
         # Sampling a frame takes too many kernels to run outside the graph of a pure decode step.
         is_apart = limits.samples_frames and call.loop is not None
-        key = (call.node, call.forward, causal, resources, call.shares_steps, is_apart)
-        if key not in self._queues:
-            most = limits.max_batch if call.forward or limits.samples_frames else limits.slots
-            max_rows = most if call.shares_steps else 1
-            self._queues[key] = BatchQueue(*key[:4], call.gathers, max_rows)
-        return self._queues[key]
+        adapter = 0 if (call.forward or "forward") in limits.mixes_adapters else task.adapter
+        return (call.node, call.forward, causal, resources), (call.shares_steps, is_apart, adapter)
 
     def _fail(self, task: CallTask, error: Exception) -> None:
         if isinstance(error, RequestError):

@@ -145,6 +145,7 @@ class CallTask(Task):
     grammar: object = None
     # The rest is the scheduler's.
     admitted: bool = False
+    adapter: int = 0
     inputs: dict[str, Any] = field(default_factory=dict)
     tokens: list[Token] = field(default_factory=list)
     # The cache indices of the tokens that a splice replaces.

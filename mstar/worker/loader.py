@@ -25,10 +25,12 @@ from mstar.layers.loading.weights import Weights
 from mstar.layers.storage import KVStorage, Storage
 from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.scheduler.calls import NodeLimits
+from mstar.worker.adapters import WorkerAdapters
 from mstar.worker.building import build_module
 from mstar.worker.cuda_graph.capture import NodeRunners, capture_graphs
 from mstar.worker.knobs import choose_core, tune_process
 from mstar.worker.memory import allocate_state, choose_device, room_on_gpu
+from mstar.worker.runner.adapters import StepAdapters
 from mstar.worker.runner.autoregressive import AutoregressiveRunner
 from mstar.worker.runner.executor import Executor
 from mstar.worker.runner.generic import GenericRunner
@@ -50,6 +52,7 @@ class Loaded:
     # The paged caches of each node that this rank schedules.
     caches: dict[str, list[CacheManager]]
     grammars: GrammarCompiler | None
+    adapters: WorkerAdapters
 
 
 def load_rank(
@@ -98,6 +101,7 @@ def _load_nodes(
     for node, parallel in nodes.items():
         report(f"loading {node.name}")
         modules[node] = build_module(node, placement, weights, parallel)
+    adapters = WorkerAdapters(deployment, rank, {n.name: m for n, m in modules.items()}, weights)
     resources = {r: parallel for node, parallel in nodes.items() for r in resources_of(node)}
     groups = {resource.name: parallel.whole for resource, parallel in resources.items()}
     pools, storages = allocate_state(deployment, rank, list(resources), device, dtype, groups)
@@ -110,11 +114,17 @@ def _load_nodes(
     runners, limits, caches = {}, {}, {}
     for node, parallel in nodes.items():
         inputs = InputBuilder(node, device, storages, *attention)
-        own = limits[node.name] = _limits_of(node, device, config.max_concurrent_requests)
+        module, slots = modules[node], adapters.slots.get(node.name)
+        lora = StepAdapters(module, slots, splits_tokens=parallel.sequence.size > 1)
+        own = limits[node.name] = replace(
+            _limits_of(node, device, config.max_concurrent_requests),
+            max_loras=slots.count if slots else 0,
+            mixes_adapters=lora.mixing,
+        )
         with weights.as_default():
-            generic, autoregressive = GenericRunner(modules[node], inputs), None
+            generic, autoregressive = GenericRunner(module, inputs, lora), None
         if isinstance(node, AutoregressiveNode):
-            autoregressive = AutoregressiveRunner(node, modules[node], inputs, own.slots, grammars)
+            autoregressive = AutoregressiveRunner(node, module, inputs, own.slots, grammars, lora)
             if autoregressive.capturable:
                 autoregressive.warm_up()
         runners[node.name] = NodeRunners(generic, autoregressive, own, parallel.whole)
@@ -138,7 +148,9 @@ def _load_nodes(
         {name: node.autoregressive for name, node in runners.items() if node.autoregressive},
         tp_group,
     )
-    return Loaded(device, executor, pools, limits, max_batch_tokens, tp_group, caches, grammars)
+    return Loaded(
+        device, executor, pools, limits, max_batch_tokens, tp_group, caches, grammars, adapters
+    )
 
 
 def _limits_of(node: Node, device: torch.device, slots: int) -> NodeLimits:

@@ -25,8 +25,9 @@ class Worker:
         self._executor = loaded.runner
         self._pools = loaded.pools
         self._tp_group = loaded.tp_group
+        self._adapters, self._wake = loaded.adapters, mailbox.waker()
         post = (connector or mailbox).post
-        self._dataflow = Dataflow(rank, loaded.pools, post, loaded.grammars, mailbox.waker())
+        self._dataflow = Dataflow(rank, loaded.pools, post, loaded.grammars, self._wake)
         self._dataflow.start_import = connector.start_import if connector else None
         self._scheduler = Scheduler(
             self._dataflow, loaded.limits, loaded.max_batch_tokens, Tensor.cpu
@@ -99,6 +100,12 @@ class Worker:
                     self._post_to_conductor(message)
                     # A follower whose steps keep coming never leaves this loop.
                     self._send_messages()
+                case wire.LoadAdapter():
+                    self._adapters.start_loading(message, self._wake)
+                case wire.UnloadAdapter(number):
+                    self._adapters.unload(number)
+                    for rank in self._tp_group.followers:
+                        self._mailbox.post(rank, message)
                 case wire.TrimMemory():
                     return_freed_memory()
                 case wire.GetStats():
@@ -116,6 +123,8 @@ class Worker:
                     )
         if self._connector:
             self._connector.finish_imports(self._dataflow)
+        for loaded in self._adapters.finish_loading():
+            self._post_to_conductor(loaded)
         self._dataflow.unblock_compiled()
         self._release_drained()
 

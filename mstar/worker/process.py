@@ -81,5 +81,6 @@ def run(spec_path: Path) -> None:
     sequences = [pool.total // pool.pages_for(pool.max_length) for pool in loaded.pools.values()]
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     description = f"{name}, {str(dtype).removeprefix('torch.')}"
-    send(wire.Ready(description, capacity, min(sequences, default=None), str(dtype)))
+    most_sequences = min(sequences, default=None)
+    send(wire.Ready(description, capacity, most_sequences, str(dtype), loaded.adapters.layers))
     Worker(spec.rank, mailbox, loaded, connector).serve(deployment.config.run_ahead)

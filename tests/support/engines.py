@@ -58,12 +58,13 @@ def engine_for(
     )
 
 
-def request_for(*parts, raw=None, outputs=None, request_id=None, **options):
+def request_for(*parts, raw=None, outputs=None, request_id=None, adapter=None, **options):
     return GenerateRequest(
         messages=[Message("user", list(parts))],
         raw_prompt=raw,
         output_modalities=outputs,
         request_id=request_id,
+        adapter=adapter,
         options=options,
     )
 

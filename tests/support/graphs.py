@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from mstar.layers.attention import backends
 from mstar.layers.attention.base import GraphMode
 from mstar.layers.attention.dense import DensePagedAttention
+from mstar.layers.lora import method as lora
 from mstar.sampling import frames, sampler, tokens
 from mstar.worker.cuda_graph import capture
 
@@ -131,4 +132,5 @@ def stand_in_for_cuda_graphs(replace=setattr, attention=CapturableAttention):
     replace(backends, "DensePagedAttention", attention)
     replace(capture, "has_graphs", lambda device: True)
     replace(capture, "room_on_gpu", lambda *_: 64 << 30)
+    replace(lora, "add_on_host", _as_one_kernel(lora.add_on_host))
     replace(sampler, "sample_on_host", _as_one_kernel(sampler.sample_on_host))

@@ -5,6 +5,6 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("experts", "fp8", "fused", "gemm"):
+    if name not in ("experts", "fp8", "fused", "gemm", "lora"):
         raise AttributeError(name)
     return importlib.import_module(f"{__name__}.{name}")

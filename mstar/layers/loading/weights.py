@@ -90,6 +90,7 @@ class Weights:
         of the module's own dictionary. A weight that was saved with weight norm is folded into a
         plain one.
         """
+        vars(module)["checkpoint_names"] = rename or {}
         if self.device.type == "meta":
             # Only the shapes are wanted.
             return module.eval()
@@ -148,6 +149,12 @@ class Weights:
             if names:
                 listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
                 raise StartupError(f"{self._checkpoint.folder} {kind} weights: {listed}")
+
+
+def checkpoint_keys(module: nn.Module) -> Callable[[str], str] | None:
+    """If it was given to `Weights.load`: from its own names to the checkpoint's."""
+    rename = vars(module).get("checkpoint_names")
+    return None if rename is None else lambda name: _renamed(name, rename)
 
 
 def _shards(root: nn.Module) -> Iterator[tuple[str, Shard | None]]:

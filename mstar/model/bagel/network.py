@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mstar.layers import Batch, Linear, PagedAttention, RMSNorm, Rotation, Weights
+from mstar.layers import Batch, Linear, PagedAttention, RMSNorm, Rotation, Weights, refuse_lora
 from mstar.layers.staging import upload
 from mstar.model.bagel.config import WEIGHTS, BagelConfig
 from mstar.model.bagel.guidance import Combiner, guided_step
@@ -60,6 +60,7 @@ class LanguageModel(Decoder, Combiner):
         self.norm_moe_gen = RMSNorm(llm.hidden_size, llm.rms_norm_eps)
         self.embed_latents = LatentEmbedding(config)
         self.llm2vae = Linear(llm.hidden_size, config.latent_width, bias=True)
+        refuse_lora(self.embed_tokens)
 
     def forward(self, batch: Batch) -> Tensor:
         latent_token = next((token for token in batch["latent_token"] if token is not None), None)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Capture, FusedLinear, Linear, NodeModule, Weights
+from mstar.layers import Batch, Capture, FusedLinear, Linear, NodeModule, Weights, refuse_lora
 from mstar.layers.mel import mel_filters
 from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex.config import (
@@ -99,6 +99,7 @@ class RelativeAttention(nn.Module):
         self.qkv = FusedLinear(width, parts, config.use_bias)
         self.linear_out = Linear(width, width, config.use_bias)
         self.linear_pos = Linear(width, width)
+        refuse_lora(self.linear_pos)
         self.pos_bias_u = parameter(heads, width // heads, dtype=torch.float32)
         self.pos_bias_v = parameter(heads, width // heads, dtype=torch.float32)
 

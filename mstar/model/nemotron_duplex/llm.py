@@ -15,6 +15,7 @@ from mstar.layers import (
     PagedAttention,
     RMSNorm,
     Weights,
+    mixes_adapters,
 )
 from mstar.model.nemotron_duplex.config import Config, ListenerConfig, LLMConfig, keys_beside
 from mstar.model.nemotron_duplex.mamba import Mamba
@@ -95,6 +96,7 @@ class LLM(FrameModule):
         words = logits[:, 0].float().scatter_add_(1, best[:, :1], times_a_turn * _CERTAIN)
         return torch.stack([sample(words, unpenalised=self._turn_tokens), best[:, 1].int()], dim=1)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         # A condition that the voice replaces is no token.
         text, function, prompt = self.embed_tokens(batch.tokens.clamp(min=0).T.flatten()).chunk(3)

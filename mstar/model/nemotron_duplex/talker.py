@@ -21,6 +21,7 @@ from mstar.layers import (
     Rotary,
     Rotation,
     Weights,
+    refuse_lora,
 )
 from mstar.model.common.codec.causal import parameter
 from mstar.model.nemotron_duplex import gemma
@@ -42,6 +43,7 @@ class PairAttention(gemma.Projections):
         self._layer, self._is_global = layer, (layer + 1) % config.sliding_window_pattern == 0
         self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
         self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
+        refuse_lora(self)
 
     def after_load(self) -> None:
         size, padded = self.config.head_dim, self.config.padded_head_dim
@@ -105,6 +107,8 @@ class Talker(FrameModule):
         )
         self.embed_code = Linear(talker.latent_size, width)
         self.gated_fusion_audio_text = Fusion(width)
+        # `prepare` puts the voice prompt through these.
+        refuse_lora(self.embed_code, self.gated_fusion_audio_text)
         self.mog_head = MixtureHead(speaker)
         self.quantiser = Quantiser(talker.num_quantizers, talker.codebook_size, talker.latent_size)
         self.bos_emb, self.null_emb = parameter(width), parameter(width)

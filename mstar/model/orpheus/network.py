@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch
+from mstar.layers import Batch, mixes_adapters
 from mstar.layers.loading.shard import Shard
 from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.decoder.network import Decoder
@@ -53,6 +53,7 @@ class CodeWriter(Decoder):
     def build_head(self, config: DecoderConfig) -> nn.Module:
         return CodeHead(config, self.embed_tokens.table)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         places = self._next_place.index_select(0, batch.tokens)
         return torch.cat([super().forward(batch), places], dim=1)

@@ -18,6 +18,8 @@ from mstar.layers import (
     RMSNorm,
     Rotary,
     Rotation,
+    allow_lora,
+    mixes_adapters,
 )
 from mstar.layers.ops import geglu, rotate_and_store
 from mstar.model.pi05 import flow
@@ -104,6 +106,7 @@ class Expert(nn.Module):
         self.time_mlp_out = nn.Linear(width, width, dtype=torch.float32)
         self.action_in_proj = nn.Linear(config.max_action_dim, width, dtype=torch.float32)
         self.action_out_proj = nn.Linear(width, config.max_action_dim, dtype=torch.float32)
+        allow_lora(self.action_in_proj, self.action_out_proj)
 
     @torch.no_grad()
     def tabulate_times(self) -> None:
@@ -123,6 +126,7 @@ class Expert(nn.Module):
             del norm.dense
         del self.time_mlp_in, self.time_mlp_out
 
+    @mixes_adapters
     def forward(self, batch: Batch, noise: Tensor, cache: Tensor, lengths: Tensor) -> Tensor:
         """Euler steps from `noise`. Each puts its keys after the prefix in the rows' `cache`."""
         rows, horizon, _ = noise.shape
@@ -214,6 +218,7 @@ class Gemmas(NodeModule):
         cache = batch.replay(self.prefix.alone, padded[None], length)
         batch.write_cache("kv_cache", cache[0, :, :, : len(x)])
 
+    @mixes_adapters
     def action_gen(self, batch: Batch) -> Tensor:
         noise = batch.noise(self._config.chunk_size, self._config.max_action_dim)
         for row, given in enumerate(batch["noise"]):

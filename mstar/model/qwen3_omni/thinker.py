@@ -6,7 +6,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.distributed.parallel import current_parallel
-from mstar.layers import Batch, PagedAttention, Rotary, Rotation, Weights
+from mstar.layers import (
+    Batch,
+    PagedAttention,
+    Rotary,
+    Rotation,
+    Weights,
+    mixes_adapters,
+    refuse_lora,
+)
 from mstar.layers.staging import upload
 from mstar.model.common.moe.config import SparseConfig
 from mstar.model.common.moe.network import SparseDecoder
@@ -49,7 +57,10 @@ class Thinker(SparseDecoder):
         self._group = current_parallel().tensor
         self._own_heads = self._group.partition(text.kv_heads, "KV heads")
         self._spare = range(len(self.layers), len(self.layers) + thinker.spare_layers)
+        # The Talker keeps a projected copy.
+        refuse_lora(self.embed_tokens)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         """A splice has each token's embedding, and then what to add after the first layers."""
         attention, x = batch.attention("thinker_attn"), self.embed_tokens(batch.tokens)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Embedding, Weights
+from mstar.layers import Batch, Embedding, Weights, allow_lora
 from mstar.layers.loading.shard import Shard
 from mstar.model.common.codec.causal import Conv, Past, parameter
 from mstar.model.common.codec.config import FIRST_KERNEL, CodecConfig
@@ -24,6 +24,7 @@ class Talker(BaseTalker):
         super().__init__(talker, Transformer(talker))
         self.text_embedding = Embedding(talker.text_vocab_size, width)
         self.text_projection = TextProjection(width, width, talker.hidden_size)
+        allow_lora(self.text_embedding)
 
     def embed_text(self, batch: Batch, text: Tensor) -> Tensor:
         return self.text_projection(self.text_embedding(text))

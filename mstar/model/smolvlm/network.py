@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mstar.layers import Batch, Embedding, Linear, NodeModule, Weights
+from mstar.layers import Batch, Embedding, Linear, NodeModule, Weights, mixes_adapters
 from mstar.model.common.decoder.config import DecoderConfig
 from mstar.model.common.decoder.network import Decoder
 from mstar.model.common.siglip.network import Siglip
@@ -22,6 +22,7 @@ class VisionEncoder(NodeModule):
         self.vision_model = Siglip(vision)
         self.projection = Linear(width * self.merge**2, config.text_config.hidden_size)
 
+    @mixes_adapters
     def prefill(self, batch: Batch) -> Tensor:
         """One tile per row in, [rows, tokens per tile, decoder width] out."""
         positions = self.position_embedding.weight

@@ -19,7 +19,9 @@ from mstar.layers import (
     PagedAttention,
     TokenModule,
     Weights,
+    allow_lora,
     encode,
+    mixes_adapters,
 )
 from mstar.layers.mel import LogMel
 from mstar.layers.staging import upload
@@ -50,6 +52,7 @@ class AudioEncoder(NodeModule):
         self.layers = build_layers(config, qkv_bias=_BIASED)
         self.layer_norm = nn.LayerNorm(width)
 
+    @mixes_adapters
     def prefill(self, batch: Batch) -> Tensor:
         positions = self.embed_positions.weight
         x = self.log_mel.of_windows(batch["samples"], self.window_samples).to(positions.dtype)
@@ -119,6 +122,7 @@ class TextDecoder(TokenModule):
             for number in range(max(aligning)[0] + 1)
         ]
         self.embed_tokens = Embedding(config.vocab_size, config.d_model)
+        allow_lora(self.embed_tokens)
         self.embed_positions = Embedding(config.max_target_positions, config.d_model)
         self.layers = nn.ModuleList(DecoderLayer(config, n) for n in range(config.decoder_layers))
         self.layer_norm = nn.LayerNorm(config.d_model)
@@ -126,12 +130,14 @@ class TextDecoder(TokenModule):
             config.vocab_size, config.d_model, self.embed_tokens if tied else None
         )
 
+    @mixes_adapters
     def write_context(self, batch: Batch) -> None:
         audio, cross = torch.cat(batch["audio"]), batch.attention("cross_attn")
         for layer in self.layers:
             if isinstance(layer, DecoderLayer):
                 layer.write_context(audio, cross)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         own, cross = batch.attention("attn"), batch.attention("cross_attn")
         x = self.embed_tokens(batch.tokens) + self.embed_positions(own.positions[0])
@@ -145,6 +151,7 @@ class TextDecoder(TokenModule):
     def token_rules(self, slots: int, device: torch.device) -> TimestampRules:
         return TimestampRules(self._tokens, self._config.vocab_size, slots, device)
 
+    @mixes_adapters
     def align(self, batch: Batch) -> list[Tensor]:
         """Per row, [tokens, positions]: how strongly the choice of the next token looks there."""
         texts, audio = batch["tokens"], batch.stack("audio")

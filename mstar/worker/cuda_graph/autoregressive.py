@@ -13,6 +13,7 @@ from mstar.layers.staging import upload
 from mstar.sampling.base import StepSampler
 from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.cuda_graph.sizes import fit
+from mstar.worker.runner.adapters import StepAdapters
 from mstar.worker.runner.input_builder import InputBuilder
 
 # From a batch and its token ids to each token's hidden state.
@@ -28,11 +29,12 @@ class DecodeGraphs:
         sampling: StepSampler,
         forward: Forward,
         padding: ScheduledRequest,
+        adapters: StepAdapters,
         sizes: list[int],
         feed_width: int,
     ) -> None:
         self._input_builder, self._sampling, self._padding = input_builder, sampling, padding
-        self._sizes, device = sizes, input_builder.device
+        self._sizes, self._adapters, device = sizes, adapters, input_builder.device
         words = sum(array.size for array in sampling.describe([padding] * (sizes[-1] + 4)))
         self._inputs = torch.zeros(words, dtype=torch.int32, device=device)
         self._fed = torch.zeros(sizes[-1], feed_width, dtype=torch.float32, device=device)
@@ -44,12 +46,14 @@ class DecodeGraphs:
             batch = input_builder.build(rows, [{}] * size, [0] * size, True, GraphMode(whole=True))
             batch._spliced = (self._places[:size], self._fed[:size]) if feed_width else None
             ids, metadata = upload(sampling.describe(rows), device, self._inputs)
-            # A warm-up run compiles kernels, which a capture cannot.
-            sampling.sample(forward(batch, ids), batch.tokens, metadata)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool):
-                hidden = forward(batch, ids)
-                self._graphs[size] = graph, hidden, sampling.sample(hidden, batch.tokens, metadata)
+            with adapters.of_tokens(rows, size):
+                # A warm-up run compiles kernels, which a capture cannot.
+                sampling.sample(forward(batch, ids), batch.tokens, metadata)
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool=pool):
+                    hidden = forward(batch, ids)
+                    sampled = sampling.sample(hidden, batch.tokens, metadata)
+            self._graphs[size] = graph, hidden, sampled
 
     def replay(
         self, rows: list[ScheduledRequest], fed: Tensor | None
@@ -64,7 +68,8 @@ class DecodeGraphs:
         if fed is not None:
             self._fed[: len(fed)] = fed
         graph, hidden, sampled = self._graphs[size]
-        graph.replay()
+        with self._adapters.of_tokens(rows, size):
+            graph.replay()
         return hidden, sampled
 
 
@@ -77,17 +82,19 @@ class PrefillGraphs:
         sampling: StepSampler,
         forward: Forward,
         padding: ScheduledRequest,
+        adapters: StepAdapters,
         sizes: list[int],
     ) -> None:
         self._input_builder = input_builder
-        self._sizes = sizes
+        self._sizes, self._adapters = sizes, adapters
         [self._ids] = upload(sampling.describe([padding] * sizes[-1])[:1], input_builder.device)
         self._captures: dict[int, tuple[PiecewiseGraph, Batch]] = {}
         memory = GraphMemory()
         for size in reversed(self._sizes):
             batch = input_builder.build([padding], [{}], [0], True, GraphMode(padded_tokens=size))
-            piecewise = PiecewiseGraph(functools.partial(forward, batch, self._ids[:size]), memory)
-            self._captures[size] = piecewise, batch
+            run = functools.partial(forward, batch, self._ids[:size])
+            with adapters.of_tokens([padding], size):
+                self._captures[size] = PiecewiseGraph(run, memory), batch
 
     def replay(
         self, rows: list[ScheduledRequest], causal: bool, ids: Tensor, spliced: Spliced | None
@@ -100,4 +107,5 @@ class PrefillGraphs:
         self._ids[: len(ids)] = ids
         piecewise, batch = self._captures[size]
         batch._spliced = spliced
-        return piecewise.replay(len(ids))
+        with self._adapters.of_tokens(rows, size):
+            return piecewise.replay(len(ids))

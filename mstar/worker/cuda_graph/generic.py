@@ -18,6 +18,7 @@ from mstar.layers.piecewise import GraphMemory, PiecewiseGraph
 from mstar.layers.staging import to_device
 from mstar.scheduler.output import ScheduledRequest
 from mstar.worker.cuda_graph.sizes import fit
+from mstar.worker.runner.adapters import StepAdapters
 from mstar.worker.runner.input_builder import InputBuilder, spans_by_resource
 
 log = logging.getLogger(__name__)
@@ -51,8 +52,10 @@ def _refusing_syncs() -> Iterator[None]:
 class CapturedFunction:
     """One `Capture` in its buckets. They read the same buffers, each from the start."""
 
-    def __init__(self, capture: Capture, input_builder: InputBuilder) -> None:
-        self.capture, self._input_builder = capture, input_builder
+    def __init__(
+        self, capture: Capture, input_builder: InputBuilder, adapters: StepAdapters
+    ) -> None:
+        self.capture, self._input_builder, self._adapters = capture, input_builder, adapters
         self.name = getattr(capture.function, "__name__", type(capture.function).__name__)
         self._padding = input_builder.padding_row(capture.state, capture.tokens)
         self._slot_names = [name for name in capture.state if name in input_builder.slots]
@@ -73,7 +76,8 @@ class CapturedFunction:
     def warm_up(self, size: int) -> None:
         """Run eagerly on padding, which compiles its kernels."""
         inputs = self._filled(size)[: len(self.capture.example)]
-        self.capture.function(self._batch(size, EAGER), *inputs)
+        with self._adapters.of_walk([self._padding], self.capture.function, size):
+            self.capture.function(self._batch(size, EAGER), *inputs)
 
     def record(self, size: int, memory: GraphMemory) -> None:
         """The largest size must come first."""
@@ -105,7 +109,8 @@ class CapturedFunction:
                 outputs = self.capture.function(batch, *buffers[:count])
             return nothing
 
-        piecewise = PiecewiseGraph(forward, memory)
+        with self._adapters.of_walk([self._padding], self.capture.function, size):
+            piecewise = PiecewiseGraph(forward, memory)
         _map(outputs, lambda output: _require_rows(output, size))
         self._graphs[size] = piecewise, outputs
         self._sizes = sorted(self._graphs)
@@ -115,6 +120,8 @@ class CapturedFunction:
 
     def bucket_for(self, rows: list[ScheduledRequest], count: int) -> int | None:
         """None if there is none, or if the rows' state is not laid out as the graph expects."""
+        if not self._adapters.can_replay(rows, self.capture.function, count):
+            return None
         spans, tokens = spans_by_resource(rows), count * self.capture.tokens
         for padding in self._padding.spans:
             lengths = [span.length for span in spans.get(padding.resource, ())]
@@ -140,11 +147,11 @@ class CapturedFunction:
             buffer[:count] = to_device(tensor, device) if tensor.is_cpu else tensor
             if count < size:
                 buffer[count:size] = filler
-        if self.is_whole:
-            rows = rows + [self._padding] * (size - count)
-        self._input_builder.plan_attention(rows, causal, self._mode(size), self.capture.state)
+        padded = rows + [self._padding] * (size - count) if self.is_whole else rows
+        self._input_builder.plan_attention(padded, causal, self._mode(size), self.capture.state)
         piecewise, outputs = self._graphs[size]
-        piecewise.replay(count * self.capture.tokens)
+        with self._adapters.of_walk(rows, self.capture.function, size):
+            piecewise.replay(count * self.capture.tokens)
         # The node's next replay overwrites the outputs, and starts before these are read.
         return _map(outputs, lambda output: output[:count].clone())
 
@@ -164,11 +171,13 @@ class CapturedFunction:
 class GenericGraphs:
     """All the captured functions of one node. They share one pool of memory."""
 
-    def __init__(self, module: NodeModule, input_builder: InputBuilder) -> None:
+    def __init__(
+        self, module: NodeModule, input_builder: InputBuilder, adapters: StepAdapters
+    ) -> None:
         self._node = input_builder.node
         self._by_signature = {
             _signature(capture.function, capture.example, 0): CapturedFunction(
-                capture, input_builder
+                capture, input_builder, adapters
             )
             for capture in module.captures()
         }

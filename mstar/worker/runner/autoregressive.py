@@ -19,6 +19,7 @@ from mstar.sampling.sampler import Sampler
 from mstar.sampling.tokens import TokenSampler
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.worker.cuda_graph.autoregressive import DecodeGraphs, PrefillGraphs
+from mstar.worker.runner.adapters import NO_ADAPTERS, StepAdapters
 from mstar.worker.runner.input_builder import InputBuilder
 
 
@@ -41,7 +42,9 @@ class AutoregressiveRunner:
         input_builder: InputBuilder,
         slots: int,
         grammars: GrammarCompiler | None = None,
+        adapters: StepAdapters = NO_ADAPTERS,
     ) -> None:
+        self._adapters = adapters
         self._input_builder, self._device = input_builder, input_builder.device
         sampler = Sampler(node.vocab_size, slots, node.masks or {}, self._device)
         self._sampling: StepSampler
@@ -49,7 +52,8 @@ class AutoregressiveRunner:
             self._sampling = FrameSampler(node, with_base(module, FrameModule), sampler)
         else:
             assert isinstance(node, TokenNode)
-            self._sampling = TokenSampler(node, with_base(module, TokenModule), sampler, grammars)
+            module = with_base(module, TokenModule)
+            self._sampling = TokenSampler(node, module, sampler, grammars, adapters.of_samples)
         self._module = with_base(module, NodeModule)
         self._feed_width = node.feed_width if isinstance(node, FrameNode) else 0
         self._tasks: dict[int, _Task] = {}
@@ -67,11 +71,13 @@ class AutoregressiveRunner:
         rows = [self._padding] * tokens
         ids, metadata = upload(self._sampling.describe(rows), self._device)
         batch = self._input_builder.build(rows, [{}] * tokens, [0] * tokens, True)
-        hidden = self._forward(batch, ids)
-        self._sampling.sample(hidden[:sampled], batch.tokens[:sampled], metadata[:sampled])
+        with self._adapters.of_tokens(rows, tokens):
+            hidden = self._forward(batch, ids)
+        with self._adapters.of_tokens(rows[:sampled], sampled):
+            self._sampling.sample(hidden[:sampled], batch.tokens[:sampled], metadata[:sampled])
 
     def capture(self, decode_sizes: list[int], prefill_sizes: list[int]) -> None:
-        shared = self._input_builder, self._sampling, self._forward, self._padding
+        shared = self._input_builder, self._sampling, self._forward, self._padding, self._adapters
         if decode_sizes:
             self._decode_graphs = DecodeGraphs(*shared, decode_sizes, self._feed_width)
         if prefill_sizes:
@@ -156,13 +162,16 @@ class AutoregressiveRunner:
             inputs, seeds = [t.start.inputs for t in tasks], [t.start.seed for t in tasks]
             batch = self._input_builder.build(rows, inputs, seeds, causal)
             batch._spliced = spliced
-            hidden = self._forward(batch, ids)
+            with self._adapters.of_tokens(rows):
+                hidden = self._forward(batch, ids)
         sampling = [rows[index] for index in chosen]
         if all(map(self._sampling.has_second_pass, sampling)):
             sampled = ids.new_ones(2, len(chosen))
         else:
             previous = self._sampling.look_up(ids.index_select(0, last_tokens))
-            sampled = self._sampling.sample(hidden.index_select(0, last_tokens), previous, metadata)
+            last = hidden.index_select(0, last_tokens)
+            with self._adapters.of_samples(sampling):
+                sampled = self._sampling.sample(last, previous, metadata)
         return SampledRows(sampling, hidden, ends[chosen] - 1, sampled)
 
 

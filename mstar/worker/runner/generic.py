@@ -13,15 +13,18 @@ from mstar.layers.storage import KVStorage
 from mstar.sampling.base import Collect
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.worker.cuda_graph.generic import GenericGraphs
+from mstar.worker.runner.adapters import NO_ADAPTERS, StepAdapters
 from mstar.worker.runner.input_builder import InputBuilder, spans_by_resource
 
 
 class GenericRunner:
-    def __init__(self, module: nn.Module, input_builder: InputBuilder) -> None:
-        self._module = module
+    def __init__(
+        self, module: nn.Module, input_builder: InputBuilder, adapters: StepAdapters = NO_ADAPTERS
+    ) -> None:
+        self._module, self._adapters = module, adapters
         self._input_builder = input_builder
         self._tasks: dict[int, NewRequestData] = {}
-        self.graphs = GenericGraphs(with_base(module, NodeModule), input_builder)
+        self.graphs = GenericGraphs(with_base(module, NodeModule), input_builder, adapters)
 
     @property
     def captured_steps(self) -> int:
@@ -39,7 +42,8 @@ class GenericRunner:
         batch._find_graph = functools.partial(self.graphs.find, rows, causal)
         batch._read_cache = functools.partial(self._read_cache, rows)
         batch._write_cache = functools.partial(self._write_cache, rows)
-        returned = getattr(self._module, forward)(batch)
+        with self._adapters.of_walk(rows, method := getattr(self._module, forward)):
+            returned = method(batch)
         step = returned if isinstance(returned, Step) else Step(returned)
         values = [None] * len(rows) if step.values is None else list(step.values)
         items = values if step.items is None else list(step.items)

@@ -18,7 +18,9 @@ from mstar.layers import (
     Rotation,
     TokenModule,
     Weights,
+    allow_lora,
     mark_as_decoder,
+    mixes_adapters,
 )
 from mstar.model.common.decoder.config import DecoderConfig
 
@@ -121,6 +123,7 @@ class Decoder(Transformer, TokenModule):
         super().__init__(config)
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.lm_head = self.build_head(config)
+        allow_lora(self.embed_tokens)
 
     @classmethod
     def load(
@@ -144,6 +147,7 @@ class Decoder(Transformer, TokenModule):
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
         return OutputHead(config.vocab_size, config.hidden_size, tied_to)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         return self.transform(
             batch.splice(self.embed_tokens(batch.tokens)), batch.attention("attn")

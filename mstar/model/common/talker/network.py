@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mstar.layers import Batch, CodeSampler, Embedding, FrameModule, Linear
+from mstar.layers import Batch, CodeSampler, Embedding, FrameModule, Linear, mixes_adapters
 from mstar.model.common.decoder.network import Transformer
 from mstar.model.common.talker.config import TalkerConfig
 from mstar.model.common.talker.predictor import CodePredictor
@@ -44,6 +44,7 @@ class BaseTalker(FrameModule):
         for book, start in zip(books, starts, strict=False):
             book.table = book.weight.data = self._codes[start : start + len(book.weight)]
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         codes, text = batch.tokens[:, :-1], batch.tokens[:, -1]
         sound = self._codes[codes + self._starts].sum(1, dtype=torch.float32)
