@@ -17,20 +17,20 @@ class Prefill:
     page_size: int
     # Of every full page up to `end`.
     block_hashes: list[bytes]
+    # The sequence's, as it will be at `end`.
+    history: TokenHistory | None
     # Where computing begins, and where it would if only the pages had to be cached.
     hit_end: int
     cached_end: int
 
 
 class CacheManager(PagePool):
-    """A pool with the rules of one kind of state. By default, each token adds to the pages.
-
-    A sliding window, say, would override `span` and `advance` to drop the pages that it has left,
-    and `find_cache_hit` to need only those within it.
-    """
+    """A pool with the rules of one kind of state. By default, each token adds to the pages."""
 
     # Whether a step too many can be taken back.
     can_roll_back = True
+    # A block is `page_size` tokens of a sequence. It has a page for each group of layers.
+    groups = 1
 
     def __init__(self, name: str, total: int, page_size: int, max_length: int) -> None:
         super().__init__(name, total)
@@ -39,11 +39,25 @@ class CacheManager(PagePool):
         self.host = HostPool(name, 0)
         # None turns the prefix cache off.
         self.prefix_salt: str | None = None
+        # See `PagedCache`.
+        self.short_context: int | None = None
         # Kept only for a router outside the engine.
         self.events: list[KVEvent] | None = None
 
     def pages_for(self, length: int) -> int:
-        return -(-length // self.page_size)
+        """How long the page table of that many tokens is."""
+        return -(-length // self.page_size) * self.groups
+
+    def missing_pages(self, table: "PageTable", past: int, length: int) -> int:
+        """What a sequence that goes on after `past` tokens lacks to have room for `length`."""
+        return self.pages_for(length) - len(table.pages)
+
+    def add_pages(self, table: "PageTable", past: int, pages: list[int]) -> None:
+        """Give it those `missing_pages`."""
+        table.pages.extend(pages)
+
+    def free_unreachable(self, table: "PageTable", past: int) -> None:
+        """Free the pages that no token after the first `past`, which are computed, will read."""
 
     def take_pages(self, count: int, ops: list[CacheOp]) -> list[int] | None:
         """`allocate`, with the copies that must run before the pages are written."""
@@ -62,7 +76,7 @@ class CacheManager(PagePool):
     def span(self, table: "PageTable", skipped: int, length: int) -> Span:
         """The share of a step that adds `length` tokens, after `skipped` uncommitted ones."""
         past = table.length + skipped
-        pages = table.pages[: -(-(past + length) // self.page_size)]
+        pages = table.pages[: -(-(past + length) // self.page_size) * self.groups]
         return Span(self.name, pages.tobytes(), past, length, table.position + skipped)
 
     def advance(self, table: "PageTable", tokens: int, positions: int) -> None:
@@ -105,7 +119,10 @@ class CacheManager(PagePool):
 
 
 class PageTable:
-    """One sequence: its pages, its committed length and its next position."""
+    """One sequence: its pages, its committed length and its next position.
+
+    `PADDING_PAGE` stands in for a page that lies outside a sliding window.
+    """
 
     __slots__ = ("history", "host_pages", "length", "manager", "pages", "position", "reserved")
 
@@ -120,25 +137,25 @@ class PageTable:
 
     @property
     def filled_pages(self) -> list[int]:
-        return self.pages[: self.manager.pages_for(self.length)].tolist()
+        return list(filter(None, self.pages[: self.manager.pages_for(self.length)]))
 
     def inherit(self, source: "PageTable") -> None:
         """Share the source's full pages. A partial last page is for the caller to add and copy."""
-        self.pages = source.pages[: source.length // self.manager.page_size]
+        self.pages = source.pages[: source.length // self.manager.page_size * self.manager.groups]
         self.manager.incref(self.pages)
         self.length, self.position = source.length, source.position
         self.history = source.history and source.history.copy()
 
     def offload(self, ops: list[CacheOp]) -> bool:
         """Move the pages to the host, if that has room."""
-        self.host_pages = self.manager.host.swap_out(self.pages, ops)
+        self.host_pages = self.manager.host.swap_out(self.filled_pages, ops)
         if self.host_pages:
             self.keep_pages(0)
         return bool(self.host_pages)
 
     def reload(self, ops: list[CacheOp]) -> None:
         """Copy an offloaded sequence into the pages that it now has again."""
-        self.manager.host.swap_in(self.host_pages, self.pages, ops)
+        self.manager.host.swap_in(self.host_pages, self.filled_pages, ops)
         self.host_pages = []
 
     def keep_pages(self, count: int) -> None:
@@ -146,8 +163,9 @@ class PageTable:
         del self.pages[count:]
 
     def trim(self) -> None:
-        """Return the pages past the committed length."""
+        """Return the pages that it no longer needs, once its length is settled."""
         self.keep_pages(self.manager.pages_for(max(self.length, self.reserved)))
+        self.manager.free_unreachable(self, self.length)
 
     def clear(self) -> None:
         self.length = self.position = self.reserved = 0

@@ -67,10 +67,11 @@ class KVStorage(Storage):
         self._group, self._heads = group, group.partition(cache.kv_heads, "KV heads")
         self.cache, self.pages, self.page_size = cache, pages, page_size
         self.kv_heads = len(self._heads)
-        shape = (cache.layers, 2, pages + 1, page_size, self.kv_heads, cache.head_dim)
+        shape = (cache.layers_per_page, 2, pages + 1, page_size, self.kv_heads, cache.head_dim)
         super().__init__(torch.empty(shape, device=device, dtype=dtype), page_dim=2)
         # Per layer, (keys, values) by page and by token slot.
-        self.paged = [(layer[0], layer[1]) for layer in self.tensor]
+        places = {layer: n for own in cache.groups for n, layer in enumerate(own.layers)}
+        self.paged = [(self.tensor[n, 0], self.tensor[n, 1]) for _, n in sorted(places.items())]
         self.flat = [(k.flatten(0, 1), v.flatten(0, 1)) for k, v in self.paged]
 
     def gather(self, pages: list[int]) -> Tensor:

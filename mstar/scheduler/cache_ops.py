@@ -55,9 +55,9 @@ class CacheOpScheduler:
                 if not self._kv_cache.fork(task, table, fork):
                     return False
                 if table.length % table.manager.page_size:
-                    cache_ops.append(
-                        CopyPage(resource, table.filled_pages[-1], fork.filled_pages[-1])
-                    )
+                    last = slice(-table.manager.groups, None)
+                    pairs = zip(table.filled_pages[last], fork.filled_pages[last], strict=True)
+                    cache_ops += [CopyPage(resource, *pair) for pair in pairs]
             case wire.MoveOut(_, resource, value):
                 cache_ops.append(GatherPages(resource, table.filled_pages, task.request.id))
                 header = {
@@ -82,7 +82,7 @@ class CacheOpScheduler:
                 pages = table.filled_pages
                 cache_ops.append(ScatterPages(resource, pages, moved["data"], task.request.id))
             case Reload():
-                if not self._kv_cache.grow(task, table, table.length):
+                if not self._kv_cache.grow(task, table, table.length, table.length):
                     return False
                 table.reload(cache_ops)
             case wire.FreeSequence(sequence):

@@ -70,6 +70,9 @@ def admit(task: CallTask, limits: NodeLimits) -> None:
         if (supplied := sum(map(_token_count, embeddings))) != len(task.places):
             raise RequestError(f"{len(task.places)} placeholders, but {supplied} embeddings")
     _extend_history(task)
+    is_short = task.history and call.loop and not task.history.shift
+    if is_short and (short_context := task.sequences[0].manager.short_context):
+        task.outgrows_at = short_context - task.sequences[0].length
 
 
 def _can_speculate(task: CallTask) -> bool:
@@ -137,6 +140,8 @@ def _state_is_in_step(task: CallTask) -> bool:
 
 def can_step(task: CallTask) -> bool:
     if task.blockers or task.launched >= task.limit or (task.reader and not task.reader.has_window):
+        return False
+    if task.launched == task.outgrows_at:
         return False
     if task.speculates and task.launched > task.collected:
         # Only the device knows yet how far the row has advanced.

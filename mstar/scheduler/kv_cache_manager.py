@@ -28,8 +28,13 @@ class KVCacheManager:
         steps = 1 + len(task.drafts)
         for table, use in zip(task.sequences, task.call.segments, strict=True):
             length = table.manager.length_after(table, use.length * steps)
-            if length > len(table.pages) * table.manager.page_size and not (
-                self.grow(task, table, length)
+            if length * table.manager.groups <= len(table.pages) * table.manager.page_size:
+                continue
+            # A step that is in flight may yet be taken back.
+            past = table.length - (task.launched - task.collected) * use.length * use.commit
+            table.manager.free_unreachable(table, past)
+            if not (
+                self.grow(task, table, table.length, length)
                 if task.history or table.pages
                 else self._reserve(task, table, table.length, length)
             ):
@@ -43,17 +48,18 @@ class KVCacheManager:
             budget = table.manager.next_chunk(table, start, budget, self.cache_ops)
         return budget
 
-    def grow(self, task: Task, table: SequenceState, length: int) -> bool:
-        """Make room for `length` tokens in all."""
-        pages = self._allocate(task, table, table.manager.pages_for(length) - len(table.pages))
-        table.pages.extend(pages or ())
+    def grow(self, task: Task, table: SequenceState, past: int, length: int) -> bool:
+        """Make room for `length` tokens in all, in a sequence that goes on after `past`."""
+        pages = self._allocate(task, table, table.manager.missing_pages(table, past, length))
+        table.manager.add_pages(table, past, pages or [])
         return pages is not None
 
     def fork(self, task: Task, source: SequenceState, fork: SequenceState) -> bool:
         """Start a fork on the source's full pages."""
         manager, length = source.manager, source.length
         reserved = 0 if source.history else manager.reservation(length + fork.queued_tokens())
-        count = manager.pages_for(max(length, reserved)) - length // manager.page_size
+        shared = length // manager.page_size * manager.groups
+        count = manager.pages_for(max(length, reserved)) - shared
         if (own := self._allocate(task, fork, count)) is None:
             return False
         fork.inherit(source)
@@ -71,13 +77,13 @@ class KVCacheManager:
         following = itertools.islice(table.queue, 1, 2)
         empty = [other for call in following for other in call.sequences if not other.length]
         return all(
-            self.grow(task, other, other.manager.length_after(other, 0)) for other in empty
-        ) and self.grow(task, table, length)
+            self.grow(task, other, 0, other.manager.length_after(other, 0)) for other in empty
+        ) and self.grow(task, table, length, length)
 
     def _reserve(self, task: Task, table: SequenceState, past: int, length: int) -> bool:
         """`grow`, for the first pages of a sequence of `past` tokens that cannot be recomputed."""
         reserved = table.manager.reservation(past + table.queued_tokens())
-        if granted := self.grow(task, table, max(length, reserved)):
+        if granted := self.grow(task, table, past, max(length, reserved)):
             table.reserved = reserved
         return granted
 
@@ -89,7 +95,7 @@ class KVCacheManager:
             if is_full or self._must_yield(task.request, table.manager):
                 return self._note(task, table, granted=False)
         start, end, size = cache.length, cache.length + len(task.tokens), cache.manager.page_size
-        prefill = Prefill(start, end, size, task.block_hashes, hit_end=start, cached_end=start)
+        prefill = Prefill(start, end, size, task.block_hashes, task.history, start, start)
         for table in task.sequences:
             table.manager.find_cache_hit(prefill)
         granted = all(t.manager.start_prefill(t, prefill, self.cache_ops) for t in task.sequences)

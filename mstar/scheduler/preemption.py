@@ -75,6 +75,15 @@ class Preemptor:
             self._dataflow.fail(youngest.id, 503, f"{pool.name!r} ran out of memory; retry later")
         return True
 
+    def recompute_as_long(self, loop: CallTask) -> None:
+        """Give a loop that has filled its cache's `short_context` the positions of a long one."""
+        if loop.retired or not (history := loop.history):
+            return
+        length, loop.outgrows_at = len(history.tokens), -1
+        history.positions, history.shift = [list(range(length, 2 * length))], length
+        history.keys = []
+        self._recompute(loop.request, loop.call.segments[0].sequence, history)
+
     def _preempt(self, request: RequestState, pool: CacheManager) -> bool:
         """Evict all of its sequences in `pool` or, if that cannot be done, none."""
         held = {n: s for n, s in request.sequences.items() if s.manager is pool and s.pages}
@@ -134,17 +143,21 @@ class Preemptor:
             dataflow.put_first(
                 SequenceTask(id=task_id, request=request, sequences=[sequence], operation=Reload())
             )
-        elif history := sequence.history:
+        elif sequence.history:
             self._kv_cache.counters["recomputes"] += 1
-            sequence.clear()
-            if state := _state_of(sequence):
-                state[0].clear()
-            for stage, before in itertools.pairwise([*reversed(history.stages()), TokenHistory()]):
-                task = _recomputation(dataflow.new_task_id(), request, number, before, stage)
-                if state:
-                    task.sequences.append(state[0])
-                    task.call.segments.append(state[1])
-                dataflow.put_first(task)
+            self._recompute(request, number, sequence.history)
+
+    def _recompute(self, request: RequestState, number: int, history: TokenHistory) -> None:
+        dataflow, sequence = self._dataflow, request.sequences[number]
+        sequence.clear()
+        if state := _state_of(sequence):
+            state[0].clear()
+        for stage, before in itertools.pairwise([*reversed(history.stages()), TokenHistory()]):
+            task = _recomputation(dataflow.new_task_id(), request, number, before, stage)
+            if state:
+                task.sequences.append(state[0])
+                task.call.segments.append(state[1])
+            dataflow.put_first(task)
 
 
 def _awaits_a_peer(request: RequestState, pool: CacheManager) -> bool:

@@ -72,6 +72,8 @@ class Scheduler:
                 self._fail(task, outcome.error)
             elif row.gives_result:
                 calls.record_result(self._dataflow, task, row, outcome)
+                if task.collected == task.outgrows_at:
+                    self._preemptor.recompute_as_long(task)
 
     @property
     def latest_batch(self) -> ScheduledBatch:
@@ -189,6 +191,8 @@ class Scheduler:
                 self._fail(task, error)
                 return
         calls.finish_if_exhausted(self._dataflow, task)
+        if task.collected == task.outgrows_at:
+            self._preemptor.recompute_as_long(task)
 
     def _remove(self, task: CallTask, step: SchedulerOutput) -> None:
         queue = self._queue_of(task)

@@ -160,6 +160,8 @@ class CallTask(Task):
     cursor: int = 0
     slot: int = -1
     limit: float = 1
+    # The steps after which a loop outgrows its cache's `short_context`.
+    outgrows_at: int = -1
     launched: int = 0
     collected: int = 0
     latest: Any = None

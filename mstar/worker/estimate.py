@@ -67,7 +67,7 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
             if settings.max_num_pages:
                 estimate.states[name] = (settings.max_num_pages + 1) * page
             else:
-                estimate.unsized[name] = page // settings.page_size
+                estimate.unsized[name] = page * len(resource.groups) // settings.page_size
             if settings.cpu_offload_pages:
                 estimate.host[name] = (settings.cpu_offload_pages + 1) * page
         elif isinstance(resource, Attention):

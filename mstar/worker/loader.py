@@ -29,16 +29,14 @@ from mstar.worker.adapters import WorkerAdapters
 from mstar.worker.building import build_module
 from mstar.worker.cuda_graph.capture import NodeRunners, capture_graphs
 from mstar.worker.knobs import choose_core, tune_process
-from mstar.worker.memory import allocate_state, choose_device, room_on_gpu
 from mstar.worker.runner.adapters import StepAdapters
+from mstar.worker.memory import allocate_state, choose_device, max_batch_tokens, room_on_gpu
 from mstar.worker.runner.autoregressive import AutoregressiveRunner
 from mstar.worker.runner.executor import Executor
 from mstar.worker.runner.generic import GenericRunner
 from mstar.worker.runner.input_builder import InputBuilder
 
 log = logging.getLogger(__name__)
-
-_DEFAULT_BATCH_TOKENS = {"cuda": 2048, "cpu": 512}
 
 
 @dataclass
@@ -132,9 +130,9 @@ def _load_nodes(
             caches[node.name] = [
                 pools[r.name] for r in resources_of(node) if isinstance(r, PagedCache)
             ]
-    max_batch_tokens = config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
+    batch_tokens = max_batch_tokens(config, device)
     if config.cuda_graphs:
-        capture_graphs(runners, config, max_batch_tokens, device, report)
+        capture_graphs(runners, config, batch_tokens, device, report)
     if device.type == "cuda":
         # This raises if the worker has outgrown gpu_memory_fraction.
         room_on_gpu(config, device)
@@ -149,7 +147,7 @@ def _load_nodes(
         tp_group,
     )
     return Loaded(
-        device, executor, pools, limits, max_batch_tokens, tp_group, caches, grammars, adapters
+        device, executor, pools, limits, batch_tokens, tp_group, caches, grammars, adapters
     )
 
 

@@ -13,6 +13,7 @@ from mstar.graph.resources import ContextCache, PagedCache, RecurrentState, Reso
 from mstar.kv_cache.attention import CrossAttentionManager, FullAttentionManager
 from mstar.kv_cache.manager import CacheManager
 from mstar.kv_cache.pool import HostPool
+from mstar.kv_cache.sliding_window import SlidingWindowManager
 from mstar.kv_cache.slots import RecurrentStateManager, SlotManager
 from mstar.layers.storage import KVStorage, SlotStorage, Storage
 from mstar.worker.cgroup import host_memory
@@ -26,6 +27,7 @@ _CPU_SHARE, _CPU_FREE_SHARE = 0.25, 0.5
 # The most that a recurrent state of no set size takes of the memory for caches.
 _RECURRENT_SHARE = 0.5
 _CPU_MAX_BYTES = 8 << 30
+_DEFAULT_BATCH_TOKENS = {"cuda": 2048, "cpu": 512}
 
 
 def choose_device(config: EngineConfig, rank: int) -> tuple[torch.device, torch.dtype]:
@@ -78,9 +80,8 @@ def allocate_state(
         settings, group = deployment.caches[cache.name], groups[cache.name]
         # The leader hands out page numbers that every rank must have.
         [pages] = group.minimum([fitting], device)
-        manager = CrossAttentionManager if isinstance(cache, ContextCache) else FullAttentionManager
-        pool = manager(cache.name, pages, settings.page_size, deployment.max_length(cache))
-        pools[cache.name] = pool
+        pool = pools[cache.name] = _build_manager(deployment, cache, pages, device)
+        pool.short_context = cache.short_context
         if settings.keeps_prefixes(group.size):
             pool.prefix_salt = settings.prefix_cache_salt
         try:
@@ -96,10 +97,29 @@ def allocate_state(
     return pools, storages
 
 
+def max_batch_tokens(config: EngineConfig, device: torch.device) -> int:
+    return config.max_batch_tokens or _DEFAULT_BATCH_TOKENS[device.type]
+
+
+def _build_manager(
+    deployment: Deployment, cache: PagedCache, pages: int, device: torch.device
+) -> CacheManager:
+    sizes = cache.name, pages, deployment.caches[cache.name].page_size, deployment.max_length(cache)
+    if pages < len(cache.groups):
+        raise StartupError(
+            f"{cache.name!r} needs a page for each of its {len(cache.groups)} groups of layers; "
+            "raise its max_num_pages"
+        )
+    if any(windows := [group.window for group in cache.groups]):
+        return SlidingWindowManager(*sizes, windows, max_batch_tokens(deployment.config, device))
+    manager = CrossAttentionManager if isinstance(cache, ContextCache) else FullAttentionManager
+    return manager(*sizes)
+
+
 def page_bytes(cache: PagedCache, page_size: int, itemsize: int, group: Group) -> int:
     """Of one rank's part of a page."""
     heads = len(group.partition(cache.kv_heads, "KV heads"))
-    return cache.layers * 2 * page_size * heads * cache.head_dim * itemsize
+    return cache.layers_per_page * 2 * page_size * heads * cache.head_dim * itemsize
 
 
 def room_on_gpu(config: EngineConfig, device: torch.device) -> float:
@@ -163,7 +183,8 @@ def _page_counts(
             counts[cache] = settings.max_num_pages
             budget -= settings.max_num_pages * page
         else:
-            pages_per_sequence[cache] = -(-deployment.max_length(cache) // settings.page_size)
+            blocks = -(-deployment.max_length(cache) // settings.page_size)
+            pages_per_sequence[cache] = blocks * len(cache.groups)
             bytes_per_sequence += pages_per_sequence[cache] * page
     # More than one per request, since a request may fork.
     most_sequences = 4 * deployment.config.max_concurrent_requests

@@ -70,7 +70,6 @@ def test_a_window_that_no_layer_has_is_no_reason_to_refuse(tmp_path):
     assert ours(tmp_path, "qwen2").config.layer_types == expected == ["full_attention"] * 2
 
 
-WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 QUANTIZED = {"quantization_config": {"quant_method": "fp8"}}
 PREPROCESSOR, VIDEO = "preprocessor_config.json", "video_preprocessor_config.json"
 
@@ -78,9 +77,6 @@ PREPROCESSOR, VIDEO = "preprocessor_config.json", "video_preprocessor_config.jso
 @pytest.mark.parametrize(
     ("family", "file", "changes", "cause"),
     [
-        ("qwen2", None, WINDOW | {"max_window_layers": 1}, "sliding window"),
-        ("qwen3", None, WINDOW | {"layer_types": ["sliding_attention"] * 2}, "sliding window"),
-        ("qwen3_moe", None, WINDOW, "sliding window"),
         ("llama", None, {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", None, {"num_attention_heads": 0}, "config.json"),
         ("llama", None, {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "merge"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,9 @@ from mstar.errors import StartupError
 from mstar.graph import Attention, PagedCache
 from mstar.kv_cache.pool import Span
 from mstar.layers import Rotary
-from mstar.layers.attention import dense
+from mstar.layers.attention import backends, dense
 from mstar.layers.attention.backends import build_paged, build_ragged
+from mstar.layers.attention.base import GraphMode
 from mstar.layers.storage import KVStorage
 
 CACHE = PagedCache(name="kv", layers=1, kv_heads=2, head_dim=64, max_seq_len=400, position_axes=3)
@@ -55,6 +58,60 @@ def test_paged_attention_over_scattered_pages(backend, causal):
         expected = torch.cat([plain(q[p:e], k[:e], v[:e], causal) for (q, k, v), p, e in steps])
         actual = attention(0, *packed).float().cpu()
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+        pasts = ends
+
+
+def capped(q, k, v, window, scale, cap):
+    q, k, v = (x.float().cpu().repeat_interleave(4 // x.shape[1], 1) for x in (q, k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    scores = cap * (scores / cap).tanh() if cap else scores
+    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    weights = scores.masked_fill((behind < 0) | (behind >= window), -torch.inf).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dim", "cap"),
+    [
+        ("dense", 24, None),
+        ("dense", 24, 2.0),
+        ("triton", 80, 2.0),
+        *(pytest.param("triton", dim, None, marks=pytest.mark.gpu) for dim in (96, 192, 256)),
+        pytest.param("flashinfer", 128, 2.0, marks=pytest.mark.gpu),
+    ],
+)
+def test_windows_soft_caps_and_scales(monkeypatch, backend, dim, cap):
+    """Without a GPU, the Triton kernels run in the interpreter."""
+    device, dtype, tolerance = hardware(backend if torch.cuda.is_available() else "dense")
+    monkeypatch.setattr(backends, "find_obstacle", lambda *_: None)
+    windows = (None, 70) if backend == "dense" or device.type == "cuda" else (70,)
+    windows = (70, 70) if backend == "flashinfer" else windows
+    cache = replace(CACHE, layers=len(windows), head_dim=dim, windows=windows)
+    groups, scale = len(cache.groups), 0.7 * dim**-0.5
+    storage = KVStorage(cache, 64, 16, device, dtype)
+    storage.tensor.fill_(torch.nan)
+    declared = Attention(name="attn", heads=4, head_dim=dim, cache=cache, scale=scale, softcap=cap)
+    attention = build_paged(declared, AttentionSettings(backend), storage, 2, 400)
+    pages = np.random.default_rng(0).permutation(64).astype(np.int32).reshape(2, 32) + 1
+    rows = torch.randn(len(windows), 2, 200, 8, dim).to(device, dtype)
+    pasts = np.zeros(2, int)
+    for lengths in ([140, 3], [33, 1], [1, 1]):
+        ends = pasts + lengths
+        spans = [
+            Span("kv", own[: -(-end // 16) * groups].tobytes(), past, end - past, past)
+            for own, past, end in zip(pages, pasts, ends, strict=True)
+        ]
+        whole = lengths == [1, 1] and attention.capturable
+        attention.plan(spans, lengths, True, GraphMode(whole))
+        for layer, window in enumerate(windows):
+            steps = list(zip(rows[layer], pasts, ends, strict=True))
+            packed = torch.cat([row[past:end] for row, past, end in steps]).split([4, 2, 2], 1)
+            expected = [
+                capped(row[p:e, :4], row[:e, 4:6], row[:e, 6:], window or 400, scale, cap)
+                for row, p, e in steps
+            ]
+            actual = attention(layer, *packed).float().cpu()
+            torch.testing.assert_close(actual, torch.cat(expected), atol=tolerance, rtol=0)
         pasts = ends
 
 

@@ -147,7 +147,7 @@ def frame_program(chance):
     return operations, {10: frames}, [*feed, (9, len(fed), [], None, wire.End("stop"))]
 
 
-def program(chance):
+def program(chance, longest=14):
     """Operations for one request, the tokens that each stream should carry, and what is fed."""
     reuses = chance.random() < 0.8
 
@@ -158,14 +158,14 @@ def program(chance):
             tokens=tokens, reuses_prefixes=reuses, **rest,
         )  # fmt: skip
 
-    shared = [chance.randrange(1, 4)] * chance.randrange(1, 14)
+    shared = [chance.randrange(1, 4)] * chance.randrange(1, longest)
     operations, expected = [call(1, 3, shared)], {}
     sequences = [1, 2] if chance.random() < 0.4 else [1]
     operations += [wire.Fork(1, fork, "kv") for fork in sequences[1:]]
     for sequence in sequences:
         stream, own = 10 * sequence, chance.choices((1, 2), k=chance.randrange(1, 7))
         count, shape = (
-            chance.randrange(1, 14),
+            chance.randrange(1, longest),
             {"sampling": wire.Sampling(stop_tokens=frozenset([STOP])), "emit": stream},
         )
         operations.append(call(sequence, stream + 1, own, **shape))
@@ -181,9 +181,13 @@ def program(chance):
     return operations, expected, []
 
 
-def simulate(seed, slots=64, runner_type=TokenRunner, program=program, **limits):
+def full_pool(chance):
+    return FullAttentionManager("kv", chance.randrange(16, 40), PAGE, 1000)
+
+
+def simulate(seed, slots=64, runner_type=TokenRunner, program=program, pool=full_pool, **limits):
     chance, sent, runner, unfed = random.Random(seed), [], runner_type(), []
-    pool = FullAttentionManager("kv", chance.randrange(16, 40), PAGE, 1000)
+    pool = pool(chance)
     pool.prefix_salt = chance.choice([None, "", ""])
     if host_pages := chance.choice([0, 5, 60]):
         pool.host = HostPool("kv", host_pages)

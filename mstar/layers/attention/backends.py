@@ -14,13 +14,16 @@ from mstar.graph.resources import Attention
 from mstar.kv_cache.pool import PADDING_PAGE, Span
 from mstar.layers.attention.base import PagedAttention, RaggedAttention
 from mstar.layers.attention.dense import DensePagedAttention, DenseRaggedAttention
+from mstar.layers.attention.grouped import GroupedAttention
+from mstar.layers.attention.metadata import Variant
 from mstar.layers.storage import KVStorage
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_KERNEL_HEAD_DIMS = (64, 128, 256)
+_FLASHINFER_HEAD_DIMS = (64, 128, 256)
+_TRITON_HEAD_DIMS = range(32, 257, 16)
 
 
 def build_paged(
@@ -30,21 +33,36 @@ def build_paged(
     max_rows: int,
     max_length: int,
 ) -> PagedAttention:
+    groups, backends = storage.cache.groups, []
+    for number, group in enumerate(groups):
+        variant = Variant(attention.scale, attention.softcap, group.window, number, len(groups))
+        backends.append(_build_group(attention, settings, storage, variant, max_rows, max_length))
+    return GroupedAttention(storage, attention.heads, backends) if groups[1:] else backends[0]
+
+
+def _build_group(
+    attention: Attention,
+    settings: AttentionSettings,
+    storage: KVStorage,
+    variant: Variant,
+    max_rows: int,
+    max_length: int,
+) -> PagedAttention:
     if not has_kernels(attention, settings, storage.tensor.is_cuda, storage.tensor.dtype):
-        return DensePagedAttention(storage, attention.heads)
+        return DensePagedAttention(storage, attention.heads, variant)
     from mstar.layers.attention.triton import TritonPagedAttention
+
+    shared = storage, attention.heads, variant, max_rows, max_length
 
     def on_flashinfer() -> PagedAttention:
         from mstar.layers.attention.flash import FlashPagedAttention
 
-        backend = settings.flashinfer_backend
-        paged = FlashPagedAttention(storage, attention.heads, backend, max_rows, max_length)
-        paged.plan([Span("", np.int32(PADDING_PAGE).tobytes(), 0, 1, 0)], [1], causal=True)
+        paged = FlashPagedAttention(*shared, settings.flashinfer_backend)
+        pages = np.int32(PADDING_PAGE).tobytes() * variant.groups
+        paged.plan([Span("", pages, 0, 1, 0)], [1], causal=True)
         return paged
 
-    return _try_flashinfer(attention, settings, on_flashinfer) or TritonPagedAttention(
-        storage, attention.heads, max_rows, max_length
-    )
+    return _try_flashinfer(attention, settings, on_flashinfer) or TritonPagedAttention(*shared)
 
 
 def build_ragged(
@@ -71,6 +89,8 @@ def has_kernels(
         return False
     if obstacle := find_obstacle(attention, on_gpu, dtype):
         _refuse_if_required(attention, settings, obstacle)
+    elif settings.backend == "flashinfer" and attention.head_dim not in _FLASHINFER_HEAD_DIMS:
+        _refuse_if_required(attention, settings, f"it lacks heads of size {attention.head_dim}")
     return obstacle is None
 
 
@@ -80,7 +100,7 @@ def find_obstacle(attention: Attention, on_gpu: bool, dtype: torch.dtype) -> str
         return "there is no GPU"
     if dtype == torch.float32:
         return "the faster kernels do not take float32"
-    if attention.head_dim not in _KERNEL_HEAD_DIMS:
+    if attention.head_dim not in (_TRITON_HEAD_DIMS if attention.cache else _FLASHINFER_HEAD_DIMS):
         return f"there is no faster kernel for heads of size {attention.head_dim}"
     return None
 
@@ -98,7 +118,7 @@ def _try_flashinfer(
     attention: Attention, settings: AttentionSettings, build: Callable[[], T]
 ) -> T | None:
     """`build` makes a first plan, which compiles FlashInfer's kernels or loads prebuilt ones."""
-    if settings.backend == "triton":
+    if settings.backend == "triton" or attention.head_dim not in _FLASHINFER_HEAD_DIMS:
         return None
     try:
         return build()

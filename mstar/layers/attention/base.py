@@ -10,7 +10,7 @@ from torch import Tensor
 from mstar.distributed.parallel import Group
 from mstar.kv_cache.pool import PADDING_PAGE, Span
 from mstar.layers import ops
-from mstar.layers.attention.metadata import AttentionMetadata
+from mstar.layers.attention.metadata import PLAIN, AttentionMetadata, Variant
 from mstar.layers.norm import RMSNorm
 from mstar.layers.rotary import HeadNorms, Rotation
 from mstar.layers.staging import upload
@@ -40,9 +40,10 @@ class PagedAttention(ABC):
     _write_slots: Tensor
     _planned: AttentionMetadata
 
-    def __init__(self, storage: KVStorage, heads: int) -> None:
+    def __init__(self, storage: KVStorage, heads: int, variant: Variant = PLAIN) -> None:
         self._storage = storage
         self._heads = heads
+        self._variant = variant
         self._device = storage.tensor.device
         self._piece_inputs: dict[int, Tensor] = {}
 
@@ -86,11 +87,15 @@ class PagedAttention(ABC):
         norms = None
         if head_norms:
             norms = HeadNorms(head_norms[0].weight, head_norms[1].weight, head_norms[0].eps)
-        slots = self._write_slots if only is None else self._write_slots.index_select(0, only)
+        slots = self._slots_in(layer)
+        slots = slots if only is None else slots.index_select(0, only)
         return ops.rotate_and_store(q, k, v, rotation, norms, *self._storage.flat[layer], slots)
 
     def write(self, layer: int, k: Tensor, v: Tensor) -> None:
-        ops.store_kv(k, v, *self._storage.flat[layer], self._write_slots)
+        ops.store_kv(k, v, *self._storage.flat[layer], self._slots_in(layer))
+
+    def _slots_in(self, layer: int) -> Tensor:
+        return self._write_slots
 
     def look_up(self, layer: int, rows: np.ndarray, indices: np.ndarray) -> tuple[Tensor, Tensor]:
         """What `write` cached for each token `indices` of the step's `rows`. Not for a graph."""
@@ -105,8 +110,10 @@ class PagedAttention(ABC):
     def plan(
         self, spans: list[Span], query_lengths: list[int], causal: bool, replay: GraphMode = EAGER
     ) -> None:
-        axes = self._storage.cache.position_axes
-        self._planned = AttentionMetadata(spans, query_lengths, self._storage.page_size, axes)
+        if self._variant.window and not causal:
+            raise ValueError("a sliding window needs causal attention")
+        page_size, axes = self._storage.page_size, self._storage.cache.position_axes
+        self._planned = AttentionMetadata(spans, query_lengths, page_size, axes, self._variant)
         self._plan(self._planned, causal, replay)
 
     @abstractmethod

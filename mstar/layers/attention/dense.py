@@ -54,10 +54,13 @@ class DensePagedAttention(PagedAttention):
             ],
             self._device,
         )
-        if keys_seen.min() == indices.shape[1]:
+        window = self._variant.window or indices.shape[1]
+        if keys_seen.min() == indices.shape[1] <= window:
             return _Group(queries, slots, None)
-        keys = torch.arange(indices.shape[1], device=self._device)
-        return _Group(queries, slots, keys < limits[:, None, :, None])
+        keys, limits = torch.arange(indices.shape[1], device=self._device), limits[:, None, :, None]
+        if indices.shape[1] <= window:
+            return _Group(queries, slots, keys < limits)
+        return _Group(queries, slots, (keys < limits) & (keys >= limits - window))
 
     def read(self, layer: int, q: Tensor) -> Tensor:
         if is_capturing():
@@ -80,10 +83,23 @@ class DensePagedAttention(PagedAttention):
             # The query heads that share a key head stand in for a sequence of queries.
             q = q.unflatten(1, (k.shape[1], -1))
             with _choose_kernel(q.device, recurs=False):
-                return F.scaled_dot_product_attention(q, k, v, group.visible).reshape(tokens, -1)
-        q = q.transpose(0, 1)[None]
-        out = F.scaled_dot_product_attention(q, k, v, group.visible, enable_gqa=True)
+                return self._sdpa(q, k, v, group.visible).reshape(tokens, -1)
+        out = self._sdpa(q.transpose(0, 1)[None], k, v, group.visible)
         return out[0].transpose(0, 1).reshape(tokens, -1)
+
+    def _sdpa(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
+        scale, cap, shared = self._variant.scale, self._variant.softcap, q.shape[1] // k.shape[1]
+        if not cap:
+            return F.scaled_dot_product_attention(
+                q, k, v, visible, scale=scale, enable_gqa=shared > 1
+            )
+        # PyTorch's kernels cannot change the scores.
+        scores = (q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT).view(*q.shape[:3], -1).float()
+        scores = scores.mul_((scale or q.shape[3] ** -0.5) / cap).tanh_().mul_(cap)
+        if visible is not None:
+            scores.masked_fill_(~visible, -torch.inf)
+        weights = scores.softmax(3).to(v.dtype).view(*k.shape[:2], -1, k.shape[2])
+        return (weights @ v).view(q.shape)
 
 
 class DenseRaggedAttention(RaggedAttention):

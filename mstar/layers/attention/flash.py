@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import RaggedAttention
-from mstar.layers.attention.metadata import AttentionMetadata, boundaries
+from mstar.layers.attention.metadata import AttentionMetadata, Variant, boundaries
 from mstar.layers.attention.triton import TritonPagedAttention
 from mstar.layers.storage import KVStorage
 
@@ -42,12 +42,25 @@ class _Planned:
 
 class FlashPagedAttention(TritonPagedAttention):
     def __init__(
-        self, storage: KVStorage, heads: int, backend: str, max_rows: int, max_length: int
+        self,
+        storage: KVStorage,
+        heads: int,
+        variant: Variant,
+        max_rows: int,
+        max_length: int,
+        backend: str,
     ) -> None:
-        super().__init__(storage, heads, max_rows, max_length)
+        super().__init__(storage, heads, variant, max_rows, max_length)
         cache, dtype = storage.cache, storage.tensor.dtype
         self._shape = (heads, storage.kv_heads, cache.head_dim, storage.page_size)
-        self._dtypes = {"q_data_type": dtype, "kv_data_type": dtype}
+        self._options = {
+            "q_data_type": dtype,
+            "kv_data_type": dtype,
+            "sm_scale": variant.scale,
+            "logits_soft_cap": variant.softcap,
+            # It counts the keys before the query's own, and -1 means all.
+            "window_left": (variant.window or 0) - 1,
+        }
         self._prefill = _Planned(
             flashinfer.BatchPrefillWithPagedKVCacheWrapper(
                 _workspace(self._device), backend=backend
@@ -57,7 +70,7 @@ class FlashPagedAttention(TritonPagedAttention):
     def _plan_prefill(self, metadata: AttentionMetadata, causal: bool) -> None:
         tables = [boundaries(metadata.query_lengths), metadata.page_edges, metadata.pages]
         tables.append((metadata.kv_lengths - 1) % metadata.page_size + 1)
-        self._prefill.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._dtypes)
+        self._prefill.plan(*map(_pinned, tables), *self._shape, causal=causal, **self._options)
 
     def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
         self._prefill.wrapper.run(q, self._storage.paged[layer], out=out)

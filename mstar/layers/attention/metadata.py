@@ -1,8 +1,24 @@
 """Where a step's tokens lie in a paged cache, as host arrays."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mstar.kv_cache.pool import Span
+
+
+class Variant(NamedTuple):
+    """How one group of a cache's layers attends. See `Attention` and `PagedCache`."""
+
+    scale: float | None = None
+    softcap: float | None = None
+    window: int | None = None
+    # Which of each block's pages is this group's.
+    group: int = 0
+    groups: int = 1
+
+
+PLAIN = Variant()
 
 
 def boundaries(lengths: np.ndarray) -> np.ndarray:
@@ -13,15 +29,30 @@ def boundaries(lengths: np.ndarray) -> np.ndarray:
 
 
 class AttentionMetadata:
+    """With a window, a row begins at the first page that one of its queries sees."""
+
     def __init__(
-        self, spans: list[Span], query_lengths: list[int], page_size: int, axes: int
+        self,
+        spans: list[Span],
+        query_lengths: list[int],
+        page_size: int,
+        axes: int,
+        variant: Variant = PLAIN,
     ) -> None:
         self.page_size = page_size
         past, new, first_position = np.array([(s.past, s.length, s.position) for s in spans]).T
         self.query_lengths = np.array(query_lengths)
         self.kv_lengths = past + new
-        self.pages = np.frombuffer(b"".join([span.pages for span in spans]), np.int32)
+        tables = np.frombuffer(b"".join([span.pages for span in spans]), np.int32)
+        self.pages = tables[variant.group :: variant.groups]
         self.page_edges = boundaries(-(-self.kv_lengths // page_size))
+        if variant.window:
+            skipped = np.maximum(past - variant.window + 1, 0) // page_size
+            self.kv_lengths -= skipped * page_size
+            past, counts = past - skipped * page_size, np.diff(self.page_edges) - skipped
+            self.page_edges = boundaries(counts)
+            shifts = np.repeat(np.cumsum(skipped), counts)
+            self.pages = self.pages[np.arange(len(shifts)) + shifts]
 
         token_edges = boundaries(new)
         span_of_token = np.repeat(np.arange(len(spans)), new)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mstar.layers.attention.base import GraphMode, PagedAttention
-from mstar.layers.attention.metadata import AttentionMetadata, boundaries
+from mstar.layers.attention.metadata import AttentionMetadata, Variant, boundaries
 from mstar.layers.kernels import decode_attention, prefill_attention
 from mstar.layers.piecewise import run_split_op
 from mstar.layers.staging import upload
@@ -16,8 +16,10 @@ class TritonPagedAttention(PagedAttention):
 
     capturable = True
 
-    def __init__(self, storage: KVStorage, heads: int, max_rows: int, max_length: int) -> None:
-        super().__init__(storage, heads)
+    def __init__(
+        self, storage: KVStorage, heads: int, variant: Variant, max_rows: int, max_length: int
+    ) -> None:
+        super().__init__(storage, heads, variant)
         words_per_row = -(-max_length // storage.page_size) + storage.cache.position_axes + 4
         self._graph_inputs = torch.zeros(
             (max_rows + 8) * words_per_row, dtype=torch.int32, device=self._device
@@ -27,7 +29,8 @@ class TritonPagedAttention(PagedAttention):
 
     def read(self, layer: int, q: Tensor) -> Tensor:
         if self._decode_tables:
-            out = decode_attention.attend(q, *self._storage.paged[layer], self._decode_tables)
+            cached = self._storage.paged[layer]
+            out = decode_attention.attend(q, *cached, self._decode_tables, self._variant)
         else:
             out = run_split_op(lambda q, out: self._run_prefill(layer, q, out), q)
         return out.view(q.shape[0], -1)
@@ -62,5 +65,5 @@ class TritonPagedAttention(PagedAttention):
 
     def _run_prefill(self, layer: int, q: Tensor, out: Tensor) -> None:
         prefill_attention.attend(
-            q, *self._storage.paged[layer], self._prefill_tables, self._causal, out
+            q, *self._storage.paged[layer], self._prefill_tables, self._causal, out, self._variant
         )

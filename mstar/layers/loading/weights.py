@@ -22,6 +22,7 @@ from mstar.layers.quantization.base import MethodFactory, current_method
 from mstar.processing.checkpoint import Checkpoint
 
 M = TypeVar("M", bound=nn.Module)
+Converter = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 class Weights:
@@ -80,6 +81,7 @@ class Weights:
         ignore: tuple[str, ...] = (),
         file: str | None = None,
         section: str | None = None,
+        convert: Converter = dict,
     ) -> M:
         """Fill every parameter, and refuse a checkpoint with weights missing or left over.
 
@@ -88,7 +90,7 @@ class Weights:
         to other nodes. `file` is the weights' name or a pattern for it, if they are not where
         transformers looks for them. In a training run's pickle, `section` is the key
         of the module's own dictionary. A weight that was saved with weight norm is folded into a
-        plain one.
+        plain one. `convert` turns each file's tensors into those that the module has names for.
         """
         vars(module)["checkpoint_names"] = rename or {}
         if self.device.type == "meta":
@@ -100,7 +102,7 @@ class Weights:
                 if shard:
                     _randomise(name, shard)
         else:
-            self._read(targets, ignore, find_weight_files(self._checkpoint, file), section)
+            self._read(targets, ignore, find_weight_files(self._checkpoint, file), section, convert)
         for part in module.modules():
             if isinstance(part, HasAfterLoad):
                 part.after_load()
@@ -125,11 +127,13 @@ class Weights:
         ignore: tuple[str, ...],
         paths: list[Path],
         section: str | None,
+        convert: Converter,
     ) -> None:
         missing, unexpected = set(targets), []
         sources: dict[str, Path] = {}
         for path in paths:
-            with open_tensors(path, section) as tensors:
+            with open_tensors(path, section) as stored:
+                tensors = convert(stored)
                 for name in missing - tensors.keys():
                     fold_weight_norm(tensors, name)
                 for key, tensor in tensors.items():

@@ -15,6 +15,7 @@ WEIGHTS, AUTOENCODER_WEIGHTS = "ema.safetensors", "ae.safetensors"
 
 class LanguageConfig(DecoderConfig, kw_only=True):
     qk_norm: ClassVar[bool] = True
+    windowed_types: ClassVar[tuple[str, ...]] = ()
 
     eos_token_id: int
 

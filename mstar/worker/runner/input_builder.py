@@ -82,7 +82,8 @@ class InputBuilder:
         for name in written:
             storage = self._storages[name]
             assert isinstance(storage, KVStorage)
-            spans.append(Span(name, _PADDING * -(-tokens // storage.page_size), 0, tokens, 0))
+            pages = -(-tokens // storage.page_size) * len(storage.cache.groups)
+            spans.append(Span(name, _PADDING * pages, 0, tokens, 0))
         spans += [Span(name, _PADDING, 1, 0, 0) for name in state if name not in written]
         return ScheduledRequest(-1, -1, 0, spans, None, gives_result=True)
 

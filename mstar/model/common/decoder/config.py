@@ -13,6 +13,8 @@ class DecoderConfig(Struct, kw_only=True):
     partial_rotary: ClassVar[bool] = False
     # Norms on q and k, whatever the `model_type`.
     qk_norm: ClassVar[bool] = False
+    # Those of `model_types` that may have sliding windows.
+    windowed_types: ClassVar[tuple[str, ...]] = ("qwen2", "qwen3", "qwen3_moe")
 
     model_type: str = "llama"
     vocab_size: int
@@ -41,20 +43,24 @@ class DecoderConfig(Struct, kw_only=True):
             served = " or ".join(self.model_types)
             raise StartupError(f"model type {self.model_type!r} is not {served}")
         if self.hidden_act not in ("silu", "swish"):
-            raise StartupError(f"hidden_act is {self.hidden_act!r}, and only SiLU is supported")
-        if self._has_window:
-            raise StartupError("decoders with a sliding window (sliding_window) are not supported")
+            raise StartupError(
+                f"hidden_act is {self.hidden_act!r}, and only SiLU is supported; "
+                "'model: transformers' serves a plain decoder with any activation"
+            )
+        if self.windows and self.model_type not in self.windowed_types:
+            raise StartupError("this model cannot have a sliding window (sliding_window)")
 
     @property
-    def _has_window(self) -> bool:
+    def windows(self) -> tuple[int | None, ...]:
         """Llama ignores these keys, and Qwen3-MoE ignores `layer_types`."""
         if self.model_type == "llama" or (self.sliding_window or 0) >= self.max_position_embeddings:
-            return False
+            return ()
         if self.layer_types and self.model_type != "qwen3_moe":
-            return "sliding_attention" in self.layer_types
-        if self.use_sliding_window is None:
-            return self.sliding_window is not None
-        return self.use_sliding_window
+            slides = [kind == "sliding_attention" for kind in self.layer_types]
+        else:
+            slides = [self.use_sliding_window is not False] * self.num_hidden_layers
+        windows = tuple(self.sliding_window if own else None for own in slides)
+        return windows if any(windows) else ()
 
     @property
     def kv_heads(self) -> int:
@@ -80,5 +86,8 @@ class DecoderConfig(Struct, kw_only=True):
             kv_heads=self.kv_heads,
             head_dim=self.head_size,
             max_seq_len=self.max_position_embeddings,
+            windows=self.windows,
         )
+        if usual.windows and "layers" in changes:
+            raise StartupError("this model cannot have a sliding window (sliding_window)")
         return replace(usual, **changes).attention(resource, self.num_attention_heads)
