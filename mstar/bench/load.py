@@ -16,11 +16,13 @@ class Load:
     session: aiohttp.ClientSession
     url: str
     model: str
+    # If there are any, the requests name these in turn.
+    adapters: tuple[str, ...] = ()
 
     async def measure(self, work: Workload, concurrency: int) -> Figures:
         """Medians of the runs after a warm-up."""
-        await self.run(work, concurrency, work.bodies(self.model, concurrency, -1)[:concurrency])
-        bodies = (work.bodies(self.model, concurrency, run) for run in range(work.runs))
+        await self.run(work, concurrency, self._bodies(work, concurrency, -1)[:concurrency])
+        bodies = (self._bodies(work, concurrency, run) for run in range(work.runs))
         return medians([await self.run(work, concurrency, run) for run in bodies])
 
     async def run(self, work: Workload, concurrency: int, bodies: list[Any]) -> Figures:
@@ -39,6 +41,10 @@ class Load:
                 task.cancel()
         # Parsing waits until the end, so that it delays no stream's clock.
         return work.figures(replies, time.perf_counter() - started)
+
+    def _bodies(self, work: Workload, concurrency: int, run: int) -> list[Any]:
+        by_name = [work.bodies(name, concurrency, run) for name in self.adapters or [self.model]]
+        return [by_name[index % len(by_name)][index] for index in range(len(by_name[0]))]
 
     async def _post(self, route: str, body: Any) -> Reads:
         json, form = (body, None) if isinstance(body, dict) else (None, body)

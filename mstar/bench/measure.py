@@ -33,11 +33,14 @@ async def measure(
     concurrencies: list[int],
     checkpoint: str | None = None,
     baseline: str | None = None,
+    adapters: bool = False,
 ) -> dict[str, Any]:
     folder = fetch(checkpoint, None, with_weights=bool(baseline)).folder if checkpoint else None
-    async with connected(url) as load:
+    async with connected(url, adapters) as load:
         rows = [await _row(load, workload, concurrency) for concurrency in concurrencies]
-    result = {"model": load.model, "workload": describe(workload)}
+    result: dict[str, Any] = {"model": load.model, "workload": describe(workload)}
+    if adapters:
+        result["adapters"] = len(load.adapters)
     if folder and isinstance(workload, Completions):
         result |= _compare(rows, workload, folder, baseline)
     return result | {"rows": rows}
@@ -48,7 +51,7 @@ def describe(workload: Workload) -> dict[str, Any]:
 
 
 @contextlib.asynccontextmanager
-async def connected(url: str) -> AsyncIterator[Load]:
+async def connected(url: str, adapters: bool = False) -> AsyncIterator[Load]:
     url, key = url.rstrip("/"), os.environ.get("MSTAR_API_KEY")
     try:
         async with aiohttp.ClientSession(
@@ -60,7 +63,10 @@ async def connected(url: str) -> AsyncIterator[Load]:
                 models = (await response.json())["data"]
             if not models:
                 raise StartupError(f"{url} serves no model yet")
-            yield Load(session, url, models[0]["id"])
+            names = tuple(model["id"] for model in models if adapters and model.get("parent"))
+            if adapters and not names:
+                raise StartupError(f"{url} serves no LoRA adapters")
+            yield Load(session, url, models[0]["id"], names)
     except aiohttp.ClientError as error:
         raise StartupError(f"cannot measure {url}: {error}") from None
 

@@ -53,6 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flag("--words", type=_count, help="speech: the length of each text (default: 25)")
     flag("--clip-seconds", type=positive, help="transcription: each clip's length (default: 30)")
     flag("--options", type=_json_object, default={}, help="further fields of each request, as JSON")
+    flag("--adapters", action="store_true", help="spread the requests over the LoRA adapters")
     flag("--rounds", type=_count, default=2, help="requests per connection in a run (default: 2)")
     flag("--runs", type=_count, default=3, help="runs, of which the median counts (default: 3)")
     flag("--checkpoint", help="completions: the model's folder or id; on a GPU, adds the floor")
@@ -73,8 +74,9 @@ async def run(arguments: argparse.Namespace) -> int:
         raise StartupError("--baseline needs --checkpoint")
     if arguments.checkpoint and arguments.workload != "completions":
         raise StartupError(f"--workload {arguments.workload} takes no --checkpoint")
-    if arguments.baseline and arguments.options:
-        raise StartupError("--options cannot go with --baseline, which would run without them")
+    for name in ("options", "adapters"):
+        if arguments.baseline and getattr(arguments, name):
+            raise StartupError(f"--{name} cannot go with --baseline, which would run without them")
     from mstar.bench.measure import WORKLOADS, measure
     from mstar.bench.report import describe_run, print_rows, save
 
@@ -86,7 +88,12 @@ async def run(arguments: argparse.Namespace) -> int:
         rounds=arguments.rounds, runs=arguments.runs, options=arguments.options, **shape
     )
     figures = await measure(
-        arguments.url, workload, arguments.concurrency, arguments.checkpoint, arguments.baseline
+        arguments.url,
+        workload,
+        arguments.concurrency,
+        arguments.checkpoint,
+        arguments.baseline,
+        arguments.adapters,
     )
     print_rows(figures["rows"])
     if arguments.output:

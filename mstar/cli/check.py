@@ -98,14 +98,14 @@ def _memory(deployment: Deployment) -> list[str]:
     # Imported only now: torch takes seconds to load, and most faults show without it.
     import torch
 
-    from mstar.worker.estimate import estimate_rank
+    from mstar.worker.estimate import estimate_ranks
 
     config, lines = deployment.config, []
     on_gpu = config.device != "cpu"
     dtype = config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
-    for rank in deployment.placement.ranks:
-        estimate = estimate_rank(deployment, rank, on_gpu, getattr(torch, dtype))
+    for rank, estimate in estimate_ranks(deployment, on_gpu, getattr(torch, dtype)).items():
         rows = [(f"{name} weights", describe_bytes(n)) for name, n in estimate.weights.items()]
+        rows += [(f"{name} LoRA slots", describe_bytes(n)) for name, n in estimate.adapters.items()]
         rows += [(f"{name} sampler", describe_bytes(n)) for name, n in estimate.samplers.items()]
         rows += [(name, describe_bytes(n)) for name, n in estimate.states.items()]
         rows.append(("total", describe_bytes(estimate.device_bytes)))

@@ -23,8 +23,15 @@ _TRAINING_WRAPPERS = re.compile(
 # Levels of a path that come and go with the class.
 _OPTIONAL_LEVELS = {
     "model", "language_model", "text_model", "vision_model", "transformer", "gpt_neox", "thinker",
+    "embed_action_time",
 }  # fmt: skip
-_RENAMED = {"embed_out": "lm_head", "audio_tower.proj": "multi_modal_projector.linear_"}
+# What transformers calls the parts that the models' makers name otherwise.
+_RENAMED = {
+    "embed_out": "lm_head",
+    "audio_tower.proj": "multi_modal_projector.linear_",
+    "paligemma_with_expert.paligemma": "vlm",
+    "paligemma_with_expert.gemma_expert": "dit",
+}
 
 
 def without_wrappers(key: str) -> str:

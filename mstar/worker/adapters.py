@@ -1,5 +1,6 @@
 """A worker's LoRA adapters: the slots of its nodes, and the loading of adapters."""
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -9,13 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mstar.config.schema import EngineConfig
 from mstar.deployment import Deployment
 from mstar.errors import StartupError
 from mstar.layers.loading.weights import Weights
 from mstar.layers.lora.slots import AdapterSlots
 from mstar.layers.lora.targets import Target, find_targets
 from mstar.layers.lora.weights import adapted_modules, digest_of, read_adapter
-from mstar.lora.names import Shape, find_candidates, join_layers
+from mstar.lora.names import Layers, Shape, find_candidates, join_layers
 from mstar.lora.peft_config import naming_adapter
 from mstar.transport import messages as wire
 
@@ -26,7 +28,12 @@ class WorkerAdapters:
     """Make it before the caches are sized. `modules` has those of this rank's nodes."""
 
     def __init__(
-        self, deployment: Deployment, rank: int, modules: Mapping[str, object], weights: Weights
+        self,
+        deployment: Deployment,
+        rank: int,
+        modules: Mapping[str, object],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         config, model = deployment.config, deployment.model
         self._most_rank = config.max_lora_rank or 0
@@ -45,13 +52,13 @@ class WorkerAdapters:
             targets, layers = find_targets(module)
             self.layers = join_layers(self.layers, layers)
             if targets := _among(targets, wanted):
-                self.slots[name] = _allocate(
-                    name, targets, config.max_loras, self._most_rank, weights
+                self.slots[name] = AdapterSlots(
+                    targets, config.max_loras, self._most_rank, device, dtype
                 )
             self._without_slots |= layers.keys() - _shapes_of(targets).keys()
         # An adapter may also be for a node that this layout leaves out, as the encode role does.
         for name in model.nodes.keys() - deployment.placement.nodes if is_first else ():
-            empty = Weights(model.checkpoint, torch.device("meta"), weights.dtype)
+            empty = Weights(model.checkpoint, torch.device("meta"), dtype)
             with empty.as_default():
                 _, layers = find_targets(model.nodes[name].build(empty))
             self.layers = join_layers(self.layers, layers)
@@ -87,6 +94,14 @@ class WorkerAdapters:
         return digest_of(adapter), {node: own for node, own in packed.items() if own is not None}
 
 
+def check_adapters(config: EngineConfig, layers_by_rank: list[Layers]) -> None:
+    """Raises what loading them would, as far as that needs none of the base's weights."""
+    layers = functools.reduce(join_layers, layers_by_rank)
+    for name, folder in config.lora_modules.items() if config.max_lora_rank else ():
+        with naming_adapter(name or folder, StartupError):
+            read_adapter(Path(folder), layers, config.max_lora_rank or 0, None)
+
+
 def _modules_of(folders: Mapping[str, str]) -> set[tuple[str, Shape]]:
     modules: set[tuple[str, Shape]] = set()
     for name, folder in folders.items():
@@ -105,15 +120,3 @@ def _among(targets: list[Target], modules: set[tuple[str, Shape]] | None) -> lis
 
 def _shapes_of(targets: list[Target]) -> dict[str, Shape]:
     return {part.name: part.shape for target in targets for part in target.parts}
-
-
-def _allocate(
-    node: str, targets: list[Target], count: int, rank: int, weights: Weights
-) -> AdapterSlots:
-    try:
-        return AdapterSlots(targets, count, rank, weights.device, weights.dtype)
-    except RuntimeError as error:
-        raise StartupError(
-            f"{count} adapters of rank {rank} for {node!r} do not fit in memory; "
-            "lower max_loras or max_lora_rank"
-        ) from error

@@ -22,8 +22,10 @@ from mstar.graph.nodes import AutoregressiveNode, Node
 from mstar.graph.resources import Attention, PagedCache, Resource, StateSlots
 from mstar.layers.attention.backends import has_kernels
 from mstar.layers.loading.weights import Weights
+from mstar.lora.names import Layers
 from mstar.processing.checkpoint import Checkpoint
 from mstar.transport.settings import Role
+from mstar.worker.adapters import WorkerAdapters, check_adapters
 from mstar.worker.building import build_module
 from mstar.worker.memory import choose_device, page_bytes
 
@@ -33,28 +35,43 @@ class Estimate:
     """Bytes, by the name of the node or resource."""
 
     weights: dict[str, int] = field(default_factory=dict)
+    adapters: dict[str, int] = field(default_factory=dict)
     samplers: dict[str, int] = field(default_factory=dict)
     states: dict[str, int] = field(default_factory=dict)
     # Per token, for the caches that take what is left.
     unsized: dict[str, int] = field(default_factory=dict)
     host: dict[str, int] = field(default_factory=dict)
+    lora_layers: Layers = field(default_factory=dict)
 
     @property
     def device_bytes(self) -> int:
-        return sum(sum(part.values()) for part in (self.weights, self.samplers, self.states))
+        parts = self.weights, self.adapters, self.samplers, self.states
+        return sum(sum(part.values()) for part in parts)
+
+
+def estimate_ranks(deployment: Deployment, on_gpu: bool, dtype: torch.dtype) -> dict[int, Estimate]:
+    """Also raises for an adapter that does not fit the model."""
+    ranks = deployment.placement.ranks
+    estimates = {rank: estimate_rank(deployment, rank, on_gpu, dtype) for rank in ranks}
+    check_adapters(deployment.config, [estimate.lora_layers for estimate in estimates.values()])
+    return estimates
 
 
 def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.dtype) -> Estimate:
     """Raises what loading this rank would, where the cause lies in the config."""
     estimate, requests = Estimate(), deployment.config.max_concurrent_requests
     resources: dict[Resource, Group] = {}
+    modules = {}
     for name, instance in deployment.placement.hosted[rank].items():
         node, parallel = deployment.model.nodes[name], places_of(instance, rank)
-        module = _build_empty(deployment, node, parallel, dtype, on_gpu)
+        module = modules[name] = _build_empty(deployment, node, parallel, dtype, on_gpu)
         estimate.weights[name] = tensor_bytes(module)
         resources |= dict.fromkeys(resources_of(node), parallel.whole)
         if isinstance(node, AutoregressiveNode):
             estimate.samplers[name] = (requests + 1) * node.vocab_size * torch.int16.itemsize
+    adapters = WorkerAdapters(deployment, rank, modules, torch.device("meta"), dtype)
+    estimate.adapters = {name: slots.memory.nbytes for name, slots in adapters.slots.items()}
+    estimate.lora_layers = adapters.layers
     # Each pool has one page more than it hands out, for padding.
     for resource, group in resources.items():
         name = resource.name
@@ -108,9 +125,8 @@ def _main() -> int:
     config, folder, role = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=shape)
     try:
         deployment = Deployment(config, Checkpoint(Path(folder)), role)
-        for rank in deployment.placement.ranks:
-            device, dtype = choose_device(config, rank)
-            estimate_rank(deployment, rank, device.type == "cuda", dtype)
+        [(device, dtype), *_] = [choose_device(config, r) for r in deployment.placement.ranks]
+        estimate_ranks(deployment, device.type == "cuda", dtype)
     except StartupError as error:
         print(error)
         return 2

@@ -29,8 +29,8 @@ from mstar.worker.adapters import WorkerAdapters
 from mstar.worker.building import build_module
 from mstar.worker.cuda_graph.capture import NodeRunners, capture_graphs
 from mstar.worker.knobs import choose_core, tune_process
-from mstar.worker.runner.adapters import StepAdapters
 from mstar.worker.memory import allocate_state, choose_device, max_batch_tokens, room_on_gpu
+from mstar.worker.runner.adapters import StepAdapters
 from mstar.worker.runner.autoregressive import AutoregressiveRunner
 from mstar.worker.runner.executor import Executor
 from mstar.worker.runner.generic import GenericRunner
@@ -99,7 +99,8 @@ def _load_nodes(
     for node, parallel in nodes.items():
         report(f"loading {node.name}")
         modules[node] = build_module(node, placement, weights, parallel)
-    adapters = WorkerAdapters(deployment, rank, {n.name: m for n, m in modules.items()}, weights)
+    by_name = {node.name: module for node, module in modules.items()}
+    adapters = WorkerAdapters(deployment, rank, by_name, device, dtype)
     resources = {r: parallel for node, parallel in nodes.items() for r in resources_of(node)}
     groups = {resource.name: parallel.whole for resource, parallel in resources.items()}
     pools, storages = allocate_state(deployment, rank, list(resources), device, dtype, groups)

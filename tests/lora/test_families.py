@@ -2,12 +2,10 @@
 
 import asyncio
 import copy
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from mstar.errors import RequestError
 from mstar.graph import Checkpoint
@@ -19,7 +17,7 @@ from tests.support.adapters import PROJECTIONS, write_adapter
 from tests.support.checkpoints import WHISPER
 from tests.support.engines import engine_for, reply_to, request_for, wait_until_idle
 from tests.support.graphs import stand_in_for_cuda_graphs
-from tests.support.qwen3_tts import Reference, edit_json, modules
+from tests.support.qwen3_tts import Reference, modules
 from tests.support.robots import act, scene
 from tests.support.samples import circle, encoded
 from tests.support.speech import read_clip
@@ -66,7 +64,7 @@ def whisper(tmp_path_factory, clips):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
-async def test_whisper(whisper, ranks):
+async def test_the_real_whisper(whisper, ranks):
     folders, models, samples, known = whisper
     options = {"language": "en", "max_output_tokens": 6, "logprobs": 0}
     groups = split("audio_encoder decoder", ranks)
@@ -101,7 +99,7 @@ def orpheus(tmp_path_factory):
 
 
 @RANKS
-async def test_orpheus(orpheus, ranks):
+async def test_orpheus_voices(orpheus, ranks):
     weights, folders, expected = orpheus
     groups, options = split("LLM", ranks, "snac_decoder"), {"max_output_tokens": 14}
     async with engine_for("orpheus", weights, lora_modules=folders, node_groups=groups) as engine:
@@ -138,7 +136,7 @@ def qwen3_tts(tmp_path_factory):
 
 
 @RANKS
-async def test_qwen3_tts(qwen3_tts, ranks):
+async def test_qwen3_tts_voices(qwen3_tts, ranks):
     weights, folders, text, expected = qwen3_tts
     config = test_qwen3_tts.SMALL | {"node_groups": split("Talker", ranks, "Codec")}
     options = test_qwen3_tts.GREEDY | {"max_output_tokens": 3}
@@ -186,12 +184,6 @@ async def test_pi05_in_the_graphs_of_its_tensor_walks(tmp_path, monkeypatch):
     kinds = {"expert": r".*dit\..*[qv]_proj|.*action_(in|out)_proj", "all": [*PROJECTIONS, "fc2"]}
     kinds["time"] = ["time_mlp_in"]
     folders, models = adapt(oracle.model, tmp_path, kinds)
-    for folder in folders.values():
-        # As LeRobot's policy names them.
-        saved = load_file(path := f"{folder}/adapter_model.safetensors")
-        names = {key: pi05.published_name(key.removeprefix("base_model.model.")) for key in saved}
-        save_file({f"base_model.model.model.{names[k]}": v.clone() for k, v in saved.items()}, path)
-        edit_json(Path(folder, "adapter_config.json"), lambda config: config.pop("target_modules"))
     of_time, _ = folders.pop("time"), models.pop("time")
     seen = scene(0, cameras=1, horizon=4)
     config = {"allow_runtime_lora": True, "max_loras": 2, "model_kwargs": {"action_horizon": 4}}

@@ -9,10 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mstar.engine import PagesStored
-from mstar.errors import NotFound, RequestError
+from mstar.deployment import Deployment
+from mstar.engine import PagesStored, parse_config
+from mstar.engine.adapters import resolve_adapters
+from mstar.errors import NotFound, RequestError, StartupError
+from mstar.graph import Checkpoint
 from mstar.protocol import Chunk
+from mstar.worker.estimate import estimate_ranks
 from tests.support.adapters import PROJECTIONS, write_adapter
+from tests.support.bfloat16 import assert_as_close, in_bfloat16
 from tests.support.checkpoints import SMOLLM, VOCAB, write_tiny_decoder
 from tests.support.engines import DEVICES, engine_for, reply_to, request_for, wait_until_idle
 from tests.support.graphs import stand_in_for_cuda_graphs
@@ -97,6 +102,31 @@ async def test_adapters_and_the_base_share_steps_and_graphs(
         for change in (engine.load_adapter("new", folders["plain"]), engine.unload_adapter("ends")):
             with pytest.raises(RequestError, match="allow_runtime_lora"):
                 await change
+
+
+@pytest.mark.gpu
+async def test_in_bfloat16_it_errs_no_more_than_transformers(tiny_llama, adapted):
+    folders, models = adapted
+    config = {"lora_modules": folders, "max_loras": 3, "max_batch_tokens": 400, "compile_level": 0}
+    config |= {"resources": {"attn": {"backend": "triton"}, "kv_cache": {"max_num_pages": 512}}}
+    asked = [(name, prompt_of(length)) for length in (150, 3, 20, 9, 1) for name in models]
+    options = GREEDY | {"max_output_tokens": 30}
+    async with engine_for("llama", tiny_llama[0], device="cuda", **config) as engine:
+        replies = await asyncio.gather(
+            *(reply_to(engine, raw=ids, adapter=name, **options) for name, ids in asked)
+        )
+        stats = (await engine.stats()).workers[0]
+    assert stats.captured_steps == stats.steps
+    ours, theirs = [], []
+    for (name, ids), reply in zip(asked, replies, strict=True):
+        exact, rounded = (
+            model(torch.tensor([ids + reply.token_ids])).logits[0, len(ids) - 1 : -1].float()
+            for model in (models[name], in_bfloat16(models[name]))
+        )
+        exact, rounded = (x.log_softmax(1)[range(30), reply.token_ids] for x in (exact, rounded))
+        ours.append(torch.tensor([entry.chosen for entry in reply.logprobs]) - exact)
+        theirs.append(rounded - exact)
+    assert_as_close(torch.cat(ours).abs(), torch.cat(theirs).abs())
 
 
 @pytest.mark.slow
@@ -271,3 +301,17 @@ async def test_the_real_smollm(tmp_path):
     for model, reply in zip(models.values(), replies, strict=True):
         assert_follows(model, ids, reply)
     assert len({reply.logprobs[0].chosen for reply in replies}) == 4
+
+
+def test_estimates_count_the_slots_and_refuse_a_misfit(tiny_llama, adapted, tmp_path):
+    def estimate(folder, source):
+        config = parse_config({"model": "llama", "lora_modules": {"a": source}, "max_loras": 3})
+        deployment = Deployment(resolve_adapters(config, None), Checkpoint(folder))
+        return estimate_ranks(deployment, False, torch.float32)[0]
+
+    # Only one layer's fused q, k and v get slots, which hold 16 ranks.
+    slots = estimate(tiny_llama[0], adapted[0]["one layer"]).adapters
+    assert slots == {"LLM": 3 * 16 * (3 * 96 + 384 + 128 + 128) * 4}
+    write_tiny_decoder(tmp_path, "llama", num_hidden_layers=1)
+    with pytest.raises(StartupError, match="no layer of this model"):
+        estimate(tmp_path, adapted[0]["one layer"])

@@ -40,9 +40,14 @@ class AdapterSlots:
             for _, (outputs, inputs), parts in targets
             for size in (len(parts) * inputs, outputs)
         ]
-        self.memory = torch.zeros(
-            count * self._chunks, sum(self._sizes), device=device, dtype=dtype
-        )
+        size = count * self._chunks, sum(self._sizes)
+        try:
+            self.memory = torch.zeros(size, device=device, dtype=dtype)
+        except RuntimeError as error:
+            raise StartupError(
+                f"{count} adapters of rank {rank} do not fit in memory; "
+                "lower max_loras or max_lora_rank"
+            ) from error
         self._layers = {}
         for (layer, shape, parts), (a, b) in zip(targets, self._split(self.memory), strict=True):
             bounds = (*(_rows_of(part, shape[0]).start for part in parts), shape[0])

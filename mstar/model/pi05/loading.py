@@ -17,11 +17,14 @@ class _Layout:
             for path in find_weight_files(checkpoint):
                 with open_tensors(path) as tensors:
                     self.keys += tensors
-        self.vision = self.before("embeddings.patch_embedding.weight", "vision.")
-        self.projector = self.before("linear.weight", "projector.")
+        self.vision = self.before("embeddings.patch_embedding.weight", "vlm.vision_tower.")
+        self.projector = self.before("linear.weight", "vlm.multi_modal_projector.")
 
     def before(self, ending: str, made_up: str) -> str:
-        """What leads up to `ending` in the checkpoint's keys, or `made_up` for random weights."""
+        """What leads up to `ending` in the checkpoint's keys, or `made_up` if there are none.
+
+        Those are transformers' names, so that an adapter can be checked against them.
+        """
         if self._is_made_up:
             return made_up
         for key in self.keys:
@@ -44,8 +47,8 @@ def load_encoder(config: Pi05Config, checkpoint: Checkpoint, weights: Weights) -
 
 def load_gemmas(config: Pi05Config, checkpoint: Checkpoint, weights: Weights) -> Gemmas:
     layout = _Layout(checkpoint, weights)
-    prefix = layout.before("layers.0.input_layernorm.weight", "prefix.")
-    expert = layout.before("layers.0.input_layernorm.dense.weight", "expert.")
+    prefix = layout.before("layers.0.input_layernorm.weight", "vlm.language_model.")
+    expert = layout.before("layers.0.input_layernorm.dense.weight", "dit.")
     # The token embedding is tied to a head that nothing uses, and saved under either name.
     tables = [key for key in layout.keys if key.endswith(("lm_head.weight", "embed_tokens.weight"))]
     words = f"{prefix}embed_tokens."

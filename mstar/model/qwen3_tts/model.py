@@ -71,7 +71,7 @@ class Qwen3TTS(TalkerModel):
 
         state = graph.StateSlots(name="codec_state", shape=(codec.state_size,))
         load_talker = graph.lazy("mstar.model.qwen3_tts.network:load_talker", self.config)
-        self.declare_talker(talker, load_talker)
+        self.declare_talker(talker, load_talker, parallel=("tp",))
         load_codec = graph.lazy(
             "mstar.model.qwen3_tts.network:load_codec", codec, self.settings.chunk_sizes
         )

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mstar.distributed.parallel import ALONE, building_for
 from mstar.layers import CodeSampler, Embedding, Linear, RMSNorm, Rotation, ops
 from mstar.layers.rotary import HeadNorms
 from mstar.model.common.decoder.config import DecoderConfig
@@ -53,7 +54,9 @@ class CodePredictor(nn.Module):
         super().__init__()
         config = self._config = talker.code_predictor_config
         groups, width = range(talker.num_code_groups - 1), talker.hidden_size
-        self.model = Transformer(config)
+        # Its many tiny steps would lose more to all-reduces than they could gain.
+        with building_for(ALONE):
+            self.model = Transformer(config)
         self.embeddings = [Embedding(config.vocab_size, width) for _ in groups]
         self.model.codec_embedding = nn.ModuleList(self.embeddings)
         self.lm_head = nn.ModuleList(Linear(config.hidden_size, config.vocab_size) for _ in groups)
