@@ -86,7 +86,7 @@ def _shrink(
     if chunk >= tl.maximum(entry, 0) % _MOST_CHUNKS:
         _leave(OVERLAP)
         return
-    ranks, dtype = tl.arange(0, _RANK), a.dtype.element_ty
+    ranks = tl.arange(0, _RANK)
     a += (entry // _MOST_CHUNKS + chunk).to(tl.int64) * chunk_stride
     a_at = a + (part * _RANK + ranks[None, :]) * width
     if LOOKS_UP:
@@ -99,22 +99,20 @@ def _shrink(
         weights = tl.load(a_at, (depths < end)[:, None], 0.0)
         pdl_wait(OVERLAP)
         inputs = tl.load(x_at, real[:, None] & (depths < end)[None, :], 0.0)
-        total = tl.dot(inputs.to(dtype), weights, None, "ieee")
+        total = tl.dot(inputs.to(weights.dtype), weights, None, "ieee")
         for first in range(DEPTH, span, DEPTH):
             inside = depths < end - first
             inputs = tl.load(x_at + first, real[:, None] & inside[None, :], 0.0)
             weights = tl.load(a_at + first, inside[:, None], 0.0)
-            total = tl.dot(inputs.to(dtype), weights, total, "ieee")
+            total = tl.dot(inputs.to(weights.dtype), weights, total, "ieee")
     plane = tl.program_id(1) * tl.num_programs(0) + split
     at = (plane.to(tl.int64) * tokens + own[:, None]) * _RANK + ranks[None, :]
     tl.store(shrunk + at, total, real[:, None])
 
 
 @triton.jit
-def _add_product(
-    total: tl.tensor, b: tl.tensor, shrunk_at: tl.tensor, exists: tl.tensor
-) -> tl.tensor:
-    return tl.dot(tl.sum(tl.load(shrunk_at, exists, 0.0), 0).to(b.dtype), b, total, "ieee")
+def _product(splits: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.dot(tl.sum(splits, 0).to(b.dtype), b, None, "ieee")
 
 
 @triton.jit(do_not_specialize=_PER_STEP)
@@ -164,21 +162,26 @@ def _expand(
     shrunk_at += (each * tokens + own[None, :, None]) * _RANK + ranks[None, None, :]
     exists = (each < splits * adapted) & real[None, :, None]
     base_at, stored = base + own[:, None] * width + columns, real[:, None] & inside
+    up_at = shrunk_at + CHUNKS * per_chunk
     pdl_sync(OVERLAP)
-    total = tl.load(base_at, stored, 0.0).to(tl.float32)
+    # All reads come before any arithmetic, whose barriers would make them wait for each other.
+    parts, given = tl.load(shrunk_at, exists, 0.0), tl.load(base_at, stored, 0.0)
     if GATED:
-        up = tl.load(base_at + end, stored, 0.0).to(tl.float32)
-        up = _add_product(up, up_weights, shrunk_at + CHUNKS * per_chunk, exists)
-    total = _add_product(total, weights, shrunk_at, exists)
+        up_parts, given_up = tl.load(up_at, exists, 0.0), tl.load(base_at + end, stored, 0.0)
+        up = _product(up_parts, up_weights)
+    total = _product(parts, weights)
     if CHUNKS > 1:
-        for _ in range(1, chunks):
-            b_at, shrunk_at = b_at + chunk_stride, shrunk_at + per_chunk
-            total = _add_product(total, tl.load(b_at, inside, 0.0), shrunk_at, exists)
+        for chunk in range(1, chunks):
+            to_b, to_shrunk = tl.cast(chunk, tl.int64) * chunk_stride, chunk * per_chunk
+            parts = tl.load(shrunk_at + to_shrunk, exists, 0.0)
+            total += _product(parts, tl.load(b_at + to_b, inside, 0.0))
             if GATED:
-                up_weights = tl.load(b_at + end, inside, 0.0)
-                up = _add_product(up, up_weights, shrunk_at + CHUNKS * per_chunk, exists)
+                parts = tl.load(up_at + to_shrunk, exists, 0.0)
+                up += _product(parts, tl.load(b_at + to_b + end, inside, 0.0))
+    total += given
     if GATED:
-        tl.store(out + own[:, None] * end + columns, total * tl.sigmoid(total) * up, stored)
+        total = total * tl.sigmoid(total) * (up + given_up)
+        tl.store(out + own[:, None] * end + columns, total, stored)
     else:
         tl.store(base_at, total, stored)
 
