@@ -41,7 +41,11 @@ async def run(arguments: argparse.Namespace) -> int:
         deployment = deploy_without_weights(config, checkpoint)
         memory = _memory(deployment)
     notes = describe_inert(deployment.config, on_gpu=config.device != "cpu")
-    print(f"Family: {config.model}\n")
+    print(f"Family: {config.model}")
+    if scheme := deployment.model.checkpoint.quantization():
+        print("Stored as:", ", ".join(map(str, scheme.formats)) or "plain weights")
+        notes += scheme.notes
+    print()
     print(*_placement(deployment), "", *memory, "", *(f"Note: {n}." for n in notes), sep="\n")
     print(f"{subject} is valid.")
     return 0

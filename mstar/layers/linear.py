@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mstar.distributed.parallel import Group, current_parallel
 from mstar.errors import StartupError
-from mstar.layers.loading.shard import Shard
+from mstar.layers.loading.shard import Shard, Shards
 from mstar.layers.quantization.base import LinearBase, Projection
 
 # cuBLAS takes a much slower kernel when a GEMM's width is not aligned.
@@ -57,7 +57,7 @@ class Linear(LinearBase):
     def projections(self, path: str) -> Iterator[Projection]:
         yield Projection(path, self._shape, self._dim, self._own.start)
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
+    def shards(self, path: str) -> Shards:
         yield from super().shards(path)
         for name, shape, dim, start, place, _ in self.projections(path):
             if self.bias is not None and not f".{name}".endswith(self._unbiased):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from mstar.config.quantization import Scheme, read_scheme
 from mstar.errors import StartupError
 from mstar.processing.transformers_cache import run_cached
 from mstar.processing.transformers_jobs import RESULT
@@ -32,6 +33,13 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 
+# Where older tools described their quantization, and the method that each file stands for.
+_QUANTIZATION_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
@@ -39,6 +47,8 @@ class _Index(msgspec.Struct):
 
 class _NamedWeights(msgspec.Struct):
     transformers_weights: str | None = None
+    # AutoGPTQ's, in its own config.
+    model_file_base_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,10 +87,27 @@ class Checkpoint:
         file's, for a config that had to be rearranged first.
         """
         content = self.read(name, dict) if content is None else content
+        self.quantization()
         for part in _nested(content):
             if reason := self._find_unsupported(part):
                 raise StartupError(f"cannot use {self.folder / name}: {reason}")
         return self.convert(name, self._resolve(name, "AutoConfig", content), shape)
+
+    def quantization(self) -> Scheme | None:
+        """How the weights are stored, if they are quantized. Refuses what mstar cannot load."""
+        found = [
+            ("config.json", described)
+            for part in _nested(self.read_optional("config.json", dict))
+            if (described := part.get("quantization_config") or part.get("compression_config"))
+        ] or [
+            (name, {"quant_method": method} | self.read(name, dict))
+            for name, method in _QUANTIZATION_FILES.items()
+            if self.has(name)
+        ]
+        try:
+            return read_scheme(found[0][1]) if found else None
+        except ValueError as error:
+            raise StartupError(f"cannot use {self.folder / found[0][0]}: {error}") from None
 
     def generation(self, shape: type[T]) -> T:
         """What `generate` would start from: generation_config.json, or else config.json's keys."""
@@ -113,7 +140,9 @@ class Checkpoint:
     def weight_choices(self) -> tuple[str, ...]:
         """The weight files and indexes that transformers looks for. The first one present wins."""
         named = self.read_optional("config.json", _NamedWeights).transformers_weights
-        return (named,) if named else _WEIGHT_FILES
+        stem = self.read_optional("quantize_config.json", _NamedWeights).model_file_base_name
+        others = [f"{stem}.safetensors", f"{stem}.bin"] if stem else []
+        return (named,) if named else (*_WEIGHT_FILES, *others)
 
     def weight_files(self) -> list[Path]:
         """The files of the first of `weight_choices`, or else shards that lack their index."""
@@ -139,11 +168,6 @@ class Checkpoint:
         (self.folder / name).write_bytes(msgspec.json.encode(content))
 
     def _find_unsupported(self, config: dict[str, Any]) -> str | None:
-        if config.get("quantization_config") and not self.random:
-            return (
-                "it has a quantization_config, and quantized checkpoints are not supported; "
-                "serve the original, with 'quantization: fp8' if it must be smaller"
-            )
         match config:
             case {"rope_scaling": dict(scaling), "rope_parameters": {"rope_theta": theta}}:
                 if scaling and scaling.get("rope_theta", config.get("rope_theta", 1e4)) != theta:

@@ -12,6 +12,7 @@ from mstar.graph.nodes import Node
 from mstar.layers.loading.weights import Weights
 from mstar.layers.quantization.base import LinearBase, MethodFactory, unquantized, using_method
 from mstar.layers.quantization.fp8_method import Fp8LinearMethod
+from mstar.layers.quantization.packed_method import PackedLinearMethod
 
 _METHODS: dict[str | None, MethodFactory] = {None: unquantized, "fp8": Fp8LinearMethod}
 
@@ -20,8 +21,11 @@ def build_module(
     node: Node, placement: Placement, weights: Weights, parallel: Parallel, quantizes: bool = True
 ) -> Any:
     quantization = placement.quantization[node.name] if quantizes else None
+    method = _METHODS[quantization]
+    if quantizes and not quantization and weights.scheme:
+        method = PackedLinearMethod
     parallel = replace(parallel, experts=placement.experts[node.name])
-    with weights.as_default(), building_for(parallel), using_method(_METHODS[quantization]):
+    with weights.as_default(), building_for(parallel), using_method(method):
         module = node.build(weights)
     parts = module.modules() if isinstance(module, nn.Module) else ()
     layers = [layer for layer in parts if isinstance(layer, LinearBase)]

@@ -100,6 +100,7 @@ def tensor_bytes(module: object) -> int:
         held = list(getattr(part, "__dict__", {}).values())
         if isinstance(part, nn.Module):
             held += [*part.parameters(recurse=False), *part.buffers(recurse=False)]
+            held += getattr(part, "packed", [])
         for storage in (value.untyped_storage() for value in held if isinstance(value, Tensor)):
             storages[id(storage)] = storage
     return sum(storage.nbytes() for storage in storages.values())

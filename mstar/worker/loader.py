@@ -65,7 +65,11 @@ def load_rank(
         # cuDNN would round a convolution's inputs to 11 bits, for some batch sizes and not others.
         torch.backends.cudnn.allow_tf32 = False
     if rank == placement.ranks[0]:
-        for line in describe_inert(config, device.type == "cuda"):
+        scheme = model.checkpoint.quantization()
+        for line in (
+            *describe_inert(config, device.type == "cuda"),
+            *(scheme.notes if scheme else ()),
+        ):
             report(line)
         for name in config.resources.keys() & model.former_resources:
             report(f"resources.{name} changes nothing, as the model no longer needs that state")

@@ -70,7 +70,7 @@ def test_a_window_that_no_layer_has_is_no_reason_to_refuse(tmp_path):
     assert ours(tmp_path, "qwen2").config.layer_types == expected == ["full_attention"] * 2
 
 
-QUANTIZED = {"quantization_config": {"quant_method": "fp8"}}
+QUANTIZED = {"quantization_config": {"quant_method": "bitsandbytes"}}
 PREPROCESSOR, VIDEO = "preprocessor_config.json", "video_preprocessor_config.json"
 
 

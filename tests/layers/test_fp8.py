@@ -4,17 +4,27 @@ import pytest
 import torch
 
 from mstar.layers.kernels import experts as expert_kernels
-from mstar.layers.kernels import fp8 as kernels
+from mstar.layers.kernels import gemm
 from mstar.layers.moe import ops
 from mstar.layers.moe.ops import HeldExperts, Routes
 from mstar.layers.quantization import fp8
+from mstar.layers.quantization.packed import join, pack
 from tests.layers.test_experts import assert_rows_close
-from tests.layers.test_kernels import DEVICE, DTYPE, random, there
+from tests.layers.test_kernels import DEVICE, random, there
 
 
 def uneven(*shape):
     """Rows of very different sizes."""
     return random(*shape) * 2.0 ** torch.randint(-9, -2, (*shape[:-1], 1))
+
+
+def packed(matrix, integers=False):
+    [rows] = there(matrix.flatten(0, -2))
+    return join([pack(fp8.quantize(rows, integers))], len(matrix) if matrix.ndim == 3 else 0)
+
+
+def as_the_kernel_reads(weight):
+    return gemm.multiply(*there(torch.eye(weight.inputs)), weight, None, False).T.float().cpu()
 
 
 def test_a_weight_moves_by_at_most_a_sixteenth():
@@ -52,16 +62,14 @@ def test_a_ranks_part_of_a_row_rounds_as_the_whole():
 def test_every_value_of_a_byte_survives_packing():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
     matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
-    packed = fp8.QuantizedWeight(*there(matrix))
-    assert packed.words.nbytes == matrix.numel()
-    assert torch.equal(kernels.dequantize(packed, DTYPE).float().cpu(), matrix)
+    assert packed(matrix).words.nbytes == matrix.numel()
+    assert torch.equal(as_the_kernel_reads(packed(matrix)), matrix)
 
 
 def test_every_integer_survives_packing():
     values = torch.arange(-128.0, 128).clamp(min=-127)
     matrix = torch.stack([values, values.flip(0) / 1024, values.roll(1) * 8])
-    packed = fp8.QuantizedWeight(*there(matrix), integers=True)
-    assert torch.allclose(kernels.dequantize(packed, DTYPE).float().cpu(), matrix, 1e-6, 0)
+    assert torch.allclose(as_the_kernel_reads(packed(matrix, integers=True)), matrix, 1e-6, 0)
 
 
 @pytest.mark.parametrize("tokens", [3, 20, pytest.param(150, marks=pytest.mark.gpu)])
@@ -72,6 +80,6 @@ def test_experts(tokens):
     actual = expert_kernels.run_experts(
         *there(x),
         Routes(*(part.to(DEVICE) for part in routes)),
-        HeldExperts(*map(fp8.QuantizedWeight, there(*matrices)), 0, 4),
+        HeldExperts(*map(packed, matrices), 0, 4),
     )
     assert_rows_close(actual, expected)

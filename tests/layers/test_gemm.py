@@ -10,6 +10,8 @@ from mstar.layers.kernels import gemm as kernels
 from mstar.layers.quantization import fp8
 from mstar.layers.quantization.base import unquantized, using_method
 from mstar.layers.quantization.fp8_method import Fp8LinearMethod
+from mstar.layers.quantization.packed import PackedWeight
+from tests.layers import test_fp8
 from tests.layers.test_experts import assert_rows_close
 from tests.layers.test_fp8 import uneven
 from tests.layers.test_kernels import ON_GPU, random, there
@@ -20,7 +22,7 @@ PACKING = pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed
 def weights(packed, *shape):
     """Values that both forms hold exactly, and the form that the kernel gets."""
     matrix = fp8.fake_quantize(uneven(*shape))
-    return matrix, fp8.QuantizedWeight(*there(matrix)) if packed else there(matrix)[0]
+    return matrix, test_fp8.packed(matrix) if packed else there(matrix)[0]
 
 
 def layer_of(matrix, packed, bias=None):
@@ -50,15 +52,13 @@ def test_the_kernel_matches_pytorch(tokens, inputs, outputs, biased, gated, pack
         assert_rows_close(kernels.multiply(x, held, bias, gated, upcoming), expected)
 
 
-@pytest.mark.parametrize("tokens", [(2, 3), (260,)], ids=["our kernel", "dequantized"])
-def test_layers_with_packed_weights(tokens):
-    """A CPU's layers never pack, so there the interpreter gets weights that are packed here."""
-    x, (matrix, held) = random(*tokens, 64), weights(True, 64, 64)
+@pytest.mark.parametrize("tokens", [(2, 3), (260,)], ids=["short", "long"])
+def test_layers_with_packed_weights(tokens, monkeypatch):
+    monkeypatch.setattr(Fp8LinearMethod, "packs_on_cpu", True)
+    x, (matrix, _) = random(*tokens, 64), weights(True, 64, 64)
     layers = torch.nn.Sequential(layer_of(matrix, True), layer_of(matrix, True))
     mark_as_decoder(layers)
-    for layer in () if ON_GPU else layers:
-        layer.method._packed = [held]
-        del layer.weight
+    assert not hasattr(layers[0], "weight")
     actual = layers[0](*there(x))
     assert_rows_close(actual.flatten(0, -2), F.linear(x, matrix).flatten(0, -2))
     assert actual.shape == x.shape
@@ -68,14 +68,17 @@ def test_layers_with_packed_weights(tokens):
 def test_the_kernel_reads_integers(tokens):
     x, [matrix] = random(tokens, 320), there(uneven(144, 320))
     expected = F.linear(x, fp8.fake_quantize(matrix.float().cpu(), integers=True))
-    actual = kernels.multiply(*there(x), fp8.QuantizedWeight(matrix, integers=True), None, False)
+    actual = kernels.multiply(*there(x), test_fp8.packed(matrix, integers=True), None, False)
     assert_rows_close(actual, expected)
 
 
 def as_the_kernel_rounds(x):
     values, scales = fp8_kernels.quantize_tokens(*there(x))
-    pairs = values.cpu().float().unflatten(1, (-1, 2))
-    return pairs.mT.flatten(1) * scales.cpu()[:, None]
+    return (
+        PackedWeight("e4m3", values.view(torch.int16), scales[:, None], x.shape[1])
+        .dequantize()
+        .cpu()
+    )
 
 
 @pytest.mark.parametrize("inputs", [96, 1120])

@@ -104,8 +104,12 @@ def test_a_format_of_its_own_loads_and_runs_in_every_kind_of_layer(tmp_path, gro
 
 def test_fp8_quantizes_once_and_spares_routers():
     module = network(Fp8LinearMethod, Group())
+    for layer in module.modules():
+        # Reading a matrix during the build gives a plain one.
+        getattr(layer, "down" if isinstance(layer, MixtureOfExperts) else "weight", None)
     before = {name: weight.normal_().clone() for name, weight in module.named_parameters()}
     after = {name: w.to_dense() for name, w in process(process(module)).named_parameters()}
+    assert len(before) == 10
     for name, weight in before.items():
         kept = name.endswith(("bias", "moe.gate.weight"))
         expected = weight if kept else fp8.fake_quantize(weight, integers=name == "head.weight")

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.fp8 import dequantize_words
+from mstar.layers.kernels.packed import sum_products
 from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
-from mstar.layers.quantization.fp8 import QuantizedWeight
+from mstar.layers.quantization.packed import Matrix
 
 
 @triton.jit
@@ -109,23 +109,12 @@ def _queue_pairs(
     tl.store(lengths + expert, length)
 
 
-@triton.jit
-def _accumulate(
-    total: tl.tensor, rows: tl.tensor, later_rows: tl.tensor, block: tl.tensor, FP8: tl.constexpr
-) -> tl.tensor:
-    if FP8:
-        low, high = dequantize_words(block, rows.dtype)
-        total = tl.dot(rows, low, total, input_precision="ieee")
-        return tl.dot(later_rows, high, total, input_precision="ieee")
-    else:  # noqa: RET505 (Triton would compile both ends)
-        return tl.dot(rows, block, total, input_precision="ieee")
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     source: tl.tensor,
     matrices: tl.tensor,
     scales: tl.tensor,
+    order: tl.tensor,
     target: tl.tensor,
     queues: tl.tensor,
     lengths: tl.tensor,
@@ -136,7 +125,10 @@ def _project(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
-    FP8: tl.constexpr,
+    WORDS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -156,28 +148,35 @@ def _project(
     filled = places < tl.load(lengths + expert)
     pairs = tl.load(queues + expert * tokens + places, filled, other=0).to(tl.int64)
     columns, depths = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-    rows_at = source + (pairs // PAIRS_PER_ROW)[:, None] * INPUTS + depths[None, :]
-    # A packed word holds two weights, for inputs that lie `WORDS` apart.
-    WORDS: tl.constexpr = INPUTS // (1 + FP8)
-    matrix = matrices + expert.to(tl.int64) * ((1 + GATED) * OUTPUTS * WORDS)
-    matrix_at = matrix + columns[None, :] * WORDS + depths[:, None]
-    out = tl.zeros((ROWS, COLUMNS), tl.float32)
-    up = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, WORDS, DEPTH):
-        inside = depths < WORDS - start
-        in_matrix = inside[:, None] & (columns < OUTPUTS)[None, :]
-        in_rows = filled[:, None] & inside[None, :]
-        rows = tl.load(rows_at + start, in_rows, other=0.0)
-        later_rows = tl.load(rows_at + WORDS + start, in_rows, other=0.0) if FP8 else rows
-        out = _accumulate(out, rows, later_rows, tl.load(matrix_at + start, in_matrix, 0), FP8)
+    sources = source + pairs // PAIRS_PER_ROW * INPUTS
+    first_row = expert.to(tl.int64) * ((1 + GATED) * OUTPUTS)
+    if KIND is not None:
+        # A gate's row lies beside the row that it opens.
+        sides = tl.program_id(0) * (1 + GATED) * COLUMNS + tl.arange(0, (1 + GATED) * COLUMNS)
+        own = first_row + tl.minimum(sides // (1 + GATED), OUTPUTS - 1) + (sides & GATED) * OUTPUTS
+        if order is not None:
+            order += expert * WORDS * (4 if KIND == "int4" else 2)
+        out = sum_products(
+            matrices + own * WORDS, scales + own * GROUPS, sources, filled,
+            order, INPUTS, 0, WORDS, KIND, GROUP, DEPTH,
+        )  # fmt: skip
+        out = tl.trans(out if GROUP else out * tl.load(scales + own)[:, None])
         if GATED:
-            up_block = tl.load(matrix_at + OUTPUTS * WORDS + start, in_matrix, 0)
-            up = _accumulate(up, rows, later_rows, up_block, FP8)
-    if FP8:
-        scales_at = scales + expert * (1 + GATED) * OUTPUTS + columns
-        out *= tl.load(scales_at, columns < OUTPUTS)[None, :]
-        if GATED:
-            up *= tl.load(scales_at + OUTPUTS, columns < OUTPUTS)[None, :]
+            out, up = tl.split(tl.reshape(out, (ROWS, COLUMNS, 2)))
+    else:
+        rows_at = sources[:, None] + depths[None, :]
+        matrix_at = matrices + first_row * WORDS + columns[None, :] * WORDS + depths[:, None]
+        out = tl.zeros((ROWS, COLUMNS), tl.float32)
+        up = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for start in range(0, WORDS, DEPTH):
+            inside = depths < WORDS - start
+            in_matrix = inside[:, None] & (columns < OUTPUTS)[None, :]
+            rows = tl.load(rows_at + start, filled[:, None] & inside[None, :], other=0.0)
+            out = tl.dot(rows, tl.load(matrix_at + start, in_matrix, 0), out, "ieee")
+            if GATED:
+                up = tl.dot(
+                    rows, tl.load(matrix_at + OUTPUTS * WORDS + start, in_matrix, 0), up, "ieee"
+                )
     if GATED:
         out = out * tl.sigmoid(out) * up
     stored = filled[:, None] & (columns < OUTPUTS)[None, :]
@@ -242,18 +241,20 @@ def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
     # Each queue ends in at most one tile that is not full.
     tiles = min(pairs, pairs // tiling.rows + count, count * triton.cdiv(tokens, tiling.rows))
 
-    def project(
-        source: Tensor, matrices: Tensor | QuantizedWeight, outputs: int, gated: bool
-    ) -> Tensor:
-        fp8 = int(isinstance(matrices, QuantizedWeight))
-        parts = (matrices, x) if isinstance(matrices, Tensor) else (matrices.words, matrices.scales)
-        # Long queues' tiles would outgrow shared memory with twice the inputs to a step.
-        depth = tiling.depth_bytes // x.itemsize >> (fp8 and tiling.rows > 16)
+    def project(source: Tensor, matrices: Matrix, outputs: int, gated: bool) -> Tensor:
+        depth = tiling.depth_bytes // x.itemsize
+        if isinstance(matrices, Tensor):
+            parts, form = (matrices, None, None), (matrices.shape[2], 0, None, 0)
+        else:
+            parts = matrices.words, matrices.scales, matrices.order
+            form = parts[0].shape[2], parts[1].shape[2], matrices.kind, matrices.group
+            # Long queues' tiles would outgrow shared memory with more inputs to a step.
+            depth = max(depth * matrices.bits // (16 if tiling.rows > 16 else 8), 32)
         target, columns = x.new_empty(pairs, outputs), tiling.columns // (1 + gated)
         _project[(triton.cdiv(outputs, columns), tiles)](
             source, *parts, target, queues, lengths, tokens,
             count, triton.next_power_of_2(count), top_k if gated else 1, source.shape[1], outputs,
-            int(gated), fp8, tiling.rows, columns, depth, overlap,
+            int(gated), *form, tiling.rows, columns, depth, overlap,
             num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=overlap,
         )  # fmt: skip
         return target

@@ -5,6 +5,9 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+_PIECE_BYTES = tl.constexpr(4096)
 
 
 @functools.cache
@@ -45,3 +48,27 @@ def prefetch(starts: tl.tensor, size: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+def pieces_of(upcoming: Tensor | None, most_bytes: int, stand_in: Tensor) -> tuple[Tensor, int]:
+    """The first two arguments of `prefetch_pieces`."""
+    if upcoming is None or upcoming.data_ptr() % 16:
+        return stand_in, 0
+    return upcoming, min(upcoming.nbytes, most_bytes) // _PIECE_BYTES.value
+
+
+@triton.jit
+def prefetch_pieces(
+    upcoming: tl.tensor,
+    pieces: tl.tensor,
+    own: tl.tensor,
+    programs: tl.tensor,
+    THREADS: tl.constexpr,
+) -> None:
+    """Memory would stand idle from the end of a GEMM's reads to the start of the next one's.
+
+    So its programs share out the first few megabytes of the next matrix.
+    """
+    numbers = own + tl.arange(0, THREADS) * programs
+    starts = upcoming.to(tl.int64) + numbers.to(tl.int64) * _PIECE_BYTES
+    prefetch(starts, tl.where(numbers < pieces, _PIECE_BYTES, 0))

@@ -1,7 +1,7 @@
 """Reads the tensors of a checkpoint, whichever way they were saved."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -54,6 +54,30 @@ def open_tensors(path: Path, section: str | None = None) -> Iterator[dict[str, A
         raise StartupError(f"cannot read {path}: it is cut short or corrupt ({error})") from None
 
 
+@contextlib.contextmanager
+def open_all(
+    paths: list[Path], section: str | None = None, wanted: Container[str] = ()
+) -> Iterator[dict[str, Any]]:
+    """The tensors of all the files, since a matrix and its scales may lie in different ones."""
+    tensors: dict[str, Any] = {}
+    sources: dict[str, Path] = {}
+    with contextlib.ExitStack() as files:
+        for path in paths:
+            tensors |= (own := files.enter_context(open_tensors(path, section)))
+            for name in own:
+                matrix = name.replace(".qweight", ".weight").removesuffix("_packed")
+                if (earlier := sources.setdefault(name, path)) != path and matrix in wanted:
+                    raise StartupError(
+                        f"both {earlier} and {path} hold {name}; remove the stray file"
+                    )
+        yield tensors
+
+
+def shape_of(source: Any) -> list[int]:
+    """Of a tensor or a safetensors slice."""
+    return list(source.shape) if isinstance(source, Tensor) else source.get_shape()
+
+
 def read_pickled(path: Path) -> Any:
     """What `torch.save` wrote. A file that would run code is refused."""
     try:
@@ -68,16 +92,18 @@ def read_pickled(path: Path) -> Any:
         raise StartupError(f"cannot read {path}: {str(error) or 'it is cut short'}") from None
 
 
-def fold_weight_norm(tensors: dict[str, Any], name: str) -> None:
-    """If the weight `name` was saved as a length and a direction, put it in their place."""
+def fold_weight_norm(tensors: dict[str, Any], name: str) -> set[str]:
+    """If the weight `name` was saved as a length and a direction, adds it and gives their keys."""
     for endings in _WEIGHT_NORMS if name.endswith("weight") else ():
         parts = [name.removesuffix("weight") + ending for ending in endings]
         if all(part in tensors for part in parts):
-            length, direction = (tensors.pop(part)[...].float() for part in parts)
+            length, direction = (tensors[part][...].float() for part in parts)
             sizes = length.shape or (1,) * direction.ndim
             across = [axis for axis, size in enumerate(sizes) if size == 1]
             norm = torch.linalg.vector_norm(direction, dim=across, keepdim=True)
             tensors[name] = direction * (length / norm)
+            return set(parts)
+    return set()
 
 
 def _flattened(prefix: str, saved: Any, path: Path) -> Iterator[tuple[str, Tensor]]:

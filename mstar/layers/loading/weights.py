@@ -1,24 +1,27 @@
 """Fills a module from a checkpoint, or with random values."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from mstar.config.quantization import Format, Scheme
 from mstar.distributed.parallel import current_parallel
 from mstar.errors import StartupError
 from mstar.layers.loading.files import (
     find_weight_files,
     fold_weight_norm,
-    open_tensors,
+    open_all,
     read_pickled,
+    shape_of,
 )
-from mstar.layers.loading.shard import HasAfterLoad, HasShards, Shard
-from mstar.layers.quantization.base import MethodFactory, current_method
+from mstar.layers.loading.quantized import UNUSED_ENDINGS, StoredMatrix, keys_of, random_codes
+from mstar.layers.loading.shard import HasAfterLoad, HasShards, MatrixShard, Shard, Shards, Target
+from mstar.layers.quantization.base import LinearBase, MethodFactory, current_method
 from mstar.processing.checkpoint import Checkpoint
 
 M = TypeVar("M", bound=nn.Module)
@@ -47,21 +50,38 @@ class Weights:
             self._shared[key] = build()
         return self._shared[key]
 
+    @functools.cached_property
+    def scheme(self) -> Scheme | None:
+        return self._checkpoint.quantization()
+
+    def has(self, key: str) -> bool:
+        """Whether the checkpoint stores this tensor. Never, where no weights are read."""
+        with self._open() as stored:
+            return key in stored
+
     def tie(self, embedding: str, head: str) -> bool:
         """For a config that ties these two keys: False if both are stored and they differ.
 
         transformers then keeps the stored head too. After True, `load` fills the embedding from
         whichever of the two is stored.
         """
-        if self.device.type != "meta" and not self._checkpoint.random:
-            with contextlib.ExitStack() as files:
-                stored: dict[str, Any] = {}
-                for path in find_weight_files(self._checkpoint):
-                    stored |= files.enter_context(open_tensors(path))
-                if {embedding, head} <= stored.keys() and _differ(stored[embedding], stored[head]):
-                    return False
-                self._tied[head] = "" if embedding in stored else embedding
+        with self._open() as stored:
+            if keys_of(head, stored) or (not stored and self._format_of(head, in_decoder=True)):
+                return False
+            if {embedding, head} <= stored.keys() and _differ(stored[embedding], stored[head]):
+                return False
+            self._tied[head] = "" if embedding in stored else embedding
         return True
+
+    def _open(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        reads = self.device.type != "meta" and not self._checkpoint.random
+        return open_all(find_weight_files(self._checkpoint) if reads else [])
+
+    def _format_of(self, key: str, in_decoder: bool) -> Format | None:
+        """By the config alone."""
+        if not self.scheme or (self.scheme.only_decoder and not in_decoder):
+            return None
+        return self.scheme.format_of(key.removesuffix(".weight"))
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator[None]:
@@ -90,19 +110,23 @@ class Weights:
         to other nodes. `file` is the weights' name or a pattern for it, if they are not where
         transformers looks for them. In a training run's pickle, `section` is the key
         of the module's own dictionary. A weight that was saved with weight norm is folded into a
-        plain one. `convert` turns each file's tensors into those that the module has names for.
+        plain one. `convert` turns the stored tensors into those that the module has names for.
         """
         vars(module)["checkpoint_names"] = rename or {}
-        if self.device.type == "meta":
+        is_meta = self.device.type == "meta"
+        targets = [
+            (_renamed(name, rename or {}), shard) for name, shard in _shards(module, is_meta)
+        ]
+        if is_meta or self._checkpoint.random:
+            for name, shard in targets:
+                self._make_up(name, shard)
+        else:
+            paths = find_weight_files(self._checkpoint, file)
+            with open_all(paths, section, dict(targets)) as stored:
+                self._read(targets, convert(stored), ignore)
+        if is_meta:
             # Only the shapes are wanted.
             return module.eval()
-        targets = {_renamed(name, rename or {}): shard for name, shard in _shards(module)}
-        if self._checkpoint.random:
-            for name, shard in targets.items():
-                if shard:
-                    _randomise(name, shard)
-        else:
-            self._read(targets, ignore, find_weight_files(self._checkpoint, file), section, convert)
         for part in module.modules():
             if isinstance(part, HasAfterLoad):
                 part.after_load()
@@ -121,38 +145,71 @@ class Weights:
             raise StartupError(f"{self._checkpoint.folder / file} is not a single tensor")
         return shard.target
 
+    def _make_up(self, name: str, shard: Target) -> None:
+        if isinstance(shard, MatrixShard) and (form := self._format_of(name, shard.in_decoder)):
+            shard.take(random_codes(name, shard.shape, shard.index, form, self.device))
+        elif shard:
+            self._fill(shard, functools.partial(_randomise, name))
+
+    def _fill(self, shard: Shard | MatrixShard, write: Callable[[Shard], None]) -> None:
+        plain = shard.plain(self.device) if isinstance(shard, MatrixShard) else shard
+        if not plain.target.is_meta:
+            write(plain)
+        if isinstance(shard, MatrixShard):
+            shard.take(plain.target)
+
     def _read(
-        self,
-        targets: dict[str, Shard | None],
-        ignore: tuple[str, ...],
-        paths: list[Path],
-        section: str | None,
-        convert: Converter,
+        self, targets: list[tuple[str, Target]], tensors: dict[str, Any], ignore: tuple[str, ...]
     ) -> None:
-        missing, unexpected = set(targets), []
-        sources: dict[str, Path] = {}
-        for path in paths:
-            with open_tensors(path, section) as stored:
-                tensors = convert(stored)
-                for name in missing - tensors.keys():
-                    fold_weight_norm(tensors, name)
-                for key, tensor in tensors.items():
-                    if (name := key if key in targets else self._tied.get(key, key)) in targets:
-                        if (earlier := sources.setdefault(name, path)) != path:
-                            raise StartupError(
-                                f"both {earlier} and {path} hold {name}; remove the stray file"
-                            )
-                        if shard := targets[name]:
-                            _copy(key, tensor, shard)
-                        missing.discard(name)
-                    elif not (
-                        key in self._tied or key.startswith(ignore) or key.endswith(".inv_freq")
-                    ):
-                        unexpected.append(key)
-        for kind, names in (("lacks", sorted(missing)), ("has unexpected", unexpected)):
+        wanted = dict(targets)
+        for head, embedding in self._tied.items():
+            if (
+                head not in wanted
+                and (stored := tensors.pop(head, None)) is not None
+                and embedding in wanted
+            ):
+                tensors[embedding] = stored
+        missing, unexpected = set(), set(tensors)
+        for name, shard in targets:
+            if self.scheme and (keys := keys_of(name, tensors)):
+                self._read_quantized(name, shard, tensors, self.scheme)
+                unexpected -= {*keys, *_empty_bias(name, tensors)}
+                continue
+            if name not in tensors:
+                unexpected -= fold_weight_norm(tensors, name)
+            if name not in tensors:
+                missing.add(name)
+            elif shard:
+                self._fill(
+                    shard, functools.partial(_copy, name, tensors[name], scaled=bool(self.scheme))
+                )
+            unexpected.discard(name)
+        unused = (".inv_freq", *(UNUSED_ENDINGS if self.scheme else ()))
+        unexpected = {
+            key for key in unexpected if not (key.startswith(ignore) or key.endswith(unused))
+        }
+        for kind, names in (("lacks", sorted(missing)), ("has unexpected", sorted(unexpected))):
             if names:
                 listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
                 raise StartupError(f"{self._checkpoint.folder} {kind} weights: {listed}")
+
+    def _read_quantized(
+        self, name: str, shard: Target, tensors: dict[str, Any], scheme: Scheme
+    ) -> None:
+        if shard is None:
+            return
+        matrix = StoredMatrix(name, shard.shape, tensors, scheme)
+        if isinstance(shard, MatrixShard):
+            shard.take(matrix.read(shard.index, self.device))
+        else:
+            # It is not a matrix that our kernels multiply by: a router's, say, or an embedding.
+            _copy(name, matrix.read((slice(None), slice(None)), self.device).dequantize(), shard)
+
+
+def _empty_bias(name: str, tensors: dict[str, Any]) -> list[str]:
+    """AutoGPTQ saved a bias of zeros for a layer that has none."""
+    key = f"{name.removesuffix('weight')}bias"
+    return [key] if key in tensors and not tensors[key][...].any() else []
 
 
 def checkpoint_keys(module: nn.Module) -> Callable[[str], str] | None:
@@ -161,8 +218,11 @@ def checkpoint_keys(module: nn.Module) -> Callable[[str], str] | None:
     return None if rename is None else lambda name: _renamed(name, rename)
 
 
-def _shards(root: nn.Module) -> Iterator[tuple[str, Shard | None]]:
+def _shards(root: nn.Module, only_unsized: bool) -> Shards:
+    """With `only_unsized`, just those of layers that learn their size as they load."""
     for path, module in root.named_modules():
+        if only_unsized and not (isinstance(module, LinearBase) and module.unpack):
+            continue
         if isinstance(module, HasShards):
             yield from module.shards(path)
         else:
@@ -176,27 +236,28 @@ def _renamed(name: str, rename: Mapping[str, str]) -> str:
     return name
 
 
-def _shape(source: Any) -> list[int]:
-    return list(source.shape) if isinstance(source, Tensor) else source.get_shape()
-
-
 def _differ(first: Any, second: Any) -> bool:
     """Reads a block of rows at a time, and stops at the first that differs."""
-    if (shape := _shape(first)) != _shape(second):
+    if (shape := shape_of(first)) != shape_of(second):
         return True
     blocks = (slice(row, min(row + 4096, shape[0])) for row in range(0, shape[0], 4096))
     return not all(torch.equal(first[rows], second[rows]) for rows in blocks)
 
 
-def _copy(name: str, source: Any, shard: Shard) -> None:
-    """Reads only this rank's part."""
-    if tuple(shape := _shape(source)) != shard.shape:
+def _copy(name: str, source: Any, shard: Shard, scaled: bool = False) -> None:
+    """Reads only this rank's part. `scaled` says that the checkpoint's FP8 weights have scales."""
+    if tuple(shape := shape_of(source)) != shard.shape:
         raise StartupError(f"{name} has shape {shape}, but the config implies {list(shard.shape)}")
     if shard.target.numel():
         shard.target.copy_(stored := source[shard.index or ...].reshape(shard.target.shape))
         if shard.target.is_floating_point():
-            if not stored.is_floating_point() and stored.ndim > 1:
-                raise StartupError(f"{name} is {stored.dtype}; quantized weights are not supported")
+            if stored.ndim > 1 and (
+                not stored.is_floating_point() or (scaled and stored.itemsize == 1)
+            ):
+                raise StartupError(
+                    f"{name} is quantized to {stored.dtype}, but has no scales that a "
+                    "quantization_config describes"
+                )
             # One pass with no temporary. It follows the copy, to catch overflow in a narrower type.
             if not torch.stack(shard.target.aminmax()).isfinite().all():
                 dtype = str(shard.target.dtype).removeprefix("torch.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mstar.layers import kernels
 from mstar.layers.ops import swiglu
-from mstar.layers.quantization.fp8 import QuantizedWeight
+from mstar.layers.quantization.packed import Matrix
 
 NO_EXPERT = -1
 
@@ -26,9 +26,9 @@ class HeldExperts(NamedTuple):
     """The run of a layer's `total` experts that begins at `first`."""
 
     # [experts, 2 * inner, width]
-    gate_up: Tensor | QuantizedWeight
+    gate_up: Matrix
     # [experts, width, inner]
-    down: Tensor | QuantizedWeight
+    down: Matrix
     first: int
     total: int
 

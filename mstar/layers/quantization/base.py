@@ -4,14 +4,14 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mstar.layers import kernels, ops
-from mstar.layers.loading.shard import Shard
+from mstar.layers.loading.shard import Shard, Shards
 from mstar.layers.moe.ops import HeldExperts, Routes, run_experts
 
 
@@ -41,7 +41,7 @@ class LinearMethod(ABC):
         """`shapes` has this rank's [..., outputs, inputs] of each matrix, by name."""
 
     @abstractmethod
-    def shards(self, layer: "LinearBase", part: Projection) -> Iterator[tuple[str, Shard | None]]:
+    def shards(self, layer: "LinearBase", part: Projection) -> Shards:
         """The checkpoint's keys for one projection, and what each fills."""
 
     @abstractmethod
@@ -82,6 +82,11 @@ class LinearBase(nn.Module):
     weight: nn.Parameter
     gate_up: nn.Parameter
     down: nn.Parameter
+    # For a method that packs them: an empty tensor like a plain matrix, and the tensors it holds.
+    like: Tensor
+    packed: list[Tensor]
+    # While the node is built, such a method's way to give a model the plain matrices after all.
+    unpack: Callable[["LinearBase"], None] | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,10 +99,15 @@ class LinearBase(nn.Module):
         # The layer that runs next, if known. In a list, so that it is not a part of this module.
         self.followed_by: list[LinearBase] = []
 
+    def __getattr__(self, name: str) -> Any:
+        if self.unpack and name in ("weight", "gate_up", "down"):
+            self.unpack(self)
+        return super().__getattr__(name)
+
     def projections(self, path: str) -> Iterator[Projection]:
         raise NotImplementedError
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
+    def shards(self, path: str) -> Shards:
         for part in self.projections(path):
             yield from self.method.shards(self, part)
 
@@ -113,7 +123,7 @@ class UnquantizedLinearMethod(LinearMethod):
         for name, shape in shapes.items():
             layer.register_parameter(name, nn.Parameter(torch.zeros(shape), requires_grad=False))
 
-    def shards(self, layer: LinearBase, part: Projection) -> Iterator[tuple[str, Shard | None]]:
+    def shards(self, layer: LinearBase, part: Projection) -> Shards:
         shard = None
         if part.place is not None:
             target = layer.get_parameter(part.matrix)[part.place]

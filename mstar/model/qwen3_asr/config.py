@@ -35,6 +35,5 @@ def read_config(checkpoint: Checkpoint) -> Qwen3ASRConfig:
             "text_config": text,
             "audio_config": (given.get("audio_config") or {}) | {"model_type": "qwen3_asr_encoder"},
             "tie_word_embeddings": text.get("tie_word_embeddings", False),
-            "quantization_config": outer.get("quantization_config"),
         }
     return checkpoint.config(Qwen3ASRConfig, content=given)

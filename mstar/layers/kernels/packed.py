@@ -1,0 +1,151 @@
+"""The inner loop of the GEMMs that read a `PackedWeight`. Its weights widen only in registers."""
+
+import triton
+import triton.language as tl
+
+# Each makes two bfloat16 weights from two words ($1), their scale and offset, and a shift ($4).
+# Four bits become 128 more than their value, from which the offset takes 128 and the zero point.
+_INT4 = tl.constexpr("""{
+.reg .b32 value, one, zero;
+mov.b32 one, 0x3F803F80;
+mov.b32 zero, 0x80008000;
+shr.b32 value, $1, $4;
+lop3.b32 value, value, 0x000F000F, 0x43004300, 0xEA;
+fma.rn.bf16x2 value, value, one, $3;
+fma.rn.bf16x2 $0, value, $2, zero;
+}""")
+# A byte's low seven bits become 128 more than their value, and its top bit -128 or -256.
+_INT8 = tl.constexpr("""{
+.reg .b32 value, offset, one;
+mov.b32 one, 0x3F803F80;
+shr.b32 value, $1, $4;
+lop3.b32 offset, value, 0x00800080, 0xC300C300, 0xEA;
+lop3.b32 value, value, 0x007F007F, 0x43004300, 0xEA;
+fma.rn.bf16x2 $0, value, one, offset;
+}""")
+# A byte becomes 2^-120 times its value, for which the scale makes up. That takes no FP8 hardware.
+_E4M3 = tl.constexpr("""{
+.reg .b32 high, value, zero;
+mov.b32 zero, 0x80008000;
+sub.u32 high, 8, $4;
+shl.b32 high, $1, high;
+shr.b32 value, high, 4;
+and.b32 value, value, 0x07F007F0;
+lop3.b32 value, value, high, 0x80008000, 0xF8;
+fma.rn.bf16x2 $0, value, $2, zero;
+}""")
+
+
+@triton.jit
+def split_scales(both: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scales and the zero points of 4-bit weights."""
+    bits = both.to(tl.int32, bitcast=True)
+    # These are the last bits of a float32 of 2^23 more, which spares a slow conversion.
+    zeros = (bits & 15 | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
+    return (bits & -16).to(tl.float32, bitcast=True), zeros
+
+
+@triton.jit
+def _spread(values: tl.tensor, words: tl.tensor) -> tl.tensor:
+    """From one value a group to one a word."""
+    ROWS: tl.constexpr = values.shape[0]
+    GROUPS: tl.constexpr = values.shape[1]
+    each = tl.broadcast_to(values[:, :, None], (ROWS, GROUPS, words.shape[1] // GROUPS))
+    return tl.reshape(each, words.shape)
+
+
+@triton.jit
+def _weights_at(
+    SHIFT: tl.constexpr,
+    words: tl.tensor,
+    scales: tl.tensor,
+    KIND: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    zeros = tl.zeros(scales.shape, tl.float32)
+    if KIND == "int4":
+        scales, zeros = split_scales(scales)
+    if DTYPE.is_bf16():
+        code: tl.constexpr = _INT4 if KIND == "int4" else _INT8 if KIND == "int8" else _E4M3
+        scales = _spread((scales * (2.0**120 if KIND == "e4m3" else 1.0)).to(DTYPE), words)
+        offsets = _spread((-128 - zeros).to(DTYPE), words)
+        operands = [words, scales, offsets, tl.full(words.shape, SHIFT, tl.int32)]
+        values = tl.inline_asm_elementwise(code, "=r,r,r,r,r,r", operands, tl.bfloat16, True, 2)
+    else:
+        bits = words.to(tl.int32) >> SHIFT
+        if KIND == "int4":
+            values = (bits & 15) - _spread(zeros, words)
+        elif KIND == "int8":
+            values = (bits & 0x7F) - (bits & 0x80)
+        else:
+            values = ((bits & 0x80) << 24 | (bits & 0x7F) << 20).to(
+                tl.float32, bitcast=True
+            ) * 2.0**120
+        values = (values * _spread(scales, words)).to(DTYPE)
+    return values
+
+
+@triton.jit
+def dequantize(
+    words: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Whole lines, in their inputs' order. Before a product, none of this moves between threads.
+
+    Triton sees that only while every value here comes from a load or a constant.
+    """
+    ROWS: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    RUNS: tl.constexpr = 4 if KIND == "int4" else 2
+    lines = tl.permute(tl.reshape(words, (ROWS, WORDS // 32, 4, 4, 2)), (0, 1, 3, 2, 4))
+    words = tl.reshape(lines, (ROWS, WORDS))
+    runs = tl.join(
+        _weights_at(0, words, scales, KIND, DTYPE), _weights_at(8, words, scales, KIND, DTYPE)
+    )
+    if KIND == "int4":
+        second = _weights_at(4, words, scales, KIND, DTYPE)
+        runs = tl.join(runs, tl.join(second, _weights_at(12, words, scales, KIND, DTYPE)))
+    runs = tl.permute(tl.reshape(runs, (ROWS, WORDS // 8, 8, RUNS)), (0, 1, 3, 2))
+    return tl.reshape(runs, (ROWS, WORDS * RUNS))
+
+
+@triton.jit
+def sum_products(
+    words: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    real: tl.tensor,
+    order: tl.tensor,
+    inputs: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[rows, tokens], over the words from `start` to `stop`, `DEPTH` at a time.
+
+    The first two point to the rows, and `x` to the tokens, of which some are `real`.
+    With no `GROUP`, each row has one scale, which is left for the caller to apply.
+    """
+    RUNS: tl.constexpr = 4 if KIND == "int4" else 2
+    ROWS: tl.constexpr = words.shape[0]
+    total = tl.zeros((ROWS, x.shape[0]), tl.float32)
+    for step in range(start // DEPTH, tl.cdiv(stop, DEPTH)):
+        places = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+        tile = tl.load(words[:, None] + places, places < stop, 0)
+        own_scales = tl.full((ROWS, 1), 1.0, tl.float32)
+        if GROUP:
+            groups = tl.arange(0, (DEPTH * RUNS + GROUP - 1) // GROUP)[None, :]
+            groups += step * DEPTH * RUNS // GROUP
+            own_scales = tl.load(scales[:, None] + groups, groups * GROUP < stop * RUNS, 0.0)
+        columns = step * DEPTH * RUNS + tl.arange(0, DEPTH * RUNS)
+        if order is not None:
+            columns = tl.load(order + columns, columns < stop * RUNS, inputs)
+        tokens = tl.load(
+            x[None, :] + columns[:, None], (columns < inputs)[:, None] & real[None, :], 0.0
+        )
+        total = tl.dot(dequantize(tile, own_scales, KIND, tokens.dtype), tokens, total, "ieee")
+        if not tokens.dtype.is_fp32():
+            # This waits for the product. Triton 3.6 would let the next step overwrite its weights.
+            total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, True, 1)
+    return total
