@@ -39,10 +39,10 @@ async def run(arguments: argparse.Namespace) -> int:
         config = resolve_adapters(config, arguments.cache_dir)
         checkpoint = with_adapters_tokenizer(checkpoint, config, Path(scratch, "adapted"))
         deployment = deploy_without_weights(config, checkpoint)
-        memory = _memory(deployment)
+        memory, scheme = _memory(deployment), checkpoint.quantization()
     notes = describe_inert(deployment.config, on_gpu=config.device != "cpu")
     print(f"Family: {config.model}")
-    if scheme := deployment.model.checkpoint.quantization():
+    if scheme:
         print("Stored as:", ", ".join(map(str, scheme.formats)) or "plain weights")
         notes += scheme.notes
     print()
