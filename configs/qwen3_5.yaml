@@ -1,3 +1,2 @@
+# One GPU holds the language model and, if the checkpoint has one, the vision encoder.
 model: qwen3_5
-node_groups:
-  - {node_names: [vit_encoder, LLM], ranks: [0]}

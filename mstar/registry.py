@@ -21,10 +21,13 @@ _BUILT_IN = {
     "qwen2": "mstar.model.llama.model:Qwen2",
     "qwen3": "mstar.model.llama.model:Qwen3",
     "qwen3_5": "mstar.model.qwen3_5.model:Qwen35",
+    "qwen3_5_moe": "mstar.model.qwen3_5.model:Qwen35Moe",
     "qwen3_asr": "mstar.model.qwen3_asr.model:Qwen3ASR",
     "qwen3_moe": "mstar.model.qwen3_moe.model:Qwen3Moe",
     "qwen3_omni": "mstar.model.qwen3_omni.model:Qwen3Omni",
     "qwen3_tts": "mstar.model.qwen3_tts.model:Qwen3TTS",
+    "qwen3_vl": "mstar.model.qwen3_vl.model:Qwen3VL",
+    "qwen3_vl_moe": "mstar.model.qwen3_vl.model:Qwen3VLMoe",
     "smolvlm": "mstar.model.smolvlm.model:SmolVLM",
     "vjepa2": "mstar.model.vjepa2.model:VJepa2",
     "vjepa2_ac": "mstar.model.vjepa2_ac.model:VJepa2AC",
@@ -35,7 +38,14 @@ _BUILT_IN = {
 # The shipped config that `mstar serve` gives a family which does not fit on one usual GPU.
 DEFAULT_LAYOUTS = {"qwen3_omni": "qwen3omni_2gpu"}
 # Checkpoint model types that differ from their family's name.
-_FAMILY_OF_TYPE = {"idefics3": "smolvlm", "qwen3_omni_moe": "qwen3_omni"}
+_FAMILY_OF_TYPE = {
+    "idefics3": "smolvlm",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_omni_moe": "qwen3_omni",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+    "qwen3_vl_text": "qwen3_vl",
+}
 # For configs with no model type: a key that only that family's has.
 _FAMILY_OF_KEY = {
     "istftnet": "kokoro",

@@ -52,7 +52,8 @@ class Model:
     # Further Hugging Face ids. Each appears as the named subfolder, unless the weights have one.
     # One named "tokenizer" brings no weights, and becomes `self.tokenizer`.
     companions: ClassVar[Mapping[str, str]] = {}
-    input_modalities: ClassVar[tuple[str, ...]] = ("text",)
+    # `declare` may narrow these to what its checkpoint takes.
+    input_modalities: tuple[str, ...] = ("text",)
     output_modalities: ClassVar[tuple[str, ...]] = ("text",)
     # The API surfaces beyond /generate: "chat", "completions", "speech", "transcription",
     # "translation".

@@ -73,6 +73,11 @@ class StateSlots:
 
     name: str
     shape: tuple[int, ...]
+    # The axis that the ranks of a parallel node divide. With None, each holds all of the state.
+    heads_axis: int | None = None
+
+    def shape_per_rank(self, ranks: int) -> tuple[int, ...]:
+        return tuple(n // ranks if at == self.heads_axis else n for at, n in enumerate(self.shape))
 
 
 @dataclass(frozen=True, kw_only=True)

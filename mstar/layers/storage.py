@@ -44,8 +44,23 @@ class Storage:
 
 
 class SlotStorage(Storage):
-    def __init__(self, slots: StateSlots, count: int, device: torch.device) -> None:
-        super().__init__(torch.empty(count + 1, *slots.shape, device=device), page_dim=0)
+    """As in `KVStorage`, `gather` and `scatter` deal in the heads of all ranks of `group`."""
+
+    def __init__(
+        self, slots: StateSlots, count: int, device: torch.device, group: Group = ALONE.whole
+    ) -> None:
+        self._group = ALONE.whole if slots.heads_axis is None else group
+        self._heads_dim = 1 + (slots.heads_axis or 0)
+        shape = slots.shape_per_rank(group.size)
+        super().__init__(torch.empty(count + 1, *shape, device=device), page_dim=0)
+
+    def gather(self, pages: list[int]) -> Tensor:
+        return self._group.gather(super().gather(pages), self._heads_dim)
+
+    def scatter(self, pages: list[int], data: Tensor) -> None:
+        if self._group.size > 1:
+            data = data.chunk(self._group.size, self._heads_dim)[self._group.rank]
+        super().scatter(pages, data)
 
 
 class KVStorage(Storage):

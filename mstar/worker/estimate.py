@@ -77,7 +77,8 @@ def estimate_rank(deployment: Deployment, rank: int, on_gpu: bool, dtype: torch.
         name = resource.name
         if isinstance(resource, StateSlots):
             count = (deployment.slots[name].max_num_slots or requests) + 1
-            estimate.states[name] = count * math.prod(resource.shape) * torch.float32.itemsize
+            size = math.prod(resource.shape_per_rank(group.size))
+            estimate.states[name] = count * size * torch.float32.itemsize
         elif isinstance(resource, PagedCache):
             settings = deployment.caches[name]
             page = page_bytes(resource, settings.page_size, dtype.itemsize, group)

@@ -69,7 +69,7 @@ def allocate_state(
         slot_manager = RecurrentStateManager if isinstance(slots, RecurrentState) else SlotManager
         pools[slots.name] = slot_manager(slots.name, count)
         try:
-            storages[slots.name] = SlotStorage(slots, count, device)
+            storages[slots.name] = SlotStorage(slots, count, device, groups[slots.name])
         except RuntimeError as error:
             raise StartupError(
                 f"{count} slots of {slots.name!r} do not fit in memory; lower its max_num_slots"
@@ -161,7 +161,9 @@ def _slot_count(
     if not isinstance(slots, RecurrentState):
         return requests
     room = _RECURRENT_SHARE * _memory_budget(deployment, rank, device)
-    fitting = max(1, int(room / torch.float32.itemsize / math.prod(slots.shape)))
+    fitting = max(
+        1, int(room / torch.float32.itemsize / math.prod(slots.shape_per_rank(group.size)))
+    )
     return min(requests, *group.minimum([fitting], device))
 
 

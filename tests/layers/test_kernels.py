@@ -122,7 +122,7 @@ def test_swiglu():
     ("head_dim", "normed", "share"),
     [(64, False, 1), (128, True, 1), (80, True, 1), (256, True, 0.25), (80, False, 0.5)],
 )
-@pytest.mark.parametrize("heads", [(8, 2, 2), (9, 3, 3)])
+@pytest.mark.parametrize("heads", [(8, 2, 2), (18, 3, 3)])
 def test_rotate_and_store(head_dim, normed, share, heads):
     qkv, cache = random(3, sum(heads), head_dim), random(2, 9, heads[1], head_dim)
     scales = random(2, head_dim)
@@ -133,7 +133,9 @@ def test_rotate_and_store(head_dim, normed, share, heads):
         norms = ops.HeadNorms(*scales, 1e-6) if normed else None
         angles = Rotation(*(part.to(qkv.device) for part in rotation))
         slots = torch.tensor([7, 0, 3], dtype=torch.int32, device=qkv.device)
-        return function(*qkv.split(heads, 1), angles, norms, *cache, slots), cache
+        q, k, v = qkv.split(heads, 1)
+        # Of the 18, every other one is a gate.
+        return function(q[:, :: 1 + (heads[0] == 18)], k, v, angles, norms, *cache, slots), cache
 
     results = run(fused.rotate_and_store, *there(qkv, cache, scales))
     for actual, expected in zip(

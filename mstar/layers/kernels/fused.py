@@ -162,6 +162,7 @@ def _rotate_heads(
     sin: tl.tensor,
     norm: tl.tensor,
     eps: float,
+    HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
@@ -172,13 +173,13 @@ def _rotate_heads(
 ) -> None:
     heads, channels = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
     inside = (heads < HEADS) & (channels < HALF)
-    at = heads * DIM + channels
-    first = tl.load(source + at, inside, other=0.0).to(tl.float32)
-    second = tl.load(source + at + HALF, inside, other=0.0).to(tl.float32)
+    at, read_at = heads * DIM + channels, source + heads * HEAD_STRIDE
+    first = tl.load(read_at + channels, inside, other=0.0).to(tl.float32)
+    second = tl.load(read_at + channels + HALF, inside, other=0.0).to(tl.float32)
     if DIM > 2 * HALF:
         whole = tl.arange(0, DIM_BLOCK)[None, :]
         is_still = (heads < HEADS) & (whole >= 2 * HALF) & (whole < DIM)
-        still = tl.load(source + heads * DIM + whole, is_still, other=0.0).to(tl.float32)
+        still = tl.load(read_at + whole, is_still, other=0.0).to(tl.float32)
     if NORM:
         squares = tl.sum(first * first + second * second, axis=1)[:, None]
         if DIM > 2 * HALF:
@@ -209,6 +210,7 @@ def _rotate_and_store(
     slots: tl.tensor,
     eps: float,
     Q_STRIDE: tl.constexpr,
+    Q_HEAD_STRIDE: tl.constexpr,
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -237,12 +239,12 @@ def _rotate_and_store(
     if part == 0:
         _rotate_heads(
             q + token * Q_STRIDE, rotated_q + token * HEADS * DIM, cos, sin, q_norm, eps,
-            HEADS, HEAD_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
+            Q_HEAD_STRIDE, HEADS, HEAD_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
         )  # fmt: skip
     elif part == 1:
         _rotate_heads(
             k + token * K_STRIDE, keys + cached, cos, sin, k_norm, eps,
-            KV_HEADS, KV_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
+            DIM, KV_HEADS, KV_BLOCK, HALF, HALF_BLOCK, DIM, DIM_BLOCK, NORM,
         )  # fmt: skip
     else:
         whole = tl.arange(0, KV_BLOCK * DIM_BLOCK)
@@ -260,7 +262,8 @@ def rotate_and_store(
     values: Tensor,
     slots: Tensor,
 ) -> Tensor:
-    q, k, v = _dense_heads(q), _dense_heads(k), _dense_heads(v)
+    # Gated attention has a gate between each two query heads.
+    q, k, v = q if q.stride(2) == 1 else q.contiguous(), _dense_heads(k), _dense_heads(v)
     tokens, kv_heads, head_dim = k.shape
     sizes = q.shape[1], kv_heads, rotation.cos.shape[1], head_dim
     padded = [triton.next_power_of_2(size) for size in sizes]
@@ -269,7 +272,7 @@ def rotate_and_store(
     warps, overlap = min(max(padded[0] * padded[3] // 512, 1), 8), has_pdl(q.device)
     _rotate_and_store[(tokens, 3)](
         q, k, v, rotated_q, *rotation, q_norm, k_norm, keys, values, slots, eps,
-        q.stride(0), k.stride(0), v.stride(0), *chain(*zip(sizes, padded, strict=True)),
+        *q.stride()[:2], k.stride(0), v.stride(0), *chain(*zip(sizes, padded, strict=True)),
         norms is not None, overlap, num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return rotated_q

@@ -47,6 +47,7 @@ class MixtureOfExperts(LinearBase):
 
     Every token also runs a shared expert of `shared` channels, behind a sigmoid gate. A SwiGLU is a
     sum over its channels, so that one is held as further experts and costs no launch of its own.
+    They follow the last routed expert, so with `parallel: ep` only the last rank holds them.
     """
 
     role = "experts"
@@ -68,10 +69,8 @@ class MixtureOfExperts(LinearBase):
         self._top_k, self._renormalise = top_k, renormalise
         if not 1 <= top_k <= experts:
             raise StartupError(f"a token cannot choose {top_k} of {experts} experts")
-        if shared % inner or (shared and self._settings.parallel == "ep"):
-            raise StartupError(
-                f"a shared expert needs a multiple of {inner} channels, and 'parallel: tp'"
-            )
+        if shared % inner:
+            raise StartupError(f"a shared expert needs a multiple of {inner} channels")
         self._shared = parts = shared // inner
         self._own, self._channels = range(experts), range(inner)
         if self._settings.parallel == "ep":
@@ -79,12 +78,13 @@ class MixtureOfExperts(LinearBase):
         else:
             self._channels = self._share(inner, "channels per expert", "ep")
         self.gate = _SharingRouter(width, experts, parts) if parts else _Router(width, experts)
-        held, channels = len(self._own) + parts, len(self._channels)
+        self._holds_shared = self._own.stop == experts
+        held, channels = len(self._own) + parts * self._holds_shared, len(self._channels)
         self.method.create_weights(
             self, gate_up=(held, 2 * channels, width), down=(held, width, channels)
         )
-        # Per expert of the whole layer, the tokens sent to it. `ExpertLayers` reads and clears it.
-        self.load = torch.zeros(experts + parts, dtype=torch.int64)
+        # Per routed expert of the layer, the tokens sent to it. `ExpertLayers` reads and clears it.
+        self.load = torch.zeros(experts, dtype=torch.int64)
         # False for the tokens that pad this forward. `ExpertLayers` sets it where it is needed.
         self.real_tokens: Tensor | None = None
 
@@ -101,8 +101,9 @@ class MixtureOfExperts(LinearBase):
             for part in self._of_expert(f"{path}.experts.{expert}", expert - self._own.start, 1):
                 yield part if expert in self._own else part._replace(place=None)
         if self._shared:
-            parts = slice(self._experts, None)
-            yield from self._of_expert(f"{path}.shared_expert", parts, self._shared)
+            parts = slice(len(self._own), None)
+            for part in self._of_expert(f"{path}.shared_expert", parts, self._shared):
+                yield part if self._holds_shared else part._replace(place=None)
 
     def _of_expert(self, name: str, held: int | slice, parts: int) -> Iterator[Projection]:
         shape, start = (parts * self._inner, self._width), parts * self._channels.start
@@ -120,9 +121,11 @@ class MixtureOfExperts(LinearBase):
             )
             torch._assert_async(~differs.any(), "the ranks routed a token to different experts")
         if self._settings.log_expert_load_every:
-            counted = self._of_real_tokens(routes.experts != NO_EXPERT)
-            self.load.index_add_(0, routes.experts.clamp(min=0).flatten(), counted.flatten().long())
-        own = self.method.apply_experts(self, x, routes, self._own.start, len(self.load))
+            chosen = routes.experts[:, : self._top_k]
+            counted = self._of_real_tokens(chosen != NO_EXPERT)
+            self.load.index_add_(0, chosen.clamp(min=0).flatten(), counted.flatten().long())
+        total = self._experts + self._shared
+        own = self.method.apply_experts(self, x, routes, self._own.start, total)
         return self._group.all_reduce(own)
 
     def _of_real_tokens(self, flags: Tensor) -> Tensor:

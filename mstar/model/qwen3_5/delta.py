@@ -1,42 +1,74 @@
 """Gated DeltaNet: each head keeps a matrix from keys to values, which every token corrects."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mstar.distributed.parallel import current_parallel
+from mstar.graph import StartupError
 from mstar.layers import Batch, FusedLinear, Linear, RMSNorm, Rotation
+from mstar.layers.quantization.base import Projection
 from mstar.layers.recurrence import BLOCK, rows_of
 from mstar.model.qwen3_5.config import TextConfig
 from mstar.model.qwen3_5.mixer import L2_EPS, Mixer
 
 
+class _InputProjection(FusedLinear):
+    """The checkpoint's `in_proj_qkv` is three runs of rows, and the ranks divide each of them."""
+
+    def __init__(self, width: int, runs: list[int], heads: int) -> None:
+        parts = {"in_proj_qkv": sum(runs), "in_proj_z": runs[-1]}
+        super().__init__(width, parts | {"in_proj_b": heads, "in_proj_a": heads}, split_unit=1)
+        group = current_parallel().tensor
+        self.own_rows = [range(sum(runs))]
+        if group.size > 1:
+            shares = [(sum(runs[:n]), group.partition(run, "rows")) for n, run in enumerate(runs)]
+            self.own_rows = [range(at + own.start, at + own.stop) for at, own in shares]
+
+    def projections(self, path: str) -> Iterator[Projection]:
+        qkv, *others = super().projections(path)
+        offset = 0
+        for rows in self.own_rows:
+            place = slice(offset, offset := offset + len(rows))
+            yield qkv._replace(start=rows.start, place=(place,))
+        yield from others
+
+
 class GatedDeltaNet(nn.Module):
-    """`layer` counts only the layers of this kind."""
+    """`layer` counts only the layers of this kind. Tensor parallelism divides the key heads."""
 
     def __init__(self, config: TextConfig, layer: int) -> None:
         super().__init__()
         self._layer, heads = layer, config.linear_num_value_heads
-        self._keys = config.linear_num_key_heads, config.linear_key_head_dim
-        values = heads * config.linear_value_head_dim
-        channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
-        self.in_proj = FusedLinear(
-            config.hidden_size,
-            {"in_proj_qkv": channels, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads},
-        )
-        taps = config.linear_conv_kernel_dim
+        key_heads, group = config.linear_num_key_heads, current_parallel().tensor
+        if key_heads % group.size:
+            raise StartupError(
+                f"{key_heads} key heads of linear attention cannot be divided among "
+                f"{group.size} ranks"
+            )
+        self._keys = key_heads // group.size, config.linear_key_head_dim
+        self._own_heads = group.partition(heads, "value heads")
+        keys, values = key_heads * config.linear_key_head_dim, heads * config.linear_value_head_dim
+        self.in_proj = _InputProjection(config.hidden_size, [keys, keys, values], heads)
+        # These are small, so every rank loads them whole.
+        channels, taps = 2 * keys + values, config.linear_conv_kernel_dim
         self.conv1d = nn.Conv1d(channels, channels, taps, groups=channels, bias=False)
         self.A_log = nn.Parameter(torch.empty(heads, dtype=torch.float32))
         self.dt_bias = nn.Parameter(torch.empty(heads, dtype=torch.float32))
         self.norm = RMSNorm(config.linear_value_head_dim, config.rms_norm_eps)
-        self.out_proj = Linear(values, config.hidden_size)
+        self.out_proj = Linear(values, config.hidden_size, split="inputs")
 
     def after_load(self) -> None:
-        self._convolution = self.conv1d.weight[:, 0].T.contiguous()
+        taps = [self.conv1d.weight[rows.start : rows.stop, 0] for rows in self.in_proj.own_rows]
+        own = slice(self._own_heads.start, self._own_heads.stop)
+        rates = self.A_log[own].clone(), self.dt_bias[own].clone()
+        self._own_weights = torch.cat(taps).T.contiguous(), *rates
 
     def forward(self, x: Tensor, batch: Batch, rotation: Rotation) -> Tensor:
         recurrence = batch.recurrence("recurrent_state")
-        weights = self._convolution, self.A_log, self.dt_bias, self.norm.weight
-        mixer = Mixer(*self._keys, *weights, self.norm.eps)
+        mixer = Mixer(*self._keys, *self._own_weights, self.norm.weight, self.norm.eps)
         inputs = self.in_proj(x), recurrence.state[:, self._layer], recurrence.table, mixer
         if not x.is_cuda:
             return self.out_proj(mix_on_host(*inputs))

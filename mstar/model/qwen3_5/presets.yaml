@@ -2,8 +2,8 @@
 
 # The sizes of Qwen3.5-0.8B.
 Qwen35:
-  random:
-    config.json:
+  random: &random
+    config.json: &random_config
       model_type: qwen3_5
       architectures: [Qwen3_5ForConditionalGeneration]
       text_config: &text_config
@@ -68,7 +68,8 @@ Qwen35:
       fps: null
     tokenizer_config.json: &tokenizer_config
       chat_template:
-        "{% for message in messages %}{{ message.role }}: {% for part in message.content %}\
+        "{% for message in messages %}{{ message.role }}: \
+        {% for part in ([{'type': 'text', 'text': message.content}] if message.content is string else message.content) %}\
         {{ part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}\
         {% endfor %}<|im_end|>{% endfor %}assistant:{{ '<think>' if enable_thinking }}"
       eos_token: <|im_end|>
@@ -78,11 +79,11 @@ Qwen35:
         <|vision_start|>, <|vision_end|>, <|image_pad|>, <|video_pad|>, <|endoftext|>, <|im_end|>,
       ]
 
-  tiny:
-    config.json:
+  tiny: &tiny
+    config.json: &tiny_config
       model_type: qwen3_5
       architectures: [Qwen3_5ForConditionalGeneration]
-      text_config:
+      text_config: &tiny_text_config
         <<: *text_config
         vocab_size: 512
         hidden_size: 96
@@ -122,3 +123,48 @@ Qwen35:
     toy_tokenizer:
       vocab_size: 512
       special_tokens: *special_tokens
+
+# The sizes of Qwen3.5-35B-A3B.
+Qwen35Moe:
+  random:
+    <<: *random
+    config.json:
+      <<: *random_config
+      model_type: qwen3_5_moe
+      architectures: [Qwen3_5MoeForConditionalGeneration]
+      text_config:
+        <<: *text_config
+        model_type: qwen3_5_moe_text
+        hidden_size: 2048
+        num_hidden_layers: 40
+        num_attention_heads: 16
+        linear_num_value_heads: 32
+        num_experts: 256
+        num_experts_per_tok: 8
+        moe_intermediate_size: 512
+        shared_expert_intermediate_size: 512
+        tie_word_embeddings: false
+      vision_config:
+        <<: *vision_config
+        depth: 27
+        hidden_size: 1152
+        intermediate_size: 4304
+        num_heads: 16
+        out_hidden_size: 2048
+      tie_word_embeddings: false
+
+  tiny:
+    <<: *tiny
+    config.json:
+      <<: *tiny_config
+      model_type: qwen3_5_moe
+      architectures: [Qwen3_5MoeForConditionalGeneration]
+      text_config:
+        <<: *tiny_text_config
+        model_type: qwen3_5_moe_text
+        num_experts: 8
+        num_experts_per_tok: 2
+        moe_intermediate_size: 64
+        shared_expert_intermediate_size: 64
+        tie_word_embeddings: false
+      tie_word_embeddings: false

@@ -12,14 +12,13 @@ from mstar.layers import (
     Rotary,
     Rotation,
     Weights,
-    mixes_adapters,
     refuse_lora,
 )
 from mstar.layers.staging import upload
 from mstar.model.common.moe.config import SparseConfig
-from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.common.qwen_audio import network as asr
 from mstar.model.common.qwen_vision.config import Preprocessing
+from mstar.model.common.qwen_vision.deepstack import DeepStackDecoder
 from mstar.model.common.qwen_vision.network import VisionTower
 from mstar.model.common.qwen_vision.positions import UNIT
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
@@ -44,13 +43,15 @@ class FractionalRotary(Rotary):
         return super().__call__(torch.lerp(whole, with_fraction, 1 / UNIT))
 
 
-class Thinker(SparseDecoder):
+class Thinker(DeepStackDecoder):
     """The Talker needs the state of media tokens halfway up. That goes into spare layers of the
     cache, so it is there after a prefix hit, a move or a preemption like any key or value.
     """
 
+    attention_name = "thinker_attn"
+
     def __init__(self, text: SparseConfig, omni: Config) -> None:
-        super().__init__(text)
+        super().__init__(text, omni.thinker_config.taps)
         thinker = self._config = omni.thinker_config
         self.rotary = FractionalRotary(text.head_size, text.rope)
         self._kept_after = omni.talker_config.accept_hidden_layer
@@ -60,21 +61,11 @@ class Thinker(SparseDecoder):
         # The Talker keeps a projected copy.
         refuse_lora(self.embed_tokens)
 
-    @mixes_adapters
-    def forward(self, batch: Batch) -> Tensor:
-        """A splice has each token's embedding, and then what to add after the first layers."""
-        attention, x = batch.attention("thinker_attn"), self.embed_tokens(batch.tokens)
-        self.expert_layers.before_forward(attention)
-        width = x.shape[1]
-        x, *taps = batch.splice(F.pad(x, (0, width * self._config.taps))).split(width, dim=1)
-        rotation, x, residual = self.rotary(attention.positions), x.contiguous(), None
-        for number, layer in enumerate(self.layers):
-            x, residual = layer(x, residual, attention, rotation)
-            if number + 1 == self._kept_after:
-                self._keep(attention, x + residual)
-            if number < len(taps):
-                x = x + taps[number]
-        return self.norm(x, residual)[0]
+    def after_layer(
+        self, number: int, attention: PagedAttention, x: Tensor, residual: Tensor
+    ) -> None:
+        if number + 1 == self._kept_after:
+            self._keep(attention, x + residual)
 
     def recall(self, batch: Batch) -> tuple[Tensor, ...]:
         """Per row, the kept states of the tokens at `indices`."""

@@ -33,7 +33,6 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.layer, self.head_dim = layer, config.head_size
         queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
-        self.query_width = queries
         self.qkv = FusedLinear(
             config.hidden_size,
             {"q_proj": 2 * queries if gated else queries, "k_proj": keys, "v_proj": keys},

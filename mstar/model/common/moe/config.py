@@ -29,6 +29,11 @@ class SparseConfig(dense.DecoderConfig, kw_only=True):
     def experts(self) -> int:
         return self.num_experts or self.num_local_experts or 0
 
+    @property
+    def shared_channels(self) -> int:
+        """The width of the expert that every token runs, if there is one."""
+        return 0
+
     def has_experts(self, layer: int) -> bool:
         in_step = (layer + 1) % self.decoder_sparse_step == 0
         return in_step and self.experts > 0 and layer not in (self.mlp_only_layers or ())

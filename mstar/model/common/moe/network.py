@@ -21,6 +21,7 @@ class SparseDecoder(Decoder):
             config.experts,
             config.num_experts_per_tok,
             config.norm_topk_prob,
+            config.shared_channels,
         )
 
     def transform(self, x: Tensor, attention: PagedAttention) -> Tensor:

@@ -1,1 +1,1 @@
-"""The vision tower that Qwen3.5 and Qwen3-Omni share, with its inputs and their positions."""
+"""What Qwen3-VL, Qwen3.5 and Qwen3-Omni share: the vision tower, its inputs and DeepStack."""

@@ -1,10 +1,11 @@
-"""The parts of a checkpoint's config files that shape the vision tower."""
+"""The parts of a checkpoint's config files that shape the vision tower and its decoder."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
-from mstar.graph import Attention, Checkpoint, PixelSettings
+from mstar.graph import Attention, Checkpoint, PixelSettings, StartupError
+from mstar.model.common.moe.config import SparseConfig
 
 
 class VisionConfig(Struct, kw_only=True):
@@ -32,6 +33,49 @@ class VisionConfig(Struct, kw_only=True):
         return Attention(name=name, heads=heads, head_dim=self.hidden_size // heads)
 
 
+class LanguageConfig(SparseConfig, kw_only=True):
+    """A `text_config`. It has experts if its model type says so."""
+
+    # What transformers assumes where a config is silent.
+    default_rope: ClassVar[dict[str, Any]] = {}
+
+    moe_intermediate_size: int = 0
+    num_experts_per_tok: int = 0
+    norm_topk_prob: bool = True
+    decoder_sparse_step: int = 1
+
+    def __post_init__(self) -> None:
+        # transformers does not read this key for these models.
+        self.norm_topk_prob = True
+        if "moe" not in self.model_type:
+            self.num_experts = self.num_local_experts = 0
+        super().__post_init__()
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        return self.default_rope | super().rope
+
+
+class ViewConfig(Struct, kw_only=True):
+    """A whole config.json. A text-only checkpoint has just the first of these."""
+
+    text_config: LanguageConfig
+    vision_config: VisionConfig | None = None
+    image_token_id: int = -1
+    video_token_id: int = -1
+    vision_start_token_id: int = -1
+    vision_end_token_id: int = -1
+    tie_word_embeddings: bool | None = None
+
+    def __post_init__(self) -> None:
+        text, tied = self.text_config, self.tie_word_embeddings
+        # transformers gives Qwen3-VL-MoE's text_config a default of true, and does not read it.
+        if tied or (tied is not None and text.experts):
+            text.tie_word_embeddings = tied
+        if self.vision_config and self.vision_config.out_hidden_size != text.hidden_size:
+            raise StartupError("out_hidden_size in vision_config must be the text's hidden_size")
+
+
 class Areas(Struct):
     """Despite their names, these count a picture's pixels."""
 
@@ -52,3 +96,21 @@ def read_preprocessing(checkpoint: Checkpoint) -> Preprocessing:
         Preprocessing,
         "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil",
     )
+
+
+class VideoPreprocessing(Preprocessing, kw_only=True):
+    # Of all frames together.
+    size: Areas = field(default_factory=lambda: Areas(4096, 25_165_824))
+    fps: Annotated[float, Meta(gt=0, le=60)] | None = None
+
+
+def read_video_preprocessing(checkpoint: Checkpoint, pictures: Preprocessing) -> VideoPreprocessing:
+    if not (name := checkpoint.processor_file("video_processor")):
+        return VideoPreprocessing()
+    video = checkpoint.processor("video_processor", VideoPreprocessing)
+    if (video.mean, video.std, video.resample) != (pictures.mean, pictures.std, pictures.resample):
+        raise StartupError(
+            f"cannot use {checkpoint.folder / name}: videos must have the image_mean, image_std, "
+            "rescale_factor and resample of pictures"
+        )
+    return video

@@ -1,0 +1,1 @@
+"""Qwen3-VL, dense or with a mixture of experts."""
