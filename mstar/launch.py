@@ -27,7 +27,13 @@ from mstar.engine.download import check_revision, fetch
 from mstar.errors import ConfigError, StartupError
 from mstar.heap import keep_freed_memory
 from mstar.processing.chat_template import read_template
-from mstar.registry import DEFAULT_LAYOUTS, families, family_of_config, family_with_default
+from mstar.registry import (
+    DEFAULT_LAYOUTS,
+    families,
+    family_of_config,
+    family_with_default,
+    find_family,
+)
 from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Role, Transport
 
 DRAIN_SECONDS = 30
@@ -134,13 +140,14 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
     """
     model, weights, shipped = arguments.model, arguments.weights, shipped_configs()
     given = load_config(arguments.config) if arguments.config else None
+    is_checkpoint = False
     if model is None:
         default = None
     elif (layout := DEFAULT_LAYOUTS.get(model, model)) in shipped:
         default = load_config(shipped[layout])
     elif model in families():
         default = EngineConfig(model=model)
-    elif "/" in model or Path(model).is_dir():
+    elif is_checkpoint := "/" in model or Path(model).is_dir():
         revision = arguments.revision or _configured_revision(given, model)
         default, weights = _from_checkpoint(model, weights, arguments.cache_dir, revision)
         model = Path(model).resolve().name if Path(model).is_dir() else model
@@ -148,7 +155,7 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
         raise ConfigError(describe_unknown("model", model, {*shipped, *families()}))
     if not (config := given or default):
         raise ConfigError(f"name a model ({', '.join(sorted(families()))}) or give --config")
-    if default and default.model != config.model:
+    if default and not _fits(default.model, config.model, is_checkpoint):
         raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
     config.revision = arguments.revision or _configured_revision(config, weights)
     config.weights = weights or config.weights or (default.weights if default else None)
@@ -163,6 +170,14 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
         with locating_faults(config):
             config.chat_template = read_template(config.chat_template)
     return config, model or config.model
+
+
+def _fits(family: str, configured: str, is_checkpoint: bool) -> bool:
+    """A config for Qwen3-VL also takes a checkpoint of its subclass with experts."""
+    if family == configured or not is_checkpoint:
+        return family == configured
+    kind = find_family(family)
+    return kind.__base__ is find_family(configured) and "declare" not in vars(kind)
 
 
 def _configured_revision(config: EngineConfig | None, weights: str | None) -> str | None:
