@@ -11,7 +11,7 @@ from mstar.errors import StartupError
 from mstar.graph import Checkpoint
 from mstar.layers import MixtureOfExperts, Weights
 from mstar.layers.loading.stacked import unstack_experts
-from tests.checkpoints.folders import fresh_model, our_decoder, write_configs
+from tests.checkpoints.folders import fresh_model, ours, write_configs
 
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 
@@ -46,7 +46,11 @@ def test_both_forms_that_transformers_saves_give_the_same_weights(tmp_path, fami
     for one_by_one in (True, False):
         model.save_pretrained(tmp_path, save_original_format=one_by_one)
         assert (b"gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()) != one_by_one
-        loaded.append(our_decoder(tmp_path, family).state_dict())
+        weights = Weights(Checkpoint(tmp_path), torch.device("cpu"), torch.float32)
+        with weights.as_default():
+            loaded.append(
+                [n.build(weights).state_dict() for n in ours(tmp_path, family).nodes.values()]
+            )
     torch.testing.assert_close(*loaded, rtol=0, atol=0)
 
 

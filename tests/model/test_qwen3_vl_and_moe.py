@@ -1,7 +1,6 @@
 """Qwen3-VL and Qwen3.5-MoE against transformers, through the engine."""
 
 import asyncio
-import contextlib
 import functools
 
 import pytest
@@ -18,10 +17,8 @@ from mstar.registry import find_family
 from mstar.worker.estimate import estimate_rank
 from tests.cli.test_hub import launch_of
 from tests.conftest import ROOT
-from tests.engine.test_handoff import answer, question
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
-from tests.support.namespace import isolated
 from tests.support.qwen_views import CASES, LIMITS, Oracle, ask, check_alone_and_batched, tiny_model
 from tests.support.samples import circle
 from tests.test_layouts import engine_with, group
@@ -81,12 +78,19 @@ async def test_captured_steps_match_transformers(saved, family, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", CHANGES)
-async def test_on_a_gpu_it_errs_no_more_than_transformers(saved, family):
+@pytest.mark.parametrize(
+    ("family", "ranks"), [*((name, 1) for name in CHANGES), ("qwen3_5_moe", 2)]
+)
+async def test_on_a_gpu_it_errs_no_more_than_transformers(saved, family, ranks):
     folder, oracle = saved(family)
-    settings = {"device": "cuda", "dtype": "bfloat16", "resources": PAGES, "compile_level": 0}
-    async with engine_for(family, folder, **settings, **LIMITS) as engine:
-        assert (await check_alone_and_batched(engine, oracle, exact=False)).captured_steps
+    experts = {"ep_config": EP} if ranks > 1 else {}
+    groups = [group("LLM", *range(ranks), tp_size=ranks, **experts), ENCODER]
+    # FlashInfer would take minutes to build for these head sizes.
+    resources = PAGES | {"attn": {"backend": "triton"}, "vit_attn": {"backend": "dense"}}
+    settings = {"device": "cuda", "dtype": "bfloat16", "resources": resources, "compile_level": 0}
+    async with engine_with(family, folder, groups, **settings, **LIMITS) as engine:
+        worker = await check_alone_and_batched(engine, oracle, exact=False)
+    assert worker.captured_steps or ranks > 1
 
 
 PREFILL, DECODE, ENCODER = {"walks": ["prefill"]}, {"walks": ["decode"]}, group("vit_encoder", 0)
@@ -144,19 +148,6 @@ async def test_a_text_only_checkpoint_is_served_without_an_encoder(tmp_path, fam
 def test_a_familys_config_takes_its_moe_checkpoints(saved):
     config = launch_of(saved("qwen3_vl_moe")[0], "--config", ROOT / "configs/qwen3_vl_tp2.yaml")
     assert config.config.node_groups[0].tp_size == 2
-
-
-@pytest.mark.slow
-@isolated
-async def test_the_taps_go_from_an_encode_engine_to_another():
-    engines = [engine_for("qwen3_vl", "tiny", role=role) for role in ("encode", "decode")]
-    encoder, decoder = engines
-    async with contextlib.AsyncExitStack() as running:
-        await asyncio.gather(*map(running.enter_async_context, engines))
-        request = question("red", prefix_cache=False)
-        tokens, logprobs = await answer(decoder, request, await encoder.hand_off(request))
-        assert "vit_encoder" not in (await wait_until_idle(decoder)).workers[0].largest_batch
-        assert (tokens, logprobs.expected) == await answer(decoder, request)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from mstar.layers import Batch, Embedding, Weights
 from mstar.model.common.codec.causal import Past
 from mstar.model.common.codec.config import CodecConfig
 from mstar.model.common.codec.network import LAYER_NAMES, ChunkDecoder, Stage
-from mstar.model.qwen3_omni.thinker import all_but
+from mstar.model.qwen3_omni.thinker import Prefixes
 
 
 class Code2Wav(ChunkDecoder):
@@ -48,5 +48,6 @@ class Code2Wav(ChunkDecoder):
 
 
 def load_code2wav(config: CodecConfig, chunk_sizes: Sequence[int], weights: Weights) -> Code2Wav:
-    names = {"^": "code2wav."} | LAYER_NAMES
-    return weights.load(Code2Wav(config, chunk_sizes), names, all_but("code2wav."))
+    at = Prefixes.of(weights)
+    names = {"^": at.code2wav} | LAYER_NAMES
+    return weights.load(Code2Wav(config, chunk_sizes), names, at.all_but(at.code2wav))

@@ -8,7 +8,7 @@ from mstar.layers import Batch, Embedding, MixtureOfExperts, Weights
 from mstar.model.common.decoder.network import Transformer
 from mstar.model.common.talker.network import BaseTalker, TextProjection
 from mstar.model.qwen3_omni.config import Config, TalkerConfig
-from mstar.model.qwen3_omni.thinker import FractionalRotary, all_but
+from mstar.model.qwen3_omni.thinker import FractionalRotary, Prefixes
 
 _WORDS_AT_ONCE = 8192
 
@@ -55,9 +55,10 @@ class Talker(BaseTalker):
 
 
 def load_talker(config: Config, weights: Weights) -> Talker:
+    at = Prefixes.of(weights)
     names = {
         "^codec_embedding": "model.codec_embedding",
-        "^": "talker.",
-        "^talker.text_embedding": "thinker.model.embed_tokens",
+        "^": at.talker,
+        "^talker.text_embedding": f"{at.text}embed_tokens",
     }
-    return weights.load(Talker(config), names, all_but("talker."))
+    return weights.load(Talker(config), names, at.all_but(at.talker))

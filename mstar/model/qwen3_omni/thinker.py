@@ -1,5 +1,7 @@
 """The Thinker, and the encoders that feed it."""
 
+from typing import NamedTuple, Self
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -24,15 +26,28 @@ from mstar.model.common.qwen_vision.positions import UNIT
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
 
 MERGER_NAMES = {".norm.": ".ln_q.", ".wide.": ".mlp.0.", ".out.": ".mlp.2."}
-_PARTS = (
-    "thinker.model.", "thinker.lm_head.", "thinker.audio_tower.", "thinker.visual.", "talker.",
-    "code2wav.",
-)  # fmt: skip
+_HEAD = "thinker.lm_head."
 
 
-def all_but(*own: str) -> tuple[str, ...]:
-    """The prefixes of the other nodes' weights."""
-    return tuple(part for part in _PARTS if part not in own)
+class Prefixes(NamedTuple):
+    """Of each node's weights. The defaults are the published ones."""
+
+    text: str = "thinker.model."
+    audio: str = "thinker.audio_tower."
+    vision: str = "thinker.visual."
+    talker: str = "talker."
+    code2wav: str = "code2wav."
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self:
+        """A state dict of transformers 5, which has stacked experts, nests the first three."""
+        nested = [f"thinker.model.{part}." for part in ("language_model", "audio_tower", "visual")]
+        return cls(*nested) if weights.has(f"{nested[0]}norm.weight") else cls()
+
+    def all_but(self, own: str) -> tuple[str, ...]:
+        """Those of the other nodes."""
+        others = tuple(part for part in self if part != own)
+        return others if own == self.text else (*others, _HEAD)
 
 
 class FractionalRotary(Rotary):
@@ -107,15 +122,17 @@ class VisionEncoder(VisionTower):
 
 
 def load_thinker(config: Config, weights: Weights) -> Thinker:
-    text, own = config.thinker_config.text_config, ("thinker.model.", "thinker.lm_head.")
-    return Thinker.load(text, weights, *own, all_but(*own), omni=config)
+    text, at = config.thinker_config.text_config, Prefixes.of(weights)
+    return Thinker.load(text, weights, at.text, _HEAD, at.all_but(at.text), omni=config)
 
 
 def load_audio_encoder(config: ThinkerConfig, weights: Weights) -> AudioEncoder:
-    prefix = "thinker.audio_tower."
-    return weights.load(AudioEncoder(config), asr.LAYER_NAMES | {"^": prefix}, all_but(prefix))
+    at = Prefixes.of(weights)
+    return weights.load(
+        AudioEncoder(config), asr.LAYER_NAMES | {"^": at.audio}, at.all_but(at.audio)
+    )
 
 
 def load_tower(config: ThinkerConfig, pixels: Preprocessing, weights: Weights) -> VisionEncoder:
-    tower, prefix = VisionEncoder(config.vision_config, pixels), "thinker.visual."
-    return tower.load(weights, prefix, MERGER_NAMES, all_but(prefix))
+    tower, at = VisionEncoder(config.vision_config, pixels), Prefixes.of(weights)
+    return tower.load(weights, at.vision, MERGER_NAMES, at.all_but(at.vision))

@@ -13,15 +13,16 @@ pytestmark = pytest.mark.slow
 
 
 @isolated
-async def test_a_decode_engine_goes_on_from_a_prefill_engine(caplog):
-    engines = [engine_for("qwen3_5", "tiny", role=role) for role in ("prefill", "decode")]
-    prefiller, decoder = engines
-    async with contextlib.AsyncExitStack() as running:
-        await asyncio.gather(*map(running.enter_async_context, engines))
-        requests = [question("red", prefix_cache=False), request_for("No picture.", **SEEDED)]
-        divided = [await answer(decoder, r, await prefiller.hand_off(r)) for r in requests]
-        assert "vit_encoder" not in (await wait_until_idle(decoder)).workers[0].largest_batch
-        assert "handoff" not in caplog.text.replace("Handoffs", "")
-        for request, (tokens, logprobs) in zip(requests, divided, strict=True):
-            assert (tokens, logprobs.expected) == await answer(decoder, request)
-        await wait_until_idle(prefiller)
+async def test_one_engine_goes_on_from_another(caplog):
+    """Qwen3-VL's taps take the same way, and share this test's namespace."""
+    for family, role in (("qwen3_5", "prefill"), ("qwen3_vl", "encode")):
+        first, decoder = engines = [engine_for(family, "tiny", role=r) for r in (role, "decode")]
+        async with contextlib.AsyncExitStack() as running:
+            await asyncio.gather(*map(running.enter_async_context, engines))
+            requests = [question("red", prefix_cache=False), request_for("No picture.", **SEEDED)]
+            divided = [await answer(decoder, r, await first.hand_off(r)) for r in requests]
+            assert "vit_encoder" not in (await wait_until_idle(decoder)).workers[0].largest_batch
+            assert "handoff" not in caplog.text.replace("Handoffs", "")
+            for request, (tokens, logprobs) in zip(requests, divided, strict=True):
+                assert (tokens, logprobs.expected) == await answer(decoder, request)
+            await wait_until_idle(first)
