@@ -38,8 +38,9 @@ def saved(tmp_path_factory):
     """Gives a family's folder, in the published layout, and its oracle."""
 
     @functools.cache
-    def save(family):
-        model = tiny_model(folder := tmp_path_factory.mktemp(family), family, **CHANGES[family])
+    def save(family, **changes):
+        folder = tmp_path_factory.mktemp(family)
+        model = tiny_model(folder, family, **CHANGES[family], **changes)
         model.save_pretrained(folder, save_original_format=False)
         tensors = load_file(path := folder / "model.safetensors")
         stacked = [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]
@@ -82,7 +83,8 @@ async def test_captured_steps_match_transformers(saved, family, monkeypatch):
     ("family", "ranks"), [*((name, 1) for name in CHANGES), ("qwen3_5_moe", 2)]
 )
 async def test_on_a_gpu_it_errs_no_more_than_transformers(saved, family, ranks):
-    folder, oracle = saved(family)
+    # With every expert chosen, no near-tie in a router can swamp the rounding errors.
+    folder, oracle = saved(family, num_experts_per_tok=8)
     experts = {"ep_config": EP} if ranks > 1 else {}
     groups = [group("LLM", *range(ranks), tp_size=ranks, **experts), ENCODER]
     # FlashInfer would take minutes to build for these head sizes.
