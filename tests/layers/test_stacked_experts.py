@@ -11,9 +11,12 @@ from mstar.errors import StartupError
 from mstar.graph import Checkpoint
 from mstar.layers import MixtureOfExperts, Weights
 from mstar.layers.loading.stacked import unstack_experts
-from tests.checkpoints.folders import fresh_model, ours, write_configs
+from mstar.layers.quantization.base import using_method
+from mstar.layers.quantization.packed_method import PackedLinearMethod
+from tests.checkpoints.folders import edit, fresh_model, ours, write_configs
 
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+FIRST = "mlp.experts.0.gate_proj.weight"
 
 
 @pytest.mark.parametrize("mode", ["tp", "ep"])
@@ -54,11 +57,21 @@ def test_both_forms_that_transformers_saves_give_the_same_weights(tmp_path, fami
     torch.testing.assert_close(*loaded, rtol=0, atol=0)
 
 
-def test_block_scales_follow_their_weights():
-    scales = torch.rand(2, 3, 4)
-    tensors = {GATE_UP: torch.empty(2, 384, 512), DOWN: torch.empty(2, 256, 384)}
-    unstack_experts(tensors := tensors | {f"{GATE_UP}_scale_inv": scales})
-    assert tensors["mlp.experts.1.up_proj.weight_scale_inv"][...].equal(scales[1, :, 2:].T)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_block_scales_follow_their_weights(tmp_path, rank):
+    """As Qwen3-VL's FP8 checkpoints have them."""
+    stored, exact = {"mlp.gate.weight": torch.ones(2, 384)}, []
+    for name, blocks in ((GATE_UP, (3, 4)), (DOWN, (2, 3))):
+        codes = stored[name] = torch.randn(2, *(128 * n for n in blocks)).to(torch.float8_e4m3fn)
+        scales = stored[f"{name}_scale_inv"] = torch.rand(2, *blocks)
+        exact.append((codes.float() * scales.kron(torch.ones(1, 128, 128))).mT)
+    save_file(stored, tmp_path / "model.safetensors")
+    edit(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    with building_for(Parallel(Group(rank, 2))), using_method(PackedLinearMethod):
+        module = nn.ModuleDict({"mlp": MixtureOfExperts(384, 256, 2, 1)})
+    layer = Weights(Checkpoint(tmp_path), torch.device("cpu"), torch.float32).load(module).mlp
+    torch.testing.assert_close(layer.gate_up, torch.cat(exact[0].chunk(4, 1)[rank::2], 1))
+    torch.testing.assert_close(layer.down, exact[1].chunk(2, 2)[rank])
 
 
 @pytest.mark.parametrize(
@@ -66,10 +79,10 @@ def test_block_scales_follow_their_weights():
     [
         ({GATE_UP: (2, 8, 6)}, "but no mlp.experts.down_proj"),
         ({GATE_UP: (2, 8, 6), DOWN: (2, 4, 6)}, "does not fit"),
-        ({GATE_UP: (2, 8, 6), DOWN: (2, 6, 4), "mlp.experts.0.gate_proj.weight": (4, 6)}, "both"),
+        ({GATE_UP: (2, 8, 6), DOWN: (2, 6, 4), FIRST: (4, 6)}, "both"),
         ({GATE_UP: (2, 192, 6), DOWN: (2, 6, 96), f"{GATE_UP}_scale_inv": (2, 2, 1)}, "spans"),
     ],
 )
 def test_stacks_that_do_not_fit_are_named(shapes, cause):
     with pytest.raises(StartupError, match=cause):
-        unstack_experts({name: torch.empty(shape) for name, shape in shapes.items()})
+        unstack_experts({name: torch.empty(shape) for name, shape in shapes.items()}, [FIRST])

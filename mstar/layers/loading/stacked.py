@@ -1,6 +1,7 @@
 """Presents experts that a checkpoint stacks in one tensor as the matrices of single experts."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
@@ -8,15 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from mstar.errors import StartupError
+from mstar.layers.loading.files import shape_of
 
 _GATE_UP = re.compile(r"(.*\.experts\.)gate_up_proj(\.weight)?")
 # What follows the name of FP8 weights in that of their scales.
 _SCALES, _SCALE_BLOCK = ("_scale_inv", "_scale"), 128
-
-
-def shape_of(source: Any) -> list[int]:
-    """Of a tensor or a safetensors slice."""
-    return list(source.shape) if isinstance(source, Tensor) else source.get_shape()
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,15 @@ class _ExpertMatrix:
         return self.stack[self.expert, sides[0], sides[1]]
 
 
-def unstack_experts(tensors: dict[str, Any]) -> None:
-    """Replaces each `experts.gate_up_proj` and `experts.down_proj`, and their scales."""
+def unstack_experts(tensors: dict[str, Any], wanted: Container[str]) -> dict[str, Any]:
+    """Replaces `gate_up_proj`, `down_proj` and their scales where single experts are `wanted`."""
     for found in list(filter(None, map(_GATE_UP.fullmatch, tensors))):
         prefix, names = found[1], (found[0], f"{found[1]}down_proj{found[2] or ''}")
+        if (first := f"{prefix}0.gate_proj.weight") not in wanted:
+            continue
         if names[1] not in tensors:
             raise StartupError(f"the checkpoint has {names[0]}, but no {names[1]}")
-        if f"{prefix}0.gate_proj.weight" in tensors:
+        if first in tensors:
             raise StartupError(f"the checkpoint has {prefix}* both stacked and one by one")
         gate_up, down = (shape_of(tensors[name]) for name in names)
         transposed = _is_transposed(names[0], gate_up, down)
@@ -66,6 +65,7 @@ def unstack_experts(tensors: dict[str, Any]) -> None:
                     for part, own in zip(parts, rows, strict=True):
                         matrix = _ExpertMatrix(stack, expert, own, range(inputs), transposed)
                         tensors[f"{prefix}{expert}.{part}_proj.weight{ending}"] = matrix
+    return tensors
 
 
 def _is_transposed(name: str, gate_up: list[int], down: list[int]) -> bool:

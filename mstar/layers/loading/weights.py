@@ -21,6 +21,7 @@ from mstar.layers.loading.files import (
 )
 from mstar.layers.loading.quantized import UNUSED_ENDINGS, StoredMatrix, keys_of, random_codes
 from mstar.layers.loading.shard import HasAfterLoad, HasShards, MatrixShard, Shard, Shards, Target
+from mstar.layers.loading.stacked import unstack_experts
 from mstar.layers.quantization.base import LinearBase, MethodFactory, current_method
 from mstar.processing.checkpoint import Checkpoint
 
@@ -122,8 +123,8 @@ class Weights:
                 self._make_up(name, shard)
         else:
             paths = find_weight_files(self._checkpoint, file)
-            with open_all(paths, section, dict(targets)) as stored:
-                self._read(targets, convert(stored), ignore)
+            with open_all(paths, section, wanted := dict(targets)) as stored:
+                self._read(targets, unstack_experts(convert(stored), wanted), ignore)
         if is_meta:
             # Only the shapes are wanted.
             return module.eval()

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mstar.layers import Batch, GemmaRMSNorm, Rotation, Weights
+from mstar.layers import Batch, GemmaRMSNorm, Rotation, Weights, mixes_adapters
 from mstar.model.common.decoder.network import SelfAttention
 from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.common.qwen_vision.loading import load_decoder
@@ -32,6 +32,7 @@ class HybridDecoder(SparseDecoder):
             return GatedDeltaNet(config, among_kind)
         return GatedAttention(config, among_kind, self.norm_type, gated=True)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         x, attention = batch.splice(self.embed_tokens(batch.tokens)), batch.attention("attn")
         self.expert_layers.before_forward(attention)
