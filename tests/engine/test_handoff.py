@@ -21,6 +21,7 @@ from mstar.protocol import Chunk, Media
 from mstar.transport.arena import TransferError
 from mstar.transport.mooncake import Mooncake
 from mstar.transport.settings import Transport
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_decoder
 from tests.support.engines import engine_for, request_for, wait_until_idle
 from tests.support.metrics import reported
@@ -126,7 +127,10 @@ def test_a_reader_never_gets_a_transfer_that_was_overwritten():
 
 @isolated
 async def test_state_from_other_weights_is_computed_again_and_never_cached(tmp_path, caplog):
-    write_tiny_decoder(ours := tmp_path / "ours", "llama")
+    base = write_tiny_decoder(ours := tmp_path / "ours", "llama")
+    one, other = (str(tmp_path / name) for name in ("one", "other"))
+    for seed, folder in enumerate([one, other]):
+        write_adapter(base, folder, seed)
     copy, tuned = (shutil.copytree(ours, tmp_path / name) for name in ("copy", "tuned"))
     # A fine-tune of one row.
     key, index = "model.layers.0.self_attn.v_proj.weight", "model.safetensors.index.json"
@@ -136,22 +140,23 @@ async def test_state_from_other_weights_is_computed_again_and_never_cached(tmp_p
     save_file(tensors, shard)
     fp8 = [{"node_names": ["LLM"], "ranks": [0], "quantization": "fp8"}]
     decoder, same, *others = engines = (
-        engine_for("llama", ours, role="decode"),
-        engine_for("llama", copy, role="prefill"),
+        engine_for("llama", ours, role="decode", lora_modules={"a": one, "b": one}),
+        engine_for("llama", copy, role="prefill", lora_modules={"a": one, "b": other}),
         engine_for("llama", tuned, role="prefill"),
         engine_for("llama", ours, role="prefill", node_groups=fp8),
         engine_for("llama", ours, role="prefill", dtype="bfloat16"),
     )
     async with contextlib.AsyncExitStack() as running:
         await asyncio.gather(*map(running.enter_async_context, engines))
-        for number, prefiller in enumerate([same, *others]):
+        cases = [(same, "a"), (same, "b"), *((prefiller, None) for prefiller in [same, *others])]
+        for number, (prefiller, adapter) in enumerate(cases):
             caplog.clear()
-            prompt = list(range(number, number + 300))
-            request = request_for(raw=prompt, **SEEDED)
+            asked = {"raw": list(range(number, number + 300)), "adapter": adapter} | SEEDED
+            request = request_for(**asked)
             divided = await answer(decoder, request, await prefiller.hand_off(request))
-            assert ("computed again" in caplog.text) == (prefiller is not same)
+            assert ("computed again" in caplog.text) == (prefiller is not same or adapter == "b")
             from_the_cache = await answer(decoder, request)
-            alone = await answer(decoder, request_for(raw=prompt, prefix_cache=False, **SEEDED))
+            alone = await answer(decoder, request_for(prefix_cache=False, **asked))
             for tokens, logprobs in (divided, from_the_cache):
                 assert (tokens, logprobs.expected) == alone
 

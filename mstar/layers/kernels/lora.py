@@ -219,10 +219,11 @@ def expand(
     blocks, tiling, shared = _lay_out(base, slots, mapping)
     widths = [end - start for start, end in itertools.pairwise(slots.bounds)]
     out = base.new_empty(len(base), widths[0]) if gated else base
-    splits = shrunk.shape[1]
+    # With a loop over chunks, two parts would not fit in the registers of fewer threads.
+    splits, warps = shrunk.shape[1], tiling.warps * (1 + (gated and slots.chunks_per_slot > 1))
     _expand[(triton.cdiv(max(widths), tiling.columns), 1 if gated else len(widths), blocks)](
         shrunk, slots.b, base, out, slots.bounds_table, slots.b.stride(0), base.shape[1], splits,
         *shared, tiling.columns, triton.next_power_of_2(splits), slots.alignment, gated,
-        num_warps=tiling.warps, num_stages=1, launch_pdl=has_pdl(base.device),
+        num_warps=warps, num_stages=1, launch_pdl=has_pdl(base.device),
     )  # fmt: skip
     return out
