@@ -156,7 +156,7 @@ Operation = (
 )
 
 
-class Adapter(Record, frozen=True):
+class Adapter(Struct, array_like=True, frozen=True):
     """A LoRA adapter that the workers hold. Numbers start at 1, and 0 stands for the base."""
 
     number: int

@@ -157,7 +157,10 @@ def _expand(
     weights = tl.load(b_at, columns < end * adapted, 0.0)
     if GATED:
         up_weights = tl.load(b_at + end, columns < end * adapted, 0.0)
-    each, per_chunk = tl.arange(0, MOST_SPLITS)[:, None, None], splits.to(tl.int64) * tokens * _RANK
+    each, per_chunk = (
+        tl.arange(0, MOST_SPLITS)[:, None, None],
+        tl.cast(splits, tl.int64) * tokens * _RANK,
+    )
     shrunk_at = shrunk + part * CHUNKS * per_chunk
     shrunk_at += (each * tokens + own[None, :, None]) * _RANK + ranks[None, None, :]
     exists = (each < splits * adapted) & real[None, :, None]
