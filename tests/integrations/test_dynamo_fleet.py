@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from tests.support.dynamo import dynamo_frontend
+from tests.support.fine_tunes import adapter_for_tiny
 from tests.support.metrics import Scrape
 from tests.support.namespace import isolated
 
@@ -50,6 +51,7 @@ class Fleet:
 
     async def grow(self, count=1):
         flags = ("--config", self._config, "--publish-events", "--enable-metrics")
+        flags += ("--allow-runtime-lora",)
         new = [
             self._processes.enter_context(self._dynamo.worker("m", *flags)) for _ in range(count)
         ]
@@ -100,6 +102,72 @@ async def repeated_prefixes_reach_their_worker(fleet):
     await asyncio.gather(*(fleet.complete(tokens(f"flood {n}", 1000), 1) for n in range(16)))
     await asyncio.sleep(0.5)
     assert (await ask(0, "gone"))[1]["kv_hit_rate"] == 0
+
+
+async def adapters_reach_the_workers_that_have_them(fleet, one, two):
+    prompt, traced = tokens("tuned", PREFIX + 1), {"extra_fields": ["worker_id", "timing"]}
+    first, second = (f"{worker.url}/v1/loras" for worker in fleet.workers)
+
+    async def ask(model, prompt=prompt):
+        reply = await fleet.complete(prompt, 6, model=model, nvext=traced)
+        assert reply["model"] == model
+        found, text = reply["nvext"], reply["choices"][0]["text"]
+        return text, found["worker_id"]["decode_worker_id"], found["timing"]["kv_hit_rate"] > 0.8
+
+    async def load(url, name, folder):
+        body = {"lora_name": name, "source": {"uri": f"file://{folder}"}}
+        return (await fleet.http.post(url, json=body)).json()
+
+    async def until_listed(name, listed=True):
+        models = fleet.http.base_url.join("/v1/models")
+        await until(lambda: (f'"{name}"' in httpx.get(models).text) == listed)
+
+    async def cached(model):
+        """The router hears of the pages a moment after the reply."""
+        async with asyncio.timeout(10):
+            while not (outcome := await ask(model))[2]:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+        return outcome
+
+    # Dynamo's operator repeats its requests.
+    assert [(await load(first, "org/a", one))["status"] for _ in range(2)] == ["success"] * 2
+    for name, folder, cause in [
+        ("org/a", two, "already loaded"),
+        ("ORG_a", two, "case or punctuation"),
+        ("m", two, "the model itself"),
+        ("b", two / "none", "cannot fetch"),
+    ]:
+        assert cause in (await load(first, name, folder))["message"]
+    assert list((await fleet.http.get(first)).json()["loras"]) == ["org/a"]
+    await until_listed("org/a")
+    spread = await asyncio.gather(*(ask("org/a", tokens(None, 40)) for _ in range(8)))
+    [holder] = {worker for _, worker, _ in spread}
+
+    # The base's pages are of no use to an adapter, nor are those of another adapter.
+    base_text, *_ = await cached("m")
+    text, _, hit = await ask("org/a")
+    assert (text != base_text, hit) == (True, False)
+    for url, name, folder in ((second, "org/a", one), (first, "b", two)):
+        assert (await load(url, name, folder))["status"] == "success"
+    await until_listed("b")
+    assert await cached("org/a") == (text, holder, True)
+    other_text, _, hit = await ask("b")
+    assert (other_text not in (text, base_text), hit) == (True, False)
+
+    # A name comes back with other weights. Its new pages outlast the eviction of its old ones.
+    await cached("b")
+    assert (await fleet.http.delete(f"{first}/b")).json()["status"] == "success"
+    await until_listed("b", listed=False)
+    assert (
+        await fleet.http.post("/v1/completions", json=asking(prompt, 1, model="b"))
+    ).status_code == 404
+    await load(first, "b", one)
+    await until_listed("b")
+    for flood in range(6):
+        assert (await ask("b"))[:2] == (text, holder)
+        await fleet.complete(tokens(f"tuned flood {flood}", 1000), 1, model="b")
+    await asyncio.sleep(0.5)
+    assert await ask("b") == (text, holder, True)
 
 
 async def the_planner_hears_of_steps(fleet, dynamo, monkeypatch):
@@ -180,10 +248,19 @@ async def a_rolling_restart_loses_nothing(fleet):
 @isolated
 async def test_a_fleet_routes_by_prefix_and_outlives_its_workers(tmp_path, monkeypatch):
     (config := tmp_path / "llama.yaml").write_text(CONFIG)
-    with dynamo_frontend(tmp_path / "kv", *ROUTER) as dynamo, contextlib.ExitStack() as processes:
+    from transformers import AutoModelForCausalLM
+
+    adapters = [
+        adapter_for_tiny("llama", AutoModelForCausalLM, tmp_path / str(n), seed=n) for n in (1, 2)
+    ]
+    with (
+        dynamo_frontend(tmp_path / "kv", *ROUTER, DYN_LORA_ENABLED="true") as dynamo,
+        contextlib.ExitStack() as processes,
+    ):
         fleet = Fleet(dynamo, config, processes)
         await fleet.grow(2)
         await repeated_prefixes_reach_their_worker(fleet)
+        await adapters_reach_the_workers_that_have_them(fleet, *adapters)
         await the_planner_hears_of_steps(fleet, dynamo, monkeypatch)
         await a_disconnect_frees_the_pages(fleet)
         await a_rolling_restart_loses_nothing(fleet)

@@ -13,6 +13,7 @@ from mstar.errors import StartupError
 from mstar.integrations.dynamo.roles import WorkerRole
 from tests.support.dynamo import addresses, dynamo_frontend
 from tests.support.engines import engine_for
+from tests.support.fine_tunes import adapter_for_tiny
 from tests.support.http import client_of
 from tests.support.metrics import Scrape
 from tests.support.namespace import BRIDGE, hosts, isolated
@@ -27,6 +28,7 @@ BODIES = [
     SEEDED | {"messages": [{"role": "user", "content": "Tell me a long story. " * 20}]},
     SEEDED | {"messages": [{"role": "user", "content": "And another. " * 20}]},
 ]
+BODIES.append(BODIES[0] | {"model": "tuned"})
 
 
 def outcome(response):
@@ -40,7 +42,7 @@ def scrape(worker):
 
 
 @contextlib.contextmanager
-def cluster(folder):
+def cluster(folder, adapter):
     etcd = [Path(sys.executable).with_name("etcd"), "--data-dir", folder / "etcd"]
     etcd += ["--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]
     found_by = {"DYN_DISCOVERY_BACKEND": "etcd", "ETCD_ENDPOINTS": ETCD} | addresses(BRIDGE)
@@ -49,7 +51,8 @@ def cluster(folder):
         server = stack.enter_context(running(etcd))
         server.wait_for(lambda: "serving insecure client" in server.log().replace("traffic ", ""))
         dynamo = stack.enter_context(dynamo_frontend(folder, **found_by))
-        flags = ("smolvlm", "--weights", "tiny", "--enable-metrics", "--role")
+        flags = ("smolvlm", "--weights", "tiny", "--lora-modules", f"tuned={adapter}")
+        flags += ("--enable-metrics", "--role")
         workers = [
             stack.enter_context(dynamo.worker("m", *flags, role, *ROLES[role], host=place))
             for role, place in zip(ROLES, places, strict=True)
@@ -71,12 +74,17 @@ def unread_bytes(process):
 @pytest.mark.slow
 @isolated
 async def test_three_hosts_give_the_aggregated_reply_and_survive_a_kill(tmp_path):
+    from transformers import AutoModelForImageTextToText
+
     async def aggregated():
-        async with engine_for("smolvlm", "tiny") as engine, client_of(engine) as http:
+        engine = engine_for("smolvlm", "tiny", lora_modules={"tuned": str(adapter)})
+        async with engine, client_of(engine, name="m") as http:
             return [outcome(await http.post("/v1/chat/completions", json=b)) for b in BODIES]
 
+    # It changes both the encoder and the language model.
+    adapter = adapter_for_tiny("smolvlm", AutoModelForImageTextToText, tmp_path / "tuned")
     expected = await aggregated()
-    with cluster(tmp_path) as (dynamo, (encoder, prefiller, decoder)):
+    with cluster(tmp_path, adapter) as (dynamo, (encoder, prefiller, decoder)):
 
         def ask(body):
             return dynamo.http.post("/v1/chat/completions", json=body)
@@ -92,6 +100,11 @@ async def test_three_hosts_give_the_aggregated_reply_and_survive_a_kill(tmp_path
         wait_for(lambda: scrape(encoder)("batch_size_count", component="vit_encoder"), 10)
         for worker in (prefiller, decoder):
             assert scrape(worker)("batch_size_count", component="vit_encoder") == 0
+
+        assert outcome(ask(BODIES[3])) == expected[3] != expected[0]
+        wait_for(lambda: scrape(decoder)("prefix_cache_query_tokens_total") == 3, 10)
+        assert scrape(prefiller)("batch_size_count", component="vit_encoder") == 0
+        wait_for(lambda: not scrape(decoder)("conductor_requests"), 5)
 
         # The decode worker is held until the cache is ready, and the prefill worker from then on.
         [sender], [reader] = prefiller.workers(), decoder.workers()

@@ -17,6 +17,7 @@ from mstar.api.realtime.settings import is_duplex
 from mstar.engine import Engine, parse_config
 from mstar.errors import ConfigError
 from mstar.registry import families, find_family
+from tests.support import fine_tunes
 from tests.support.asking import (
     DRAWING,
     OPTION_SETS,
@@ -31,6 +32,7 @@ from tests.support.asking import (
     samples,
 )
 from tests.support.dynamo import dynamo_frontend
+from tests.support.engines import engine_for
 from tests.support.http import client_of
 from tests.support.namespace import is_isolated, run_isolated
 from tests.support.realtime import bytes_of, pcm_at, realtime
@@ -48,6 +50,13 @@ _DECLARED = ("prepare", "run", "options_type", "input_modalities", "output_modal
 # Each stands in for as long as no registered family has such output.
 _STAND_INS = {"image": "tests.toys.studio:Painter", "action": "tests.toys.studio:Robot"}
 _OVER_HTTP = ("text", "audio", "image")
+# These families are served with an adapter too. The first two have real weights.
+_FINE_TUNES = {
+    "llama": fine_tunes.smollm2,
+    "whisper": fine_tunes.whisper,
+    "orpheus": fine_tunes.orpheus,
+    "qwen3_tts": fine_tunes.qwen3_tts,
+}
 
 
 def cases(over_http):
@@ -72,7 +81,9 @@ def cases(over_http):
 def from_dynamo(dynamo, ask):
     def post(route, **body):
         def attempt():
-            response = dynamo.http.post(route, json={"model": ask.name} | body, timeout=300)
+            response = dynamo.http.post(
+                route, json={"model": ask.adapter or ask.name} | body, timeout=300
+            )
             # A model is listed as soon as the frontend has found one of its surfaces.
             return response.status_code not in (404, 503) and response
 
@@ -132,7 +143,7 @@ def joined(ask, responses):
 def from_kserve(dynamo, ask):
     def attempt():
         try:
-            return client.infer(ask.name, tensors(**as_tensors(ask)))
+            return client.infer(ask.adapter or ask.name, tensors(**as_tensors(ask)))
         except InferenceServerException as error:
             # The frontend is still starting, or has not found the model yet.
             if error.status() not in ("StatusCode.UNAVAILABLE", "StatusCode.NOT_FOUND"):
@@ -143,6 +154,8 @@ def from_kserve(dynamo, ask):
 
 
 def from_triton(server, ask):
+    if ask.adapter:
+        ask = replace(ask, options=ask.options | {"lora_name": ask.adapter})
     with grpc_stream(server, ask.name, **as_tensors(ask), stream=True) as responses:
         streamed = joined(ask, list(map(arrays, responses)))
     return [streamed, joined(ask, [server.infer(f"{ask.name}_unary", as_tensors(ask))])]
@@ -173,6 +186,17 @@ def live_from_triton(server, ask):
     return joined(ask, responses).output
 
 
+async def assert_equals_merged(reply, model, merged, ask):
+    async with engine_for(model, merged) as engine, client_of(engine) as http:
+        expected = await from_generate(http, ask)
+    assert reply.usage == expected.usage
+    if ask.modality == "audio":
+        ours, theirs = (np.frombuffer(r.output, "<i2") for r in (reply, expected))
+        np.testing.assert_allclose(ours, theirs, atol=2)
+    else:
+        assert reply == expected
+
+
 @pytest.fixture(scope="module")
 def dynamo(tmp_path_factory):
     kserve = ["--kserve-grpc-server", "--grpc-metrics-port", str(free_port())] * is_isolated()
@@ -196,17 +220,29 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
     if "audio" in family.output_modalities[1:] and "speech" in family.tasks:
         spoken = replace(asks[1], modality="audio")
         asks += [spoken, replace(spoken, files={})]
-    (config := tmp_path / "config.yaml").write_text(f"model: {model}\nweights: tiny\n")
-    triton.write(name, model)
+    keys, tuned = {"weights": "tiny"}, _FINE_TUNES.get(model, lambda _: None)(tmp_path)
+    if tuned:
+        asks.append(replace(asks[0], adapter=f"org/{name}-tuned"))
+        keys = {"weights": tuned.base, "lora_modules": {asks[-1].adapter: str(tuned.adapter)}}
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"model": model} | keys))
+    triton.write(name, model, **keys)
+    if model == "llama":
+        # As for Triton's vLLM backend.
+        triton.write(name, model, weights=tuned.base)
+        listed = json.dumps(keys["lora_modules"])
+        (triton.repository / name / "1" / "multi_lora.json").write_text(listed)
     with dynamo.worker(name, "--config", config) as worker:
         loading = asyncio.ensure_future(asyncio.to_thread(triton.load, name))
         try:
-            engine = Engine(parse_config({"model": model, "weights": "tiny"}))
+            engine = Engine(parse_config({"model": model} | keys))
             async with engine, client_of(engine) as http:
                 expected = [await from_generate(http, ask) for ask in asks]
                 if is_duplex(family):
                     call = replace(asks[1], modality="audio")
                     whole = np.frombuffer((await from_generate(http, call)).output, "<i2")
+            if tuned:
+                assert expected[-1] != expected[0]
+                await assert_equals_merged(expected[-1], model, tuned.merged, asks[0])
             await loading
             worker.wait_for(lambda: f"Registered {name!r}" in worker.log())
             for ask, standalone in zip(asks, expected, strict=True):

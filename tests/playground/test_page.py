@@ -18,7 +18,7 @@ from tests.playground.browser import (
     send,
 )
 from tests.support.checkpoints import WHISPER
-from tests.support.engines import engine_for, reply_to, wait_until_idle
+from tests.support.engines import engine_for, pretend_adapters, reply_to, wait_until_idle
 from tests.support.samples import circle, recording, tone
 from tests.toys import studio as toy
 
@@ -184,3 +184,22 @@ async def test_a_key_and_a_keyboard_are_enough_on_a_narrow_screen(browser, studi
         await page.get_by_role("tab", name="Chat").press("ArrowRight")
         await expect(page.get_by_role("tab", selected=True)).to_have_text("Transcribe")
         await expect(page.get_by_role("tabpanel")).to_have_accessible_name("Transcribe")
+
+
+async def test_every_panel_asks_the_chosen_adapter(browser, studio, monkeypatch):
+    async with playground_of(browser, studio) as page:
+        picker = page.get_by_label("Model or adapter")
+        await open_panel(page, "Chat")
+        await expect(picker).to_be_hidden()
+        used = pretend_adapters(studio, monkeypatch, "a", "b")
+        await page.evaluate("window.dispatchEvent(new Event('focus'))")
+        for title, name in (("Chat", "a"), ("Speak", "b"), ("Draw", "a"), ("Run", "test")):
+            await picker.select_option(name)
+            await send(panel := await open_panel(page, title), "Hello")
+            await last_reply(panel)
+        assert used == ["a", "b", "a", None]
+
+        await picker.select_option("b")
+        pretend_adapters(studio, monkeypatch, "a")
+        await send(panel, "Again")
+        await expect(panel).to_contain_text("unknown model 'b'")

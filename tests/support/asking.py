@@ -44,6 +44,7 @@ class Ask:
     options: dict
     # The options that go to KServe and Triton as tensors of their own.
     typed: dict
+    adapter: str = ""
 
     @classmethod
     def fitting(cls, name, family, options):
@@ -83,6 +84,7 @@ def counts(usage):
 async def from_generate(http, ask):
     form = {
         "text": ask.text,
+        "model": ask.adapter,
         "output_modalities": ask.modality,
         "model_kwargs": json.dumps(ask.options),
     }

@@ -97,3 +97,17 @@ async def wait_until_idle(engine, seconds=5):
             return stats
         assert time.monotonic() < deadline, stats
         await asyncio.sleep(0.02)
+
+
+def pretend_adapters(engine, monkeypatch, *names):
+    """Gives the list of those that requests ask for, and runs them on the base model."""
+    used, begin = [], engine._begin
+
+    def note(request, live):
+        used.append(request.adapter)
+        request.adapter = None
+        return begin(request, live)
+
+    monkeypatch.setattr(type(engine), "adapters", property(lambda _: dict.fromkeys(names, "")))
+    monkeypatch.setattr(engine, "_begin", note)
+    return used

@@ -10,8 +10,8 @@ from mstar.server.run import Server
 
 
 @contextlib.asynccontextmanager
-async def client_of(engine, **options):
-    server = Server(engine, "test", **options)
+async def client_of(engine, name="test", **options):
+    server = Server(engine, name, **options)
     with bind("127.0.0.1", 0) as listener:
         listener.listen()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

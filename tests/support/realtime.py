@@ -56,10 +56,10 @@ class Session:
 
 
 @contextlib.asynccontextmanager
-async def realtime(port, key="none", **query):
+async def realtime(port, key="none", model="any", **query):
     async with (
         openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=key) as client,
-        client.realtime.connect(model="any", extra_query=query) as connection,
+        client.realtime.connect(model=model, extra_query=query) as connection,
     ):
         session = Session(connection)
         session.created = await session.next()
