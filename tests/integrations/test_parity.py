@@ -7,6 +7,7 @@ import json
 import operator
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ from tests.support.namespace import is_isolated, run_isolated
 from tests.support.realtime import bytes_of, pcm_at, realtime
 from tests.support.samples import b64, picture_question, recording
 from tests.support.servers import free_port
+from tests.support.speech import espeak
 from tests.support.triton import arrays, grpc_stream, tensors, triton_server
 
 pytestmark = pytest.mark.slow
@@ -56,6 +58,10 @@ _FINE_TUNES = {
     "whisper": fine_tunes.whisper,
     "orpheus": fine_tunes.orpheus,
     "qwen3_tts": fine_tunes.qwen3_tts,
+    "bagel": partial(
+        fine_tunes.one_layer, "language_model.model.layers.0.mlp_moe_gen.down_proj", 160, 96
+    ),
+    "pi05": partial(fine_tunes.one_layer, "expert.layers.0.mlp.down_proj", 192, 64),
 }
 
 
@@ -104,7 +110,10 @@ def from_dynamo(dynamo, ask):
     content = picture_question(PICTURE, "")[0]["content"][:1] if "image" in ask.files else []
     if "audio" in ask.files:
         content.append(
-            {"type": "input_audio", "input_audio": {"data": b64(SOUND), "format": "wav"}}
+            {
+                "type": "input_audio",
+                "input_audio": {"data": b64(ask.files["audio"]), "format": "wav"},
+            }
         )
     content += [{"type": "text", "text": ask.text}] * bool(ask.text)
     body = dict(ask.options, messages=[{"role": "user", "content": content if ask.files else TEXT}])
@@ -186,6 +195,26 @@ def live_from_triton(server, ask):
     return joined(ask, responses).output
 
 
+async def live_transcript(port, ask):
+    said, rate = soundfile.read(io.BytesIO(ask.files["audio"]), dtype="int16")
+    async with realtime(port, model=ask.name) as call:
+        # Dynamo's frontend needs the base's name first.
+        for name in (ask.name, ask.adapter):
+            heard = pcm_at(rate) | {"transcription": {"model": name}, "turn_detection": None}
+            await call.update(type="transcription", audio={"input": heard})
+        await call.say(said)
+        await call.commit()
+        return (await call.until("transcription.completed"))[-1]["transcript"].strip()
+
+
+async def transcripts(http, ask):
+    form = {"model": ask.adapter}
+    reply = await http.post(
+        "/v1/audio/transcriptions", data=form, files={"file": ask.files["audio"]}
+    )
+    return [reply.json()["text"].strip(), await live_transcript(http.base_url.port, ask)]
+
+
 async def assert_equals_merged(reply, model, merged, ask):
     async with engine_for(model, merged) as engine, client_of(engine) as http:
         expected = await from_generate(http, ask)
@@ -221,8 +250,13 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
         spoken = replace(asks[1], modality="audio")
         asks += [spoken, replace(spoken, files={})]
     keys, tuned = {"weights": "tiny"}, _FINE_TUNES.get(model, lambda _: None)(tmp_path)
+    if model in ("llama", "whisper"):
+        # Real weights are slower, and find no words in a tone.
+        files = {kind: recording(espeak(TEXT, "en")) for kind in asks[0].files}
+        asks = [replace(a, files=files, options=a.options | {"max_output_tokens": 8}) for a in asks]
     if tuned:
-        asks.append(replace(asks[0], adapter=f"org/{name}-tuned"))
+        plain = next((ask for ask in asks if ask.modality == "image"), asks[0])
+        asks.append(replace(plain, adapter=f"org/{name}-tuned"))
         keys = {"weights": tuned.base, "lora_modules": {asks[-1].adapter: str(tuned.adapter)}}
     (config := tmp_path / "config.yaml").write_text(json.dumps({"model": model} | keys))
     triton.write(name, model, **keys)
@@ -235,14 +269,19 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
         loading = asyncio.ensure_future(asyncio.to_thread(triton.load, name))
         try:
             engine = Engine(parse_config({"model": model} | keys))
-            async with engine, client_of(engine) as http:
+            async with engine, client_of(engine, name) as http:
                 expected = [await from_generate(http, ask) for ask in asks]
                 if is_duplex(family):
                     call = replace(asks[1], modality="audio")
                     whole = np.frombuffer((await from_generate(http, call)).output, "<i2")
+                if model == "whisper":
+                    heard = await transcripts(http, asks[-1])
+                    assert heard[0] == heard[1]
+                    assert heard[0].startswith(expected[-1].output.decode().strip())
             if tuned:
-                assert expected[-1] != expected[0]
-                await assert_equals_merged(expected[-1], model, tuned.merged, asks[0])
+                assert expected[-1] != expected[asks.index(plain)]
+            if tuned and tuned.merged:
+                await assert_equals_merged(expected[-1], model, tuned.merged, plain)
             await loading
             worker.wait_for(lambda: f"Registered {name!r}" in worker.log())
             for ask, standalone in zip(asks, expected, strict=True):
@@ -250,6 +289,8 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
                 others = [*from_dynamo(dynamo, ask), *from_triton(triton, ask)]
                 assert others == [standalone] * len(others)
                 assert {reply.usage for reply in others} - {None} == {standalone.usage}
+            if model == "whisper":
+                assert await live_transcript(dynamo.frontend.port, asks[-1]) == heard[0]
             if is_duplex(family):
                 over_dynamo = await live_from_dynamo(dynamo, call, engine.model.sample_rate)
                 for heard in (over_dynamo, live_from_triton(triton, call)):

@@ -79,3 +79,12 @@ def adapter_for_tiny(family, auto_class, folder, **config):
     model = auto_class.from_config(AutoConfig.from_pretrained(configs))
     write_adapter(model, folder, **{"strength": 5} | config)
     return folder
+
+
+def one_layer(path, inputs, outputs, folder):
+    """For the random weights `tiny` of a family that transformers lacks."""
+    model = torch.nn.Linear(inputs, outputs, bias=False)
+    for name in reversed(path.split(".")):
+        model = torch.nn.ModuleDict({name: model})
+    write_adapter(model, folder / "adapter", strength=5, target_modules=[path])
+    return FineTune("tiny", folder / "adapter")

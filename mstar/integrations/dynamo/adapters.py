@@ -38,7 +38,8 @@ class AdapterCards:
     ) -> None:
         self._engine = engine
         self._name = name
-        self._surfaces = surfaces
+        # The frontend opens no Realtime session under an adapter's name.
+        self._surfaces = [entry for entry in surfaces if not entry[1].bidirectional]
         self._changing = asyncio.Lock()
 
     async def publish(self, adapter: str) -> None:

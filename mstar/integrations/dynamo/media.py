@@ -1,19 +1,17 @@
-"""Speech, images, Realtime and text-mode chat, in the shapes that Dynamo's frontend carries."""
+"""Speech, images and text-mode chat, in the shapes that Dynamo's frontend carries."""
 
 import base64
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 
 import numpy as np
 
 from mstar.api.fields import Json, given_fields
-from mstar.api.models import require_model
 from mstar.api.openai.images import Images
 from mstar.api.openai.messages import media_from_url
 from mstar.api.openai.speech import Speech
 from mstar.api.openai.spoken_chat import SpokenChat, chat_completion
-from mstar.api.realtime.session import RealtimeSession
 from mstar.engine import Engine
 from mstar.errors import BadRequest, SpeechTruncated
 from mstar.media.raw import sound_file
@@ -55,21 +53,6 @@ async def images(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
     source = body.pop("input_reference", None)
     sources = [media_from_url("image", source)] if source else []
     yield await Images(engine, name, body, sources).whole()
-
-
-def realtime(engine: Engine, name: str, events: AsyncIterator[Json]) -> AsyncGenerator[Json]:
-    async def checked() -> AsyncIterator[Json]:
-        """The first event has the name that the frontend routed by."""
-        if first := await anext(events, None):
-            session = first.get("session") or {}
-            heard = (session.get("audio") or {}).get("input") or {}
-            asked = session.get("model") or (heard.get("transcription") or {}).get("model")
-            require_model(engine, name, asked)
-            yield first
-        async for event in events:
-            yield event
-
-    return RealtimeSession(engine, name).events(checked())
 
 
 def text_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from dynamo.runtime import Endpoint
 from msgspec import json, msgpack
 
 from mstar.api.fields import Json
-from mstar.api.realtime.session import takes_realtime
+from mstar.api.realtime.session import RealtimeSession, takes_realtime
 from mstar.engine import Engine
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
@@ -82,7 +82,10 @@ async def surfaces_of(
         images = partial(media.images, engine, name)
         found.append(Surface("images", text, ModelType.Images, images))
     if takes_realtime(model):
-        session = partial(media.realtime, engine, name)
+
+        def session(events: AsyncIterator[Json]) -> AsyncGenerator[Json]:
+            return RealtimeSession(engine, name).events(events)
+
         found.append(Surface("realtime", text, ModelType.Realtime, session, bidirectional=True))
     if not found or set(model.output_modalities) - {"text", "audio", "image"}:
         card = {"tensor_model_config": tensor_config(engine, name)}
