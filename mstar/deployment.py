@@ -1,5 +1,6 @@
 """A config checked against its model. The conductor and every worker build the same one."""
 
+from dataclasses import replace
 from typing import Any
 
 from msgspec import Struct, UnsetType, structs
@@ -37,7 +38,7 @@ class Deployment:
         family = find_family(config.model)
         settings = convert_settings(config.model_kwargs, family.settings_type, "model_kwargs")
         self.config = with_environment(config)
-        self.model = family(checkpoint, settings)
+        self.model = family(replace(checkpoint, trusts_code=config.trust_remote_code), settings)
         if config.chat_template is not None:
             self.model.use_chat_template(read_template(config.chat_template))
         traits = {name: _traits(node) for name, node in self.model.nodes.items()}

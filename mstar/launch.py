@@ -29,6 +29,7 @@ from mstar.heap import keep_freed_memory
 from mstar.processing.chat_template import read_template
 from mstar.registry import (
     DEFAULT_LAYOUTS,
+    FALLBACK,
     families,
     family_of_config,
     family_with_default,
@@ -83,6 +84,7 @@ def add_model_flags(parser: argparse.ArgumentParser, *, needs_config: bool = Fal
     flag("--weights", help="a Hugging Face id, a folder, 'random' (published sizes) or 'tiny'")
     flag("--revision", help="a branch, tag or commit of the Hugging Face id (default: main)")
     flag("--chat-template", help="a Jinja file, or its text, in place of the checkpoint's")
+    flag("--trust-remote-code", action="store_true", help="let the checkpoint's Python files run")
     flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
     add_lora_flags(parser)
 
@@ -159,6 +161,7 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
         raise ConfigError(f"{arguments.config} is for {config.model!r}, not {default.model!r}")
     config.revision = arguments.revision or _configured_revision(config, weights)
     config.weights = weights or config.weights or (default.weights if default else None)
+    config.trust_remote_code |= arguments.trust_remote_code
     config.lora_modules = (default.lora_modules if default else {}) | config.lora_modules
     apply_lora_flags(arguments, config)
     if config.weights:
@@ -177,7 +180,8 @@ def _fits(family: str, configured: str, is_checkpoint: bool) -> bool:
     if family == configured or not is_checkpoint:
         return family == configured
     kind = find_family(family)
-    return kind.__base__ is find_family(configured) and "declare" not in vars(kind)
+    is_variant = kind.__base__ is find_family(configured) and "declare" not in vars(kind)
+    return is_variant or configured == FALLBACK
 
 
 def _configured_revision(config: EngineConfig | None, weights: str | None) -> str | None:

@@ -11,6 +11,9 @@ from mstar.graph import Model
 
 ENTRY_POINT_GROUP = "mstar.models"
 
+# It serves any decoder that transformers has, and refuses other models with the cause.
+FALLBACK = "transformers"
+
 _BUILT_IN = {
     "bagel": "mstar.model.bagel.model:Bagel",
     "kokoro": "mstar.model.kokoro.model:Kokoro",
@@ -29,6 +32,7 @@ _BUILT_IN = {
     "qwen3_vl": "mstar.model.qwen3_vl.model:Qwen3VL",
     "qwen3_vl_moe": "mstar.model.qwen3_vl.model:Qwen3VLMoe",
     "smolvlm": "mstar.model.smolvlm.model:SmolVLM",
+    "transformers": "mstar.model.transformers.model:Transformers",
     "vjepa2": "mstar.model.vjepa2.model:VJepa2",
     "vjepa2_ac": "mstar.model.vjepa2_ac.model:VJepa2AC",
     "whisper": "mstar.model.whisper.model:Whisper",
@@ -78,6 +82,8 @@ def family_of_config(config: Mapping[str, Any]) -> str:
     by_key = next((name for key, name in _FAMILY_OF_KEY.items() if key in config), None)
     model_type = str(config.get("model_type", by_key))
     name = _FAMILY_OF_TYPE.get(model_type, model_type)
+    if name not in families() and "model_type" in config:
+        return FALLBACK
     if name not in families():
         known = ", ".join(sorted(families()))
         raise ConfigError(f"no family serves model type {model_type!r}; the families are: {known}")

@@ -86,6 +86,7 @@ class EngineConfig(Struct, kw_only=True, dict=True):
     revision: str | None = None
     # A Jinja file, or the template itself.
     chat_template: str | None = None
+    trust_remote_code: bool = False
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_seq_len: Positive | None = None

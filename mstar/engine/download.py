@@ -16,7 +16,8 @@ from mstar.graph import Checkpoint, Model, write_toy_tokenizer
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# The Python files run only under `trust_remote_code`.
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "*.py"]
 _URLS = ("https://", "http://")
 
 

@@ -185,11 +185,11 @@ class Engine:
         return self._deployment.caches[self._deployment.prompt_cache()[1].name].page_size
 
     async def total_pages(self) -> int:
-        """The size of that cache, over all replicas."""
+        """The size of that cache in blocks of `page_size` tokens, over all replicas."""
         (node, cache), workers = self._deployment.prompt_cache(), (await self.stats()).workers
         hosted = self.placement.hosted.values()
         leaders = {nodes[node.name].leader for nodes in hosted if node.name in nodes}
-        return sum(workers[rank].pages_total[cache.name] for rank in leaders)
+        return sum(workers[rank].pages_total[cache.name] // len(cache.groups) for rank in leaders)
 
     def subscribe(self, listener: Callable[[EngineEvent], None]) -> None:
         """Send that cache's events and samples of the load to `listener`, and to no other."""

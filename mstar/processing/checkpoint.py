@@ -57,6 +57,8 @@ class Checkpoint:
 
     folder: Path
     random: bool = False
+    # Whether the Python files in it may run.
+    trusts_code: bool = False
 
     def part(self, name: str) -> "Checkpoint":
         """A subfolder, or one of the model's `companions`."""

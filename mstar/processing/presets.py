@@ -63,7 +63,7 @@ def write_toy_tokenizer(checkpoint: Checkpoint, vocab_size: int, special: Sequen
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special))
-    checkpoint.write(
-        "tokenizer_config.json", {"eos_token": special[-1], "chat_template": _TOY_TEMPLATE}
-    )
+    settings = {"eos_token": special[-1], "chat_template": _TOY_TEMPLATE}
+    # The class of a model type such as Gemma would build a tokenizer of its own kind from it.
+    checkpoint.write("tokenizer_config.json", settings | {"tokenizer_class": "TokenizersBackend"})
     (checkpoint.folder / "tokenizer.json").write_bytes(tokenizer.to_str().encode())

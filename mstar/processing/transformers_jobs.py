@@ -1,6 +1,7 @@
 """The calls into transformers that `transformers_cache` runs. Each writes its result to a folder.
 
-Run as a script, this file hides torch and does the job that standard input describes.
+Run as a script, this file does the job that standard input describes. It hides torch from all jobs
+that can do without it.
 """
 
 import json
@@ -49,7 +50,15 @@ def _convert_tokenizer(target: Path, source: str, model_type: str, class_name: s
     }
 
 
-_JOBS: dict[str, Any] = {"configs": _complete_config, "tokenizers": _convert_tokenizer}
+def _inspect_model(_: Path, function: str, *arguments: Any) -> Any:
+    return pkgutil.resolve_name(function)(*arguments)
+
+
+_JOBS: dict[str, Any] = {
+    "configs": _complete_config,
+    "tokenizers": _convert_tokenizer,
+    "architectures": _inspect_model,
+}
 
 
 def run(query: str) -> str | None:
@@ -66,5 +75,7 @@ def run(query: str) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    sys.exit(run(sys.stdin.read()))
+    asked = sys.stdin.read()
+    if _JOBS[json.loads(asked)[0]] is not _inspect_model:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.exit(run(asked))

@@ -1,0 +1,1 @@
+"""Any decoder that transformers has, run through its own modules."""

@@ -1,0 +1,40 @@
+"""Served as the dense families are. `inspection` supplies what those read from their configs."""
+
+import logging
+
+import numpy as np
+
+from mstar import graph
+from mstar.model.common.decoder.model import DecoderModel, write_text
+from mstar.model.transformers.architecture import find_architecture
+
+log = logging.getLogger(__name__)
+
+
+class Transformers(DecoderModel):
+    def declare(self) -> None:
+        self.architecture = found = find_architecture(self.checkpoint)
+        self.LLM = graph.TokenNode(
+            "LLM",
+            graph.lazy("mstar.model.transformers.network:Network", self.checkpoint, found),
+            [found.attention()],
+            vocab_size=found.vocab_size,
+            capture=found.capturable,
+            parallel=("tp",),
+        )
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        found = self.architecture
+        if found.replacements.unused:
+            unused = ", ".join(found.replacements.unused)
+            log.warning("%s is served for text alone, without %s", found.name, unused)
+        if not found.capturable:
+            log.warning("%s waits for the device in its forward, so it runs eagerly", found.name)
+
+    async def run(self, request: graph.Request, prompt: graph.TextPrompt) -> None:
+        kv, length = request.sequence("kv_cache"), len(prompt.ids)
+        segment, short = kv.segment(), self.architecture.short_context
+        if short and length > short:
+            segment = kv.segment(offsets=short + np.arange(length)[None], advance=short + length)
+        write_text(self.LLM, request, prompt, segment)
