@@ -15,7 +15,7 @@ from mstar.config.placement import Placement
 from mstar.config.schema import EngineConfig
 from mstar.config.strict import convert
 from mstar.deployment import Deployment
-from mstar.engine.adapter_base import with_adapters_tokenizer, with_base
+from mstar.engine.adapter_base import with_base
 from mstar.engine.adapters import resolve_adapters
 from mstar.engine.call import LiveCall
 from mstar.engine.conductor import Conductor
@@ -120,7 +120,6 @@ class Engine:
             checkpoint = await asyncio.to_thread(
                 fetch_checked, config, self._role, folder, self._cache_dir
             )
-            checkpoint = with_adapters_tokenizer(checkpoint, config, folder / "adapted")
             deployment = self._deployment = Deployment(config, checkpoint, self._role)
             self.model = deployment.model
             conductor = Conductor(deployment, folder, self._transport)

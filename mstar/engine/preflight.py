@@ -7,6 +7,7 @@ import msgspec
 
 from mstar.config.schema import EngineConfig
 from mstar.deployment import Deployment
+from mstar.engine.adapter_base import with_adapters_tokenizer
 from mstar.engine.download import is_hub_id, resolve_weights
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint, Model, TextModel
@@ -25,9 +26,11 @@ def fetch_checked(
     if can_check and is_hub_id(weights or family.default_weights):
         small = resolve_weights(family, weights, folder / "configs", cache_dir, False, revision)
         if not _has_weights(family, small):
+            small = with_adapters_tokenizer(small, config, folder / "adapted-configs")
             deploy_without_weights(config, small, role)
             _build_nodes(config, small, role)
-    return resolve_weights(family, weights, folder / "model", cache_dir, True, revision)
+    whole = resolve_weights(family, weights, folder / "model", cache_dir, True, revision)
+    return with_adapters_tokenizer(whole, config, folder / "adapted")
 
 
 def deploy_without_weights(

@@ -15,6 +15,7 @@ from mstar.graph import Model
 from mstar.launch import resolve_launch
 from tests.checkpoints.folders import edit, theirs
 from tests.cli.test_check import check  # noqa: F401
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import greedy
 from tests.support.engines import reply_to
 from tests.support.hub import commit_of, mock_hub
@@ -131,4 +132,15 @@ async def test_a_refusal_comes_before_the_weights(hub, check, file, changes, cau
     status, _, error = await asyncio.to_thread(check, ID, *hub.flags)
     assert (status, cause in error) == (2, True), error
     assert "config.json" in hub.downloads
+    assert not weights_fetched(hub)
+
+
+async def test_an_adapters_template_is_checked_before_its_base_is_fetched(
+    hub, tiny_llama, tmp_path
+):
+    write_adapter(tiny_llama[1], adapter := tmp_path / "adapter", merge=False)
+    edit(adapter, "adapter_config.json", base_model_name_or_path=ID, revision="refs/pr/1")
+    (adapter / "chat_template.jinja").write_text("{% for %}")
+    with pytest.raises(StartupError, match="broken at line 1"):
+        await launch_of(adapter, "--cache-dir", hub.cache).engine().start()
     assert not weights_fetched(hub)

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 from mstar.config.schema import parse_config
 from mstar.deployment import Deployment
@@ -17,8 +18,10 @@ from mstar.registry import find_family
 from mstar.worker.estimate import estimate_rank
 from tests.cli.test_hub import launch_of
 from tests.conftest import ROOT
+from tests.support.adapters import write_adapter
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.graphs import _as_one_kernel, stand_in_for_cuda_graphs
+from tests.support.quantized import quantize_folder
 from tests.support.qwen_views import CASES, LIMITS, Oracle, ask, check_alone_and_batched, tiny_model
 from tests.support.samples import circle
 from tests.test_layouts import engine_with, group
@@ -125,6 +128,19 @@ async def test_parallel_layouts_match_transformers(saved, layout):
         replies.append(await ask(engine, cases[0]))
     for parts, reply in zip(cases + cases[:1], replies, strict=True):
         oracle.check(reply, *oracle.inputs(parts))
+
+
+@pytest.mark.slow
+async def test_two_ranks_divide_the_scales_and_adapters_of_linear_attention(tmp_path):
+    """Each takes three runs of rows from in_proj_qkv, which begin inside blocks of scales."""
+    tiny_model(folder := tmp_path / "model", "qwen3_5_moe").save_pretrained(folder)
+    quantized, plain = quantize_folder(folder, "fp8 block", "language_model.*_proj(_qkv|_z)?$")
+    targets = ["in_proj_qkv", "q_proj", "out_proj"]
+    model = AutoModelForImageTextToText.from_pretrained(plain)
+    oracle = Oracle(plain, write_adapter(model, tmp_path / "a", target_modules=targets))
+    groups, adapters = [group("LLM", 0, 1, tp_size=2), ENCODER], {"a": str(tmp_path / "a")}
+    async with engine_with("qwen3_5_moe", quantized, groups, lora_modules=adapters) as engine:
+        oracle.check(await ask(engine, CASES[1], adapter="a"), *oracle.inputs(CASES[1]))
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class ViewPrompt(graph.TextPrompt):
 class ViewModel(graph.TextModel):
     """A text-only checkpoint gets no `vit_encoder`, and takes only text."""
 
-    input_modalities = ("text", "image", "video")
+    input_modalities: tuple[str, ...] = ("text", "image", "video")
     options_type: ClassVar[type[graph.Options]] = ViewOptions
     tasks = ("chat", "completions")
     config_type: ClassVar[type[ViewConfig]]
