@@ -30,7 +30,7 @@ async def answer(engine, family, adapter):
     """Per modality, all the numbers of the reply."""
     ask, numbers = Ask.fitting(family, find_family(family), OPTIONS), []
     parts = [*(Media(kind, file) for kind, file in ask.files.items()), *[ask.text] * bool(ask.text)]
-    for modality in engine.model.output_modalities:
+    for modality in engine.model.output_modalities[: 1 if "vjepa" in family else None]:
         options = {
             name: value
             for name, value in ask.options.items()

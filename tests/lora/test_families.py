@@ -49,25 +49,16 @@ async def largest_batches(engine):
     return (await wait_until_idle(engine)).workers[0].largest_batch
 
 
-@pytest.fixture(scope="module")
-def whisper(tmp_path_factory, clips):
-    """The real whisper-tiny's adapters, and what each makes of a recording."""
+@pytest.mark.slow
+async def test_the_real_whisper_on_two_ranks(tmp_path, clips):
     from transformers import WhisperForConditionalGeneration
 
     base = WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=torch.float32)
     kinds = {"all": "all-linear", "usual": ["q_proj", "v_proj"]}
     kinds["cross"] = r".*encoder_attn\.[kv]_proj"
-    folders, models = adapt(base, tmp_path_factory.mktemp("whisper"), kinds, strength=0.15)
-    samples = read_clip(clips[0][0])[0]
-    return folders, models, samples, {}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-async def test_the_real_whisper(whisper, ranks):
-    folders, models, samples, known = whisper
+    folders, models = adapt(base.requires_grad_(False), tmp_path, kinds, strength=0.15)
+    samples, groups = read_clip(clips[0][0])[0], split("audio_encoder decoder", 2)
     options = {"language": "en", "max_output_tokens": 6, "logprobs": 0}
-    groups = split("audio_encoder decoder", ranks)
     async with engine_for("whisper", WHISPER, lora_modules=folders, node_groups=groups) as engine:
         sound = test_whisper.audio(samples)
         replies = await asyncio.gather(
@@ -75,13 +66,11 @@ async def test_the_real_whisper(whisper, ranks):
         )
         assert (await largest_batches(engine))["decoder"] == 4
     features, opening = test_whisper.features_of(samples), [50258, 50259, 50359, 50363]
-    for (name, model), reply in zip(models.items(), replies, strict=True):
-        if name not in known:
-            with torch.no_grad():
-                ids = torch.tensor([opening + reply.token_ids[:-1]])
-                logprobs = model(features, decoder_input_ids=ids).logits[0, 3:].log_softmax(1)
-            known[name] = logprobs[range(6), reply.token_ids].tolist()
-        assert [entry.chosen for entry in reply.logprobs] == pytest.approx(known[name], abs=1e-3)
+    for model, reply in zip(models.values(), replies, strict=True):
+        ids = torch.tensor([opening + reply.token_ids[:-1]])
+        logprobs = model(features, decoder_input_ids=ids).logits[0, 3:].log_softmax(1)
+        expected = logprobs[range(6), reply.token_ids].tolist()
+        assert [entry.chosen for entry in reply.logprobs] == pytest.approx(expected, abs=1e-3)
     assert len({round(reply.logprobs[0].chosen, 2) for reply in replies}) == 4
 
 

@@ -14,6 +14,7 @@ from mstar.engine import PagesStored, parse_config
 from mstar.engine.adapters import resolve_adapters
 from mstar.errors import NotFound, RequestError, StartupError
 from mstar.graph import Checkpoint
+from mstar.layers.quantization.packed_method import PackedLinearMethod
 from mstar.protocol import Chunk
 from mstar.worker.estimate import estimate_ranks
 from tests.support.adapters import PROJECTIONS, write_adapter
@@ -21,6 +22,7 @@ from tests.support.bfloat16 import assert_as_close, in_bfloat16
 from tests.support.checkpoints import SMOLLM, VOCAB, write_tiny_decoder
 from tests.support.engines import DEVICES, engine_for, reply_to, request_for, wait_until_idle
 from tests.support.graphs import stand_in_for_cuda_graphs
+from tests.support.quantized import quantize_folder
 
 STEPS = 10
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "max_output_tokens": STEPS}
@@ -198,19 +200,18 @@ async def test_a_tied_head_and_its_embedding_change_apart(tmp_path):
         await ask_all(engine, models, [12])
 
 
-async def test_an_adapter_goes_around_quantized_weights(tiny_llama, adapted, tmp_path):
-    from mstar.layers.quantization.fp8 import fake_quantize
+@pytest.mark.parametrize("scheme", ["gptq act-order", "fp8 block"])
+async def test_an_adapter_goes_around_packed_weights(tmp_path, monkeypatch, scheme):
+    from transformers import AutoModelForCausalLM
 
-    base = write_tiny_decoder(tmp_path / "unused", "llama")
-    for name, weight in base.named_parameters():
-        if name.endswith(("proj.weight", "lm_head.weight")):
-            weight.copy_(fake_quantize(weight, integers="lm_head" in name))
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
+    write_tiny_decoder(tmp_path / "base", "llama", num_hidden_layers=1, **sizes)
+    quantized, plain = quantize_folder(tmp_path / "base", scheme)
+    base = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
     models = {None: base, "a": write_adapter(base, tmp_path / "a")}
-    groups = [{"node_names": ["LLM"], "ranks": [0], "quantization": "fp8"}]
-    async with engine_for(
-        "llama", tiny_llama[0], node_groups=groups, lora_modules={"a": str(tmp_path / "a")}
-    ) as engine:
-        await ask_all(engine, models, [12])
+    monkeypatch.setattr(PackedLinearMethod, "packs_on_cpu", True)
+    async with engine_for("llama", quantized, lora_modules={"a": str(tmp_path / "a")}) as engine:
+        await ask_all(engine, models, [5], max_output_tokens=2)
 
 
 def edited(source, folder, tensors=lambda saved: saved, **config):
@@ -289,7 +290,7 @@ async def test_the_real_smollm(tmp_path):
     models = {None: stock}
     kinds = {"a": PROJECTIONS, "b": "all-linear", "c": ["q_proj", "v_proj"]}
     for seed, (name, targets) in enumerate(kinds.items()):
-        settings = {"target_modules": targets, "r": 8, "strength": 0.1}
+        settings = {"target_modules": targets, "r": 8, "strength": 0.1, "merge": name == "a"}
         models[name] = write_adapter(stock, tmp_path / name, seed, **settings)
     folders = {name: str(tmp_path / name) for name in kinds}
     ids = [6403, 1980, 253, 655, 28]

@@ -67,7 +67,10 @@ def capture_graphs(
         decode, prefill = decode_sizes(max_rows, level), prefill_sizes(max_tokens, level)
         per_row = _POOL_GROWTH * measure(decode[-1], decode[-1]) / decode[-1]
         per_token = _POOL_GROWTH * measure(prefill[-1], 1) / prefill[-1]
-        candidates[name, "decode"] = CaptureSizes(decode, _POOL_BYTES, per_row, _WHOLE_GRAPH_BYTES)
+        costs = _POOL_BYTES, per_row, _WHOLE_GRAPH_BYTES
+        candidates[name, "decode"] = CaptureSizes(
+            decode, *(runner.decode_variants * n for n in costs)
+        )
         candidates[name, "prefill"] = CaptureSizes(prefill, _POOL_BYTES, per_token, _GRAPH_BYTES)
     for walk in walks.values():
         for function in walk.generic.graphs.functions:

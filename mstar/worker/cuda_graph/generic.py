@@ -174,12 +174,13 @@ class GenericGraphs:
     def __init__(
         self, module: NodeModule, input_builder: InputBuilder, adapters: StepAdapters
     ) -> None:
-        self._node = input_builder.node
+        self._node, self._adapters = input_builder.node, adapters
         self._by_signature = {
-            _signature(capture.function, capture.example, 0): CapturedFunction(
-                capture, input_builder, adapters
+            (_signature(capture.function, capture.example, 0), adapted): CapturedFunction(
+                capture, input_builder, variant
             )
             for capture in module.captures()
+            for adapted, variant in adapters.variants.items()
         }
         self.functions = list(self._by_signature.values())
         self.replays = 0
@@ -217,7 +218,9 @@ class GenericGraphs:
         inputs: Sequence[Tensor],
     ) -> Callable[[], Outputs] | None:
         """What replays this call, if any graph can."""
-        captured = self._by_signature.get(_signature(function, inputs, 1))
+        captured = self._by_signature.get(
+            (_signature(function, inputs, 1), self._adapters.any_in(rows))
+        )
         if captured is None or (size := captured.bucket_for(rows, len(inputs[0]))) is None:
             return None
         self.replays += 1

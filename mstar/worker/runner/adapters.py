@@ -29,6 +29,14 @@ class StepAdapters:
         # The methods whose steps may have several adapters. The others get one at a time.
         self.mixing = frozenset(name for name in methods if is_mixing(getattr(type(module), name)))
 
+    @property
+    def variants(self) -> dict[bool, "StepAdapters"]:
+        """What to capture, by `any_in` a step. Idle LoRA kernels would slow the base's steps."""
+        return {True: self, False: NO_ADAPTERS} if self._slots else {False: self}
+
+    def any_in(self, rows: Rows) -> bool:
+        return bool(self._slots) and any(row.adapter for row in rows)
+
     def of_tokens(self, rows: Rows, size: int | None = None) -> Applying:
         """For an autoregressive forward pass."""
         if not self._slots:

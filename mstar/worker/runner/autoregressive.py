@@ -61,7 +61,8 @@ class AutoregressiveRunner:
         self.can_repeat = True
         spans, tokens = input_builder.padding_spans(), self._sampling.padding
         self._padding = ScheduledRequest(-1, slots, 0, spans, tokens, gives_result=True)
-        self._decode_graphs: DecodeGraphs | None = None
+        self._decode_graphs: dict[bool, DecodeGraphs] = {}
+        self.decode_variants = len(adapters.variants)
         self._prefill_graphs: PrefillGraphs | None = None
         self.capturable = node.capture and input_builder.capturable
         self.captured_steps = 0
@@ -77,11 +78,12 @@ class AutoregressiveRunner:
             self._sampling.sample(hidden[:sampled], batch.tokens[:sampled], metadata[:sampled])
 
     def capture(self, decode_sizes: list[int], prefill_sizes: list[int]) -> None:
-        shared = self._input_builder, self._sampling, self._forward, self._padding, self._adapters
-        if decode_sizes:
-            self._decode_graphs = DecodeGraphs(*shared, decode_sizes, self._feed_width)
+        shared = self._input_builder, self._sampling, self._forward, self._padding
+        for adapted, adapters in self._adapters.variants.items() if decode_sizes else ():
+            graphs = DecodeGraphs(*shared, adapters, decode_sizes, self._feed_width)
+            self._decode_graphs[adapted] = graphs
         if prefill_sizes:
-            self._prefill_graphs = PrefillGraphs(*shared, prefill_sizes)
+            self._prefill_graphs = PrefillGraphs(*shared, self._adapters, prefill_sizes)
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
@@ -117,7 +119,8 @@ class AutoregressiveRunner:
 
     def _launch(self, rows: list[ScheduledRequest], causal: bool) -> Collect:
         tasks = [self._tasks[row.task] for row in rows]
-        graphs = self._decode_graphs if all(task.decodes for task in tasks) else None
+        decodes = all(task.decodes for task in tasks)
+        graphs = self._decode_graphs.get(self._adapters.any_in(rows)) if decodes else None
         if graphs and (replayed := graphs.replay(rows, self._fed_embeddings(rows))):
             self.captured_steps += 1
             self.can_repeat, (hidden, sampled) = False, replayed
