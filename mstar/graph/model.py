@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from mstar.errors import BadRequest
+from mstar.errors import BadRequest, ConfigError
 from mstar.graph.nodes import Node
 from mstar.graph.options import Options
 from mstar.graph.request import Request
@@ -52,7 +52,8 @@ class Model:
     # Further Hugging Face ids. Each appears as the named subfolder, unless the weights have one.
     # One named "tokenizer" brings no weights, and becomes `self.tokenizer`.
     companions: ClassVar[Mapping[str, str]] = {}
-    input_modalities: ClassVar[tuple[str, ...]] = ("text",)
+    # `declare` may narrow these to what its checkpoint takes.
+    input_modalities: tuple[str, ...] = ("text",)
     output_modalities: ClassVar[tuple[str, ...]] = ("text",)
     # The API surfaces beyond /generate: "chat", "completions", "speech", "transcription",
     # "translation".
@@ -66,7 +67,7 @@ class Model:
     # Resources that stored configs may name, though their state is now kept elsewhere.
     former_resources: ClassVar[tuple[str, ...]] = ()
     # Replaces the checkpoint's, for a model that was not trained on that one.
-    chat_template: ClassVar[str | None] = None
+    chat_template: str | None = None
     # For "speech", `declare` sets these, and the options have `voice`.
     voices: Voices
     sample_rate: int
@@ -97,6 +98,10 @@ class Model:
     def declare(self) -> None:
         """Assign each `Node` to an attribute."""
         raise NotImplementedError
+
+    def use_chat_template(self, template: str) -> None:
+        """The config's `chat_template`. It follows `declare`."""
+        raise ConfigError(f"{type(self).__name__} applies no chat template", "chat_template")
 
     def warm_up(self) -> None:
         """Load what `prepare` needs. Runs in the conductor while the workers start."""

@@ -44,8 +44,23 @@ class Storage:
 
 
 class SlotStorage(Storage):
-    def __init__(self, slots: StateSlots, count: int, device: torch.device) -> None:
-        super().__init__(torch.empty(count + 1, *slots.shape, device=device), page_dim=0)
+    """As in `KVStorage`, `gather` and `scatter` deal in the heads of all ranks of `group`."""
+
+    def __init__(
+        self, slots: StateSlots, count: int, device: torch.device, group: Group = ALONE.whole
+    ) -> None:
+        self._group = ALONE.whole if slots.heads_axis is None else group
+        self._heads_dim = 1 + (slots.heads_axis or 0)
+        shape = slots.shape_per_rank(group.size)
+        super().__init__(torch.empty(count + 1, *shape, device=device), page_dim=0)
+
+    def gather(self, pages: list[int]) -> Tensor:
+        return self._group.gather(super().gather(pages), self._heads_dim)
+
+    def scatter(self, pages: list[int], data: Tensor) -> None:
+        if self._group.size > 1:
+            data = data.chunk(self._group.size, self._heads_dim)[self._group.rank]
+        super().scatter(pages, data)
 
 
 class KVStorage(Storage):
@@ -67,10 +82,11 @@ class KVStorage(Storage):
         self._group, self._heads = group, group.partition(cache.kv_heads, "KV heads")
         self.cache, self.pages, self.page_size = cache, pages, page_size
         self.kv_heads = len(self._heads)
-        shape = (cache.layers, 2, pages + 1, page_size, self.kv_heads, cache.head_dim)
+        shape = (cache.layers_per_page, 2, pages + 1, page_size, self.kv_heads, cache.head_dim)
         super().__init__(torch.empty(shape, device=device, dtype=dtype), page_dim=2)
         # Per layer, (keys, values) by page and by token slot.
-        self.paged = [(layer[0], layer[1]) for layer in self.tensor]
+        places = {layer: n for own in cache.groups for n, layer in enumerate(own.layers)}
+        self.paged = [(self.tensor[n, 0], self.tensor[n, 1]) for _, n in sorted(places.items())]
         self.flat = [(k.flatten(0, 1), v.flatten(0, 1)) for k, v in self.paged]
 
     def gather(self, pages: list[int]) -> Tensor:

@@ -25,6 +25,9 @@ class NodeLimits:
     max_prefill_tokens: int | None = None
     draft_tokens: int = 0
     samples_frames: bool = False
+    # The most LoRA adapters in a step, and the module's methods whose steps may have several.
+    max_loras: int = 0
+    mixes_adapters: frozenset[str] = frozenset()
 
 
 def admit(task: CallTask, limits: NodeLimits) -> None:
@@ -67,6 +70,9 @@ def admit(task: CallTask, limits: NodeLimits) -> None:
         if (supplied := sum(map(_token_count, embeddings))) != len(task.places):
             raise RequestError(f"{len(task.places)} placeholders, but {supplied} embeddings")
     _extend_history(task)
+    is_short = task.history and call.loop and not task.history.shift
+    if is_short and (short_context := task.sequences[0].manager.short_context):
+        task.outgrows_at = short_context - task.sequences[0].length
 
 
 def _can_speculate(task: CallTask) -> bool:
@@ -100,6 +106,8 @@ def _extend_history(task: CallTask) -> None:
         return
     history = task.history = table.history if call.loop else table.history.copy()
     history.node = call.node
+    if adapter := task.request.adapter:
+        history.adapter, history.adapter_digest = adapter.name, adapter.digest
     history.has_state |= len(call.segments) > 1
     history.shareable &= call.reuses_prefixes and not (task.places and call.splice_keys is None)
     if call.loop:
@@ -132,6 +140,8 @@ def _state_is_in_step(task: CallTask) -> bool:
 
 def can_step(task: CallTask) -> bool:
     if task.blockers or task.launched >= task.limit or (task.reader and not task.reader.has_window):
+        return False
+    if task.launched == task.outgrows_at:
         return False
     if task.speculates and task.launched > task.collected:
         # Only the device knows yet how far the row has advanced.
@@ -187,6 +197,7 @@ def next_row(task: CallTask, token_budget: int) -> ScheduledRequest:
                 table.history = None
     window = task.reader.take() if task.reader else None
     row = ScheduledRequest(task.id, task.slot, task.launched, spans, tokens, final, window, start)
+    row.adapter = task.adapter
     if call.loop and isinstance(task.latest, tuple) and call.sampling:
         row.condition = _next_condition(task, call.loop, window)
     task.launched += final * steps

@@ -110,6 +110,7 @@ class RequestState:
     streams: dict[int, StreamState] = field(default_factory=dict)
     tasks: set[Task] = field(default_factory=set)
     cancelled: bool = False
+    adapter: wire.Adapter | None = None
     # When a listener runs out of the audio sent so far. None when nobody listens.
     plays_until: float | None = None
 
@@ -144,6 +145,7 @@ class CallTask(Task):
     grammar: object = None
     # The rest is the scheduler's.
     admitted: bool = False
+    adapter: int = 0
     inputs: dict[str, Any] = field(default_factory=dict)
     tokens: list[Token] = field(default_factory=list)
     # The cache indices of the tokens that a splice replaces.
@@ -158,6 +160,8 @@ class CallTask(Task):
     cursor: int = 0
     slot: int = -1
     limit: float = 1
+    # The steps after which a loop outgrows its cache's `short_context`.
+    outgrows_at: int = -1
     launched: int = 0
     collected: int = 0
     latest: Any = None

@@ -22,10 +22,14 @@ async def speech(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
     in_parts = body.pop("frontend_accepts_audio_chunks", False)
     if body.pop("data_source", "b64_json") != "b64_json":
         raise BadRequest("data_source must be 'b64_json'; this server stores nothing")
-    task = Speech(engine, body)
+    task = Speech(engine, name, body)
     if task.stream_format == "sse":
         raise BadRequest("Dynamo's frontend cannot send stream_format 'sse'")
-    header: Json = {"id": task.request_id, "object": "audio.speech", "model": name}
+    header: Json = {
+        "id": task.request_id,
+        "object": "audio.speech",
+        "model": body.get("model", name),
+    }
     header |= {"status": "completed", "progress": 100, "created": int(time.time())}
 
     def reply(audio: bytes) -> Json:
@@ -44,10 +48,11 @@ async def speech(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
         yield reply(audio)
 
 
-async def images(engine: Engine, request: Json) -> AsyncGenerator[Json]:
+async def images(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
     body = _flattened(request)
     source = body.pop("input_reference", None)
-    yield await Images(engine, body, [media_from_url("image", source)] if source else []).whole()
+    sources = [media_from_url("image", source)] if source else []
+    yield await Images(engine, name, body, sources).whole()
 
 
 def text_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:

@@ -1,31 +1,53 @@
 """The Thinker, and the encoders that feed it."""
 
+from typing import NamedTuple, Self
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mstar.distributed.parallel import current_parallel
-from mstar.layers import Batch, PagedAttention, Rotary, Rotation, Weights
+from mstar.layers import (
+    Batch,
+    PagedAttention,
+    Rotary,
+    Rotation,
+    Weights,
+    refuse_lora,
+)
 from mstar.layers.staging import upload
 from mstar.model.common.moe.config import SparseConfig
-from mstar.model.common.moe.network import SparseDecoder
 from mstar.model.common.qwen_audio import network as asr
 from mstar.model.common.qwen_vision.config import Preprocessing
+from mstar.model.common.qwen_vision.deepstack import DeepStackDecoder
 from mstar.model.common.qwen_vision.network import VisionTower
 from mstar.model.common.qwen_vision.positions import UNIT
 from mstar.model.qwen3_omni.config import Config, ThinkerConfig
 
 MERGER_NAMES = {".norm.": ".ln_q.", ".wide.": ".mlp.0.", ".out.": ".mlp.2."}
-_PARTS = (
-    "thinker.model.", "thinker.lm_head.", "thinker.audio_tower.", "thinker.visual.", "talker.",
-    "code2wav.",
-)  # fmt: skip
+_HEAD = "thinker.lm_head."
 
 
-def all_but(*own: str) -> tuple[str, ...]:
-    """The prefixes of the other nodes' weights."""
-    return tuple(part for part in _PARTS if part not in own)
+class Prefixes(NamedTuple):
+    """Of each node's weights. The defaults are the published ones."""
+
+    text: str = "thinker.model."
+    audio: str = "thinker.audio_tower."
+    vision: str = "thinker.visual."
+    talker: str = "talker."
+    code2wav: str = "code2wav."
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self:
+        """A state dict of transformers 5, which has stacked experts, nests the first three."""
+        nested = [f"thinker.model.{part}." for part in ("language_model", "audio_tower", "visual")]
+        return cls(*nested) if weights.has(f"{nested[0]}norm.weight") else cls()
+
+    def all_but(self, own: str) -> tuple[str, ...]:
+        """Those of the other nodes."""
+        others = tuple(part for part in self if part != own)
+        return others if own == self.text else (*others, _HEAD)
 
 
 class FractionalRotary(Rotary):
@@ -36,34 +58,29 @@ class FractionalRotary(Rotary):
         return super().__call__(torch.lerp(whole, with_fraction, 1 / UNIT))
 
 
-class Thinker(SparseDecoder):
+class Thinker(DeepStackDecoder):
     """The Talker needs the state of media tokens halfway up. That goes into spare layers of the
     cache, so it is there after a prefix hit, a move or a preemption like any key or value.
     """
 
+    attention_name = "thinker_attn"
+
     def __init__(self, text: SparseConfig, omni: Config) -> None:
-        super().__init__(text)
+        super().__init__(text, omni.thinker_config.taps)
         thinker = self._config = omni.thinker_config
         self.rotary = FractionalRotary(text.head_size, text.rope)
         self._kept_after = omni.talker_config.accept_hidden_layer
         self._group = current_parallel().tensor
         self._own_heads = self._group.partition(text.kv_heads, "KV heads")
         self._spare = range(len(self.layers), len(self.layers) + thinker.spare_layers)
+        # The Talker keeps a projected copy.
+        refuse_lora(self.embed_tokens)
 
-    def forward(self, batch: Batch) -> Tensor:
-        """A splice has each token's embedding, and then what to add after the first layers."""
-        attention, x = batch.attention("thinker_attn"), self.embed_tokens(batch.tokens)
-        self.expert_layers.before_forward(attention)
-        width = x.shape[1]
-        x, *taps = batch.splice(F.pad(x, (0, width * self._config.taps))).split(width, dim=1)
-        rotation, x, residual = self.rotary(attention.positions), x.contiguous(), None
-        for number, layer in enumerate(self.layers):
-            x, residual = layer(x, residual, attention, rotation)
-            if number + 1 == self._kept_after:
-                self._keep(attention, x + residual)
-            if number < len(taps):
-                x = x + taps[number]
-        return self.norm(x, residual)[0]
+    def after_layer(
+        self, number: int, attention: PagedAttention, x: Tensor, residual: Tensor
+    ) -> None:
+        if number + 1 == self._kept_after:
+            self._keep(attention, x + residual)
 
     def recall(self, batch: Batch) -> tuple[Tensor, ...]:
         """Per row, the kept states of the tokens at `indices`."""
@@ -105,15 +122,17 @@ class VisionEncoder(VisionTower):
 
 
 def load_thinker(config: Config, weights: Weights) -> Thinker:
-    text, own = config.thinker_config.text_config, ("thinker.model.", "thinker.lm_head.")
-    return Thinker.load(text, weights, *own, all_but(*own), omni=config)
+    text, at = config.thinker_config.text_config, Prefixes.of(weights)
+    return Thinker.load(text, weights, at.text, _HEAD, at.all_but(at.text), omni=config)
 
 
 def load_audio_encoder(config: ThinkerConfig, weights: Weights) -> AudioEncoder:
-    prefix = "thinker.audio_tower."
-    return weights.load(AudioEncoder(config), asr.LAYER_NAMES | {"^": prefix}, all_but(prefix))
+    at = Prefixes.of(weights)
+    return weights.load(
+        AudioEncoder(config), asr.LAYER_NAMES | {"^": at.audio}, at.all_but(at.audio)
+    )
 
 
 def load_tower(config: ThinkerConfig, pixels: Preprocessing, weights: Weights) -> VisionEncoder:
-    tower, prefix = VisionEncoder(config.vision_config, pixels), "thinker.visual."
-    return tower.load(weights, prefix, MERGER_NAMES, all_but(prefix))
+    tower, at = VisionEncoder(config.vision_config, pixels), Prefixes.of(weights)
+    return tower.load(weights, at.vision, MERGER_NAMES, at.all_but(at.vision))

@@ -19,6 +19,7 @@ from mstar.sampling.sampler import Sampler
 from mstar.sampling.tokens import TokenSampler
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.worker.cuda_graph.autoregressive import DecodeGraphs, PrefillGraphs
+from mstar.worker.runner.adapters import NO_ADAPTERS, StepAdapters
 from mstar.worker.runner.input_builder import InputBuilder
 
 
@@ -41,7 +42,9 @@ class AutoregressiveRunner:
         input_builder: InputBuilder,
         slots: int,
         grammars: GrammarCompiler | None = None,
+        adapters: StepAdapters = NO_ADAPTERS,
     ) -> None:
+        self._adapters = adapters
         self._input_builder, self._device = input_builder, input_builder.device
         sampler = Sampler(node.vocab_size, slots, node.masks or {}, self._device)
         self._sampling: StepSampler
@@ -49,7 +52,8 @@ class AutoregressiveRunner:
             self._sampling = FrameSampler(node, with_base(module, FrameModule), sampler)
         else:
             assert isinstance(node, TokenNode)
-            self._sampling = TokenSampler(node, with_base(module, TokenModule), sampler, grammars)
+            module = with_base(module, TokenModule)
+            self._sampling = TokenSampler(node, module, sampler, grammars, adapters.of_samples)
         self._module = with_base(module, NodeModule)
         self._feed_width = node.feed_width if isinstance(node, FrameNode) else 0
         self._tasks: dict[int, _Task] = {}
@@ -57,7 +61,8 @@ class AutoregressiveRunner:
         self.can_repeat = True
         spans, tokens = input_builder.padding_spans(), self._sampling.padding
         self._padding = ScheduledRequest(-1, slots, 0, spans, tokens, gives_result=True)
-        self._decode_graphs: DecodeGraphs | None = None
+        self._decode_graphs: dict[bool, DecodeGraphs] = {}
+        self.decode_variants = len(adapters.variants)
         self._prefill_graphs: PrefillGraphs | None = None
         self.capturable = node.capture and input_builder.capturable
         self.captured_steps = 0
@@ -67,15 +72,18 @@ class AutoregressiveRunner:
         rows = [self._padding] * tokens
         ids, metadata = upload(self._sampling.describe(rows), self._device)
         batch = self._input_builder.build(rows, [{}] * tokens, [0] * tokens, True)
-        hidden = self._forward(batch, ids)
-        self._sampling.sample(hidden[:sampled], batch.tokens[:sampled], metadata[:sampled])
+        with self._adapters.of_tokens(rows, tokens):
+            hidden = self._forward(batch, ids)
+        with self._adapters.of_tokens(rows[:sampled], sampled):
+            self._sampling.sample(hidden[:sampled], batch.tokens[:sampled], metadata[:sampled])
 
     def capture(self, decode_sizes: list[int], prefill_sizes: list[int]) -> None:
         shared = self._input_builder, self._sampling, self._forward, self._padding
-        if decode_sizes:
-            self._decode_graphs = DecodeGraphs(*shared, decode_sizes, self._feed_width)
+        for adapted, adapters in self._adapters.variants.items() if decode_sizes else ():
+            graphs = DecodeGraphs(*shared, adapters, decode_sizes, self._feed_width)
+            self._decode_graphs[adapted] = graphs
         if prefill_sizes:
-            self._prefill_graphs = PrefillGraphs(*shared, prefill_sizes)
+            self._prefill_graphs = PrefillGraphs(*shared, self._adapters, prefill_sizes)
 
     def forget(self, task: int) -> None:
         self._tasks.pop(task, None)
@@ -111,7 +119,8 @@ class AutoregressiveRunner:
 
     def _launch(self, rows: list[ScheduledRequest], causal: bool) -> Collect:
         tasks = [self._tasks[row.task] for row in rows]
-        graphs = self._decode_graphs if all(task.decodes for task in tasks) else None
+        decodes = all(task.decodes for task in tasks)
+        graphs = self._decode_graphs.get(self._adapters.any_in(rows)) if decodes else None
         if graphs and (replayed := graphs.replay(rows, self._fed_embeddings(rows))):
             self.captured_steps += 1
             self.can_repeat, (hidden, sampled) = False, replayed
@@ -156,13 +165,16 @@ class AutoregressiveRunner:
             inputs, seeds = [t.start.inputs for t in tasks], [t.start.seed for t in tasks]
             batch = self._input_builder.build(rows, inputs, seeds, causal)
             batch._spliced = spliced
-            hidden = self._forward(batch, ids)
+            with self._adapters.of_tokens(rows):
+                hidden = self._forward(batch, ids)
         sampling = [rows[index] for index in chosen]
         if all(map(self._sampling.has_second_pass, sampling)):
             sampled = ids.new_ones(2, len(chosen))
         else:
             previous = self._sampling.look_up(ids.index_select(0, last_tokens))
-            sampled = self._sampling.sample(hidden.index_select(0, last_tokens), previous, metadata)
+            last = hidden.index_select(0, last_tokens)
+            with self._adapters.of_samples(sampling):
+                sampled = self._sampling.sample(last, previous, metadata)
         return SampledRows(sampling, hidden, ends[chosen] - 1, sampled)
 
 

@@ -18,7 +18,9 @@ from mstar.layers import (
     Rotation,
     TokenModule,
     Weights,
+    allow_lora,
     mark_as_decoder,
+    mixes_adapters,
 )
 from mstar.model.common.decoder.config import DecoderConfig
 
@@ -31,7 +33,6 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.layer, self.head_dim = layer, config.head_size
         queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
-        self.query_width = queries
         self.qkv = FusedLinear(
             config.hidden_size,
             {"q_proj": 2 * queries if gated else queries, "k_proj": keys, "v_proj": keys},
@@ -121,6 +122,7 @@ class Decoder(Transformer, TokenModule):
         super().__init__(config)
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
         self.lm_head = self.build_head(config)
+        allow_lora(self.embed_tokens)
 
     @classmethod
     def load(
@@ -144,6 +146,7 @@ class Decoder(Transformer, TokenModule):
         tied_to = self.embed_tokens if config.tie_word_embeddings else None
         return OutputHead(config.vocab_size, config.hidden_size, tied_to)
 
+    @mixes_adapters
     def forward(self, batch: Batch) -> Tensor:
         return self.transform(
             batch.splice(self.embed_tokens(batch.tokens)), batch.attention("attn")
