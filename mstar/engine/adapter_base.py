@@ -11,6 +11,7 @@ from mstar.engine.download import fetch, is_hub_id
 from mstar.errors import ConfigError, writing_to
 from mstar.graph import Checkpoint
 from mstar.lora.peft_config import CONFIG_FILE, WEIGHT_FILES
+from mstar.processing.chat_template import processor_template
 from mstar.processing.tokenizer_loader import TOKENIZER_FILES, has_tokenizer
 from mstar.registry import find_family
 
@@ -81,15 +82,24 @@ def with_base(config: EngineConfig, cache_dir: Path | None) -> EngineConfig:
 def with_adapters_tokenizer(base: Checkpoint, config: EngineConfig, scratch: Path) -> Checkpoint:
     """The default adapter may have been trained with another chat template or end token.
 
-    `config` has its local folder. Links to the files of both go into the new folder `scratch`.
+    `config` has the adapters' local folders. Links to the files of both go into the new folder `scratch`.
     """
-    if not (folder := config.lora_modules.get(DEFAULT_ADAPTER)):
-        return base
-    adapter = Checkpoint(Path(folder))
-    files = {path.name: path for path in base.folder.iterdir()}
-    has_template = any(map(adapter.has, _TEMPLATE_FILES)) or bool(
-        adapter.read_optional("tokenizer_config.json", dict).get("chat_template")
+    adapters = {name: Checkpoint(Path(folder)) for name, folder in config.lora_modules.items()}
+    served = (
+        _overlay(base, adapters[DEFAULT_ADAPTER], scratch) if DEFAULT_ADAPTER in adapters else base
     )
+    for name, adapter in adapters.items():
+        if not config.chat_template and _template_of(adapter) not in (None, _template_of(served)):
+            advice = "if it was trained with it, serve it alone or pass it to --chat-template"
+            log.warning(
+                "The adapter %r has its own chat template, which is not used; %s", name, advice
+            )
+    return served
+
+
+def _overlay(base: Checkpoint, adapter: Checkpoint, scratch: Path) -> Checkpoint:
+    files = {path.name: path for path in base.folder.iterdir()}
+    has_template = bool(_template_of(adapter))
     for name in TOKENIZER_FILES * has_tokenizer(adapter) + _TEMPLATE_FILES * has_template:
         files.pop(name, None)
     own = filter(adapter.has, TOKENIZER_FILES + _TEMPLATE_FILES)
@@ -98,6 +108,14 @@ def with_adapters_tokenizer(base: Checkpoint, config: EngineConfig, scratch: Pat
         for name, target in (files | {name: adapter.folder / name for name in own}).items():
             (scratch / name).symlink_to(target.absolute())
     return Checkpoint(scratch, base.random)
+
+
+def _template_of(checkpoint: Checkpoint) -> object:
+    if template := processor_template(checkpoint):
+        return template
+    if checkpoint.has("chat_template.jinja"):
+        return (checkpoint.folder / "chat_template.jinja").read_text("utf-8", "replace")
+    return checkpoint.read_optional("tokenizer_config.json", dict).get("chat_template")
 
 
 def _is_folder(source: str) -> bool:

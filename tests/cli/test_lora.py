@@ -117,6 +117,15 @@ def test_an_adapter_is_no_base(tuned, tmp_path):
         with_base(parse_config({"model": "llama", "weights": str(second)}), None)
 
 
+def test_a_named_adapters_own_template_is_pointed_out(tiny_llama, tuned, check, caplog):  # noqa: F811
+    flags = "--lora-modules", f"a={tuned[0]}"
+    shutil.copy(tiny_llama[0] / "tokenizer_config.json", tuned[0])
+    assert (check(str(tiny_llama[0]), *flags)[0], "chat template" in caplog.text) == (0, False)
+    (tuned[0] / "chat_template.jinja").write_text("Tuned: {{ messages[-1].content }}")
+    check(str(tiny_llama[0]), *flags)
+    assert "'a' has its own chat template" in caplog.text
+
+
 def test_check_reads_the_adapter(tuned, check):  # noqa: F811
     assert "is valid" in check(str(tuned[0]))[1]
     edit(tuned[0], CONFIG, use_dora=True)
