@@ -17,9 +17,11 @@ from mstar.graph import Checkpoint
 from mstar.layers.quantization.packed_method import PackedLinearMethod
 from mstar.protocol import Chunk
 from mstar.worker.estimate import estimate_ranks
+from tests.model.transformers.test_architectures import MIXED
 from tests.support.adapters import PROJECTIONS, write_adapter
+from tests.support.architectures import tiny_engine, write_tiny
 from tests.support.bfloat16 import assert_as_close, in_bfloat16
-from tests.support.checkpoints import SMOLLM, VOCAB, write_tiny_decoder
+from tests.support.checkpoints import SMOLLM, write_tiny_decoder
 from tests.support.engines import DEVICES, engine_for, reply_to, request_for, wait_until_idle
 from tests.support.graphs import stand_in_for_cuda_graphs
 from tests.support.quantized import quantize_folder
@@ -45,7 +47,7 @@ KINDS = {
 
 
 def prompt_of(length, seed=0):
-    return random.Random(seed).choices(range(VOCAB), k=length)
+    return random.Random(seed).choices(range(250), k=length)
 
 
 def assert_follows(model, prompt, reply):
@@ -214,6 +216,23 @@ async def test_an_adapter_goes_around_packed_weights(tmp_path, monkeypatch, sche
         await ask_all(engine, models, [5], max_output_tokens=2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "ends", "config"),
+    [("gemma3_text", ["embed_tokens"], {}), ("gpt2", ["wte", "lm_head"], {"fan_in_fan_out": True})],
+)
+async def test_a_decoder_that_runs_in_transformers_modules(tmp_path, model_type, ends, config):
+    base = write_tiny(tmp_path / "base", model_type, **MIXED if "gemma" in model_type else {})
+    models = {
+        None: base,
+        "ends": write_adapter(base, tmp_path / "ends", merge=False, target_modules=ends),
+    }
+    models["all"] = write_adapter(base, tmp_path / "all", target_modules="all-linear", **config)
+    folders = {name: str(tmp_path / name) for name in ("all", "ends")}
+    async with tiny_engine(tmp_path / "base", lora_modules=folders) as engine:
+        assert (await ask_all(engine, models, [15, 2])).largest_batch["LLM"] > 3
+
+
 def edited(source, folder, tensors=lambda saved: saved, **config):
     shutil.copytree(source, folder)
     path = folder / "adapter_config.json"
@@ -266,7 +285,11 @@ async def test_what_cannot_be_served_is_refused_and_harms_nothing(tiny_llama, ad
     sources |= {"no adapter_config.json": str(tmp_path), "neither a folder": str(tmp_path / "no")}
 
     def respelt(saved):
-        return {
+        untrained = {
+            "tower.q.lora_A.weight": torch.ones(4, 8),
+            "tower.q.lora_B.weight": torch.zeros(8, 4),
+        }
+        return untrained | {
             k.replace("base_model.model.model.", "").replace(".weight", ".default.weight"): v
             for k, v in saved.items()
         }

@@ -25,10 +25,13 @@ def is_mixing(function: object) -> bool:
     return getattr(method, "mixes_adapters", False)
 
 
-def allow_lora(*layers: nn.Module) -> None:
-    """For an embedding or an `nn.Linear` whose weight is used only by calling the layer."""
+def allow_lora(*layers: nn.Module, scale: float = 1.0) -> None:
+    """For an embedding or an `nn.Linear` whose weight is used only by calling the layer.
+
+    `scale` is what the layer multiplies its output by.
+    """
     for layer in layers:
-        vars(layer)["takes_lora"] = True
+        vars(layer).update(takes_lora=True, lora_scale=scale)
 
 
 def refuse_lora(*modules: nn.Module) -> None:

@@ -37,7 +37,7 @@ class AdapterSlots:
         self._targets, self.count, self._chunks = targets, count, _chunks_for(rank)
         self._sizes = [
             CHUNK_RANK * size
-            for _, (outputs, inputs), parts in targets
+            for _, (outputs, inputs), parts, _ in targets
             for size in (len(parts) * inputs, outputs)
         ]
         size = count * self._chunks, sum(self._sizes)
@@ -49,7 +49,7 @@ class AdapterSlots:
                 "lower max_loras or max_lora_rank"
             ) from error
         self._layers = {}
-        for (layer, shape, parts), (a, b) in zip(targets, self._split(self.memory), strict=True):
+        for (layer, shape, parts, _), (a, b) in zip(targets, self._split(self.memory), strict=True):
             bounds = (*(_rows_of(part, shape[0]).start for part in parts), shape[0])
             alignment = math.gcd(16, *bounds)
             table = torch.tensor([n // alignment for n in bounds], dtype=torch.int32, device=device)
@@ -72,7 +72,9 @@ class AdapterSlots:
         for target, (a, b) in zip(self._targets, self._split(packed), strict=True):
             for index, part in enumerate(target.parts):
                 if factors := adapter.get(part.name):
-                    _fill(a[:, index], b, part, factors)
+                    _fill(
+                        a[:, index], b, part, factors._replace(scale=factors.scale * target.scale)
+                    )
         if not torch.stack(packed.aminmax()).isfinite().all():
             dtype = str(packed.dtype).removeprefix("torch.")
             raise StartupError(f"its weights hold NaN or infinity in {dtype}")

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     # This rank's part of the layer.
     shape: Shape
     parts: list[Projection]
+    scale: float = 1.0
 
 
 def find_targets(root: object) -> tuple[list[Target], dict[str, Shape | None]]:
@@ -32,7 +33,7 @@ def find_targets(root: object) -> tuple[list[Target], dict[str, Shape | None]]:
             ]
             names |= dict.fromkeys(part.name for part in parts)
             if shape := _own_shape(layer):
-                targets.append(Target(layer, shape, parts))
+                targets.append(Target(layer, shape, parts, vars(layer).get("lora_scale", 1.0)))
     return targets, names | {part.name: part.shape for target in targets for part in target.parts}
 
 

@@ -77,7 +77,10 @@ def _sort_tensors(tensors: Mapping[str, Any]) -> tuple[dict[str, tuple[Any, Any]
         raise StartupError(f"it has only one of lora_A and lora_B for {halves[0]}")
     if not factors:
         raise StartupError("it has no lora_A and lora_B tensors")
-    return {module: (pair["A"], pair["B"]) for module, pair in factors.items()}, copies
+    pairs = {module: (pair["A"], pair["B"]) for module, pair in factors.items()}
+    # B starts at zero, and stays so in a part that never ran, such as a tower with no images.
+    trained = {module: (a, b) for module, (a, b) in pairs.items() if b[...].float().any()}
+    return trained or pairs, copies
 
 
 def _shapes_of(pairs: Mapping[str, tuple[Any, Any]]) -> dict[str, Shape]:

@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from mstar.distributed.parallel import Group, current_parallel
 from mstar.graph import Attention, Checkpoint
-from mstar.layers import Batch, PagedAttention, Rotation, TokenModule, Weights, mixes_adapters
+from mstar.layers import (
+    Batch,
+    PagedAttention,
+    Rotation,
+    TokenModule,
+    Weights,
+    allow_lora,
+    mixes_adapters,
+)
 from mstar.model.transformers import interface
 from mstar.model.transformers.architecture import Architecture, AttentionCall
 from mstar.model.transformers.loading import CheckpointConverter
@@ -38,6 +46,7 @@ class Network(TokenModule):
             tabulate_rotaries(model, found.max_seq_len)
         converter.load_buffers_too()
         weights.load(model, convert=converter)
+        _allow_lora_on(model.get_input_embeddings())
         use_attention(model, interface.IMPLEMENTATION)
         interface.intercept_rope(model)
 
@@ -53,6 +62,15 @@ class Network(TokenModule):
         if cap:
             return (logits.float() * (scale / cap)).tanh_().mul_(cap)
         return logits if scale == 1 else logits * scale
+
+
+def _allow_lora_on(embedding: Any) -> None:
+    """Any other subclass may do more than scale what it looks up."""
+    if type(embedding) is nn.Embedding:
+        allow_lora(embedding)
+    elif type(embedding).__name__.endswith("ScaledWordEmbedding"):
+        scale = torch.as_tensor(embedding.embed_scale, dtype=embedding.weight.dtype)
+        allow_lora(embedding, scale=1.0 if scale.is_meta else float(scale))
 
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:

@@ -63,10 +63,10 @@ class StepAdapters:
         if not self._slots:
             return _NOTHING
         adapters = [row.adapter for row in rows]
-        if not mixes:
+        if not mixes or (size is None and len(set(adapters)) == 1):
             adapters, lengths, size = adapters[:1], None, size and 1
-        elif lengths is None and len(set(adapters)) == 1:
-            adapters = adapters[:1] * (size or 1)
+        elif size and lengths is None and len(set(adapters)) == 1:
+            adapters = adapters[:1] * size
         return using_mapping(self._slots.map(adapters, lengths, size))
 
 
