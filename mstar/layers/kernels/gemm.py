@@ -42,9 +42,10 @@ class _Tiling(NamedTuple):
     most_parts: int
     stages: int
     warps: int
+    programs: int = _PROGRAMS
 
 
-def _tiling(tokens: int, bits: int, rows: int) -> _Tiling:
+def _tiling(tokens: int, bits: int, rows: int, width: int) -> _Tiling:
     if bits == 16:
         return _Tiling(16, 64, 128, 8, 3, 4)
     if tokens <= 16:
@@ -154,7 +155,7 @@ def _finished(device: torch.device) -> Tensor:
 
     All matrices share it, so a process must keep its GEMMs on one stream at a time.
     """
-    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
+    return torch.zeros(2 * _PROGRAMS, dtype=torch.int32, device=device)
 
 
 def suits(x: Tensor, matrix: Tensor) -> bool:
@@ -183,10 +184,12 @@ def multiply(
     outputs, width, tiling = (
         len(words) // (1 + gated),
         words.shape[1],
-        _tiling(tokens, bits, len(words)),
+        _tiling(tokens, bits, *words.shape),
     )
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)
-    wanted = 1 if gated else min(max(_PROGRAMS // max(runs * blocks, 1), 1), tiling.most_parts)
+    wanted = (
+        1 if gated else min(max(tiling.programs // max(runs * blocks, 1), 1), tiling.most_parts)
+    )
     span = triton.cdiv(width, wanted * tiling.depth) * tiling.depth
     count, out = triton.cdiv(width, span), x.new_empty(*x.shape[:-1], outputs)
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)

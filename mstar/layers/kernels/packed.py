@@ -23,15 +23,16 @@ lop3.b32 offset, value, 0x00800080, 0xC300C300, 0xEA;
 lop3.b32 value, value, 0x007F007F, 0x43004300, 0xEA;
 fma.rn.bf16x2 $0, value, one, offset;
 }""")
-# A byte becomes 2^-120 times its value, for which the scale makes up. That takes no FP8 hardware.
+# A byte, widened with its sign and moved, is 2^-120 times its value, for which the scale makes up.
+# That takes no FP8 hardware.
 _E4M3 = tl.constexpr("""{
-.reg .b32 high, value, zero;
+.reg .b32 value, zero;
 mov.b32 zero, 0x80008000;
-sub.u32 high, 8, $4;
-shl.b32 high, $1, high;
-shr.b32 value, high, 4;
-and.b32 value, value, 0x07F007F0;
-lop3.b32 value, value, high, 0x80008000, 0xF8;
+shr.u32 value, $4, 3;
+mad.lo.u32 value, value, 0x1111, 0xA280;
+prmt.b32 value, $1, 0, value;
+shl.b32 value, value, 4;
+and.b32 value, value, 0x87F087F0;
 fma.rn.bf16x2 $0, value, $2, zero;
 }""")
 
