@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.packed import sum_products
+from mstar.layers.kernels.packed import sum_products, takes_large_tiles
 from mstar.layers.kernels.pdl import has_pdl, pdl_sync
 from mstar.layers.moe.ops import NO_EXPERT, HeldExperts, Routes
 from mstar.layers.quantization.packed import Matrix
@@ -237,7 +237,8 @@ def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
         routes.experts, queues, lengths, tokens, held.first, top_k, 256 if pairs <= 256 else 2048,
         overlap, launch_pdl=overlap,
     )  # fmt: skip
-    tiling = _tiling(pairs / held.total)
+    is_plain = isinstance(held.gate_up, Tensor) and isinstance(held.down, Tensor)
+    tiling = _tiling(pairs / held.total if is_plain or takes_large_tiles(x) else 1)
     # Each queue ends in at most one tile that is not full.
     tiles = min(pairs, pairs // tiling.rows + count, count * triton.cdiv(tokens, tiling.rows))
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mstar.layers.kernels import gemv
-from mstar.layers.kernels.packed import sum_products
+from mstar.layers.kernels.packed import sum_products, takes_large_tiles
 from mstar.layers.kernels.pdl import (
     has_pdl,
     pdl_launch_dependents,
@@ -181,11 +181,8 @@ def multiply(
         )
     else:
         words, scales, bits, form = matrix, x, 16, (None, 0)
-    outputs, width, tiling = (
-        len(words) // (1 + gated),
-        words.shape[1],
-        _tiling(tokens, bits, *words.shape),
-    )
+    outputs, width = len(words) // (1 + gated), words.shape[1]
+    tiling = _tiling(tokens if takes_large_tiles(x) else 1, bits, *words.shape)
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)
     wanted = (
         1 if gated else min(max(tiling.programs // max(runs * blocks, 1), 1), tiling.most_parts)

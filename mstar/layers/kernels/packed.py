@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 # Each makes two bfloat16 weights from two words ($1), their scale and offset, and a shift ($4).
 # Four bits become 128 more than their value, from which the offset takes 128 and the zero point.
@@ -35,6 +36,11 @@ shl.b32 value, value, 4;
 and.b32 value, value, 0x87F087F0;
 fma.rn.bf16x2 $0, value, $2, zero;
 }""")
+
+
+def takes_large_tiles(x: Tensor) -> bool:
+    """In float32 they would outgrow a GPU's shared memory."""
+    return x.itemsize == 2 or not x.is_cuda
 
 
 @triton.jit
