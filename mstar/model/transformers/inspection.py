@@ -72,7 +72,7 @@ def inspect(folder: str, trusts_code: bool) -> Any:
     last = {"input_ids": torch.tensor([vocab_size - 1]), "position_ids": torch.tensor([length - 1])}
     run_to_head(model, tracing.Replayer(tracer, positions[:1]), **last)
 
-    found = find_replacements(model, log, len(ids), [call.module for call in tracer.calls])
+    found = find_replacements(model, log, len(ids), tracer.calls[0].module)
     architecture = Architecture(
         name=type(model).__name__,
         vocab_size=vocab_size,

@@ -22,7 +22,7 @@ QKV = ("q_proj", "k_proj", "v_proj")
 _MAGNITUDES = (1e-3, 1, 1e3)
 # A router is small, and a slight error in it changes which experts run.
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
-LINEAR_STYLES = ("colwise", "colwise_gather_output", "rowwise", "rowwise_split_input")
+_LINEAR_STYLES = ("colwise", "colwise_gather_output", "rowwise", "rowwise_split_input")
 # Modules with these styles stay whole on every rank.
 _WHOLE_STYLES = ("replicate", "embedding_", "mla_kv_a_proj")
 
@@ -62,10 +62,10 @@ class CallLog(defaultdict[nn.Module, list[Tensor | None]]):
         return calls[0] if len(calls) == 1 else None
 
 
-def find_replacements(model: Any, log: CallLog, tokens: int, layers: list[str]) -> Replacements:
-    """`log` is of a forward of that many tokens. `layers` has the paths of its attention."""
+def find_replacements(model: Any, log: CallLog, tokens: int, attention: str) -> Replacements:
+    """`log` is of a forward of that many tokens. `attention` is the path of any attention module."""
     found, plan = Replacements({}, [], {}, {}, [], []), _styles(model)
-    found.unused = list(_unused(model, "", log, layers))
+    found.unused = list(_unused(model, "", log, attention))
     paths = {module: path for path, module in model.named_modules()}
     modules = {paths[module]: module for module in log}
     kept = {*log.inspected, model.get_output_embeddings()}
@@ -94,31 +94,35 @@ def find_tp_obstacle(model: Any, found: Replacements) -> str | None:
     styles = {
         path: style
         for path, style in _styles(model).items()
-        if not style.startswith(_WHOLE_STYLES)
-        and not f"{path}.".startswith(tuple(f"{p}." for p in (*found.unused, *found.experts)))
+        if not f"{path}.".startswith(tuple(f"{p}." for p in (*found.unused, *found.experts)))
         and model.get_submodule(path) is not model.get_output_embeddings()
     }
     for path, style in styles.items():
-        if path not in found.linears or style not in LINEAR_STYLES:
+        if path not in found.linears or style not in _LINEAR_STYLES:
             return f"mstar cannot split {path} as {style!r}, which transformers' plan asks for"
+    for parent in found.qkv:
+        for name, parameter in model.get_submodule(parent).named_parameters(parent):
+            is_split = styles.get(f"{parent}.q_proj") == "colwise"
+            if is_split and parameter.ndim > 1 and "norm" in name.removeprefix(parent):
+                return f"transformers' plan does not split {name}, which has a row for each head"
     return None if styles else "transformers has no plan for splitting it (base_model_tp_plan)"
 
 
 def _styles(model: Any) -> dict[str, str]:
-    plan = model._tp_plan or {}
+    plan = {k: v for k, v in (model._tp_plan or {}).items() if not v.startswith(_WHOLE_STYLES)}
     patterns = {path: re.sub(r"\.\d+(?=\.|$)", ".*", path) for path, _ in model.named_modules()}
     return {path: plan[pattern] for path, pattern in patterns.items() if pattern in plan}
 
 
-def _unused(module: nn.Module, prefix: str, log: CallLog, layers: list[str]) -> Iterator[str]:
+def _unused(module: nn.Module, prefix: str, log: CallLog, attention: str) -> Iterator[str]:
     """Those beside the decoder that never ran. Within it, that may depend on the tokens."""
     for name, child in module.named_children():
         path = prefix + name
         if not any(part in log for part in child.modules()):
             yield from [path] * any(True for _ in child.parameters())
-        elif hasattr(child, "config") and layers[0].startswith(f"{path}."):
+        elif hasattr(child, "config") and attention.startswith(f"{path}."):
             is_wrapper = child.config.get_text_config() is not child.config
-            yield from _unused(child, f"{path}.", log, layers) if is_wrapper else ()
+            yield from _unused(child, f"{path}.", log, attention) if is_wrapper else ()
 
 
 def _probes(like: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from mstar.distributed.parallel import current_parallel
 from mstar.graph import StartupError
@@ -13,7 +14,6 @@ from mstar.model.transformers import layers
 from mstar.model.transformers.architecture import Architecture
 from mstar.model.transformers.matching import QKV
 from mstar.model.transformers.skeleton import path_of
-from mstar.model.transformers.stand_ins import linear_shape
 
 
 class Replacer:
@@ -72,9 +72,8 @@ class Replacer:
 
     def _describe(self, path: str) -> tuple[int, int, bool]:
         old = self._model.get_submodule(path)
-        shape = linear_shape(old)
-        assert shape
-        return *shape, old.bias is not None
+        inputs, outputs = old.weight.shape[:: 1 if type(old) is Conv1D else -1]
+        return inputs, outputs, old.bias is not None
 
     def _take(self, path: str) -> Any:
         return layers.Linear(*self._describe(path), self._linears.pop(path))
