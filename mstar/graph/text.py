@@ -11,7 +11,7 @@ from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
 from mstar.graph.options import ChatOptions, Options, TextOptions, first_given
 from mstar.processing.checkpoint import Checkpoint
-from mstar.processing.generation import GenerationConfig, configured_end_tokens
+from mstar.processing.generation import GenerationConfig, configured_end_tokens, refuse_other_heads
 from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.processing.tokenizer_loader import LoadedTokenizer, has_tokenizer
 from mstar.processing.tool_format import NO_TOOLS, CallFormat, find_call_format
@@ -58,6 +58,7 @@ class TextModel(Model):
         super().warm_up()
         _ = self.end_tokens
         if self.grammars:
+            refuse_other_heads(self.checkpoint)
             self._generation_config.refuse_unsupported(self.checkpoint, masked=bool(self._mask))
             self.tokenizer.check_template(self._typed_parts)
             _ = self.call_format, self.tokenizer.unescaping_backend

@@ -30,6 +30,7 @@ _UNSUPPORTED_IN_SAMPLING = {
     "eta_cutoff": (0,),
     "top_h": (),
 }
+_OTHER_HEADS = ("Classification", "ForQuestionAnswering", "RewardModel")
 
 
 class GenerationConfig(Struct):
@@ -69,6 +70,14 @@ class GenerationConfig(Struct):
 class _ModelConfig(Struct):
     eos_token_id: _TokenIds = None
     text_config: "_ModelConfig | None" = None
+    architectures: list[str] | None = None
+
+
+def refuse_other_heads(checkpoint: Checkpoint) -> None:
+    """A classifier has the model type of its base, so otherwise only its weights would tell."""
+    names = checkpoint.read_optional("config.json", _ModelConfig).architectures
+    if names and not checkpoint.random and all(name.endswith(_OTHER_HEADS) for name in names):
+        raise StartupError(f"{checkpoint.folder} is a {names[0]}, which does not generate text")
 
 
 def configured_end_tokens(checkpoint: Checkpoint, generation: GenerationConfig) -> set[int]:

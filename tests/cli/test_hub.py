@@ -114,6 +114,7 @@ def test_check_takes_an_id_or_a_folder(hub, check):  # noqa: F811
     [
         ("config.json", {"quantization_config": {"quant_method": "hqq"}}, "quantiz"),
         ("config.json", {"vocab_size": 300}, "embedding only 300"),
+        ("config.json", {"architectures": ["LlamaForSequenceClassification"]}, "not generate"),
         ("generation_config.json", {"num_beams": 4}, "num_beams"),
         ("tokenizer_config.json", {"chat_template": "{% for %}"}, "broken at line 1"),
         # Only the network's own code knows of this one.
