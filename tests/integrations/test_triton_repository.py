@@ -82,7 +82,7 @@ async def test_every_engine_flag_reaches_the_backend(tmp_path, monkeypatch):
         --socket-path-prefix {tmp_path}/sockets --enable-nvtx --log-stats -O 0
         --log-stats-file {tmp_path}/profiles --chat-template {tmp_path}/chat.jinja
         --lora-modules a={tmp_path}/weights b=org/adapter --max-loras 2 --max-lora-rank 8
-        --allow-runtime-lora --enable-lora"""
+        --allow-runtime-lora --enable-lora --trust-remote-code"""
     (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}\n")
     await init("llama", "models", *flags.replace(f"{tmp_path}/", "./").split())
     given, defaults = parse("init", "llama", "models", *flags.split()), parse("init", "models")
