@@ -64,7 +64,7 @@ def inspect(folder: str, trusts_code: bool) -> Any:
         for call in tracer.calls:
             call.fuses_rope = False
         replayer = _replay(model, tracer, ids, hidden)
-    if not replayer:
+    if not replayer or _counts_positions(model, tracer, ids, length):
         raise StartupError(
             "its tokens affect each other outside attention, or it does not follow position_ids"
         )
@@ -93,15 +93,13 @@ def _stop(hidden: Tensor) -> NoReturn:
 
 
 def _check_config(model: Any, config: Any) -> None:
-    """For clearer causes, and for what shows only in sequences too long to run here."""
+    """The runs would refuse most of these too, but could not name the cause."""
     if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
         raise StartupError(f"it has layers of type {', '.join(sorted(others))}")
     if getattr(model, "_is_stateful", False):
         raise StartupError("it has recurrent state")
     if getattr(config, "alibi", False) or hasattr(model.base_model, "build_alibi_tensor"):
         raise StartupError("it uses ALiBi")
-    if getattr(config, "attn_temperature_tuning", False):
-        raise StartupError("it scales attention by positions that it counts itself")
 
 
 def _check_calls(tracer: tracing.Tracer) -> None:
@@ -126,6 +124,19 @@ def _replay(
 
     is_same = gives(run, hidden[tokens], _TOLERANCE) and replayer.saw_the_same(_TOLERANCE)
     return replayer if is_same else None
+
+
+def _counts_positions(model: Any, tracer: tracing.Tracer, ids: Tensor, length: int) -> bool:
+    """Some scale attention by a token's index, which changes nothing until that is large."""
+    tokens = torch.arange(len(ids))
+    replayer = tracing.Replayer(tracer, tokens)
+    try:
+        with tracing.LateInStep(len(ids), length - len(ids)):
+            run_to_head(model, replayer, input_ids=ids, position_ids=tokens)
+    except (IndexError, RuntimeError):
+        # The count is an index into the step's own tokens.
+        return False
+    return not replayer.saw_the_same(_TOLERANCE)
 
 
 def _fit_logits(model: Any, ids: Tensor, vocab_size: int) -> tuple[float, float | None]:

@@ -138,6 +138,21 @@ def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("hqk,khd->qhd", (scores + visible.log()).softmax(2), v).contiguous()
 
 
+class LateInStep(TorchDispatchMode):
+    """Counts a forward's `tokens` from `first`, as if others came before them in the step."""
+
+    def __init__(self, tokens: int, first: int) -> None:
+        super().__init__()
+        self._tokens, self._first = tokens, first
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        counts = function.overloadpacket is torch.ops.aten.arange and len(result) == self._tokens
+        return result + self._first if counts else result
+
+
 class Replayer(TorchDispatchMode):
     """Answers as the tracer did, for some of its tokens, and notes what would stall a GPU."""
 

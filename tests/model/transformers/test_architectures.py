@@ -29,6 +29,7 @@ from tests.support.samples import circle, encoded
 
 MIXED = {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
+NO_CHUNKS = {"no_rope_layers": [0, 0], "floor_scale": 64}
 SHORT = 20
 LONGROPE = {
     "original_max_position_embeddings": SHORT,
@@ -134,6 +135,7 @@ def write_config(folder, model_type, **settings):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
         ("gpt_oss", {}, "attention sinks"),
         ("llama4_text", {}, "chunked_attention"),
+        ("llama4_text", NO_CHUNKS, "position_ids"),
         ("bart", {}, "encoder-decoder"),
         ("bart", {"is_encoder_decoder": False, "decoder_layers": 1}, "position_ids"),
         ("roberta", {}, "neither causal nor a sliding window"),

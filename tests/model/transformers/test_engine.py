@@ -6,6 +6,7 @@ import asyncio
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from mstar import launch
 from mstar.config.schema import parse_config
@@ -25,6 +26,7 @@ from tests.support.architectures import (
 from tests.support.bfloat16 import assert_as_close, in_bfloat16
 from tests.support.engines import wait_until_idle
 from tests.support.graphs import stand_in_for_cuda_graphs
+from tests.support.quantized import quantize_folder
 
 TWO_RANKS = {
     "node_groups": [{"node_names": ["LLM"], "ranks": [0, 1], "tp_size": 2}],
@@ -80,6 +82,22 @@ def test_tensor_parallelism_is_refused_without_a_plan(tmp_path):
     config = parse_config({"model": "transformers"} | TWO_RANKS)
     with pytest.raises(StartupError, match=r"OPTForCausalLM cannot have tensor .* no plan"):
         estimate_rank(Deployment(config, Checkpoint(tmp_path)), 0, False, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scheme", "pattern"),
+    [
+        ("mixtral", "awq", r"(_proj|\.w\d)$"),
+        ("phi3", "gptq act-order", r"_proj$"),
+        ("gpt_neox", "compressed fp8 channel", r"dense|query_key_value|embed_out"),
+    ],
+)
+async def test_quantized_checkpoints(tmp_path, model_type, scheme, pattern):
+    write_tiny(tmp_path / "model", model_type, hidden_size=128, intermediate_size=128)
+    quantized, plain = quantize_folder(tmp_path / "model", scheme, pattern)
+    model = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
+    async with tiny_engine(quantized) as engine:
+        await check(engine, model)
 
 
 async def test_weights_that_do_not_fit_are_refused(tmp_path):
