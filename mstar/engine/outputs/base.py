@@ -14,6 +14,8 @@ class OutputContext:
     run: Run
     model: Model
     detokenize: bool
+    # The reply continues a raw prompt.
+    is_raw: bool
     tensor_dtype: str
     usage: Usage
 

@@ -8,7 +8,10 @@ from mstar.graph import Tokenizer
 class Detokenizer:
     """The pieces join to the whole decode, cut before the first stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop_strings: list[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop_strings: list[str], continues: bool = False
+    ) -> None:
+        """`continues` is for tokens that follow other text."""
         self._tokenizer = tokenizer
         self._stop_strings = stop_strings
         self._stream = DecodeStream(skip_special_tokens=True)
@@ -18,6 +21,10 @@ class Detokenizer:
         # Text that may yet turn out to begin a stop string.
         self._held = ""
         self.stopped = False
+        # SentencePiece drops the space before a text's first word.
+        for token in tokenizer.encode("a") if continues else ():
+            self._ids.append(token)
+            self._decoded_length += len(self._stream.step(tokenizer.backend, token) or "")
 
     def push(self, token: int) -> str:
         self._ids.append(token)

@@ -15,7 +15,7 @@ from mstar.engine.outputs.text import TextProcessor, TranscriptProcessor
 from mstar.engine.run import Output, Run
 from mstar.graph import Model
 from mstar.graph.transcription import Transcript
-from mstar.protocol import Chunk, Usage
+from mstar.protocol import Chunk, GenerateRequest, Usage
 
 # Any other modality, such as video, is plain arrays.
 _PROCESSORS: dict[str, type[ModalityProcessor]] = {
@@ -31,11 +31,10 @@ _UNREAD = attrgetter("unread")
 class OutputProcessor:
     """Gives each of a request's outputs to the processor for its modality."""
 
-    def __init__(self, run: Run, model: Model, detokenize: bool, tensor_dtype: str) -> None:
+    def __init__(self, run: Run, model: Model, request: GenerateRequest, tensor_dtype: str) -> None:
         self._run = run
-        self._context = OutputContext(
-            run, model, detokenize, tensor_dtype, Usage(run.prompt_tokens)
-        )
+        is_raw, usage = request.raw_prompt is not None, Usage(run.prompt_tokens)
+        self._context = OutputContext(run, model, request.detokenize, is_raw, tensor_dtype, usage)
         self._processors: dict[str, ModalityProcessor] = {}
 
     async def chunks(self) -> AsyncGenerator[Chunk]:

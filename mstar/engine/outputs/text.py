@@ -12,9 +12,11 @@ from mstar.transport.messages import End
 _MAX_ENTRIES = 1024
 
 
-def _new_detokenizer(context: OutputContext) -> Detokenizer:
+def _new_detokenizer(context: OutputContext, continues: bool = False) -> Detokenizer:
     stop = options.stop if isinstance(options := context.run.options, TextOptions) else []
-    return Detokenizer(context.model.tokenizer, [stop] if isinstance(stop, str) else stop)
+    return Detokenizer(
+        context.model.tokenizer, [stop] if isinstance(stop, str) else stop, continues
+    )
 
 
 class TextProcessor(ModalityProcessor):
@@ -36,7 +38,8 @@ class TextProcessor(ModalityProcessor):
                 if items.logprobs:
                     chunk.logprobs.append(items.logprobs[index])
                 if context.detokenize:
-                    detokenizer = self._detokenizer = self._detokenizer or _new_detokenizer(context)
+                    detokenizer = self._detokenizer or _new_detokenizer(context, context.is_raw)
+                    self._detokenizer = detokenizer
                     pieces.append(detokenizer.push(item))
                     if detokenizer.stopped:
                         output.unread.clear()

@@ -63,7 +63,7 @@ class CallLog(defaultdict[nn.Module, list[Tensor | None]]):
 
 
 def find_replacements(model: Any, log: CallLog, tokens: int, attention: str) -> Replacements:
-    """`log` is of a forward of that many tokens. `attention` is the path of any attention module."""
+    """`log` is of a forward of that many tokens. `attention` is any attention module's path."""
     found, plan = Replacements({}, [], {}, {}, [], []), _styles(model)
     found.unused = list(_unused(model, "", log, attention))
     paths = {module: path for path, module in model.named_modules()}
@@ -114,7 +114,7 @@ def _styles(model: Any) -> dict[str, str]:
     return {path: plan[pattern] for path, pattern in patterns.items() if pattern in plan}
 
 
-def _unused(module: nn.Module, prefix: str, log: CallLog, attention: str) -> Iterator[str]:
+def _unused(module: Any, prefix: str, log: CallLog, attention: str) -> Iterator[str]:
     """Those beside the decoder that never ran. Within it, that may depend on the tokens."""
     for name, child in module.named_children():
         path = prefix + name

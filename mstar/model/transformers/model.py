@@ -33,8 +33,9 @@ class Transformers(DecoderModel):
             log.warning("%s waits for the device in its forward, so it runs eagerly", found.name)
 
     async def run(self, request: graph.Request, prompt: graph.TextPrompt) -> None:
-        kv, length = request.sequence("kv_cache"), len(prompt.ids)
-        segment, short = kv.segment(), self.architecture.short_context
-        if short and length > short:
-            segment = kv.segment(offsets=short + np.arange(length)[None], advance=short + length)
-        write_text(self.LLM, request, prompt, segment)
+        short, length = self.architecture.short_context, len(prompt.ids)
+        if not short or length <= short:
+            return await super().run(request, prompt)
+        offsets = short + np.arange(length)[None]
+        kv = request.sequence("kv_cache").segment(offsets=offsets, advance=short + length)
+        write_text(self.LLM, request, prompt, kv)

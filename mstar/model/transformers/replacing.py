@@ -60,10 +60,11 @@ class Replacer:
     def replace_head(self, is_tied: bool) -> layers.Head:
         model, table = self._model, None
         old = model.get_output_embeddings()
+        size, width = old.weight.shape
         if is_tied:
-            table = Embedding(*old.weight.shape)
+            table = Embedding(size, width)
             model.get_input_embeddings().weight = table.weight
-        head = layers.Head(*old.weight.shape, table, old.bias is not None)
+        head = layers.Head(size, width, table, old.bias is not None)
         model.set_submodule(path_of(model, old), head)
         return head
 

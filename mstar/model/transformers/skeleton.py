@@ -43,7 +43,7 @@ def build_skeleton(folder: Path, trusts_code: bool, dtype: torch.dtype) -> Any:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    hook = nn.modules.module.register_module_parameter_registration_hook
+    hook: Any = nn.modules.module.register_module_parameter_registration_hook
     with hook(without_memory), _HugeTensorsOnMeta():
         model = auto.from_config(
             config, dtype=dtype, attn_implementation="eager", trust_remote_code=trusts_code

@@ -6,7 +6,7 @@ import asyncio
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaTokenizer
 
 from mstar import launch
 from mstar.config.schema import parse_config
@@ -16,6 +16,7 @@ from mstar.graph import Checkpoint
 from mstar.worker.estimate import estimate_rank
 from tests.model.transformers.test_architectures import MIXED
 from tests.support.architectures import (
+    VOCAB,
     assert_equal,
     check,
     generate,
@@ -24,7 +25,7 @@ from tests.support.architectures import (
     write_tiny,
 )
 from tests.support.bfloat16 import assert_as_close, in_bfloat16
-from tests.support.engines import wait_until_idle
+from tests.support.engines import reply_to, wait_until_idle
 from tests.support.graphs import stand_in_for_cuda_graphs
 from tests.support.quantized import quantize_folder
 
@@ -105,6 +106,15 @@ async def test_weights_that_do_not_fit_are_refused(tmp_path):
     save_file(state | {"score.weight": torch.ones(2, 64)}, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"unexpected weights: score\.weight"):
         await tiny_engine(tmp_path).start()
+
+
+async def test_a_completion_keeps_the_space_that_sentencepiece_would_drop(tmp_path):
+    write_tiny(tmp_path, "mistral")
+    words = {"<unk>": 0, "a": 1, "▁": 2} | {f"▁w{n}": n for n in range(3, VOCAB)}
+    LlamaTokenizer(words, [], bos_token=None, eos_token="<unk>").save_pretrained(tmp_path)
+    async with tiny_engine(tmp_path) as engine:
+        reply = await reply_to(engine, raw=[5, 6], max_output_tokens=3, temperature=0)
+    assert reply.text == "".join(f" w{token}" for token in reply.token_ids) != ""
 
 
 def test_a_folder_falls_back_to_transformers_and_a_config_forces_it(gemma, tiny_llama, tmp_path):
