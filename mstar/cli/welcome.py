@@ -22,7 +22,7 @@ def welcome(
     curl = 'curl -H "Authorization: Bearer $MSTAR_API_KEY"' if keyed else "curl"
     transcribes = "transcription" in family.tasks
     listens = transcribes or bool(family.client_streams and "audio" in family.input_modalities)
-    only_completes = "completions" in family.tasks and "chat" not in family.tasks
+    completes = family.tasks[:1] == ("completions",)
     only_looks = "text" not in family.input_modalities and "image" in family.input_modalities
     if only_looks:
         # Its reply may run to megabytes.
@@ -35,7 +35,7 @@ def welcome(
         )
     elif frontend == "triton":
         asking = {"text_input": _QUESTION, "apply_chat_template": True, "max_tokens": 64}
-        if only_completes:
+        if completes:
             asking = {"text_input": _OPENING, "max_tokens": 32}
         if family.output_modalities[0] != "text":
             asking = {"text_input": "Hello there.", "return_base64": True}
@@ -55,12 +55,12 @@ def welcome(
     elif "speech" in family.tasks:
         spoken = {"model": name, "input": "Hello there.", "response_format": "wav"}
         command = _post(curl, f"{url}/v1/audio/speech", spoken) + " -o hello.wav"
-    elif "chat" in family.tasks:
+    elif "chat" in family.tasks and not completes:
         audio = [{"type": "input_audio", "input_audio": {"data": _ENCODED, "format": "wav"}}]
         messages = [{"role": "user", "content": audio if listens else _QUESTION}]
         body = {"model": name, "messages": messages, "max_tokens": 64}
         command = _post(curl, f"{url}/v1/chat/completions", body)
-    elif only_completes:
+    elif completes:
         body = {"model": name, "prompt": _OPENING, "max_tokens": 32}
         command = _post(curl, f"{url}/v1/completions", body)
     else:

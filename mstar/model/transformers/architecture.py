@@ -58,6 +58,8 @@ class Architecture(Struct):
     replacements: Replacements
     # Why it cannot have tensor parallelism.
     tp_obstacle: str | None
+    # Why transformers' class stands in for the checkpoint's own, although that is trusted.
+    own_code_fault: str | None = None
 
     def attention(self) -> Attention:
         """The cache has the widest shape among the layers."""

@@ -19,7 +19,7 @@ from mstar.model.transformers.architecture import Architecture
 from mstar.model.transformers.interface import ReachedHead, run_to_head
 from mstar.model.transformers.matching import CallLog, find_replacements, find_tp_obstacle
 from mstar.model.transformers.rotary import tabulate_rotaries
-from mstar.model.transformers.skeleton import build_skeleton, use_attention
+from mstar.model.transformers.skeleton import build_skeleton, has_built_in_twin, use_attention
 from mstar.model.transformers.stand_ins import gives
 
 _TOKENS, _FIRST_TOKEN = 13, 10
@@ -33,6 +33,18 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 @torch.no_grad()
 def inspect(folder: str, trusts_code: bool) -> Any:
     """An `Architecture` as JSON."""
+    try:
+        found = _inspect(folder, trusts_code)
+    # Many checkpoints still ship the code that they needed before transformers had their model.
+    except Exception as fault:
+        if not (trusts_code and has_built_in_twin(Path(folder))):
+            raise
+        found = _inspect(folder, trusts_code=False)
+        found.own_code_fault = str(fault)
+    return msgspec.to_builtins(found)
+
+
+def _inspect(folder: str, trusts_code: bool) -> Architecture:
     model = build_skeleton(Path(folder), trusts_code, torch.float32)
     config, head = model.config.get_text_config(), model.get_output_embeddings()
     _check_config(model, config)
@@ -73,7 +85,7 @@ def inspect(folder: str, trusts_code: bool) -> Any:
     run_to_head(model, tracing.Replayer(tracer, positions[:1]), **last)
 
     found = find_replacements(model, log, len(ids), tracer.calls[0].module)
-    architecture = Architecture(
+    return Architecture(
         name=type(model).__name__,
         vocab_size=vocab_size,
         max_seq_len=length,
@@ -85,7 +97,6 @@ def inspect(folder: str, trusts_code: bool) -> Any:
         replacements=found,
         tp_obstacle=find_tp_obstacle(model, found),
     )
-    return msgspec.to_builtins(architecture)
 
 
 def _stop(hidden: Tensor) -> NoReturn:

@@ -32,9 +32,8 @@ class Network(TokenModule):
         super().__init__()
         self._found, self._declared = found, found.attention()
         self._group, self._dtype = current_parallel().tensor, weights.dtype
-        self.model = model = build_skeleton(
-            checkpoint.folder, checkpoint.trusts_code, weights.dtype
-        )
+        trusts_code = checkpoint.trusts_code and found.own_code_fault is None
+        self.model = model = build_skeleton(checkpoint.folder, trusts_code, weights.dtype)
         _keep_in_float32(model, weights.dtype)
         has_files = weights.device.type != "meta" and not checkpoint.random
         converter = CheckpointConverter(model, found.replacements, checkpoint, has_files)

@@ -29,10 +29,10 @@ class _HugeTensorsOnMeta(TorchFunctionMode):
 def build_skeleton(folder: Path, trusts_code: bool, dtype: torch.dtype) -> Any:
     """Buffers, such as RoPE's frequencies, are real and on the default device."""
     stated = Checkpoint(folder).read("config.json", dict)
+    if stated.get("is_encoder_decoder"):
+        raise StartupError("it is an encoder-decoder, and only decoders are supported")
     auto = _auto_class(stated, trusts_code)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_code)
-    if config.is_encoder_decoder:
-        raise StartupError("it is an encoder-decoder, and only decoders are supported")
     # Our layers load quantized weights themselves.
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
@@ -80,6 +80,13 @@ def _auto_class(stated: dict[str, Any], trusts_code: bool) -> Any:
         f"no family serves it, and transformers {transformers.__version__} has no causal "
         "language model of that type"
     )
+
+
+def has_built_in_twin(folder: Path) -> bool:
+    """Whether the checkpoint's own class has the name of transformers' for its model type."""
+    stated = Checkpoint(folder).read("config.json", dict)
+    own = stated.get("auto_map", {}).get("AutoModelForCausalLM", "").rpartition(".")[2]
+    return bool(own == modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(stated["model_type"]))
 
 
 def use_attention(model: nn.Module, implementation: str) -> None:

@@ -100,6 +100,8 @@ async def test_a_multimodal_wrapper_serves_text_and_refuses_pictures(tmp_path, c
     vision = tiny_settings(transformers.SiglipVisionConfig) | {"image_size": 32}
     parts = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
     model = write_tiny(tmp_path, "gemma3", image_token_index=290, **parts)
+    model.config.text_config.dtype = model.config.dtype = torch.bfloat16
+    model.config.save_pretrained(tmp_path)
     assert "language_model.model." in (tmp_path / "model.safetensors.index.json").read_text()
     caplog.set_level(logging.WARNING, "mstar")
     async with tiny_engine(tmp_path) as engine:
@@ -201,3 +203,12 @@ async def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(tmp_path, monke
         model.lm_head.weight *= 2
     async with tiny_engine(tmp_path, trust_remote_code=True) as engine:
         await check(engine, model)
+
+
+async def test_outdated_code_gives_way_to_transformers_own_class(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
+    model = write_tiny(tmp_path, "phi3", auto_map={"AutoModelForCausalLM": "old.Phi3ForCausalLM"})
+    (tmp_path / "old.py").write_text("raise ImportError('it needs transformers 4')")
+    async with tiny_engine(tmp_path, trust_remote_code=True) as engine:
+        await check(engine, model)
+    assert "it needs transformers 4" in caplog.text
