@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 PAGES, PREFIX, PREFIXES = 256, 96, 10
 CONFIG = f"model: llama\nweights: tiny\nresources: {{kv_cache: {{max_num_pages: {PAGES}}}}}\n"
 ROUTER = ("--router-mode", "kv", "--migration-limit", "2")
+BY_ADAPTER = {"DYN_LORA_ENABLED": "true", "DYN_LORA_ALLOCATION_ENABLED": "false"}
 
 
 def tokens(seed, count):
@@ -254,7 +255,7 @@ async def test_a_fleet_routes_by_prefix_and_outlives_its_workers(tmp_path, monke
         adapter_for_tiny("llama", AutoModelForCausalLM, tmp_path / str(n), seed=n) for n in (1, 2)
     ]
     with (
-        dynamo_frontend(tmp_path / "kv", *ROUTER, DYN_LORA_ENABLED="true") as dynamo,
+        dynamo_frontend(tmp_path / "kv", *ROUTER, **BY_ADAPTER) as dynamo,
         contextlib.ExitStack() as processes,
     ):
         fleet = Fleet(dynamo, config, processes)

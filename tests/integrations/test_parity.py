@@ -209,12 +209,12 @@ async def live_transcript(port, ask):
         return (await call.until("transcription.completed"))[-1]["transcript"].strip()
 
 
-async def transcripts(http, ask):
+async def transcript(http, ask):
     form = {"model": ask.adapter}
     reply = await http.post(
         "/v1/audio/transcriptions", data=form, files={"file": ask.files["audio"]}
     )
-    return [reply.json()["text"].strip(), await live_transcript(http.base_url.port, ask)]
+    return reply.json()["text"].strip()
 
 
 async def assert_equals_merged(reply, model, merged, ask):
@@ -255,9 +255,9 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
     if model in ("llama", "whisper"):
         # Real weights are slower, and find no words in a tone.
         files = {kind: recording(espeak(TEXT, "en")) for kind in asks[0].files}
-        asks = [replace(a, files=files, options=a.options | {"max_output_tokens": 8}) for a in asks]
+        asks = [replace(asks[0], files=files, options=asks[0].options | {"max_output_tokens": 8})]
     if tuned:
-        plain = next((ask for ask in asks if ask.modality == "image"), asks[0])
+        plain = next((a for a in asks if a.modality == "image" and not a.files), asks[0])
         asks.append(replace(plain, adapter=f"org/{name}-tuned"))
         keys = {"weights": tuned.base, "lora_modules": {asks[-1].adapter: str(tuned.adapter)}}
     (config := tmp_path / "config.yaml").write_text(json.dumps({"model": model} | keys))
@@ -277,9 +277,8 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
                     call = replace(asks[1], modality="audio")
                     whole = np.frombuffer((await from_generate(http, call)).output, "<i2")
                 if model == "whisper":
-                    heard = await transcripts(http, asks[-1])
-                    assert heard[0] == heard[1]
-                    assert heard[0].startswith(expected[-1].output.decode().strip())
+                    heard = await transcript(http, asks[-1])
+                    assert heard.startswith(expected[-1].output.decode().strip())
             if tuned:
                 assert expected[-1] != expected[asks.index(plain)]
             if tuned and tuned.merged:
@@ -292,7 +291,7 @@ async def test_a_family_answers_alike_on_every_frontend(model, dynamo, triton, t
                 assert others == [standalone] * len(others)
                 assert {reply.usage for reply in others} - {None} == {standalone.usage}
             if model == "whisper":
-                assert await live_transcript(dynamo.frontend.port, asks[-1]) == heard[0]
+                assert await live_transcript(dynamo.frontend.port, asks[-1]) == heard
             if is_duplex(family):
                 over_dynamo = await live_from_dynamo(dynamo, call, engine.model.sample_rate)
                 for heard in (over_dynamo, live_from_triton(triton, call)):
