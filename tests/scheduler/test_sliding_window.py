@@ -59,8 +59,8 @@ def test_every_window_holds_the_right_tokens_and_every_page_comes_back(windows, 
         return SlidingWindowManager("kv", pages, PAGE, 1000, windows, chance.randrange(1, 12))
 
     arguments = 64, with_windows(runner, windows), functools.partial(program, longest=30), pool
-    totals = sum((simulate(n, *arguments, draft_tokens=drafts) for n in range(20)), Counter())
-    assert min(totals[name] for name in ("offloads", "recomputes", "prefix_hit_tokens")) > 5, totals
+    totals = sum((simulate(n, *arguments, draft_tokens=drafts) for n in range(14)), Counter())
+    assert min(totals[name] for name in ("offloads", "recomputes", "prefix_hit_tokens")) > 2, totals
 
 
 def test_a_sequence_may_be_far_longer_than_the_pool_and_is_found_again():

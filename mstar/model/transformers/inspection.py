@@ -130,8 +130,10 @@ def _replay(
     replayer = tracing.Replayer(tracer, tokens)
 
     def run() -> Tensor:
-        with replayer:
-            return run_to_head(model, replayer, **inputs)
+        with replayer, tracing.HostTensors() as host_tensors:
+            result = run_to_head(model, replayer, **inputs)
+        replayer.synchronizes |= host_tensors.were_made
+        return result
 
     is_same = gives(run, hidden[tokens], _TOLERANCE) and replayer.saw_the_same(_TOLERANCE)
     return replayer if is_same else None

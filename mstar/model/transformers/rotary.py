@@ -30,6 +30,9 @@ def tabulate_rotaries(model: Any, max_seq_len: int) -> int | None:
     short_context = None
     for path, module in list(model.named_modules()):
         kind = getattr(module, "rope_type", "")
+        # Phi-MoE switches its gain by the length, whatever kind of scaling it has.
+        if kind and kind != "default" and "long_mscale" in module.config.rope_parameters:
+            kind = "longrope"
         if "longrope" not in str(kind) and "dynamic" not in str(kind):
             continue
         if not isinstance(kind, str):

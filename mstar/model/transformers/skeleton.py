@@ -1,7 +1,7 @@
 """Builds transformers' model for a checkpoint, with no memory behind its parameters."""
 
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,19 @@ from mstar.graph import Checkpoint, StartupError
 
 # No buffer has this many elements, and a layer's experts may not fit in memory even briefly.
 _HUGE = 1 << 28
+
+
+_is_building = ContextVar("skeleton", default=False)
+
+
+def _register_on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
+    if _is_building.get() and not parameter.is_meta:
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+    return None
+
+
+# The hook is the whole process's, so removing it could disturb a build in another thread.
+nn.modules.module.register_module_parameter_registration_hook(_register_on_meta)
 
 
 class _HugeTensorsOnMeta(TorchFunctionMode):
@@ -36,18 +49,14 @@ def build_skeleton(folder: Path, trusts_code: bool, dtype: torch.dtype) -> Any:
     # Our layers load quantized weights themselves.
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
-    thread = threading.get_ident()
-
-    def without_memory(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    hook: Any = nn.modules.module.register_module_parameter_registration_hook
-    with hook(without_memory), _HugeTensorsOnMeta():
-        model = auto.from_config(
-            config, dtype=dtype, attn_implementation="eager", trust_remote_code=trusts_code
-        )
+    restore = _is_building.set(True)
+    try:
+        with _HugeTensorsOnMeta():
+            model = auto.from_config(
+                config, dtype=dtype, attn_implementation="eager", trust_remote_code=trusts_code
+            )
+    finally:
+        _is_building.reset(restore)
     for part in _configs(model):
         part._experts_implementation = "eager"
     for module in model.modules():

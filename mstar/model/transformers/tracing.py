@@ -19,6 +19,7 @@ from mstar.model.transformers.stand_ins import gives
 IMPLEMENTATION = "mstar_tracing"
 # Tensors that models pass along to the interface, and that attention does not read.
 _UNREAD = ("position_ids", "cache_position", "position_embeddings")
+_FACTORIES = (torch.arange, torch.empty, torch.eye, torch.full, torch.ones, torch.zeros)
 _FEATURES = {
     "s_aux": "attention sinks",
     "sinks": "attention sinks",
@@ -151,6 +152,16 @@ class LateInStep(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         counts = function.overloadpacket is torch.ops.aten.arange and len(result) == self._tokens
         return result + self._first if counts else result
+
+
+class HostTensors(TorchFunctionMode):
+    """Notes a tensor made with no device, which a GPU's step would have to copy from the host."""
+
+    were_made = False
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.were_made |= function in _FACTORIES and (kwargs or {}).get("device") is None
+        return function(*args, **kwargs or {})
 
 
 class Replayer(TorchDispatchMode):

@@ -164,6 +164,12 @@ def test_only_modules_that_compute_the_same_are_replaced(tmp_path):
     assert found("cohere", hidden_act="gelu") == (2, 0, set(), set())
 
 
+@pytest.mark.parametrize("model_type", ["phimoe", "aria_text"])
+def test_a_forward_that_uses_the_host_is_not_captured(tmp_path, model_type):
+    """The first computes RoPE's frequencies there, and the second counts each expert's tokens."""
+    assert not find_architecture(write_config(tmp_path, model_type)).capturable
+
+
 def test_a_model_of_billions_of_weights_is_inspected_without_them(tmp_path):
     transformers.MixtralConfig().save_pretrained(tmp_path)
     found = find_architecture(Checkpoint(tmp_path))
