@@ -12,6 +12,7 @@ from typing import Any
 
 from mstar.deployment import Deployment, WorkerSpec
 from mstar.engine.adapters import AdapterRegistry
+from mstar.engine.inputs.admission import AdmissionQueue
 from mstar.engine.router import Router
 from mstar.engine.run import Run
 from mstar.engine.stats_collector import StatsCollector
@@ -76,9 +77,9 @@ class Conductor:
         self._mps = Mps(self._on_fatal_error)
         self.supervisor = Supervisor(self._on_fatal_error)
         self.adapters = AdapterRegistry(deployment.config, deployment.placement, self._post)
-        self.waiting: dict[int, Run] = {}
         # Running, or draining until every worker has acknowledged the cancel.
         self.admitted: dict[int, Run] = {}
+        self.waiting = AdmissionQueue(deployment.config, self.admitted)
         self.failure: str | None = None
         self.failed = asyncio.Event()
 
@@ -181,7 +182,7 @@ class Conductor:
         )
         if self._stats and trace:
             self._stats.follow(run, trace)
-        self.waiting[number] = run
+        self.waiting.add(run)
         self._admit()
         return run
 
@@ -214,8 +215,7 @@ class Conductor:
                 log.info("Worker %d limits the server to %d live calls", rank, self._max_live_calls)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.admitted) < self._deployment.config.max_concurrent_requests:
-            run = self.waiting.pop(next(iter(self.waiting)))
+        while run := self.waiting.take():
             self.admitted[run.number] = run
             if run.trace:
                 run.trace.dispatched, run.trace.on_workers = time.perf_counter(), True

@@ -48,8 +48,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-# Requests with files that are decoded before their turn.
-_DECODED_AHEAD = 16
 # Characters. Turning more than these into phonemes would keep other requests waiting.
 _LONG_SCRIPT = 4096
 
@@ -97,8 +95,6 @@ class Engine:
         # Their runs have ended, and their clients have yet to read all.
         self._undelivered: set[Delivery] = set()
         self._kept_places = 0
-        # A small file may decode to hundreds of megabytes, so the queue's tail stays encoded.
-        self._decoded = asyncio.Semaphore(config.max_concurrent_requests + _DECODED_AHEAD)
         self._aborted: set[str] = set()
 
     async def __aenter__(self) -> Self:
@@ -284,15 +280,14 @@ class Engine:
     async def _begin(self, request: GenerateRequest, live: bool) -> LiveCall:
         if reason := self.health():
             raise RequestError(reason, 503)
-        places = self.config.max_concurrent_requests + self.config.max_queued_requests
-        if self._places_taken >= places:
+        options = convert(request.options, self.model.options_type, BadRequest)
+        if not self._started.waiting.has_place(options.priority, self._places_taken):
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
         deadline = time.monotonic() + self._input_processor.timeout
         recorder = self._choose_recorder()
         if request.handoff and not self._role:
             raise BadRequest("only an engine with a role takes a handoff")
         modalities = check_modalities(request, self.model)
-        options = convert(request.options, self.model.options_type, BadRequest)
         live_input, streams = LiveInput(self._deployment, live), self.model.client_streams
         if live:
             for media in request.media:
@@ -311,10 +306,11 @@ class Engine:
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request, fetched)
                 if request.media and not live:
+                    limit = self._started.waiting.decoding_limit(options.priority)
                     with self._input_processor.as_request_errors():
                         async with asyncio.timeout(self._input_processor.timeout):
-                            await self._decoded.acquire()
-                    decoded.callback(self._decoded.release)
+                            await limit.acquire()
+                    decoded.callback(limit.release)
                 prompt, items = await self._preprocess(request, options, live_input, trace)
             if request_id in self._aborted:
                 raise Aborted

@@ -18,6 +18,8 @@ class PagesStored(Struct):
     token_ids: list[int]
     # The name of the LoRA adapter whose requests can use them. None is the base model.
     adapter: str | None = None
+    # Only requests with this `cache_salt` can use them.
+    cache_salt: str | None = None
 
 
 class PagesRemoved(Struct):
@@ -56,7 +58,8 @@ class EventMerger:
                     events.append(last := PagesRemoved([]))
             else:
                 if not (isinstance(last, PagesStored) and last.hashes[-1] == page.parent):
-                    events.append(last := PagesStored([], page.parent, [], page.adapter))
+                    last = PagesStored([], page.parent, [], page.adapter, page.cache_salt)
+                    events.append(last)
                 last.token_ids += page.tokens
             last.hashes.append(page.key)
         for event in events:

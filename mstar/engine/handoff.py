@@ -197,7 +197,7 @@ class DividedRequest(Request):
             facts += [cache.layers, cache.kv_heads, cache.head_dim]
             if kind == "cache":
                 settings = deployment.caches[cache.name]
-                facts += [settings.page_size, settings.prefix_cache_salt]
+                facts += [settings.page_size, settings.prefix_cache_salt, self._cache_salt]
                 facts += [other.shape for other in others if isinstance(other, RecurrentState)]
                 if isinstance(state, Segment) and state.offsets is not None:
                     facts.append(state.offsets[:, : length + 1].astype(int).tolist())

@@ -168,7 +168,8 @@ class Run:
             prompt, tokens = self._prompt, []
             cached = self._deployment.caches_prefixes(node, replicas[0])
             if isinstance(prompt, TextPrompt) and cached and self.request._reuses_prefixes:
-                tokens = [hash((prompt.media_key, self.adapter)), *prompt.ids]
+                tokens = [hash((prompt.media_key, self.adapter, self.options.cache_salt))]
+                tokens += prompt.ids
             self._chosen[replicas] = self._router.acquire(replicas, tokens)
         return self._chosen[replicas]
 
@@ -249,11 +250,12 @@ class Run:
         by_rank = self.request._take_operations()
         own = by_rank.pop(CONDUCTOR, [])
         timeline = bool(self.trace and self.trace.complete)
+        terms = timeline, self.adapter, self.options.priority, self.options.cache_salt
         for rank, operations in by_rank.items():
             self.ranks.add(rank)
             if self.edges:
                 self.edges.note(rank, operations)
-            self._post(rank, wire.Submit(self.number, operations, timeline, self.adapter))
+            self._post(rank, wire.Submit(self.number, operations, *terms))
         for operation in own:
             if isinstance(operation, wire.RouteStream):
                 self._outlet(operation.stream).route(operation.ranks)

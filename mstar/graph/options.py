@@ -27,6 +27,10 @@ class Options(Struct, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     # False neither reads nor fills the prefix cache.
     prefix_cache: bool = True
+    # Requests share cached prefixes only if they have the same salt.
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    # Lower is more urgent.
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
 
     @classmethod
     def output_of(cls, name: str) -> str | None:

@@ -83,7 +83,7 @@ class Request:
         client_streams: tuple[str, ...],
     ) -> None:
         self.seed = secrets.randbits(63) if options.seed is None else options.seed
-        self._reuses_prefixes = options.prefix_cache
+        self._reuses_prefixes, self._cache_salt = options.prefix_cache, options.cache_salt
         self.output_modalities = output_modalities
         self._link = link
         self._states = states

@@ -46,7 +46,8 @@ class FullAttentionManager(CacheManager):
             if is_new and self.events is not None and block < plain_pages and not group:
                 tokens: list[Any] = history.tokens[block * size : (block + 1) * size]
                 parent = keys[block - 1] if block else None
-                self.events.append(KVEvent(keys[block], parent, tokens, history.adapter or None))
+                owner = history.adapter or None, history.cache_salt
+                self.events.append(KVEvent(keys[block], parent, tokens, *owner))
 
     def find_cache_hit(self, prefill: Prefill) -> None:
         # The last token always runs, since its output is wanted.

@@ -51,6 +51,8 @@ class TokenHistory(Struct, array_like=True):
     # The name of the request's LoRA adapter, and the digest of its content.
     adapter: str = ""
     adapter_digest: str = ""
+    # The request's, which is hashed beside that of the cache.
+    cache_salt: str | None = None
 
     def copy(self) -> Self:
         return structs.replace(
@@ -133,6 +135,7 @@ class TokenHistory(Struct, array_like=True):
                 )
         packed, width = content.tobytes(), page_size * step * content.itemsize
         root = f"{self.adapter_digest}{self.adapter}{self.node}/{salt}"
+        root += f"\0{self.cache_salt}" if self.cache_salt else ""
         key = self.keys[-1] if self.keys else hashlib.sha256(root.encode()).digest()
         for end in range(width, len(packed) + 1, width):
             page, first = packed[end - width : end], len(self.keys) * page_size

@@ -31,6 +31,7 @@ class KVEvent(Struct, array_like=True, gc=False):
     parent: bytes | None = None
     tokens: list[int] | None = None
     adapter: str | None = None
+    cache_salt: str | None = None
 
 
 class PagePool:

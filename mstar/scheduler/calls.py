@@ -19,7 +19,7 @@ from mstar.transport import messages as wire
 @dataclass(frozen=True)
 class NodeLimits:
     max_batch: int
-    # The rest is for autoregressive nodes. `slots` are the rows of their sampler's tables.
+    # The rest is for autoregressive nodes. `slots` is the most rows in a step.
     slots: int = 0
     vocab_size: int = 0
     max_prefill_tokens: int | None = None
@@ -28,6 +28,11 @@ class NodeLimits:
     # The most LoRA adapters in a step, and the module's methods whose steps may have several.
     max_loras: int = 0
     mixes_adapters: frozenset[str] = frozenset()
+
+    @property
+    def sampler_slots(self) -> int:
+        """The rows of the sampler's tables. A call that pauses for an urgent one keeps its row."""
+        return self.slots and self.slots + wire.URGENT_PLACES
 
 
 def admit(task: CallTask, limits: NodeLimits) -> None:
@@ -105,7 +110,7 @@ def _extend_history(task: CallTask) -> None:
     if not (plain and table.history and table.history.node in (None, call.node)):
         return
     history = task.history = table.history if call.loop else table.history.copy()
-    history.node = call.node
+    history.node, history.cache_salt = call.node, task.request.cache_salt
     if adapter := task.request.adapter:
         history.adapter, history.adapter_digest = adapter.name, adapter.digest
     history.has_state |= len(call.segments) > 1

@@ -46,6 +46,8 @@ class Dataflow:
         # Unique across ranks, since a follower runs its leader's tasks beside its own.
         self._task_ids = itertools.count(rank << 48)
         self.requests: dict[int, RequestState] = {}
+        # The open requests that came with a priority.
+        self.prioritised: set[int] = set()
         # Tasks that have just become free to run, or whose feed has just ended.
         self.ready: deque[Task] = deque()
         self.retired: deque[Task] = deque()
@@ -61,7 +63,10 @@ class Dataflow:
         elif isinstance(message, wire.Deliver):
             self.resolve(request, message.value, message.data)
         else:
-            request.adapter = message.adapter
+            request.adapter, request.cache_salt = message.adapter, message.cache_salt
+            if message.priority and request.id not in self.prioritised:
+                self.prioritised.add(request.id)
+                request.priority = message.priority
             for operation in message.operations:
                 self._apply(request, operation)
             for stream in request.streams.values():
@@ -145,6 +150,7 @@ class Dataflow:
         """
         request = self._request(request_id)
         request.cancelled = True
+        self.prioritised.discard(request_id)
         for task in request.tasks:
             self._retire(task)
         for sequence in request.sequences.values():

@@ -9,7 +9,7 @@ from mstar.scheduler.state import CallTask, RequestState, SequenceState, Task
 
 
 class KVCacheManager:
-    """Requests that hold pages in a pool grow first. Newcomers then enter in order of arrival."""
+    """Requests that hold pages in a pool grow first. Newcomers enter by priority and arrival."""
 
     def __init__(self) -> None:
         # The tasks that were refused pages, and by which pool.
@@ -40,6 +40,14 @@ class KVCacheManager:
             ):
                 return False
         return True
+
+    def first_waiters(self) -> dict[CacheManager, RequestState]:
+        """Per pool, the waiting request that gets pages next."""
+        first: dict[CacheManager, RequestState] = {}
+        for task, pool in self.waiting.items():
+            if pool not in first or task.request.precedence < first[pool].precedence:
+                first[pool] = task.request
+        return first
 
     def next_chunk(self, task: CallTask, budget: int) -> int:
         """How many of its tokens a prefill may run in this step."""
@@ -128,4 +136,8 @@ class KVCacheManager:
         if not self.waiting or request.holds(pool):
             return False
         rivals = (task.request for task, awaited in self.waiting.items() if awaited is pool)
-        return any(rival.id < request.id or rival.holds(pool) for rival in rivals)
+        return any(
+            rival.precedence < request.precedence
+            or (rival.priority == request.priority and rival.holds(pool))
+            for rival in rivals
+        )

@@ -1,7 +1,8 @@
 """Takes a request's pages away, and queues the work that gets them back."""
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from operator import attrgetter
 
 from mstar.graph.request import SPLICE_INPUT
 from mstar.kv_cache.hashing import TokenHistory
@@ -15,15 +16,20 @@ from mstar.scheduler.state import (
     RequestState,
     SequenceState,
     SequenceTask,
+    Task,
 )
 from mstar.transport import messages as wire
 
 # Programs number their values from 1.
 _UNUSED_VALUE = 0
+_PRECEDENCE = attrgetter("precedence")
 
 
 class Preemptor:
-    """No step in flight may use the pools that it is given."""
+    """No step in flight may use the pools that it is given.
+
+    Of two requests, the less urgent counts as the younger.
+    """
 
     def __init__(
         self, dataflow: Dataflow, kv_cache: KVCacheManager, token_nodes: Container[str | None]
@@ -34,15 +40,46 @@ class Preemptor:
 
     def preempt_youngest(self, pools: Container[CacheManager]) -> bool:
         """Offload or recompute a request that holds pages which an older one waits for."""
-        oldest: dict[CacheManager, int] = {}
-        for task, pool in self._kv_cache.waiting.items():
-            if pool in pools:
-                oldest[pool] = min(task.request.id, oldest.get(pool, task.request.id))
+        oldest = self._kv_cache.first_waiters()
         return any(
-            waiter < number and self._preempt(request, pool)
-            for number, request in sorted(self._dataflow.requests.items(), reverse=True)
+            pool in pools
+            and waiter.precedence < request.precedence
+            and self._preempt(request, pool)
+            for request in sorted(self._dataflow.requests.values(), key=_PRECEDENCE, reverse=True)
             for pool, waiter in oldest.items()
         )
+
+    def preempt_for(self, task: Task, in_flight: Iterable[CallTask]) -> bool:
+        """Preempt the least urgent holder of the pool that refused a more urgent task.
+
+        This does not wait for the pool to stall, but only for the victim's step to end.
+        """
+        if not (pool := self._kv_cache.waiting.get(task)):
+            return False
+        rivals = [r for r in self._dataflow.requests.values() if r.priority > task.request.priority]
+        rivals.sort(key=_PRECEDENCE, reverse=True)
+        victim = next((request for request in rivals if self.can_preempt(request, pool)), None)
+        if not victim or any(
+            other.request is victim and any(table.manager is pool for table in other.sequences)
+            for other in in_flight
+        ):
+            return False
+        if not self._preempt(victim, pool):
+            self._stop_waiting(victim)
+            for number, (cache, history) in self._caches_behind(victim, pool).items():
+                cache.manager.cache_blocks(cache)
+                self._kv_cache.counters["recomputes"] += 1
+                self._recompute(victim, number, history)
+        return True
+
+    def can_preempt(self, request: RequestState, pool: CacheManager) -> bool:
+        """A prompt that has begun is left to finish, since its pages are not committed yet."""
+        if not (held := _held(request, pool)) or any(
+            isinstance(task, CallTask) and task.started and task.cursor < len(task.tokens)
+            for task in request.tasks
+        ):
+            return False
+        return self._can_evict(*held.values()) or bool(self._caches_behind(request, pool))
 
     def break_deadlock(
         self, pools: Container[CacheManager], halted: set[RequestState], busy: set[RequestState]
@@ -68,9 +105,9 @@ class Preemptor:
             stuck = {request: pool for request, pool in stuck.items() if pool in holders}
         if not stuck:
             return False
-        oldest = min(stuck, key=lambda request: request.id)
+        oldest = min(stuck, key=_PRECEDENCE)
         pool = stuck[oldest]
-        youngest = max([oldest, *holders[pool]], key=lambda request: request.id)
+        youngest = max([oldest, *holders[pool]], key=_PRECEDENCE)
         if not self._preempt_sibling(youngest, pool):
             self._dataflow.fail(youngest.id, 503, f"{pool.name!r} ran out of memory; retry later")
         return True
@@ -86,14 +123,28 @@ class Preemptor:
 
     def _preempt(self, request: RequestState, pool: CacheManager) -> bool:
         """Evict all of its sequences in `pool` or, if that cannot be done, none."""
-        held = {n: s for n, s in request.sequences.items() if s.manager is pool and s.pages}
+        held = _held(request, pool)
         if not (held and self._can_evict(*held.values())):
             return False
-        for task in request.tasks:
-            self._kv_cache.waiting.pop(task, None)
+        self._stop_waiting(request)
         for number in sorted(held, key=lambda number: self._can_recompute(held[number])):
             self._evict(request, number)
         return True
+
+    def _stop_waiting(self, request: RequestState) -> None:
+        for task in request.tasks:
+            self._kv_cache.waiting.pop(task, None)
+
+    def _caches_behind(
+        self, request: RequestState, pool: CacheManager
+    ) -> dict[int, tuple[SequenceState, TokenHistory]]:
+        """The caches whose recomputation frees a recurrent state in `pool`."""
+        return {
+            number: (cache, cache.history)
+            for number, cache in request.sequences.items()
+            if cache.length and cache.history and self._can_recompute(cache)
+            if (state := _state_of(cache)) and state[0].manager is pool
+        }
 
     def _preempt_sibling(self, request: RequestState, pool: CacheManager) -> bool:
         """For a request whose own sequences fill the pool: its newest waits for its oldest."""
@@ -158,6 +209,10 @@ class Preemptor:
                 task.sequences.append(state[0])
                 task.call.segments.append(state[1])
             dataflow.put_first(task)
+
+
+def _held(request: RequestState, pool: CacheManager) -> dict[int, SequenceState]:
+    return {n: s for n, s in request.sequences.items() if s.manager is pool and s.pages}
 
 
 def _awaits_a_peer(request: RequestState, pool: CacheManager) -> bool:

@@ -33,6 +33,8 @@ class BatchQueue:
     # Single calls in order of arrival. A prompt stays here until its last chunk has run.
     waiting: dict[CallTask, None] = field(default_factory=dict)
     turns_waited: int = 0
+    # It has a step ready for the most urgent requests, which then count as starving.
+    is_urgent: bool = False
     steps: int = 0
     # The LoRA adapters of its calls. Those in front have the slots.
     adapters: list[int] = field(default_factory=list)
@@ -43,7 +45,7 @@ class BatchQueue:
     def place_of(self, task: CallTask) -> dict[CallTask, None]:
         return self.running if task.call.loop else self.waiting
 
-    def by_priority(self) -> list[CallTask]:
+    def in_order(self) -> list[CallTask]:
         """Running before waiting. If not all fit, listeners with the least audio go first."""
         tasks = self.tasks()
         if len(tasks) > self.max_rows:
@@ -78,4 +80,5 @@ class BatchQueue:
 
     def _is_starving(self) -> bool:
         soon = time.monotonic() + _STARVING_SECONDS
-        return any((task.request.plays_until or soon) < soon for task in self.tasks())
+        listeners = (task.request.plays_until or soon for task in self.tasks())
+        return self.is_urgent or any(until < soon for until in listeners)

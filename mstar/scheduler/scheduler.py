@@ -2,15 +2,16 @@
 
 A call is admitted to its node's queue once the dataflow has its inputs. A step is the batch of one
 queue: its running loops, and then its waiting prompts, in chunks that fit the token budget. When a
-pool runs out of pages, the youngest request in it is preempted.
+pool runs out of pages, the least urgent and then youngest request in it is preempted.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from mstar.errors import RequestError
-from mstar.scheduler import calls
+from mstar.kv_cache.manager import CacheManager
+from mstar.scheduler import calls, priority
 from mstar.scheduler.cache_ops import CacheOpScheduler
 from mstar.scheduler.calls import NodeLimits
 from mstar.scheduler.dataflow import Dataflow
@@ -18,7 +19,7 @@ from mstar.scheduler.kv_cache_manager import KVCacheManager
 from mstar.scheduler.output import ModelRunnerOutput, ScheduledRequest, SchedulerOutput
 from mstar.scheduler.preemption import Preemptor
 from mstar.scheduler.queues import BatchQueue
-from mstar.scheduler.state import CallTask, SequenceTask
+from mstar.scheduler.state import CallTask, RequestState, SequenceTask
 
 ScheduledBatch = list[tuple[CallTask, ScheduledRequest]]
 
@@ -45,7 +46,7 @@ class Scheduler:
         token_nodes = {node for node, own in limits.items() if own.slots}
         self._preemptor = Preemptor(dataflow, self._kv_cache, token_nodes)
         self._queues: dict[Hashable, BatchQueue] = {}
-        self._free_slots = {node: list(range(n.slots))[::-1] for node, n in limits.items()}
+        self._free_slots = {node: [*range(n.sampler_slots)][::-1] for node, n in limits.items()}
         self._in_flight: deque[ScheduledBatch] = deque()
 
     def schedule(self) -> SchedulerOutput | None:
@@ -54,13 +55,15 @@ class Scheduler:
         self._kv_cache.cache_ops = step.cache_ops
         while True:
             self._admit_ready_tasks(step)
+            if self._dataflow.prioritised and self._preempt_for_cache_op():
+                continue
             batch, untried = self._choose_batch(step)
             if batch or step.cache_ops or step.forget:
                 self._in_flight.append(batch)
                 if batch and self._kv_cache.waiting:
                     self._preempt(untried)
                 return step
-            if self._in_flight or not self._preempt(untried):
+            if not self._dataflow.ready and (self._in_flight or not self._preempt(untried)):
                 return None
 
     def update_from_output(self, result: ModelRunnerOutput) -> None:
@@ -84,7 +87,7 @@ class Scheduler:
 
     def pending_requests(self) -> defaultdict[str, set[int]]:
         """Per node, the requests that have a step ready and none under way."""
-        running = {task for batch in self._in_flight for task, _ in batch}
+        running = set(self._running())
         pending: defaultdict[str, set[int]] = defaultdict(set)
         for queue in self._queues.values():
             for task in queue.tasks():
@@ -92,11 +95,16 @@ class Scheduler:
                     pending[queue.node].add(task.request.id)
         return pending
 
+    def _running(self) -> Iterator[CallTask]:
+        return (task for batch in self._in_flight for task, _ in batch)
+
     def _choose_batch(self, step: SchedulerOutput) -> tuple[ScheduledBatch, list[BatchQueue]]:
         """The batch of the first queue in turn that has one, and the queues that were not asked."""
         queues = [queue for queue in self._queues.values() if queue.running or queue.waiting]
+        urgent = priority.urgent_queues(queues) if self._dataflow.prioritised else ()
         for queue in queues:
             queue.turns_waited += 1
+            queue.is_urgent = queue in urgent
         if len(queues) > 1:
             queues.sort(key=lambda queue: (queue.is_gathering(), -queue.urgency()))
         for index, queue in enumerate(queues):
@@ -112,12 +120,17 @@ class Scheduler:
 
     def _build_batch(self, queue: BatchQueue) -> ScheduledBatch:
         free_slots, budget = self._free_slots[queue.node], self._max_batch_tokens
-        limits, tasks = self._limits[queue.node], queue.by_priority()
+        limits, tasks = self._limits[queue.node], queue.in_order()
         budget = min(budget, limits.max_prefill_tokens or budget)
         batch: ScheduledBatch = []
         adapters = {0}
         if limits.max_loras:
             queue.favour_adapters(tasks, limits.max_loras)
+        # Per pool, the request that others must pause for, so that it can preempt them.
+        waiters: dict[CacheManager, RequestState] = {}
+        if is_prioritised := bool(self._dataflow.prioritised):
+            tasks.sort(key=lambda task: task.request.priority)
+            waiters = self._kv_cache.first_waiters()
         for task in tasks:
             if task.adapter not in adapters and len(adapters) > limits.max_loras:
                 continue
@@ -125,7 +138,13 @@ class Scheduler:
             needs_slot = task.slot < 0 and task.call.sampling is not None
             if (is_prefill and budget <= 0) or (needs_slot and not free_slots):
                 continue
-            if not calls.can_step(task) or not self._kv_cache.allocate_slots(task):
+            if not calls.can_step(task):
+                continue
+            if not (
+                self._allocate_by_priority(task, waiters)
+                if is_prioritised
+                else self._kv_cache.allocate_slots(task)
+            ):
                 continue
             if needs_slot:
                 task.slot = free_slots.pop()
@@ -139,7 +158,38 @@ class Scheduler:
             adapters.add(task.adapter)
             if len(batch) == queue.max_rows:
                 break
+        if is_prioritised:
+            ready = [*filter(calls.can_step, tasks), *self._kv_cache.waiting]
+            priority.age({task.request for task, _ in batch}, (task.request for task in ready))
+            batch.sort(key=lambda entry: not entry[0].call.loop)
         return batch
+
+    def _allocate_by_priority(
+        self, task: CallTask, waiters: dict[CacheManager, RequestState]
+    ) -> bool:
+        """`allocate_slots` that pauses for a more urgent request, and preempts less urgent ones."""
+        request = task.request
+        for pool in (table.manager for table in task.sequences) if any(self._in_flight) else ():
+            is_outranked = waiters.get(pool, request).priority < request.priority
+            if is_outranked and self._preemptor.can_preempt(request, pool):
+                return False
+        was_refused = task in self._kv_cache.waiting
+        while not self._kv_cache.allocate_slots(task):
+            pool, was_refused = self._kv_cache.waiting[task], True
+            if waiters.get(pool, request).precedence < request.precedence:
+                return False
+            waiters[pool] = request
+            if not self._preemptor.preempt_for(task, self._running()):
+                return False
+        if was_refused:
+            waiters.clear()
+            waiters |= self._kv_cache.first_waiters()
+        return True
+
+    def _preempt_for_cache_op(self) -> bool:
+        first = self._kv_cache.first_waiters().values()
+        tasks = [task for task in self._cache_ops.tasks if task.request in first]
+        return any(self._preemptor.preempt_for(task, self._running()) for task in tasks)
 
     def _preempt(self, untried: list[BatchQueue]) -> bool:
         """Preempt a request from a stalled pool, or fail one if that is the only way on.
@@ -159,7 +209,7 @@ class Scheduler:
             for task in queue.tasks()
             if task.call.sampling and task.slot < 0
         }
-        busy = {task.request for batch in self._in_flight for task, _ in batch}
+        busy = {task.request for task in self._running()}
         busy.update(t.request for queue in untried for t in queue.tasks() if calls.can_step(t))
         return self._preemptor.break_deadlock(stalled, without_slots, busy)
 

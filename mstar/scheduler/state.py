@@ -113,6 +113,15 @@ class RequestState:
     adapter: wire.Adapter | None = None
     # When a listener runs out of the audio sent so far. None when nobody listens.
     plays_until: float | None = None
+    cache_salt: str | None = None
+    # Lower is more urgent. Ageing lowers it.
+    priority: float = 0
+    steps_overtaken: int = 0
+
+    @property
+    def precedence(self) -> tuple[float, int]:
+        """The lower one gets pages first, and is preempted last."""
+        return self.priority, self.id
 
     def holds(self, pool: CacheManager) -> bool:
         return any(table.manager is pool and table.pages for table in self.sequences.values())

@@ -18,6 +18,8 @@ CONDUCTOR = -1
 OUTSIDE = -2
 # In a frame: a code that it lacks, or a condition that an embedding replaces.
 NO_TOKEN = -1
+# How many urgent requests may be admitted beyond `max_concurrent_requests`.
+URGENT_PLACES = 16
 
 
 class Record(Struct, array_like=True):
@@ -190,6 +192,8 @@ class Submit(Tagged):
     # Whether to record when the request's steps run.
     timeline: bool = False
     adapter: Adapter | None = None
+    priority: int = 0
+    cache_salt: str | None = None
 
 
 class Deliver(Tagged):

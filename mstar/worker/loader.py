@@ -127,7 +127,9 @@ def _load_nodes(
         with weights.as_default():
             generic, autoregressive = GenericRunner(module, inputs, lora), None
         if isinstance(node, AutoregressiveNode):
-            autoregressive = AutoregressiveRunner(node, module, inputs, own.slots, grammars, lora)
+            autoregressive = AutoregressiveRunner(
+                node, module, inputs, own.sampler_slots, grammars, lora
+            )
             if autoregressive.capturable:
                 autoregressive.warm_up()
         runners[node.name] = NodeRunners(generic, autoregressive, own, parallel.whole)

@@ -185,6 +185,11 @@ def full_pool(chance):
     return FullAttentionManager("kv", chance.randrange(16, 40), PAGE, 1000)
 
 
+def priority_of(seed, request):
+    """Every third simulation has mixed priorities."""
+    return 0 if seed % 3 else zlib.crc32(f"{seed}/{request}".encode()) % 3 - 1
+
+
 def simulate(seed, slots=64, runner_type=TokenRunner, program=program, pool=full_pool, **limits):
     chance, sent, runner, unfed = random.Random(seed), [], runner_type(), []
     pool = pool(chance)
@@ -206,7 +211,7 @@ def simulate(seed, slots=64, runner_type=TokenRunner, program=program, pool=full
         if len(expected) < 30 and chance.random() < 0.5:
             request = len(expected)
             operations, expected[request], feed = program(chance)
-            dataflow.handle(wire.Submit(request, operations))
+            dataflow.handle(wire.Submit(request, operations, priority=priority_of(seed, request)))
             unfed += [wire.Items(request, *items) for items in feed]
         for _ in range(min(2, len(unfed))):
             dataflow.handle(unfed.pop(chance.randrange(len(unfed))))

@@ -15,7 +15,14 @@ from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import ScheduledRequest
 from mstar.scheduler.scheduler import Scheduler
 from mstar.transport import messages as wire
-from tests.scheduler.test_kv_cache_properties import PAGE, STOP, VOCAB, TokenRunner, continuation
+from tests.scheduler.test_kv_cache_properties import (
+    PAGE,
+    STOP,
+    VOCAB,
+    TokenRunner,
+    continuation,
+    priority_of,
+)
 
 KV, STATE, RESOURCES = 1, 2, {1: "kv", 2: "state"}
 
@@ -88,7 +95,8 @@ def simulate(seed):
     for _ in range(20_000):
         if len(expected) < 25 and chance.random() < pace:
             operations, tokens = program(chance)
-            dataflow.handle(wire.Submit(len(expected), operations))
+            priority = priority_of(seed, len(expected))
+            dataflow.handle(wire.Submit(len(expected), operations, priority=priority))
             expected.append(tokens)
         if expected and chance.random() < 0.03:
             aborted.add(victim := chance.randrange(len(expected)))

@@ -25,7 +25,7 @@ class Rig:
         self.scheduler = Scheduler(self.dataflow, limits, budget)
         self.running = None
 
-    def ask(self, request, prompt, limit, stop=None, then=(), piece=0):
+    def ask(self, request, prompt, limit, stop=None, then=(), piece=0, priority=0):
         first = 10 * piece
 
         def call(result, tokens, **rest):
@@ -38,7 +38,7 @@ class Rig:
 
         loop = call(4, [-first - 3], loop=wire.Loop(limit, None), first_index=1)
         operations = [call(3, [0] * prompt), loop, *then, wire.RouteStream(first + 2, [-1], None)]
-        self.dataflow.handle(wire.Submit(request, operations))
+        self.dataflow.handle(wire.Submit(request, operations, priority=priority))
 
     def play(self, request, seconds_per_item, items):
         loop = wire.Call(

@@ -21,10 +21,10 @@ async def publish_events(engine: Engine, endpoint: Endpoint) -> None:
 
     def publish(event: EngineEvent) -> None:
         match event:
-            case PagesStored(_, _, token_ids, adapter):
+            case PagesStored(_, _, token_ids, adapter, salt):
                 ids, parent_id = blocks.add(event)
                 pages.publish_stored(
-                    token_ids, [size] * len(ids), ids, parent_id, lora_name=adapter
+                    token_ids, [size] * len(ids), ids, parent_id, lora_name=adapter, cache_salt=salt
                 )
             case PagesRemoved(hashes):
                 if ids := blocks.remove(hashes):
@@ -69,7 +69,8 @@ class BlockIds:
             return list(map(_block_id, event.hashes)), parent
         block, size = parent, self._page_size
         for index, page in enumerate(event.hashes):
-            known_by = event.adapter, block, event.token_ids[index * size : (index + 1) * size]
+            tokens = event.token_ids[index * size : (index + 1) * size]
+            known_by = event.adapter, event.cache_salt, block, tokens
             block = self._ids[page] = _block_id(hashlib.blake2b(msgpack.encode(known_by)).digest())
             self._pages[block] += 1
         return [self._ids[page] for page in event.hashes], parent
