@@ -79,13 +79,18 @@ class TokenLogprobs(Struct, array_like=True):
 class Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    # Of the completion's. None unless the reply could begin with reasoning.
+    reasoning_tokens: int | None = None
 
-    def as_dict(self) -> dict[str, int]:
-        return {
+    def as_dict(self) -> dict[str, Any]:
+        counts: dict[str, Any] = {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
         }
+        if self.reasoning_tokens is not None:
+            counts["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        return counts
 
 
 class StepLoad(Struct, array_like=True):
@@ -114,6 +119,8 @@ class Chunk(Struct):
     finish_reason: str | None = None
     stop_token: int | None = None
     usage: Usage | None = None
+    # What the model wrote before its answer. The tokens and log-probabilities include it.
+    reasoning: str = ""
 
     @property
     def text(self) -> str:
@@ -130,6 +137,7 @@ class Chunk(Struct):
             chunks[-1],
             metadata=metadata,
             data=b"".join(chunk.data for chunk in chunks),
+            reasoning="".join(chunk.reasoning for chunk in chunks),
             token_ids=[token for chunk in chunks for token in chunk.token_ids],
             logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         )

@@ -61,6 +61,8 @@ def describe_chunk(chunk: Chunk) -> dict[str, Any]:
             {"token_id": token, "logprob": entry.chosen, "top": entry.top}
             for token, entry in zip(chunk.token_ids, chunk.logprobs, strict=True)
         ]
+    if chunk.reasoning:
+        metadata["reasoning"] = chunk.reasoning
     if chunk.usage:
         metadata |= {"finish_reason": chunk.finish_reason, "usage": chunk.usage.as_dict()}
     return {"modality": chunk.modality, "data": chunk.data, "metadata": metadata}

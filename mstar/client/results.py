@@ -121,12 +121,13 @@ class GenerateResult:
         sounds = [event for event in events if isinstance(event, AudioChunk)]
         self.raw = raw
         self.text = "".join(event.text for event in events if isinstance(event, TextChunk))
+        self.reasoning = "".join(line["metadata"].get("reasoning", "") for line in raw)
         self.images = [event.data for event in events if isinstance(event, ImageChunk)]
         self.tensors = [event.array for event in events if isinstance(event, TensorChunk)]
         self.finish_reason: str = raw[-1]["metadata"]["finish_reason"]
         pcm = b"".join(sound.pcm for sound in sounds)
         self.audio = AudioBuffer(pcm, sounds[0].sample_rate, self.finish_reason) if sounds else None
-        self.usage: dict[str, int] = raw[-1]["metadata"]["usage"]
+        self.usage: dict[str, Any] = raw[-1]["metadata"]["usage"]
 
     def save_image(self, path: str | Path) -> None:
         if not self.images:

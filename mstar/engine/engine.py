@@ -366,7 +366,7 @@ class Engine:
         def prepare() -> tuple[Prompt, list[Any]]:
             if trace:
                 trace.taken_up = time.perf_counter()
-            prompt, items = self.model.prepare(request, options), []
+            prompt, items = self.model.make_prompt(request, options), []
             for stream in self.model.client_streams[:1]:
                 for media in request.media:
                     items += live_input.decode(stream, media)

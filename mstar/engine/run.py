@@ -63,6 +63,9 @@ class Run:
         self.options = options
         self.adapter = adapter
         self.prompt_tokens = prompt.prompt_tokens
+        # How to read the text, which is still needed when the prompt has been let go.
+        self.reasoning = prompt.reasoning if isinstance(prompt, TextPrompt) else None
+        self.shown_tokens = prompt.shown_tokens if isinstance(prompt, TextPrompt) else {}
         self._prompt: Prompt | None = prompt
         self.outputs: list[Output] = []
         # The workers that know of this request, and so take part in its teardown.

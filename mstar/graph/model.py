@@ -113,6 +113,10 @@ class Model:
         """Decode, tokenize and check a request. Runs in a thread pool; raises `BadRequest`."""
         raise NotImplementedError
 
+    def make_prompt(self, request: GenerateRequest, options: Any) -> Prompt:
+        """What the engine calls, so that a base class can complete what a family prepared."""
+        return self.prepare(request, options)
+
     def prepares_quickly(self, request: GenerateRequest) -> bool:
         """True runs `prepare` on the event loop, for work that costs less than a thread's turn."""
         return False

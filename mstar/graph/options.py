@@ -17,6 +17,9 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _ToolName = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,64}\Z")]
+_Choices = Annotated[list[str], Meta(min_length=1, max_length=16384)]
+_Keywords = Annotated[dict[Annotated[str, Meta(max_length=64)], Any], Meta(max_length=32)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def first_given(*values: Any) -> Any:
@@ -100,10 +103,46 @@ class NamedTool(Struct):
     function: _Named
 
 
+class StructuredOutputs(Struct):
+    """vLLM's. Exactly one of the first five gives the answer its form."""
+
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: _Choices | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+    # There is one backend, and so nothing to fall back on.
+    disable_fallback: bool = False
+    disable_additional_properties: bool = False
+    structural_tag: None = None
+
+    def __post_init__(self) -> None:
+        forms = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
+        if sum(form is not None for form in forms) != 1:
+            raise ValueError("give exactly one of json, regex, choice, grammar and json_object")
+        if self.disable_additional_properties:
+            raise ValueError("for disable_additional_properties, set additionalProperties: false")
+
+
 class ChatOptions(TextOptions, kw_only=True):
-    """For a model that writes free text, which these give a shape. They follow OpenAI's."""
+    """For a model that writes free text, which these give a shape. They follow OpenAI and vLLM."""
 
     response_format: ResponseFormat | None = None
     tools: Annotated[list[Tool], Meta(max_length=128)] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    structured_outputs: StructuredOutputs | None = None
+    # vLLM's older names for those.
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: str | None = None
+    # The rest is for the chat template. None leaves the choice to it.
+    chat_template_kwargs: _Keywords | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: _Effort | None = None
+    # None adds it unless the final message is continued.
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False

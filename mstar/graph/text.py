@@ -1,18 +1,22 @@
 """What every model that writes text shares: prompts, sampling defaults and stop tokens."""
 
 from collections.abc import Callable, Iterable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from msgspec import structs
+
 from mstar.errors import BadRequest
-from mstar.graph.grammar import checked_grammar
+from mstar.graph.grammar.reply import FORMAT_OPTIONS, after_reasoning, checked_grammar
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
 from mstar.graph.options import ChatOptions, Options, TextOptions, first_given
+from mstar.graph.template_options import TEMPLATE_OPTIONS, asks_to_think, template_variables
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.generation import GenerationConfig, configured_end_tokens, refuse_other_heads
 from mstar.processing.grammar_compiler import GrammarCompiler
+from mstar.processing.reasoning import ReasoningFormat, find_reasoning_format
 from mstar.processing.tokenizer_loader import LoadedTokenizer, has_tokenizer
 from mstar.processing.tool_format import NO_TOOLS, CallFormat, find_call_format
 from mstar.protocol import GenerateRequest, Media
@@ -23,6 +27,8 @@ Piece = TypeVar("Piece", bound=Sized)
 _BRIEF_TOKENS, _BRIEF_CHARACTERS, _BRIEF_TURNS = 4096, 400, 8
 # What transformers applies to a checkpoint that samples, and so leaves out when it saves one.
 _TOP_K = 50
+# Enough of the end of a prompt to hold a tag that is spelt out, and white space.
+_TAIL_TOKENS = 16
 
 
 @dataclass(kw_only=True)
@@ -32,6 +38,10 @@ class TextPrompt(Prompt):
     max_tokens: int
     # Tells prompts with equal tokens and different media apart, when a replica is chosen.
     media_key: bytes = b""
+    # `TextModel` sets these two. The first is None unless the reply may begin with reasoning.
+    reasoning: ReasoningFormat | None = None
+    # The special tokens that the parsers of the reply need to see, with their text.
+    shown_tokens: dict[int, str] = field(default_factory=dict)
 
 
 class TextModel(Model):
@@ -61,7 +71,7 @@ class TextModel(Model):
             refuse_other_heads(self.checkpoint)
             self._generation_config.refuse_unsupported(self.checkpoint, masked=bool(self._mask))
             self.tokenizer.check_template(self._typed_parts)
-            _ = self.call_format, self.tokenizer.unescaping_backend
+            _ = self.call_format, self.reasoning_format, self.tokenizer.unescaping_backend
 
     @cached_property
     def grammars(self) -> GrammarCompiler | None:
@@ -73,10 +83,34 @@ class TextModel(Model):
         """How the chat template writes a tool call. None if it does not, or in an unknown way."""
         return find_call_format(self.tokenizer, self._typed_parts)
 
+    @cached_property
+    def reasoning_format(self) -> ReasoningFormat | None:
+        return find_reasoning_format(self.tokenizer) if self._chats else None
+
+    def make_prompt(self, request: GenerateRequest, options: Any) -> Prompt:
+        """Whether the model reasons first shows only in the finished prompt."""
+        prompt = self.prepare(request, options)
+        if not (isinstance(prompt, TextPrompt) and isinstance(options, ChatOptions)):
+            return prompt
+        tags = list(self.call_format.tags) if options.tools and self.call_format else []
+        if reasoning := self._reasoning_after(prompt.ids, request):
+            prompt.reasoning = reasoning
+            tags += [reasoning.opening, reasoning.closing]
+            if grammar := prompt.sampling.grammar:
+                grammar = after_reasoning(grammar, reasoning, self.tokenizer)
+                prompt.sampling = structs.replace(prompt.sampling, grammar=grammar)
+        for text in tags:
+            if text in self.tokenizer.reserved and text not in self.tokenizer.markers:
+                prompt.shown_tokens[self.tokenizer.reserved[text]] = text
+        return prompt
+
     def is_brief(self, request: GenerateRequest) -> bool:
         """Whether its prompt and `sampling` take well under a millisecond, any files aside."""
         raw, options = request.raw_prompt, request.options
-        if options.get("tools") or options.get("response_format"):
+        keywords = (options.get("chat_template_kwargs") or {}).values()
+        if any(map(options.get, ("tools", *FORMAT_OPTIONS))):
+            return False
+        if not all(isinstance(value, bool) for value in keywords):
             return False
         if isinstance(raw, list):
             return len(raw) <= _BRIEF_TOKENS
@@ -88,6 +122,9 @@ class TextModel(Model):
     def prompt_ids(self, request: GenerateRequest, node: TokenNode, cache: str) -> list[int]:
         """The request's raw prompt, or its messages in the chat template, as tokens."""
         limit, raw = self.capacity[cache], request.raw_prompt
+        for name in TEMPLATE_OPTIONS if raw is not None else ():
+            if (value := request.options.get(name)) or (name, value) == ("enable_thinking", False):
+                raise BadRequest(f"{name} is for the chat template, which a raw prompt skips")
         if isinstance(raw, list):
             ids = raw
         elif raw is not None:
@@ -137,10 +174,6 @@ class TextModel(Model):
         default = None if asked or not self._chats else self._generation_config.max_new_tokens
         return min(budget, default or budget)
 
-    def template_variables(self, request: GenerateRequest) -> dict[str, Any]:
-        """What the chat template gets besides the messages and tools."""
-        return {}
-
     def sampling(self, options: TextOptions) -> Sampling:
         """The request's choices over the defaults in the checkpoint's generation config."""
         defaults = self._generation_config
@@ -172,16 +205,38 @@ class TextModel(Model):
         involves_tools = tools or any(turn.tool_calls or turn.role == "tool" for turn in messages)
         if involves_tools and not self.call_format:
             raise BadRequest(NO_TOOLS)
-        variables = self.template_variables(request)
+        if involves_tools and self.call_format:
+            messages = list(map(self.call_format.for_template, messages))
+        variables = template_variables(options, self.tokenizer)
         return self.tokenizer.render_chat(
             messages, typed_parts=self._typed_parts, tools=tools, **variables
         )
+
+    def _reasoning_after(self, ids: list[int], request: GenerateRequest) -> ReasoningFormat | None:
+        if not (tags := self.reasoning_format):
+            return None
+        ending = self.tokenizer.decode(ids[-_TAIL_TOKENS:], special=True).rstrip()
+        if ending.endswith(tags.opening):
+            if asks_to_think(request.options) is False:
+                raise BadRequest("this checkpoint's chat template cannot switch reasoning off")
+            return replace(tags, is_open=True)
+        if request.options.get("continue_final_message"):
+            begun = "".join(part for part in request.messages[-1].parts if isinstance(part, str))
+            if begun.lstrip().startswith(tags.opening) and tags.closing not in begun:
+                return replace(tags, is_open=True)
+            if begun:
+                return None
+        # A frontend that detokenizes for itself has also applied the chat template itself.
+        is_chat = request.raw_prompt is None or not request.detokenize
+        return tags if is_chat and not ending.endswith(tags.closing) else None
 
     def _grammar(self, options: ChatOptions) -> str | None:
         assert self.grammars
         grammar = checked_grammar(options, self.call_format, self.tokenizer, self.grammars)
         if grammar and options.ignore_eos:
-            raise BadRequest("ignore_eos cannot go with response_format or tools: JSON has an end")
+            raise BadRequest(
+                "ignore_eos cannot go with response_format, structured_outputs or tools"
+            )
         return grammar
 
     @property

@@ -1,14 +1,24 @@
 """Finds and renders a checkpoint's chat template."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+import jinja2
 from msgspec import Struct
 
 from mstar.config.documents import Unreadable, read_json
 from mstar.errors import BadRequest, ConfigError
 from mstar.processing.checkpoint import Checkpoint
 from mstar.protocol import Message, ToolCall
+
+# What the renderer takes or gives. Llama's templates put `custom_tools` in the place of `tools`.
+_RESERVED = re.compile(
+    "messages|conversations|(custom_)?tools|chat_template|add_generation_prompt|tokenize|self"
+    "|continue_final_message|return_assistant_tokens_mask|raise_exception|strftime_now"
+    "|(bos|eos|unk|sep|pad|cls|mask)_token"
+)
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
 class _TemplateFile(Struct):
@@ -41,6 +51,18 @@ def processor_template(checkpoint: Checkpoint) -> str | None:
     return checkpoint.read_optional("processor_config.json", dict).get("chat_template")
 
 
+def is_reserved(name: str) -> bool:
+    """Whether a variable is one that no client may set."""
+    return bool(_RESERVED.fullmatch(name)) or name in jinja2.defaults.DEFAULT_NAMESPACE
+
+
+def names_in(template: str) -> set[str]:
+    """The variables that it reads, its own among them."""
+    environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+    names = environment.parse(_GENERATION_TAG.sub("", template)).find_all(jinja2.nodes.Name)
+    return {name.name for name in names if name.ctx == "load"}
+
+
 def render(
     template: str | dict[str, str] | None,
     turns: list[dict[str, Any]],
@@ -59,10 +81,8 @@ def render(
             template = template.get("default")
     if template is None:
         raise BadRequest("this checkpoint has no chat template; send a raw prompt instead")
-    rendered = render_jinja_template(
-        [turns], tools=tools, chat_template=template, add_generation_prompt=True, **variables
-    )
-    return rendered[0][0]
+    variables = {"add_generation_prompt": True} | variables
+    return render_jinja_template([turns], tools=tools, chat_template=template, **variables)[0][0]
 
 
 def to_turn(message: Message, typed_parts: bool) -> dict[str, Any]:

@@ -58,8 +58,7 @@ class GrammarCompiler:
 
     def check(self, grammar: str) -> None:
         """Raise `BadRequest` unless workers can take the grammar."""
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise BadRequest(f"the JSON schemas together are over {MAX_GRAMMAR_BYTES >> 10} KiB")
+        check_size(len(grammar))
         if error := self.find_error(grammar):
             raise explain(error)
 
@@ -92,9 +91,18 @@ class GrammarCompiler:
         return future
 
 
+def check_size(size: int) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise BadRequest(
+            f"the schemas and grammars together are over {MAX_GRAMMAR_BYTES >> 10} KiB"
+        )
+
+
 def explain(error: str) -> BadRequest:
     # Numbered lines quote a grammar that the client never saw.
     reason = re.split(r"\n *\d+ \| ", error.replace("<non-verbose/>", ""))[0]
     reason = " ".join(re.sub(r"^at \d+\(\d+\): ", "", reason).split())
     reason = "nothing matches it" if reason == "NoExtensionBias" else reason
-    return BadRequest(f"the JSON schema of response_format or of a tool is unusable: {reason:.300}")
+    return BadRequest(
+        f"the schema, regex or grammar of the reply or of a tool is unusable: {reason:.300}"
+    )

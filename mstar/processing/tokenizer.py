@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from mstar.errors import BadRequest, StartupError
-from mstar.processing.chat_template import processor_template, render, to_turn
+from mstar.processing.chat_template import names_in, processor_template, render, to_turn
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.tokenizer_loader import LoadedTokenizer
 from mstar.protocol import Message
@@ -98,7 +98,7 @@ class Tokenizer:
     ) -> list[int]:
         """For words to speak or expect: of control tokens and `markers`, only those `allowed`."""
         ids = self.encode(text, limit=limit)
-        if all(token in allowed for token in self._reserved.intersection(ids)):
+        if all(token in allowed for token in set(ids).intersection(self.reserved.values())):
             return self.encode(text, special=True) if special else ids
         [encoding] = self._with_added([]).encode_batch_fast([text], add_special_tokens=special)
         return list(encoding.ids)
@@ -139,6 +139,10 @@ class Tokenizer:
         # A template is a program, and one that walks a tool's schema can trip over it.
         except (jinja2.TemplateError, ArithmeticError, TypeError, RecursionError) as error:
             raise BadRequest(f"the chat template refused the messages: {error}") from None
+        # The later lines of transformers' errors repeat the whole chat.
+        except (ValueError, LookupError, AttributeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise BadRequest(f"the chat template refused the request: {reason:.160}") from None
 
     def check_template(self, typed_parts: bool) -> None:
         """Raises `StartupError` for one that does not compile, or does not write a user's text."""
@@ -158,6 +162,12 @@ class Tokenizer:
         if self._replaces_template:
             form = "a list of parts, each with a type" if typed_parts else "a string"
             raise StartupError(f"{self._template_name} {faults[0]}; each content is {form}")
+
+    @cached_property
+    def template_names(self) -> set[str]:
+        """The variables that the chat template reads."""
+        given = self.chat_template or ""
+        return set().union(*map(names_in, given.values() if isinstance(given, dict) else [given]))
 
     @cached_property
     def control_tokens(self) -> list[str]:
@@ -194,10 +204,11 @@ class Tokenizer:
         return re.compile("|".join(starts) or "(?!)")
 
     @cached_property
-    def _reserved(self) -> set[int]:
+    def reserved(self) -> dict[str, int]:
+        """The ids of the control tokens and the markers, by their text."""
         texts = {*self.control_tokens, *self.markers}
         added = self.backend.get_added_tokens_decoder()
-        return {number for number, token in added.items() if token.content in texts}
+        return {token.content: number for number, token in added.items() if token.content in texts}
 
     def _with_added(self, tokens: list[AddedToken], normalizer: Any = None) -> tokenizers.Tokenizer:
         """It shares the vocabulary of `backend`, and so costs little."""

@@ -108,7 +108,6 @@ ALL = TEXT | {
         (ALL, {"use_beam_search": False, "skip_special_tokens": True}, {}),
         (ALL, {"best_of": 2}, "'best_of' is not supported"),
         (ALL, {"suffix": "end"}, "'suffix' is not supported"),
-        (ALL, {"guided_regex": "a+"}, "'guided_regex' is not supported"),
         (ALL, {"prompt_logprobs": 0}, "'prompt_logprobs' is not supported"),
         (ALL, {"allowed_token_ids": [5]}, "'allowed_token_ids' is not supported"),
         (ALL, {"temprature": 1}, "did you mean 'temperature'"),

@@ -2,7 +2,6 @@
 
 import contextlib
 import decimal
-import itertools
 import json
 import os
 import signal
@@ -18,13 +17,12 @@ import pytest
 from mstar.api.parsers.tool_calls import CallReader
 from mstar.config.strict import convert
 from mstar.errors import BadRequest, RequestError
-from mstar.graph import ChatOptions, Tokenizer
-from mstar.graph.grammar import checked_grammar, reply_grammar
+from mstar.graph import ChatOptions
+from mstar.graph.grammar.reply import reply_grammar
 from mstar.processing import grammar_validator
-from mstar.processing.grammar_compiler import GrammarCompiler, explain
-from mstar.processing.tool_format import CallFormat, find_call_format
-from tests.support.checkpoints import END_TOKEN
-from tests.support.tools import BARE, MARKERS, TAGGED, TOOLS, XML, closed, tool, write_tokenizer
+from mstar.processing.grammar_compiler import explain
+from mstar.processing.tool_format import CallFormat
+from tests.support.tools import BARE, MARKERS, TAGGED, TOOLS, XML, Judge, closed, read_calls, tool
 
 ROLL = '<tool_call>\n{"name": "roll", "arguments": {"sides": 6}}\n</tool_call>'
 WEATHER = (
@@ -36,26 +34,6 @@ LOOSE = {"tools": [tool("roll", closed(sides={"const": 8}))]}
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "roll"}}}
 REQUIRED = {"tool_choice": "required"}
 ANY_OBJECT = {"response_format": {"type": "json_object"}}
-
-
-class Judge:
-    def __init__(self, folder, template, markers=()):
-        checkpoint = write_tokenizer(folder, template, markers)
-        self.tokenizer, self.grammars = (
-            Tokenizer(checkpoint),
-            GrammarCompiler(checkpoint, [END_TOKEN]),
-        )
-        self.calls = find_call_format(self.tokenizer, typed_parts=False)
-
-    def matcher(self, options):
-        options = convert(options, ChatOptions, BadRequest)
-        grammar = checked_grammar(options, self.calls, self.tokenizer, self.grammars)
-        return self.grammars.compile(grammar).result().deep_copy()
-
-    def allows(self, text, options):
-        matcher = self.matcher(options)
-        tokens = [*self.tokenizer.encode(text), END_TOKEN]
-        return all(matcher.compute_logit_bias()[t] and matcher.consume_token(t) for t in tokens)
 
 
 @pytest.fixture(scope="module", params=[MARKERS, MARKERS[:2]], ids=["tokens", "spelt"])
@@ -71,16 +49,17 @@ def bare(tmp_path_factory):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (TAGGED, CallFormat(True, "\n", "\n")),
+        (TAGGED, CallFormat("hermes", "\n", "\n")),
         (
             [{"name": "default", "template": "x"}, {"name": "tool_use", "template": BARE}],
-            CallFormat(False),
+            CallFormat("llama3"),
         ),
-        (XML, None),
+        (XML, CallFormat("qwen_xml", "\n", "\n")),
+        (XML.replace("parameter", "argument"), None),
         ("{{ messages | tojson }}", None),
         ("{{ raise_exception('no') }}", None),
     ],
-    ids=["tagged", "named", "xml", "no tools", "raises"],
+    ids=["tagged", "named", "xml", "other xml", "no tools", "raises"],
 )
 def test_the_template_gives_the_format_away(tmp_path, template, expected):
     assert Judge(tmp_path, template).calls == expected
@@ -293,14 +272,8 @@ AWKWARD = r'{"a": "}\\", "b": {"c": "\"{ </tool_call>"}}'
     ],
 )
 def test_calls_are_read_alike_however_the_text_is_cut(is_tagged, text, content, calls, whole):
+    calls_as = CallFormat("hermes", "\n", "\n") if is_tagged else CallFormat("llama3")
     for size in range(1, len(text) + 1):
-        reader = CallReader(CallFormat(is_tagged, "\n", "\n"), ["rol", "roll"])
-        pieces = [reader.push(text[at : at + size], False) for at in range(0, len(text), size)]
-        pieces.append(reader.push("", True))
-        deltas = [delta for _, found in pieces for delta in found]
-        read = []
-        for _, group in itertools.groupby(deltas, lambda delta: delta["index"]):
-            functions = [delta["function"] for delta in group]
-            read.append((functions[0]["name"], "".join(f["arguments"] for f in functions)))
-        assert ("".join(said for said, _ in pieces), read) == (content, calls)
+        reader = CallReader(calls_as, dict.fromkeys(["rol", "roll"]))
+        assert read_calls(reader, text, size) == (content, calls)
         assert reader.has_whole_calls == whole

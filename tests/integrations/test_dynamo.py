@@ -177,7 +177,7 @@ def test_a_schema_and_a_forced_tool_shape_the_reply(deployment):
     [
         ({"messages": picture_question(b"junk", "?")}, "the image is not one of"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids"),
-        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"guided_regex": "(?=a)"}, "look-around"),
         ({"min_tokens": 2}, "min_tokens needs"),
         ({"nvext": {"max_thinking_tokens": 5}}, "is not supported"),
         ({"max_tokens": 5000}, "4096"),

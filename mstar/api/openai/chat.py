@@ -22,6 +22,7 @@ class ChatBody(Body, kw_only=True):
     modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    include_reasoning: bool = True
 
 
 class ChatCompletion(Completion):
@@ -48,6 +49,7 @@ class ChatCompletion(Completion):
         )
         super().__init__(engine, name, body, [self.request])
         self._readers: dict[int, CallReader] = {}
+        self._include_reasoning = body.include_reasoning
         self._tools = None if options.get("tool_choice") == "none" else options.get("tools")
 
     def _choose_outputs(self, engine: Engine, body: Any, options: Json) -> list[str]:
@@ -63,6 +65,11 @@ class ChatCompletion(Completion):
     def _event_content(self, index: int, chunk: Chunk, first: bool) -> Json:
         delta: Json = {"role": "assistant"} if first else {}
         delta["content"] = chunk.text
+        if chunk.reasoning:
+            delta["content"] = chunk.text or None
+            if self._include_reasoning:
+                # vLLM's name, and the one that it had before, which many clients still read.
+                delta["reasoning"] = delta["reasoning_content"] = chunk.reasoning
         if not self._tools:
             return {"delta": delta}
         if first:
@@ -70,12 +77,14 @@ class ChatCompletion(Completion):
             model = self._engine.model
             assert isinstance(model, TextModel)
             assert model.call_format
-            names = [tool["function"]["name"] for tool in self._tools]
-            self._readers[index] = CallReader(model.call_format, names)
+            functions = [tool["function"] for tool in self._tools]
+            tools = {function["name"]: function.get("parameters") for function in functions}
+            self._readers[index] = CallReader(model.call_format, tools)
         reader = self._readers[index]
-        delta["content"], calls = reader.push(chunk.text, last=bool(chunk.finish_reason))
+        content, calls = reader.push(chunk.text, last=bool(chunk.finish_reason))
+        delta["content"] = content or (None if calls or chunk.reasoning else "")
         if calls:
-            delta |= {"content": delta["content"] or None, "tool_calls": calls}
+            delta["tool_calls"] = calls
         if chunk.finish_reason == "stop" and reader.has_whole_calls:
             return {"delta": delta, "finish_reason": "tool_calls"}
         return {"delta": delta}

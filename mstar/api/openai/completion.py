@@ -45,7 +45,7 @@ def require_task(engine: Engine, task: str) -> None:
 def token_counts(usage: Usage) -> Json:
     """Under the names that OpenAI's audio routes and Realtime give them."""
     names = ("input_tokens", "output_tokens", "total_tokens")
-    return dict(zip(names, usage.as_dict().values(), strict=True))
+    return dict(zip(names, usage.as_dict().values(), strict=False))
 
 
 class _WholeChoice:
@@ -129,13 +129,15 @@ class Completion(ABC):
         return generate_choices(self._engine, self._requests, self.n)
 
     def _has_news(self, chunk: Chunk) -> bool:
-        return bool(chunk.data or chunk.token_ids or chunk.finish_reason)
+        return bool(chunk.data or chunk.reasoning or chunk.token_ids or chunk.finish_reason)
 
     def _choice(self, index: int, chunk: Chunk, content: Json) -> Json:
         """Also counts the chunk's usage. A prompt counts once, however many choices it has."""
         if chunk.usage:
             self._usage.completion_tokens += chunk.usage.completion_tokens
             self._usage.prompt_tokens += 0 if index % self.n else chunk.usage.prompt_tokens
+            if (count := chunk.usage.reasoning_tokens) is not None:
+                self._usage.reasoning_tokens = (self._usage.reasoning_tokens or 0) + count
         logprobs = self._logprobs(chunk) if chunk.logprobs else None
         common = {"index": index, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
         return common | content

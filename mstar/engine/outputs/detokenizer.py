@@ -35,6 +35,10 @@ class Detokenizer:
         self._decoded_length += len(piece)
         return self._release(piece) if self._stop_strings else piece
 
+    def write(self, text: str) -> str:
+        """Like `push`, for the text of a special token that is to show."""
+        return self._release(text)
+
     def finish(self) -> str:
         """What was held back, including a character that the last token left incomplete."""
         if self.stopped:

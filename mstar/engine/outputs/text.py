@@ -5,6 +5,7 @@ from mstar.engine.outputs.detokenizer import Detokenizer
 from mstar.engine.run import Output
 from mstar.graph import TextOptions
 from mstar.graph.transcription import Transcript
+from mstar.processing.reasoning import ReasoningParser
 from mstar.protocol import Chunk
 from mstar.transport.messages import End
 
@@ -25,6 +26,12 @@ class TextProcessor(ModalityProcessor):
     # That of the output being read. Outputs of one modality come one after another.
     _detokenizer: Detokenizer | None = None
 
+    def __init__(self, context: OutputContext) -> None:
+        super().__init__(context)
+        tags = context.run.reasoning if context.detokenize and not context.is_raw else None
+        self._parser = ReasoningParser(tags) if tags else None
+        self._reasoning_tokens = 0
+
     async def read(self, output: Output) -> list[Chunk]:
         chunk, pieces, entries, context = Chunk("text"), [], 0, self.context
         while output.unread and entries < _MAX_ENTRIES:
@@ -40,17 +47,34 @@ class TextProcessor(ModalityProcessor):
                 if context.detokenize:
                     detokenizer = self._detokenizer or _new_detokenizer(context, context.is_raw)
                     self._detokenizer = detokenizer
-                    pieces.append(detokenizer.push(item))
+                    shown = context.run.shown_tokens.get(item)
+                    text = detokenizer.write(shown) if shown else detokenizer.push(item)
+                    pieces.append(self._answer(chunk, text) if self._parser else text)
                     if detokenizer.stopped:
                         output.unread.clear()
                         context.run.close_output(output, End("stop"))
                         break
         if output.end and not output.unread and self._detokenizer:
-            pieces.append(self._detokenizer.finish())
+            text = self._detokenizer.finish()
+            pieces.append(self._answer(chunk, text, last=True) if self._parser else text)
             self._detokenizer = None
         context.usage.completion_tokens += len(chunk.token_ids)
         chunk.data = "".join(pieces).encode()
-        return [chunk] if chunk.data or chunk.token_ids else []
+        return [chunk] if chunk.data or chunk.reasoning or chunk.token_ids else []
+
+    def finish(self, last: Chunk) -> None:
+        if self._parser:
+            self.context.usage.reasoning_tokens = self._reasoning_tokens
+
+    def _answer(self, chunk: Chunk, text: str, last: bool = False) -> str:
+        """Of one token's text, or of what was held back. The reasoning goes into the chunk."""
+        assert self._parser
+        was_inside = self._parser.is_inside
+        reasoning, answer = self._parser.push(text, last)
+        chunk.reasoning += reasoning
+        # As in vLLM, the tags themselves do not count.
+        self._reasoning_tokens += was_inside and self._parser.is_inside and not last
+        return answer
 
 
 class TranscriptProcessor(ModalityProcessor):

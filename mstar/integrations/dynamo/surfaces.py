@@ -28,6 +28,15 @@ from mstar.processing.tokenizer_loader import has_tokenizer
 from mstar.processing.transformers_cache import cache_folder
 
 _CARD_SUFFIXES = (".json", ".jinja", ".txt", ".model")
+# Dynamo's names for the parsers of our formats.
+_TOOL_PARSERS = {
+    "hermes": "hermes",
+    "llama3": "llama3_json",
+    "qwen_xml": "qwen3_coder",
+    "mistral_list": "mistral",
+    "mistral_args": "mistral",
+}
+_REASONING_PARSERS = {"<think>": "qwen3", "[THINK]": "mistral"}
 
 
 @dataclass
@@ -108,7 +117,9 @@ async def _token_surface(
     limits.context_length = max(model.capacity.values())
     limits.max_num_seqs = engine.config.max_concurrent_requests
     if isinstance(model, TextModel) and (calls := model.call_format):
-        limits.tool_call_parser = "hermes" if calls.tagged else "llama3_json"
+        limits.tool_call_parser = _TOOL_PARSERS[calls.style]
+    if isinstance(model, TextModel) and (reasoning := model.reasoning_format):
+        limits.reasoning_parser = _REASONING_PARSERS[reasoning.opening]
     card: dict[str, Any] = {"runtime_config": limits, **_worker_type(worker_role)}
     card["max_gpu_lora_count"] = engine.max_loras
     if worker_role.use_encoder:

@@ -131,9 +131,14 @@ def _strings(values: Iterable[bytes]) -> np.ndarray:
 
 
 def _metadata(chunks: list[Chunk]) -> bytes:
-    """What a recogniser found beside the text: the language, the duration, the times."""
+    """What a recogniser found beside the text: the language, the duration, the times.
+
+    For a chat model it has the reasoning.
+    """
     texts = [chunk for chunk in chunks if chunk.modality == "text"]
-    return json.dumps(Chunk.join_text(texts).metadata if texts else {}).encode()
+    whole = Chunk.join_text(texts or [Chunk("text")])
+    reasoning = {"reasoning": whole.reasoning} if whole.reasoning else {}
+    return json.dumps(whole.metadata | reasoning).encode()
 
 
 def _audio(chunks: list[Chunk], encoded: bool) -> Tensors:

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, TypedDict
 from msgspec import Meta, Struct
 
 from mstar.graph import BadRequest, ChatOptions, Options
+from mstar.graph.grammar.reply import FORMAT_OPTIONS
 
 Renorm = Literal["global", "channel", "text_channel"]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -61,7 +62,7 @@ def refuse_idle_options(given: Collection[str], outputs: Collection[str], thinks
     if "image" not in outputs:
         idle, reason = _OF_PICTURES, "is for image output"
     elif thinks:
-        idle = {"stop", "response_format"} | ({"logprobs"} if "text" not in outputs else set())
+        idle = {"stop", *FORMAT_OPTIONS} | ({"logprobs"} if "text" not in outputs else set())
         reason = "cannot apply to a picture's plan"
     elif "text" in outputs:
         raise BadRequest("the text beside a picture is its plan, so it needs think_mode")

@@ -130,11 +130,6 @@ async def test_thinking_reaches_the_template(engine):
             {"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}},
             "disagree",
         ),
-        (
-            ["Hi"],
-            {"enable_thinking": True, "response_format": {"type": "json_object"}},
-            "cannot go with response_format",
-        ),
     ],
 )
 async def test_bad_requests_are_refused(engine, parts, options, reason):
