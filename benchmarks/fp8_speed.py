@@ -1,11 +1,16 @@
-"""Decoding with FP8 weights, beside the same model in bfloat16."""
+"""Decoding with quantized weights, beside the same model in bfloat16."""
 
 from benchmarks.harness import Result, counts, parser_for, serving
 from mstar.bench.completions import Completions
 from mstar.bench.measure import describe, measure
 from mstar.launch import run_main
 
-CONFIGS = {"bfloat16": "benchmarks/llama-3b.yaml", "FP8": "benchmarks/llama-3b-fp8.yaml"}
+CONFIGS = {
+    "bfloat16": "benchmarks/llama-3b.yaml",
+    "FP8": "benchmarks/llama-3b-fp8.yaml",
+    "Block FP8": "benchmarks/llama-3b-block-fp8.yaml",
+    "4-bit": "benchmarks/llama-3b-int4.yaml",
+}
 
 
 async def main() -> int:

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import math
 import random
-import statistics
 from dataclasses import replace
 from pydoc_data.topics import topics
 
@@ -27,6 +25,7 @@ from tests.support.bfloat16 import PRECISIONS, assert_as_close, in_bfloat16
 from tests.support.checkpoints import SMOLLM, VOCAB, real_reference, write_tiny_decoder
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
+from tests.support.perplexity import perplexity_of, prompt_logprobs
 
 
 def group(*nodes, ranks=(0,), **rest):
@@ -155,24 +154,11 @@ async def test_every_family_answers_with_all_that_can_be_rounded(tmp_path, name)
 @pytest.mark.slow
 async def test_the_perplexity_of_real_weights_rises_by_under_three_percent():
     windows = fp8_error.spread_windows(SMOLLM, "\n".join(topics.values()), 4)
-    logprobs = []
-
-    def score(module, _, hidden):
-        """No option gives a prompt's log-probabilities, but this worker is in our process."""
-        if hasattr(module, "logits") and len(hidden) == fp8_error.WINDOW:
-            logprobs.append(module.logits(hidden).log_softmax(1))
-
     config = {"node_groups": [group("LLM")], "max_batch_tokens": fp8_error.WINDOW}
     async with engine_for("llama", SMOLLM, **config) as engine:
-        with torch.nn.modules.module.register_module_forward_hook(score):
-            losses = []
-            for ids in windows:
-                reply = await reply_to(engine, raw=ids.tolist(), max_output_tokens=1, logprobs=1)
-                scored, [(token, best)] = logprobs.pop(), reply.logprobs[0].top
-                assert scored[-1, token].item() == pytest.approx(best, abs=1e-3)
-                losses.append(-scored[:-1].gather(1, ids[1:, None]).mean().item())
+        after = perplexity_of(windows, [await prompt_logprobs(engine, ids) for ids in windows])
     before = fp8_error.perplexity(real_reference(AutoModelForCausalLM, SMOLLM), windows)
-    rise = math.exp(statistics.mean(losses)) / before
+    rise = after / before
     print("the perplexity rises by a factor of", rise)
     # Without FP8 the two agree to five digits.
     assert 1.001 < rise < 1.03

@@ -27,7 +27,7 @@ async def errors_through_the_engine(family, folder, *references, **config):
 def tiny_moe(tmp_path, scheme):
     sizes = SIZES | {"moe_intermediate_size": 64, "mlp_only_layers": [0]}
     original = write_tiny_decoder(tmp_path / "original", "qwen3_moe", attention_bias=True, **sizes)
-    quantized, plain = quantize_folder(tmp_path / "original", scheme, "_proj|lm_head")
+    quantized, plain = quantize_folder(tmp_path / "original", tmp_path, scheme, "_proj|lm_head")
     return quantized, AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False), original
 
 
@@ -73,3 +73,14 @@ async def test_on_a_gpu_it_errs_no_more_than_transformers(tmp_path, scheme, dtyp
         bounds.append((exact - rough).abs())
     assert_as_close(errors, torch.cat(bounds))
     assert dtype != "float32" or errors.max() < 1e-3
+
+
+@pytest.mark.slow
+async def test_a_decoder_that_runs_through_transformers_modules(tmp_path):
+    original = write_tiny_decoder(tmp_path / "original", "phi3", pad_token_id=0)
+    quantized, plain = quantize_folder(tmp_path / "original", tmp_path, "gptq", "_proj|lm_head")
+    reference = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
+    _, errors, from_original = await errors_through_the_engine(
+        "transformers", quantized, reference, original
+    )
+    assert errors.max() < 1e-3 < 0.01 < from_original.median()

@@ -1,9 +1,12 @@
-"""Writes quantized checkpoints with no outside tool. tests/install/ has the makers' own."""
+"""Writes quantized checkpoints with no outside tool, or with a `Quantizer` around one."""
 
+import functools
 import json
 import re
 import shutil
 import zlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -101,13 +104,21 @@ def quantize(name, matrix, scheme):
     return stored, (codes - zeros[:, groups]) * scales[:, groups].float()
 
 
+class Quantizer(NamedTuple):
+    config: dict
+    # As `quantize`, from a name and a matrix.
+    quantize: Callable
+
+
 def write_quantized(folder, tensors, scheme, pattern):
     """Quantizes the matrices in whose names `pattern` is found. Gives what the files stand for."""
+    if isinstance(scheme, str):
+        scheme = Quantizer(SCHEMES[scheme][0], functools.partial(quantize, scheme=scheme))
     stored, meant = {}, dict(tensors)
     for key, tensor in tensors.items():
         name = key.removesuffix(".weight")
         if tensor.ndim == 2 and name != key and re.search(pattern, name):
-            parts, meant[key] = quantize(name, tensor.float(), scheme)
+            parts, meant[key] = scheme.quantize(name, tensor.float())
             stored |= {f"{name}.{ending}": part for ending, part in parts.items()}
         else:
             stored[key] = tensor
@@ -117,16 +128,16 @@ def write_quantized(folder, tensors, scheme, pattern):
         save_file(own, folder / f"model-0000{number}-of-00002.safetensors")
     path = folder / "config.json"
     config = json.loads(path.read_text()) if path.exists() else {}
-    path.write_text(json.dumps(config | {"quantization_config": SCHEMES[scheme][0]}))
+    path.write_text(json.dumps(config | {"quantization_config": scheme.config}))
     return meant
 
 
-def quantize_folder(source, scheme, pattern=r"_proj$"):
-    """Beside `source`, a quantized checkpoint and the plain one that it stands for."""
+def quantize_folder(source, parent, scheme, pattern=r"_proj$"):
+    """Under `parent`, a quantized checkpoint and the plain one that it stands for."""
     tensors = {}
     for path in source.glob("*.safetensors"):
         tensors |= load_file(path)
-    quantized, plain = (source.with_name(f"{kind} {scheme}") for kind in ("quantized", "plain"))
+    quantized, plain = parent / "quantized", parent / "plain"
     for folder in (quantized, plain):
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
     meant = write_quantized(quantized, tensors, scheme, pattern)

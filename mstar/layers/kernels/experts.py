@@ -4,7 +4,7 @@ A pair is one token with one of its experts, numbered token * top_k + place. Sha
 on the token count alone, and nothing is read back, so a CUDA graph can hold all of it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -244,6 +244,8 @@ def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
 
     def project(source: Tensor, matrices: Matrix, outputs: int, gated: bool) -> Tensor:
         depth = tiling.depth_bytes // x.itemsize
+        parts: tuple[Any, ...]
+        form: tuple[object, ...]
         if isinstance(matrices, Tensor):
             parts, form = (matrices, None, None), (matrices.shape[2], 0, None, 0)
         else:

@@ -169,6 +169,7 @@ def multiply(
 ) -> Tensor:
     """Few outputs cannot fill the GPU, so the inputs are split as well."""
     tokens, overlap = x.numel() // x.shape[-1], has_pdl(x.device)
+    form: tuple[str | None, int]
     if isinstance(matrix, PackedWeight):
         x = x if matrix.order is None else x.index_select(-1, matrix.order)
         if tokens == 1 and matrix.kind == "int4":

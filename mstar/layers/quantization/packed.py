@@ -39,17 +39,17 @@ class Codes:
         values = values if self.zeros is None else values.sub_(self.zeros[:, groups])
         return values.mul_(self.scales[:, groups])
 
-    def split(self, parts: int, dim: int) -> list["Codes"]:
-        def each(tensor: Tensor | None, along: int | None) -> Sequence[Tensor | None]:
-            return (
-                [tensor] * parts if tensor is None or along is None else tensor.chunk(parts, along)
-            )
-
-        rows, inputs = (None, 0) if dim else (0, None)
-        tensors = each(self.codes, dim), each(self.scales, rows), each(self.groups, inputs)
+    def chunk(self, parts: int, dim: int) -> list["Codes"]:
+        size = self.codes.shape[dim] // parts
+        cuts = [slice(start, start + size) for start in range(0, size * parts, size)]
         return [
-            Codes(self.kind, *own) for own in zip(*tensors, each(self.zeros, rows), strict=True)
+            self._part(slice(None), cut) if dim else self._part(cut, slice(None)) for cut in cuts
         ]
+
+    def _part(self, rows: slice, inputs: slice) -> "Codes":
+        groups = None if self.groups is None else self.groups[inputs]
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return Codes(self.kind, self.codes[rows, inputs], self.scales[rows], groups, zeros)
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,13 @@ def _sort(groups: Tensor) -> tuple[Tensor, Tensor]:
     columns = torch.arange(len(groups), device="cpu") + (filling.cumsum(0) - filling)[in_order]
     of_columns = torch.repeat_interleave(counts + filling)
     return torch.full_like(of_columns, -1).index_put_((columns,), inputs), of_columns
+
+
+def tensors_of(matrix: Matrix) -> list[Tensor]:
+    """The first holds the weights."""
+    if isinstance(matrix, Tensor):
+        return [matrix]
+    return [matrix.words, matrix.scales, *([] if matrix.order is None else [matrix.order])]
 
 
 def form_of(matrix: Matrix) -> tuple[object, ...]:

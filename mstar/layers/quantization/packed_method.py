@@ -3,7 +3,9 @@
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +23,19 @@ from mstar.layers.quantization.packed import (
     form_of,
     join,
     pack,
+    tensors_of,
 )
 
 # Matrices by name, for the whole layer or for a run of its rows or experts.
 _Run = dict[str, Matrix]
+
+
+class _Place(NamedTuple):
+    """Where a projection goes. A dense layer counts as expert 0."""
+
+    matrix: str
+    experts: range
+    row: int
 
 
 class PackedLinearMethod(UnquantizedLinearMethod):
@@ -43,7 +54,7 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         layer.register_buffer("like", torch.empty(0), persistent=False)
         # By matrix and expert, and then by first row, what has arrived.
         self._parts: defaultdict[tuple[str, int], dict[int, Matrix]] = defaultdict(dict)
-        self._awaited: set[str] = set()
+        self._awaited: set[_Place] = set()
         # Several where formats differ, as when only some parts of a fused layer are quantized.
         self._runs: list[_Run] = []
 
@@ -54,22 +65,24 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         if layer.unpack is None or part.place is None:
             yield from super().shards(layer, part)
             return
-        *sizes, inputs = self._shapes[part.matrix]
-        places = itertools.zip_longest(sizes, part.place, fillvalue=slice(None))
-        *held, rows = (range(size)[place] for size, place in places)
-        experts = held[0] if held and isinstance(held[0], range) else held or [0]
-        # With no weights the experts are all alike, so the first stands for the rest.
-        if not rows or (layer.like.is_meta and isinstance(experts, list) and experts[0]):
-            yield f"{part.name}.weight", None
-            return
+        *_, outputs, inputs = shape = self._shapes[part.matrix]
+        own = torch.empty(shape, device="meta")[part.place]
+        first, row = divmod(own.storage_offset() // inputs, outputs)
         # Several experts that share one projection follow each other along its split side.
-        length = len(experts) * (inputs if part.dim else len(rows))
-        self._awaited.add(repr(part))
-        take = functools.partial(self._take, layer, part, list(experts), rows.start)
-        in_decoder = layer.decodes or layer.role == "experts"
-        shard = MatrixShard(
-            part.shape, part.dim, part.start, length, layer.like.dtype, in_decoder, take
-        )
+        count = len(own) if own.ndim == 3 else 1
+        shard = None
+        # With no weights the routed experts are all alike, so the first stands for the rest.
+        if own.numel() and not (layer.like.is_meta and first and own.ndim == 2):
+            self._awaited.add(place := _Place(part.matrix, range(first, first + count), row))
+            shard = MatrixShard(
+                part.shape,
+                part.dim,
+                part.start,
+                count * own.shape[part.dim - 2],
+                layer.like.dtype,
+                layer.decodes or layer.role == "experts",
+                functools.partial(self._take, layer, place, part.dim),
+            )
         yield f"{part.name}.weight", shard
 
     def _convert(self, layer: LinearBase, matrix: Tensor | Codes) -> Matrix:
@@ -80,22 +93,14 @@ class PackedLinearMethod(UnquantizedLinearMethod):
             return matrix.dequantize().to(layer.like.dtype)
         return pack(matrix)
 
-    def _take(
-        self,
-        layer: LinearBase,
-        part: Projection,
-        experts: list[int],
-        row: int,
-        whole: Tensor | Codes,
-    ) -> None:
-        split = whole.chunk if isinstance(whole, Tensor) else whole.split
-        for expert, own in zip(experts, split(len(experts), part.dim), strict=True):
-            self._parts[part.matrix, expert][row] = self._convert(layer, own)
-        self._awaited.remove(repr(part))
+    def _take(self, layer: LinearBase, place: _Place, dim: int, whole: Tensor | Codes) -> None:
+        parts: Sequence[Tensor | Codes] = whole.chunk(len(place.experts), dim)
+        for expert, part in zip(place.experts, parts, strict=True):
+            self._parts[place.matrix, expert][place.row] = self._convert(layer, part)
+        self._awaited.remove(place)
         if not self._awaited:
-            self._hold(
-                layer, self._join_experts(layer) if layer.role == "experts" else self._join_rows()
-            )
+            is_dense = layer.role != "experts"
+            self._hold(layer, self._join_rows() if is_dense else self._join_experts(layer))
             self._parts.clear()
 
     def _in_order(self, matrix: str, expert: int = 0) -> list[Matrix]:
@@ -114,10 +119,11 @@ class PackedLinearMethod(UnquantizedLinearMethod):
 
     def _join_experts(self, layer: LinearBase) -> list[_Run]:
         def parts_of(expert: int) -> dict[str, list[Matrix]]:
-            (gate, up), down = self._in_order("gate_up", expert), self._in_order("down", expert)
-            # One launch reads both.
-            both = [gate, up] if can_join(gate, up) else [_plain(gate, layer), _plain(up, layer)]
-            return {"gate_up": both, "down": down}
+            both = self._in_order("gate_up", expert)
+            if not can_join(*both):
+                # One launch must read both.
+                both = [_plain(part, layer) for part in both]
+            return {"gate_up": both, "down": self._in_order("down", expert)}
 
         def forms(expert: dict[str, list[Matrix]]) -> list[object]:
             return [form_of(parts[0]) for parts in expert.values()]
@@ -132,15 +138,9 @@ class PackedLinearMethod(UnquantizedLinearMethod):
         ]
 
     def _hold(self, layer: LinearBase, runs: list[_Run]) -> None:
-        self._runs = runs
-        if any(isinstance(matrix, PackedWeight) for run in runs for matrix in run.values()):
-            parts = [
-                vars(m).values() if isinstance(m, PackedWeight) else [m]
-                for run in runs
-                for m in run.values()
-            ]
-            layer.packed = [t for part in parts for t in part if isinstance(t, Tensor)]
-        else:
+        self._runs, matrices = runs, [matrix for run in runs for matrix in run.values()]
+        layer.packed = [tensor for matrix in matrices for tensor in tensors_of(matrix)]
+        if all(isinstance(matrix, Tensor) for matrix in matrices):
             self._unpack(layer)
 
     def _unpack(self, layer: LinearBase) -> None:
