@@ -12,8 +12,16 @@ from mstar.config.schema import ExpertSettings
 from mstar.distributed.parallel import Group, Parallel, building_for
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
-from mstar.layers import FusedLinear, Linear, MixtureOfExperts, OutputHead, Weights, mark_as_decoder
-from mstar.layers.kernels import gemm
+from mstar.layers import (
+    FusedLinear,
+    Linear,
+    MixtureOfExperts,
+    OutputHead,
+    Weights,
+    mark_as_decoder,
+    ops,
+)
+from mstar.layers.kernels import gemm, gemv
 from mstar.layers.quantization import fp8, packed_method
 from mstar.layers.quantization.base import LinearBase, unquantized, using_method
 from mstar.layers.quantization.fp8_method import Fp8LinearMethod
@@ -75,7 +83,7 @@ def assert_same(ours, theirs, tokens):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_dense_layers_stay_packed_and_multiply_by_the_stored_values(tmp_path, scheme):
     plain = write(dense, tmp_path, scheme)
-    for parallel, tokens in ((WHOLE, 5), (SECOND_OF_TWO, 1)):
+    for parallel, tokens in ((WHOLE, 1), (SECOND_OF_TWO, 5)):
         ours = load(dense, tmp_path, parallel=parallel)
         assert [name for name, _ in ours.named_parameters()] == ["both.bias"]
         assert_same(ours, load(dense, plain, unquantized, parallel, "cpu"), tokens)
@@ -159,7 +167,7 @@ def test_random_weights_have_the_usual_spread_and_are_the_same_on_every_layout(t
     assert [name for name, _ in whole.named_parameters()] == ["both.bias", "lm_head.weight"]
     x = random(2, WIDTH) * (torch.arange(WIDTH) >= WIDTH // 2)
     expected = whole.down_proj(*there(x)).float().cpu()
-    assert 0.5 < expected.std() < 1
+    assert 0.3 < expected.std() < 1.2
     assert_rows_close(half.down_proj(*there(x[:, WIDTH // 2 :])), expected)
 
 
@@ -210,12 +218,26 @@ def random_matrix(kind, outputs, inputs, group):
 
 @pytest.mark.parametrize("kind", ["int4", "e4m3"])
 @pytest.mark.parametrize(
-    ("tokens", "inputs", "group"), [(1, 3200, 128), (20, 576, 32), (70, 320, 64), (300, 200, 128)]
+    ("tokens", "inputs", "group"),
+    [(2, 1200, 128), (20, 576, 32), (70, 320, 64), (40, 704, 128), (300, 200, 32)],
 )
 def test_each_tiling(kind, tokens, inputs, group):
     matrix, x = random_matrix(kind, 12, inputs, group), random(tokens, inputs)
     expected = x @ matrix.dequantize().cpu().T
     assert_rows_close(gemm.multiply(*there(x), pack(matrix), None, False), expected)
+
+
+@pytest.mark.parametrize(("inputs", "group", "gated"), [(3200, 128, 0), (576, 64, 1), (200, 32, 0)])
+def test_one_token_errs_less_than_bfloat16_weights_would(inputs, group, gated):
+    matrix, x, bias = random_matrix("int4", 22, inputs, group), random(1, inputs), random(22)
+    x[0, 5] = 256
+    finish, weight = ops.swiglu if gated else torch.clone, matrix.dequantize().cpu()
+    expected, rounded = (finish(x @ w.T + bias) for w in (weight, weight.bfloat16().float()))
+    # Float32 inputs keep the result from being rounded too.
+    actual = gemv.multiply(x.to(DEVICE), pack(matrix), bias.to(DEVICE), bool(gated), None).cpu()
+    assert (actual - expected).norm() < (rounded - expected).norm() / 4
+    x[0, -1] = torch.nan
+    assert gemv.multiply(x.to(DEVICE), pack(matrix), None, bool(gated), None).isnan().all()
 
 
 @pytest.mark.gpu

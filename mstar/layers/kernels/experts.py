@@ -4,7 +4,7 @@ A pair is one token with one of its experts, numbered token * top_k + place. Sha
 on the token count alone, and nothing is read back, so a CUDA graph can hold all of it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -229,6 +229,19 @@ def _tiling(pairs_per_expert: float) -> _Tiling:
     return _Tiling(128, 128, 128, 8, 3)
 
 
+def _packed_tiling(pairs_per_expert: float, x: Tensor, bits: int) -> _Tiling:
+    """Measured on an H200. A depth of 16 bytes a bit is 128 inputs."""
+    if not takes_large_tiles(x):
+        return _Tiling(16 if pairs_per_expert <= 8 or x.itemsize == 4 else 64, 64, 16 * bits, 4, 3)
+    if pairs_per_expert <= 0.5:
+        return _Tiling(16, 64, 32 * bits, 4, 4)
+    if pairs_per_expert <= 8:
+        return _Tiling(16, 64, 16 * bits, 4, 5)
+    if pairs_per_expert <= 64:
+        return _Tiling(32 if pairs_per_expert <= 28 else 64, 128, 16 * bits, 8, 3)
+    return _Tiling(128, 128, 64, bits, 3)
+
+
 def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
     (tokens, top_k), (count, width, inner) = routes.experts.shape, held.down.shape
     pairs, overlap = tokens * top_k, has_pdl(x.device)
@@ -237,27 +250,24 @@ def run_experts(x: Tensor, routes: Routes, held: HeldExperts) -> Tensor:
         routes.experts, queues, lengths, tokens, held.first, top_k, 256 if pairs <= 256 else 2048,
         overlap, launch_pdl=overlap,
     )  # fmt: skip
-    is_plain = isinstance(held.gate_up, Tensor) and isinstance(held.down, Tensor)
-    tiling = _tiling(pairs / held.total if is_plain or takes_large_tiles(x) else 1)
-    # Each queue ends in at most one tile that is not full.
-    tiles = min(pairs, pairs // tiling.rows + count, count * triton.cdiv(tokens, tiling.rows))
 
     def project(source: Tensor, matrices: Matrix, outputs: int, gated: bool) -> Tensor:
-        depth = tiling.depth_bytes // x.itemsize
-        parts: tuple[Any, ...]
         form: tuple[object, ...]
         if isinstance(matrices, Tensor):
-            parts, form = (matrices, None, None), (matrices.shape[2], 0, None, 0)
+            words, scales, order, form = matrices, None, None, (0, None, 0)
+            tiling = _tiling(pairs / held.total)
         else:
-            parts = matrices.words, matrices.scales, matrices.order
-            form = parts[0].shape[2], parts[1].shape[2], matrices.kind, matrices.group
-            # Long queues' tiles would outgrow shared memory with more inputs to a step.
-            depth = max(depth * matrices.bits // (16 if tiling.rows > 16 else 8), 32)
+            words, scales, order = matrices.words, matrices.scales, matrices.order
+            form = scales.shape[2], matrices.kind, matrices.group
+            tiling = _packed_tiling(pairs / held.total, x, matrices.bits)
+        # Each queue ends in at most one tile that is not full.
+        tiles = min(pairs, pairs // tiling.rows + count, count * triton.cdiv(tokens, tiling.rows))
         target, columns = x.new_empty(pairs, outputs), tiling.columns // (1 + gated)
         _project[(triton.cdiv(outputs, columns), tiles)](
-            source, *parts, target, queues, lengths, tokens,
+            source, words, scales, order, target, queues, lengths, tokens,
             count, triton.next_power_of_2(count), top_k if gated else 1, source.shape[1], outputs,
-            int(gated), *form, tiling.rows, columns, depth, overlap,
+            int(gated), words.shape[2], *form, tiling.rows, columns,
+            tiling.depth_bytes // words.itemsize, overlap,
             num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=overlap,
         )  # fmt: skip
         return target

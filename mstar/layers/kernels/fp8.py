@@ -1,22 +1,19 @@
 """Multiplies by a `PackedWeight` in FP8, at twice bfloat16's rate."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import has_pdl, pdl_sync
+from mstar.layers.kernels.pdl import has_pdl, is_hopper, pdl_sync
 from mstar.layers.quantization.packed import PackedWeight
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
 
-@functools.cache
 def has_fp8_tensor_cores(device: torch.device) -> bool:
     """Hopper only. On other cards PyTorch takes other kernels, which we have not tested."""
-    return torch.cuda.get_device_capability(device) == (9, 0)
+    return is_hopper(device)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""GEMMs with packed weights, and those of a few tokens, whose pace is that of reading the weights.
+"""GEMMs of a few tokens, whose pace is that of reading the weights.
 
 Unlike cuBLAS's, each starts up while the kernel before it ends, and needs no kernel after it to
 join its parts or to apply SwiGLU.
@@ -8,12 +8,14 @@ import functools
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mstar.layers import ops
 from mstar.layers.kernels import gemv
-from mstar.layers.kernels.packed import sum_products, takes_large_tiles
+from mstar.layers.kernels.packed import sum_products, takes_large_tiles, widen
 from mstar.layers.kernels.pdl import (
     has_pdl,
     pdl_launch_dependents,
@@ -22,16 +24,16 @@ from mstar.layers.kernels.pdl import (
     prefetch,
     prefetch_pieces,
 )
-from mstar.layers.quantization.packed import Matrix, PackedWeight
+from mstar.layers.quantization.packed import Matrix
 
-_MAX_TOKENS = 16
-# A GEMM's inputs are divided only while that makes no more programs than this.
+_MAX_TOKENS, _MAX_PACKED_TOKENS = 16, 256
+# A GEMM's inputs are divided only while that makes no more programs than its tiling wants.
 _PROGRAMS = 264
 # The words of each row that are prefetched into the L2 cache while the kernel before still runs.
 # More than these slow that kernel by more than they save.
 _EARLY_WORDS = tl.constexpr(128)
 # How much of the next matrix is prefetched.
-_AHEAD_BYTES, _PACKED_AHEAD_BYTES = 4 << 20, 8 << 20
+_AHEAD_BYTES = 4 << 20
 
 
 class _Tiling(NamedTuple):
@@ -45,16 +47,20 @@ class _Tiling(NamedTuple):
     programs: int = _PROGRAMS
 
 
-def _tiling(tokens: int, bits: int, rows: int, width: int) -> _Tiling:
+def _tiling(x: Tensor, bits: int) -> _Tiling:
+    """Measured on an H200. A depth of 8 words a bit is 128 inputs."""
+    tokens = x.numel() // x.shape[-1]
     if bits == 16:
         return _Tiling(16, 64, 128, 8, 3, 4)
+    if not takes_large_tiles(x):
+        return _Tiling(16 if tokens <= 16 or x.itemsize == 4 else 64, 64, 8 * bits, 8, 3, 4)
     if tokens <= 16:
-        return _Tiling(16, 64, 16 * bits, 8, 4, 4)
+        return _Tiling(16, 64, 64, 8, 3, 4, 396) if bits == 4 else _Tiling(16, 64, 128, 8, 4, 4)
     if tokens <= 32:
-        return _Tiling(32, 64, 8 * bits, 8, 5, 4)
-    if tokens <= 256:
-        return _Tiling(64, 128, 8 * bits, 4, 3, 8)
-    return _Tiling(128, 128, 32, 1, 3, 8)
+        return _Tiling(32, 64, 16 * bits, 8, 3, 4)
+    if tokens <= 64:
+        return _Tiling(64, 128, 16 * bits, 5, 3, 8, 132)
+    return _Tiling(128, 128, 8 * bits, 4, 4, 8, 132)
 
 
 @triton.jit(do_not_specialize=["tokens", "pieces", "groups"])
@@ -155,7 +161,7 @@ def _finished(device: torch.device) -> Tensor:
 
     All matrices share it, so a process must keep its GEMMs on one stream at a time.
     """
-    return torch.zeros(2 * _PROGRAMS, dtype=torch.int32, device=device)
+    return torch.zeros(_PROGRAMS, dtype=torch.int32, device=device)
 
 
 def suits(x: Tensor, matrix: Tensor) -> bool:
@@ -167,23 +173,32 @@ def suits(x: Tensor, matrix: Tensor) -> bool:
 def multiply(
     x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, upcoming: Tensor | None = None
 ) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return _launch(x, matrix, x, (None, 0), _tiling(x, 16), bias, gated, upcoming)
+    x = x if matrix.order is None else x.index_select(-1, matrix.order)
+    if (tokens := x.numel() // x.shape[-1]) > _MAX_PACKED_TOKENS:
+        # Arithmetic sets the pace here, and cuBLAS is the best at that.
+        out = F.linear(x, widen(matrix, x), bias)
+        return ops.swiglu(out) if gated else out
+    if tokens == 1 and matrix.kind == "int4" and x.itemsize == 2:
+        return gemv.multiply(x, matrix, bias, gated, upcoming)
+    form, tiling = (matrix.kind, matrix.group), _tiling(x, matrix.bits)
+    return _launch(x, matrix.words, matrix.scales, form, tiling, bias, gated, upcoming)
+
+
+def _launch(
+    x: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    form: tuple[str | None, int],
+    tiling: _Tiling,
+    bias: Tensor | None,
+    gated: bool,
+    upcoming: Tensor | None,
+) -> Tensor:
     """Few outputs cannot fill the GPU, so the inputs are split as well."""
-    tokens, overlap = x.numel() // x.shape[-1], has_pdl(x.device)
-    form: tuple[str | None, int]
-    if isinstance(matrix, PackedWeight):
-        x = x if matrix.order is None else x.index_select(-1, matrix.order)
-        if tokens == 1 and matrix.kind == "int4":
-            return gemv.multiply(x, matrix, bias, gated, upcoming)
-        words, scales, bits, form = (
-            matrix.words,
-            matrix.scales,
-            matrix.bits,
-            (matrix.kind, matrix.group),
-        )
-    else:
-        words, scales, bits, form = matrix, x, 16, (None, 0)
-    outputs, width = len(words) // (1 + gated), words.shape[1]
-    tiling = _tiling(tokens if takes_large_tiles(x) else 1, bits, *words.shape)
+    tokens, outputs, width = x.numel() // x.shape[-1], len(words) // (1 + gated), words.shape[1]
+    overlap = has_pdl(x.device)
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)
     wanted = (
         1 if gated else min(max(tiling.programs // max(runs * blocks, 1), 1), tiling.most_parts)
@@ -191,7 +206,7 @@ def multiply(
     span = triton.cdiv(width, wanted * tiling.depth) * tiling.depth
     count, out = triton.cdiv(width, span), x.new_empty(*x.shape[:-1], outputs)
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)
-    ahead = 0 if runs > 1 else _AHEAD_BYTES if bits == 16 else _PACKED_AHEAD_BYTES
+    ahead = 0 if runs > 1 else _AHEAD_BYTES
     _multiply[(runs, count, blocks)](
         x.contiguous(), words, scales, x if bias is None else bias, parts, _finished(x.device), out,
         *pieces_of(upcoming, ahead, words), tokens, outputs, x.shape[-1], scales.shape[-1], width,

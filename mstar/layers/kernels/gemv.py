@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.packed import split_scales
 from mstar.layers.kernels.pdl import (
     has_pdl,
     pdl_sync,
@@ -17,20 +16,26 @@ from mstar.layers.kernels.pdl import (
 )
 from mstar.layers.quantization.packed import PackedWeight
 
-# A weight's four bits, masked where they lie, are a float32 of 2^-149 times its value and place.
-# The inputs are raised by 2^80 so that the products are normal numbers.
-_RAISED, _SUNK = tl.constexpr(2.0**80), tl.constexpr(2.0**69)
+# Inputs become 16-bit integers, in units that suit each thread's 32. That errs less than rounding
+# weights to bfloat16 would, and one instruction then does two products.
+_LARGEST = tl.constexpr(32_000.0)
+# Adding this to a float32 leaves its nearest integer in the low bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
+_ADD_PRODUCTS = tl.constexpr("dp2a.lo.s32.u32 $0, $1, $3, $4; dp2a.hi.s32.u32 $0, $2, $3, $0;")
+_AHEAD_BYTES = 8 << 20
 
 
 @triton.jit
-def _load_lines(
-    words: tl.tensor, scales: tl.tensor, lines: tl.tensor, LINES: tl.constexpr, GROUPS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """[threads, rows, 4] pairs of words, a quarter of a line for each thread, and their scales."""
-    quarters = tl.arange(0, lines.shape[0])[:, None, None] % 4
-    pairs_at = words + 16 * lines + 4 * quarters + tl.arange(0, 4)[None, None, :]
-    scales_at = scales + GROUPS * lines + tl.arange(0, GROUPS)[None, None, :]
-    return tl.load(pairs_at, lines < LINES, 0), tl.load(scales_at, lines < LINES, 0.0)
+def _by_thread(values: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """[threads, n, ...] from a load of [n * threads, ...], which every Triton lays out alike."""
+    values = tl.reshape(values, (values.shape[0] // THREADS, THREADS, values.shape[1]))
+    return tl.permute(values, (1, 0, 2))
+
+
+@triton.jit
+def _rows_of(places: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
+    """A gate's row lies beside the row that it opens."""
+    return tl.minimum(places // (1 + GATED), outputs - 1) + (places & GATED) * outputs
 
 
 @triton.jit
@@ -39,27 +44,63 @@ def _sum_by_group(values: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sum_lines(
-    pairs: tl.tensor, scales: tl.tensor, x: tl.tensor, lines: tl.tensor, INPUTS: tl.constexpr
+def _side_by_side(first: tl.tensor, second: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Two inputs as the halves of an int32."""
+    low = tl.fma(first, factor, _ROUNDER).to(tl.int32, bitcast=True)
+    high = tl.fma(second, factor, _ROUNDER).to(tl.int32, bitcast=True)
+    return low & 0xFFFF | high << 16
+
+
+@triton.jit
+def _add_products(
+    total: tl.tensor, inputs: tl.tuple, weights: tl.tensor, NATIVE: tl.constexpr
 ) -> tl.tensor:
-    quarters = tl.arange(0, lines.shape[0])[:, None, None] % 4
-    firsts = 128 * lines + 32 * tl.arange(0, 4)[None, None, :] + 2 * quarters
+    """Of the four halves of `inputs` with the four bytes of `weights`."""
+    if NATIVE:
+        operands = [inputs[0], inputs[1], weights, total]
+        total = tl.inline_asm_elementwise(_ADD_PRODUCTS, "=&r,r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        for place in tl.static_range(4):
+            half = inputs[place // 2] << 16 - place % 2 * 16 >> 16
+            total += half * (weights >> 8 * place & 0xFF)
+    return total
+
+
+@triton.jit
+def _sum_lines(
+    pairs: tl.tensor,
+    scales: tl.tensor,
+    x: tl.tensor,
+    line: tl.constexpr,
+    INPUTS: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    THREADS: tl.constexpr = pairs.shape[0]
+    slots = tl.arange(0, 4 * THREADS)[:, None]
+    columns = 128 * (line + slots % THREADS // 4) + 32 * (slots // THREADS) + 2 * (slots % 4)
+    columns += tl.arange(0, 2)[None, :]
+    runs: tl.tuple = ()
+    squares = tl.full((THREADS, 1, 4), 1e-30, tl.float32)
     for run in tl.static_range(4):
-        columns = firsts[:, :, :, None] + 8 * run + tl.arange(0, 2)
-        even, odd = tl.split(tl.load(x + columns, columns < INPUTS, 0.0).to(tl.float32))
-        low = (pairs & 15 << 4 * run).to(tl.float32, bitcast=True)
-        high = (pairs >> 12 & 240 << 4 * run).to(tl.float32, bitcast=True)
-        if run == 0:
-            products, inputs = low * (even * _RAISED), even + odd
-        else:
-            products, inputs = (
-                tl.fma(low, even * (_RAISED / 16**run), products),
-                inputs + even + odd,
-            )
-        products = tl.fma(high, odd * (_RAISED / 16 ** (run + 1)), products)
-    scales, zeros = split_scales(scales)
-    sums = _sum_by_group(products, scales.shape[2]) * _SUNK
-    return tl.sum((sums - zeros * _sum_by_group(inputs, scales.shape[2])) * scales, 2)
+        own = tl.load(x + columns + 8 * run, columns < INPUTS - 8 * run, 0.0)
+        even, odd = tl.split(
+            tl.reshape(_by_thread(own, THREADS), (THREADS, 1, 4, 2)).to(tl.float32)
+        )
+        runs += (even, odd)
+        squares = tl.fma(odd, odd, tl.fma(even, even, squares))
+    total = tl.sum(squares, 2, keep_dims=True)
+    factor = tl.rsqrt(total) * _LARGEST
+    # The first and third runs have the low bits of each byte, and the others the high ones.
+    low = _side_by_side(runs[0], runs[4], factor), _side_by_side(runs[1], runs[5], factor)
+    high = _side_by_side(runs[2], runs[6], factor), _side_by_side(runs[3], runs[7], factor)
+    nothing, ones = tl.zeros(squares.shape, tl.int32), tl.full(squares.shape, 0x10101010, tl.int32)
+    inputs = _add_products(_add_products(nothing, low, ones, NATIVE), high, ones, NATIVE)
+    # All sums are 16 times too large.
+    sums = _add_products(nothing, low, pairs & 0x0F0F0F0F, NATIVE) * 16
+    sums = _sum_by_group(_add_products(sums, high, pairs & ~0x0F0F0F0F, NATIVE), scales.shape[2])
+    sums -= (scales.to(tl.int32, bitcast=True) & 15) * _sum_by_group(inputs, scales.shape[2])
+    # The zero points in a scale's last bits change it by two millionths at most.
+    return tl.sum(sums.to(tl.float32) * scales * (total * factor / (16 * _LARGEST**2)), 2)
 
 
 @triton.jit(do_not_specialize=["pieces", "outputs"])
@@ -77,51 +118,56 @@ def _multiply(
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
     GATED: tl.constexpr,
+    NATIVE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     LINES: tl.constexpr = (INPUTS + 127) // 128
+    GROUPS: tl.constexpr = 128 // GROUP
     STEP: tl.constexpr = THREADS // 4
-    block, threads = tl.program_id(0), tl.arange(0, THREADS)
-    places = block * ROWS + tl.arange(0, ROWS)
-    # A gate's row lies beside the row that it opens.
-    columns = places // 2 if GATED else places
-    rows = tl.minimum(columns, outputs - 1) + (places % 2 * outputs if GATED else 0)
-    words = words.to(tl.pointer_type(tl.uint32)) + rows.to(tl.int64) * (16 * LINES)
-    scales += rows[None, :, None] * (LINES * 128 // GROUP)
-    lines = threads[:, None, None] // 4
-    loaded = ()
-    for first in tl.static_range(0, LINES, STEP):
-        loaded += (_load_lines(words[None, :, None], scales, lines + first, LINES, 128 // GROUP),)
+    # Each thread takes a quarter of a line of every row: four pairs of words.
+    block, slots = tl.program_id(0), tl.arange(0, ROWS * THREADS)[:, None]
+    lines = slots % THREADS // 4
+    at = _rows_of(block * ROWS + slots // THREADS, outputs, GATED).to(tl.int64) * LINES + lines
+    words = words.to(tl.pointer_type(tl.int32)) + 16 * at + 4 * (slots % 4) + tl.arange(0, 4)
+    scales += GROUPS * at + tl.arange(0, GROUPS)
+    loaded: tl.tuple = ()
+    for line in tl.static_range(0, LINES, STEP):
+        pairs = tl.load(words + 16 * line, lines < LINES - line, 0)
+        own_scales = tl.load(scales + GROUPS * line, lines < LINES - line, 0.0)
+        loaded += ((_by_thread(pairs, THREADS), _by_thread(own_scales, THREADS)),)
     pdl_sync(OVERLAP)
     totals = tl.zeros((THREADS, ROWS), tl.float32)
-    for first in tl.static_range(0, LINES, STEP):
-        pairs, own_scales = loaded[first // STEP]
-        totals += _sum_lines(pairs, own_scales, x, lines + first, INPUTS)
+    for line in tl.static_range(0, LINES, STEP):
+        pairs, own_scales = loaded[line // STEP]
+        totals += _sum_lines(pairs, own_scales, x, line, INPUTS, NATIVE)
     if OVERLAP:
         prefetch_pieces(upcoming, pieces, block, tl.num_programs(0), THREADS)
-    total = tl.sum(totals, 0)
+    total, columns = tl.sum(totals, 0), block * ROWS + tl.arange(0, ROWS)
     if bias is not None:
-        total += tl.load(bias + rows).to(tl.float32)
+        total += tl.load(bias + _rows_of(columns, outputs, GATED)).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(total, (ROWS // 2, 2)))
         total, columns = gate * tl.sigmoid(gate) * up, block * ROWS // 2 + tl.arange(0, ROWS // 2)
     tl.store(out + columns, total, columns < outputs)
 
 
-def _tiling(outputs: int, inputs: int) -> tuple[int, int, int]:
-    """A program's rows and warps, and how many bytes of the next matrix are prefetched."""
-    return 4, min(triton.next_power_of_2(triton.cdiv(inputs, 3072)), 16), 8 << 20
+def _tiling(outputs: int, inputs: int) -> tuple[int, int]:
+    """A program's rows and warps. A warp takes 1,024 inputs at a time, and can hold three such."""
+    turns = triton.cdiv(inputs, 1024)
+    # Few rows would leave most of the GPU idle, so more warps share each.
+    warps = max(triton.cdiv(turns, 3), 1 if outputs > 8192 else min(turns, 4))
+    return 8 if warps <= 8 else 4, min(triton.next_power_of_2(warps), 8)
 
 
 def multiply(
     x: Tensor, matrix: PackedWeight, bias: Tensor | None, gated: bool, upcoming: Tensor | None
 ) -> Tensor:
     words, inputs, overlap = matrix.words, x.shape[-1], has_pdl(x.device)
-    rows, warps, ahead = _tiling(len(words), inputs)
+    rows, warps = _tiling(len(words), inputs)
     out = x.new_empty(*x.shape[:-1], len(words) // (1 + gated))
     _multiply[(triton.cdiv(len(words), rows),)](
-        x.contiguous(), words, matrix.scales, bias, out, *pieces_of(upcoming, ahead, words),
-        out.shape[-1], inputs, matrix.group, rows, 32 * warps, gated, overlap,
+        x.contiguous(), words, matrix.scales, bias, out, *pieces_of(upcoming, _AHEAD_BYTES, words),
+        out.shape[-1], inputs, matrix.group, rows, 32 * warps, int(gated), x.is_cuda, overlap,
         num_warps=warps, launch_pdl=overlap,
     )  # fmt: skip
     return out

@@ -1,8 +1,11 @@
-"""The inner loop of the GEMMs that read a `PackedWeight`. Its weights widen only in registers."""
+"""Dequantizes a `PackedWeight`: in the registers of a GEMM's inner loop, or as a whole."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from mstar.layers.kernels.pdl import is_hopper
+from mstar.layers.quantization.packed import PackedWeight
 
 # Each makes two bfloat16 weights from two words ($1), their scale and offset, and a shift ($4).
 # Four bits become 128 more than their value, from which the offset takes 128 and the zero point.
@@ -39,8 +42,8 @@ fma.rn.bf16x2 $0, value, $2, zero;
 
 
 def takes_large_tiles(x: Tensor) -> bool:
-    """In float32 they would outgrow a GPU's shared memory."""
-    return x.itemsize == 2 or not x.is_cuda
+    """They fill Hopper's shared memory with 16-bit inputs. The interpreter has no such limit."""
+    return not x.is_cuda or (x.itemsize == 2 and is_hopper(x.device))
 
 
 @triton.jit
@@ -116,6 +119,23 @@ def dequantize(
 
 
 @triton.jit
+def _load_scales(
+    scales: tl.tensor,
+    step: tl.tensor,
+    stop: tl.tensor,
+    RUNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    own = tl.full((scales.shape[0], 1), 1.0, tl.float32)
+    if GROUP:
+        groups = tl.arange(0, (DEPTH * RUNS + GROUP - 1) // GROUP)[None, :]
+        groups += step * DEPTH * RUNS // GROUP
+        own = tl.load(scales[:, None] + groups, groups * GROUP < stop * RUNS, 0.0)
+    return own
+
+
+@triton.jit
 def sum_products(
     words: tl.tensor,
     scales: tl.tensor,
@@ -136,15 +156,18 @@ def sum_products(
     """
     RUNS: tl.constexpr = 4 if KIND == "int4" else 2
     ROWS: tl.constexpr = words.shape[0]
+    LINES: tl.constexpr = DEPTH // 32
+    # Threads read a line of two rows at once, so in shared memory those must be neighbours.
+    pairs = tl.broadcast_to(tl.reshape(words, (ROWS // 2, 1, 2)), (ROWS // 2, LINES, 2))
+    lines = tl.arange(0, ROWS * LINES)[:, None] // 2 % LINES * 32
+    words_at = tl.multiple_of(tl.reshape(pairs, (ROWS * LINES,)), 16)[:, None] + lines
     total = tl.zeros((ROWS, x.shape[0]), tl.float32)
     for step in range(start // DEPTH, tl.cdiv(stop, DEPTH)):
-        places = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        tile = tl.load(words[:, None] + places, places < stop, 0)
-        own_scales = tl.full((ROWS, 1), 1.0, tl.float32)
-        if GROUP:
-            groups = tl.arange(0, (DEPTH * RUNS + GROUP - 1) // GROUP)[None, :]
-            groups += step * DEPTH * RUNS // GROUP
-            own_scales = tl.load(scales[:, None] + groups, groups * GROUP < stop * RUNS, 0.0)
+        places = step * DEPTH + tl.arange(0, 32)[None, :]
+        tile = tl.load(words_at + places, lines < stop - step * DEPTH, 0)
+        tile = tl.permute(tl.reshape(tile, (ROWS // 2, LINES, 2, 32)), (0, 2, 1, 3))
+        tile = tl.reshape(tile, (ROWS, DEPTH))
+        own_scales = _load_scales(scales, step, stop, RUNS, GROUP, DEPTH)
         columns = step * DEPTH * RUNS + tl.arange(0, DEPTH * RUNS)
         if order is not None:
             columns = tl.load(order + columns, columns < stop * RUNS, inputs)
@@ -156,3 +179,41 @@ def sum_products(
             # This waits for the product. Triton 3.6 would let the next step overwrite its weights.
             total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, True, 1)
     return total
+
+
+@triton.jit(do_not_specialize=["outputs", "groups"])
+def _widen(
+    words: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    outputs: int,
+    groups: int,
+    width: int,
+    inputs: int,
+    KIND: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    RUNS: tl.constexpr = 4 if KIND == "int4" else 2
+    step, first = tl.program_id(0), tl.program_id(1).to(tl.int64) * ROWS
+    rows = tl.minimum(first + tl.arange(0, ROWS), outputs - 1)
+    places = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+    tile = tl.load(words + rows[:, None] * width + places, places < width, 0)
+    own_scales = _load_scales(scales + rows * groups, step, width, RUNS, GROUP, DEPTH)
+    values = dequantize(tile, own_scales, KIND, out.dtype.element_ty)
+    if not GROUP:
+        values *= tl.load(scales + rows)[:, None]
+    columns = step * DEPTH * RUNS + tl.arange(0, DEPTH * RUNS)[None, :]
+    tl.store(out + rows[:, None] * inputs + columns, values, columns < inputs)
+
+
+def widen(matrix: PackedWeight, x: Tensor) -> Tensor:
+    """The plain matrix for `x`, whose inputs are in the matrix's `order` already."""
+    (outputs, width), rows, depth = matrix.words.shape, 16, 128
+    out = x.new_empty(outputs, x.shape[-1])
+    _widen[(triton.cdiv(width, depth), triton.cdiv(outputs, rows))](
+        matrix.words, matrix.scales, out, outputs, matrix.scales.shape[1], width, x.shape[-1],
+        matrix.kind, matrix.group, rows, depth,
+    )  # fmt: skip
+    return out

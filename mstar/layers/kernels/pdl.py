@@ -16,6 +16,11 @@ def has_pdl(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9
 
 
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 @triton.jit
 def pdl_wait(OVERLAP: tl.constexpr) -> None:
     """Must come before the first read of another kernel's output, and before any write."""
