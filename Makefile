@@ -52,7 +52,7 @@ test: .venv/all.done
 # Follows the docs' install commands in two new environments, of several GB each, and
 # runs AIPerf from a third.
 test-install: .venv/dev.done
-	$(BIN)/pytest tests/install/clean.py tests/install/load_tester.py
+	$(BIN)/pytest tests/install/clean.py tests/install/load_tester.py tests/install/quantizers.py
 
 # ARGS go to the traffic and the loads, as in ARGS="--seed 1 --requests 2000".
 soak: .venv/dev.done setup-dynamo setup-triton

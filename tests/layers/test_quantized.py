@@ -88,7 +88,7 @@ def test_dense_layers_stay_packed_and_multiply_by_the_stored_values(tmp_path, sc
         assert [name for name, _ in ours.named_parameters()] == ["both.bias"]
         assert_same(ours, load(dense, plain, unquantized, parallel, "cpu"), tokens)
         sized = load(dense, tmp_path, parallel=parallel, device="meta")
-        # The config of the compressed ones says that the head is plain.
+        # The estimate cannot know how an order divides the groups among the ranks.
         if "order" not in scheme:
             assert tensor_bytes(sized.down_proj) == tensor_bytes(ours.down_proj)
 

@@ -200,9 +200,8 @@ def _launch(
     tokens, outputs, width = x.numel() // x.shape[-1], len(words) // (1 + gated), words.shape[1]
     overlap = has_pdl(x.device)
     runs, blocks = triton.cdiv(tokens, tiling.tokens), triton.cdiv(len(words), tiling.rows)
-    wanted = (
-        1 if gated else min(max(tiling.programs // max(runs * blocks, 1), 1), tiling.most_parts)
-    )
+    room = tiling.programs // max(runs * blocks, 1)
+    wanted = 1 if gated else min(max(room, 1), tiling.most_parts)
     span = triton.cdiv(width, wanted * tiling.depth) * tiling.depth
     count, out = triton.cdiv(width, span), x.new_empty(*x.shape[:-1], outputs)
     parts = x.new_empty((count, tokens, outputs) if count > 1 else 1, dtype=torch.float32)

@@ -8,12 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mstar.layers.kernels.pdl import (
-    has_pdl,
-    pdl_sync,
-    pieces_of,
-    prefetch_pieces,
-)
+from mstar.layers.kernels.pdl import has_pdl, pdl_sync, pieces_of, prefetch_pieces
 from mstar.layers.quantization.packed import PackedWeight
 
 # Inputs become 16-bit integers, in units that suit each thread's 32. That errs less than rounding
