@@ -5,6 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct, field, structs
 
 Detail = Literal["auto", "low", "high"]
+# How many urgent requests may be admitted beyond `max_concurrent_requests`.
+URGENT_PLACES = 16
 
 
 class Media(Struct):
@@ -121,6 +123,7 @@ class Chunk(Struct):
     usage: Usage | None = None
     # What the model wrote before its answer. The tokens and log-probabilities include it.
     reasoning: str = ""
+    stop_logprobs: TokenLogprobs | None = None
 
     @property
     def text(self) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 from mstar.cli.main import build_parser
 from mstar.config import schema
-from mstar.graph import TextOptions
+from mstar.graph.options import CompletionOptions
 from tests.conftest import ROOT
 from tests.support.engines import DEVICES, engine_for, reply_to
 
@@ -40,7 +40,7 @@ def test_every_flag_key_and_option_is_documented():
     for page, names in {
         "reference/commands.md": flags,
         "reference/config.md": {name for struct in structs for name in struct.__struct_fields__},
-        "reference/http-api.md": TextOptions.__struct_fields__,
+        "reference/http-api.md": CompletionOptions.__struct_fields__,
     }.items():
         text = (DOCS / page).read_text()
         assert [name for name in names if f"`{name}`" not in text] == []

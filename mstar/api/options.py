@@ -44,7 +44,7 @@ class TokenLimits(Struct):
     max_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None
     max_new_tokens: _Limit | None = None
-    # Load generators send it beside ignore_eos.
+    # Load generators send it beside ignore_eos, also to models that lack the option.
     min_tokens: Annotated[int, Meta(ge=0)] = 0
 
 

@@ -326,7 +326,7 @@ class Engine:
             raise
         finally:
             self._aborted.discard(request_id)
-        reply = OutputProcessor(run, self.model, request, prompt.tensor_dtype)
+        reply = OutputProcessor(run, self.model, request, prompt)
         delivery = self._open[request_id] = Delivery(
             run, OutputBuffer(run, reply) if live else None
         )

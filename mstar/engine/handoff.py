@@ -245,6 +245,8 @@ def _has_a_movable_cache(call: Invocation) -> bool:
         (isinstance(first, Sequence) or first.offsets is not None)
         and all(isinstance(other.resource, RecurrentState) for other in others)
         and isinstance(sequence.resource, PagedCache)
+        # The engine that answers needs the logits of every token.
+        and (call.sampling is None or call.sampling.prompt_logprobs is None)
         and not (sequence.prompt_tokens or call.inputs or call.repeats)
         and len(literal_tokens(call.tokens)) == len(call.tokens)
         and not (call.splice and call.tokens[-1] == call.splice.placeholder)

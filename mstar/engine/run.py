@@ -19,6 +19,7 @@ from mstar.telemetry.trace import Trace
 from mstar.telemetry.transfer_labels import TransferLabels
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
+from mstar.transport.sampling import PROMPT_SCORES
 from mstar.transport.streams import StreamReceiver, StreamSender
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,8 @@ class Run:
         self.shown_tokens = prompt.shown_tokens if isinstance(prompt, TextPrompt) else {}
         self._prompt: Prompt | None = prompt
         self.outputs: list[Output] = []
+        # The `PROMPT_SCORES` that the client has not read yet.
+        self.prompt_scores: deque[bytes] = deque()
         # The workers that know of this request, and so take part in its teardown.
         self.ranks: set[int] = set()
         self.ended = False
@@ -127,9 +130,11 @@ class Run:
     def unread_bytes(self) -> int:
         """An estimate from one message of each output, so that a token pays nothing for it."""
         waiting = (output.unread for output in self.outputs if output.unread)
-        return sum(len(unread) * _size(unread[(len(unread) - 1) // 2]) for unread in waiting)
+        sizes = (len(unread) * _size(unread[(len(unread) - 1) // 2]) for unread in waiting)
+        return sum(sizes) + sum(map(len, self.prompt_scores))
 
     def discard_output(self) -> None:
+        self.prompt_scores.clear()
         for output in self.outputs:
             output.unread.clear()
             output.held.clear()
@@ -156,6 +161,9 @@ class Run:
                     if items.end:
                         del self._collecting[message.stream]
                         self._values.pop(message.stream).set_result(collected)
+        elif isinstance(message, wire.Deliver) and message.value == PROMPT_SCORES:
+            self.prompt_scores.append(message.data)
+            self.changed.set()
         elif isinstance(message, wire.Deliver):
             self._values[message.value].set_result(message.data)
             if message.value in self._dropped_values:

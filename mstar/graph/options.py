@@ -13,6 +13,7 @@ TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 OutputLength = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_MAX_BIAS = 100.0
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -63,6 +64,26 @@ class TextOptions(Options, kw_only=True):
     ignore_eos: bool = False
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=32)] = field(default_factory=list)
     stop_token_ids: Annotated[list[_TokenId], Meta(max_length=256)] = field(default_factory=list)
+
+
+class CompletionOptions(TextOptions, kw_only=True):
+    """vLLM's options for a reply that one prompt leads to, which a transcript is not."""
+
+    min_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    # By token id. JSON's keys are strings.
+    logit_bias: Annotated[dict[str, float], Meta(max_length=4096)] = field(default_factory=dict)
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    skip_special_tokens: bool = True
+
+    def token_biases(self, vocab_size: int) -> tuple[tuple[int, float], ...]:
+        """`logit_bias`, clamped as in vLLM."""
+        for key in self.logit_bias:
+            if not (key.isdecimal() and len(key) < 11 and int(key) < vocab_size):
+                raise BadRequest(
+                    f"logit_bias takes token ids from 0 to {vocab_size - 1}, not {key[:40]!r}"
+                )
+        biases = self.logit_bias.items()
+        return tuple((int(key), min(_MAX_BIAS, max(-_MAX_BIAS, bias))) for key, bias in biases)
 
 
 class JsonSchema(Struct):
@@ -126,7 +147,7 @@ class StructuredOutputs(Struct):
             raise ValueError("for disable_additional_properties, set additionalProperties: false")
 
 
-class ChatOptions(TextOptions, kw_only=True):
+class ChatOptions(CompletionOptions, kw_only=True):
     """For a model that writes free text, which these give a shape. They follow OpenAI and vLLM."""
 
     response_format: ResponseFormat | None = None

@@ -11,7 +11,7 @@ from mstar.errors import BadRequest
 from mstar.graph.grammar.reply import FORMAT_OPTIONS, after_reasoning, checked_grammar
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
-from mstar.graph.options import ChatOptions, Options, TextOptions, first_given
+from mstar.graph.options import ChatOptions, CompletionOptions, Options, TextOptions, first_given
 from mstar.graph.template_options import TEMPLATE_OPTIONS, asks_to_think, template_variables
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.generation import GenerationConfig, configured_end_tokens, refuse_other_heads
@@ -42,6 +42,10 @@ class TextPrompt(Prompt):
     reasoning: ReasoningFormat | None = None
     # The special tokens that the parsers of the reply need to see, with their text.
     shown_tokens: dict[int, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (least := self.sampling.min_tokens) > self.max_tokens:
+            raise BadRequest(f"min_tokens is {least}, but max_tokens is only {self.max_tokens}")
 
 
 class TextModel(Model):
@@ -182,6 +186,7 @@ class TextModel(Model):
             stop_tokens.update(self.end_tokens)
         temperature = first_given(defaults.temperature, 1.0) if defaults.do_sample else 0.0
         top_k = _TOP_K if defaults.do_sample else 0
+        extra = options if isinstance(options, CompletionOptions) else CompletionOptions()
         return Sampling(
             temperature=first_given(options.temperature, temperature),
             top_k=max(0, first_given(options.top_k, defaults.top_k, top_k)),
@@ -195,6 +200,9 @@ class TextModel(Model):
             stop_tokens=frozenset(stop_tokens),
             mask=self._mask,
             logprobs=options.logprobs,
+            logit_bias=extra.token_biases(self.text_vocab_size or 0) if extra.logit_bias else (),
+            min_tokens=extra.min_tokens,
+            prompt_logprobs=extra.prompt_logprobs,
             grammar=self._grammar(options) if isinstance(options, ChatOptions) else None,
         )
 

@@ -42,6 +42,12 @@ class StepSampler(ABC):
         """Whether `finish` samples the row, so that `sample` need not."""
         return False
 
+    def score_prompts(
+        self, rows: list[ScheduledRequest], hidden: Tensor, ends: np.ndarray
+    ) -> dict[int, Tensor]:
+        """By a row's index, its `prompt_scores`. `ends` says where each row ends in `hidden`."""
+        return {}
+
     @abstractmethod
     def describe(self, rows: list[ScheduledRequest]) -> list[np.ndarray]:
         """The `ids` of the rows' tokens, and each row's sampling `metadata`."""

@@ -1,4 +1,4 @@
-"""Samples one token a row. Rows with a grammar or with drafts get a second pass after the graph."""
+"""Samples one token a row. Rows with a grammar, a bias or drafts get a pass after the graph."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from mstar.graph import TokenNode
-from mstar.layers.module import TokenModule
+from mstar.layers.module import LogitsProcessor, TokenModule
 from mstar.layers.staging import to_host, upload
 from mstar.processing.grammar_compiler import GrammarCompiler
 from mstar.protocol import TokenLogprobs
 from mstar.sampling.base import Collect, SampledRows, StepSampler, non_finite, positions_of
+from mstar.sampling.logit_bias import LogitBias
+from mstar.sampling.prompt_logprobs import PromptScorer
 from mstar.sampling.sampler import Sampler
 from mstar.sampling.structured_output import StructuredOutput
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
@@ -36,6 +38,8 @@ class TokenSampler(StepSampler):
             raise ValueError(f"node {node.name!r} cannot have both token rules and draft tokens")
         self._rules = [rules] if rules else []
         self._structured_output = StructuredOutput(grammars, node.vocab_size)
+        self._biases = LogitBias(node.vocab_size)
+        self._prompts = PromptScorer(module, adapters_of)
         self._speculating: set[int] = set()
         # By task, how many alternatives it reports beside each token.
         self._logprobs: dict[int, int] = {}
@@ -48,6 +52,8 @@ class TokenSampler(StepSampler):
         self._sampler.start(row.slot, start.sampling, start.seed, start.history, generated)
         if start.sampling.grammar:
             self._structured_output.start(row.task, start.sampling.grammar, generated)
+        self._biases.start(row.task, start)
+        self._prompts.start(row, start)
         if start.sampling.logprobs is not None:
             self._logprobs[row.task] = start.sampling.logprobs
         if start.speculates:
@@ -55,17 +61,26 @@ class TokenSampler(StepSampler):
 
     def forget(self, task: int) -> None:
         self._structured_output.pop(task, None)
+        self._biases.pop(task, None)
+        self._prompts.pop(task, None)
         self._logprobs.pop(task, None)
         self._speculating.discard(task)
 
     def has_second_pass(self, row: ScheduledRequest) -> bool:
-        return row.task in self._structured_output or row.task in self._speculating
+        return self._is_resampled(row) or row.task in self._speculating
+
+    def score_prompts(
+        self, rows: list[ScheduledRequest], hidden: Tensor, ends: np.ndarray
+    ) -> dict[int, Tensor]:
+        return self._prompts.score(rows, hidden, ends) if self._prompts else {}
 
     def describe(self, rows: list[ScheduledRequest]) -> list[np.ndarray]:
         latest, padding = self._sampler.latest_token_id, self._sampler.padding_slot
         ids = [token for row in rows for token in row.tokens or (latest(row.slot),)]
-        # As padding, a row leaves its state alone for the second pass.
-        slots = [padding if row.task in self._structured_output else row.slot for row in rows]
+        slots = [row.slot for row in rows]
+        if self._structured_output or self._biases:
+            # As padding, a row leaves its state alone for the second pass.
+            slots = [padding if self._is_resampled(row) else row.slot for row in rows]
         return [np.array(ids), self._sampler.describe(slots, positions_of(rows))]
 
     def look_up(self, ids: Tensor) -> Tensor:
@@ -75,7 +90,7 @@ class TokenSampler(StepSampler):
         return self._sampler.sample(self._module.logits(hidden), metadata, self._rules)
 
     def finish(self, step: SampledRows) -> Collect:
-        errors = self._follow_grammars(step) if self._structured_output else {}
+        errors = self._second_pass(step) if self._structured_output or self._biases else {}
         on_host = to_host(step.sampled)
         reported, drafting = _places(step, self._logprobs), _places(step, self._speculating)
         logprobs = reported and self._compute_logprobs(step, reported)
@@ -98,9 +113,23 @@ class TokenSampler(StepSampler):
 
         return collect
 
-    def _follow_grammars(self, step: SampledRows) -> dict[int, Exception]:
-        """Overwrite the tokens of the rows that have a grammar. Gives their errors, by place."""
-        if not (places := _places(step, self._structured_output)):
+    def _is_resampled(self, row: ScheduledRequest) -> bool:
+        return row.task in self._structured_output or self._biases.applies_to(row)
+
+    def _second_pass(self, step: SampledRows) -> dict[int, Exception]:
+        """Overwrite the tokens of the rows with a grammar or a bias. Gives errors, by place."""
+        biased = [
+            place
+            for place, row in enumerate(step.rows)
+            if self._biases.applies_to(row) and row.task not in self._structured_output
+        ]
+        return self._resample(step, biased) | self._resample(
+            step, _places(step, self._structured_output)
+        )
+
+    def _resample(self, step: SampledRows, places: list[int]) -> dict[int, Exception]:
+        """Either all of these rows have a grammar, or none has."""
+        if not places:
             return {}
         rows = [step.rows[place] for place in places]
         described = self._sampler.describe([row.slot for row in rows], positions_of(rows))
@@ -109,10 +138,16 @@ class TokenSampler(StepSampler):
         )
         with self._adapters_of(rows):
             logits = self._module.logits(step.hidden.index_select(0, last_tokens))
-        mask = self._structured_output.mask_for([row.task for row in rows])
-        sampled = self._sampler.sample(logits, metadata, [*self._rules, mask])
+        processors: list[LogitsProcessor] = [*self._rules]
+        errors = {}
+        if any(map(self._biases.applies_to, rows)):
+            processors.append(self._biases.for_step(rows))
+        if rows[0].task in self._structured_output:
+            processors.append(mask := self._structured_output.mask_for([row.task for row in rows]))
+            errors = mask.errors
+        sampled = self._sampler.sample(logits, metadata, processors)
         step.sampled.index_copy_(1, targets.long(), sampled)
-        return {places[index]: error for index, error in mask.errors.items()}
+        return {places[index]: error for index, error in errors.items()}
 
     def _compute_logprobs(
         self, step: SampledRows, places: list[int]

@@ -10,6 +10,7 @@ from mstar.errors import BadRequest, RequestError
 from mstar.graph.handles import Window
 from mstar.graph.request import SPLICE_INPUT
 from mstar.kv_cache.hashing import Token, TokenHistory, first_code
+from mstar.protocol import URGENT_PLACES, TokenLogprobs
 from mstar.scheduler.dataflow import Dataflow
 from mstar.scheduler.output import NewRequestData, RowOutput, ScheduledRequest
 from mstar.scheduler.state import CallTask, SequenceTask
@@ -32,7 +33,7 @@ class NodeLimits:
     @property
     def sampler_slots(self) -> int:
         """The rows of the sampler's tables. A call that pauses for an urgent one keeps its row."""
-        return self.slots and self.slots + wire.URGENT_PLACES
+        return self.slots and self.slots + URGENT_PLACES
 
 
 def admit(task: CallTask, limits: NodeLimits) -> None:
@@ -84,6 +85,8 @@ def _can_speculate(task: CallTask) -> bool:
     """Drafts are checked all at once, so no sample may depend on the tokens of the same step."""
     sampling = task.call.sampling
     if not sampling or sampling.is_penalised or sampling.grammar or sampling.logprobs is not None:
+        return False
+    if sampling.is_biased:
         return False
     use = task.call.segments[0]
     return use.commit and use.offsets is None and not (task.stateful_loop or task.reader)
@@ -241,7 +244,7 @@ def _record_step(
         else:
             task.history.tokens.append(task.latest)
     task.latest = result.value
-    if _end_at_stop_token(dataflow, task):
+    if _end_at_stop_token(dataflow, task, result.logprobs):
         return
     if result.item is not None or not call.loop:
         dataflow.emit(task, [result.item], [result.logprobs] if result.logprobs else None)
@@ -262,11 +265,13 @@ def _remember_frame(history: TokenHistory, codes: tuple[int, ...], row: Schedule
     history.tokens.append((*codes, row.condition))
 
 
-def _end_at_stop_token(dataflow: Dataflow, task: CallTask) -> bool:
+def _end_at_stop_token(
+    dataflow: Dataflow, task: CallTask, logprobs: TokenLogprobs | None = None
+) -> bool:
     sampling = task.call.sampling
     if stops := bool(sampling and first_code(task.latest) in sampling.stop_tokens):
         token = task.latest if isinstance(task.latest, int) else None
-        _finish(dataflow, task, wire.End("stop", token))
+        _finish(dataflow, task, wire.End("stop", token, stop_logprobs=logprobs))
     return stops
 
 

@@ -24,6 +24,7 @@ from mstar.scheduler.state import (
 )
 from mstar.transport import messages as wire
 from mstar.transport.messages import CONDUCTOR
+from mstar.transport.sampling import PROMPT_SCORES
 from mstar.transport.streams import StreamSender
 
 
@@ -105,6 +106,9 @@ class Dataflow:
         index = task.next_index
         task.next_index += len(items)
         stream.sender.put(wire.Items(request.id, task.call.emit, index, items, logprobs, end))
+
+    def send_prompt_scores(self, task: CallTask, scores: bytes) -> None:
+        self._post(CONDUCTOR, wire.Deliver(task.request.id, PROMPT_SCORES, scores))
 
     def unblock_compiled(self) -> None:
         """To follow each `wake`, which the thread that compiled a call's grammar calls."""

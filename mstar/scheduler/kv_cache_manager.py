@@ -104,7 +104,8 @@ class KVCacheManager:
                 return self._note(task, table, granted=False)
         start, end, size = cache.length, cache.length + len(task.tokens), cache.manager.page_size
         prefill = Prefill(start, end, size, task.block_hashes, task.history, start, start)
-        for table in task.sequences:
+        # Cached tokens would give no logits.
+        for table in () if task.scores_prompt else task.sequences:
             table.manager.find_cache_hit(prefill)
         granted = all(t.manager.start_prefill(t, prefill, self.cache_ops) for t in task.sequences)
         if granted:

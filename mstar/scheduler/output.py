@@ -65,6 +65,8 @@ class RowOutput(Struct, gc=False):
     # For a row that speculates: the tokens that it advances by, and the drafts that may follow.
     accepted: list[int] | None = None
     drafts: list[int] | None = None
+    # For a chunk of a prompt: see `PROMPT_SCORES`.
+    prompt_scores: bytes = b""
 
 
 class ModelRunnerOutput(Struct):

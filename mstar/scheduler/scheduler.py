@@ -73,7 +73,10 @@ class Scheduler:
                 continue
             if outcome.error:
                 self._fail(task, outcome.error)
-            elif row.gives_result:
+                continue
+            if not task.call.loop and task.scores_prompt:
+                self._dataflow.send_prompt_scores(task, outcome.prompt_scores)
+            if row.gives_result:
                 calls.record_result(self._dataflow, task, row, outcome)
                 if task.collected == task.outgrows_at:
                     self._preemptor.recompute_as_long(task)

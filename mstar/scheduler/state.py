@@ -177,3 +177,8 @@ class CallTask(Task):
     stateful_loop: bool = False
     speculates: bool = False
     drafts: list[int] = field(default_factory=list)
+
+    @property
+    def scores_prompt(self) -> bool:
+        sampling = self.call.sampling
+        return not self.call.loop and sampling is not None and sampling.prompt_logprobs is not None

@@ -18,8 +18,6 @@ CONDUCTOR = -1
 OUTSIDE = -2
 # In a frame: a code that it lacks, or a condition that an embedding replaces.
 NO_TOKEN = -1
-# How many urgent requests may be admitted beyond `max_concurrent_requests`.
-URGENT_PLACES = 16
 
 
 class Record(Struct, array_like=True):
@@ -207,6 +205,7 @@ class End(Record):
     stop_token: int | None = None
     # How many items the stream's producer read from its feed, such as the codes behind audio.
     fed_items: int = 0
+    stop_logprobs: TokenLogprobs | None = None
 
 
 class Items(Tagged):

@@ -22,6 +22,7 @@ from tests.toys.studio import Studio
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
 LIMITED, ENDLESS = {"max_output_tokens": 4}, {"ignore_eos": True}
+VLLM = {"logit_bias": {"5": 1}, "priority": -2, "cache_salt": "a", "skip_special_tokens": True}
 
 
 class Chatter(Studio):
@@ -100,15 +101,11 @@ ALL = TEXT | {
         (ALL, {"max_new_tokens": 4, "max_tokens": 4}, LIMITED),
         (ALL, {"max_completion_tokens": 0}, "max_completion_tokens: Expected `int` >= 1"),
         (ALL, {"max_completion_tokens": 2} | LIMITED, "and max_output_tokens disagree"),
-        (ALL, {"min_tokens": 4, "max_tokens": 4} | ENDLESS, LIMITED | ENDLESS),
-        (ALL, {"min_tokens": 4, "max_tokens": 4}, "min_tokens needs"),
-        (ALL, {"min_tokens": 4} | ENDLESS, "min_tokens needs"),
-        (ALL, {"min_tokens": 4, "max_tokens": 4, "stop": ["a"]} | ENDLESS, "min_tokens needs"),
-        (ALL, {"min_tokens": 0, "best_of": 1, "logit_bias": {}, "echo": False, "suffix": ""}, {}),
-        (ALL, {"use_beam_search": False, "skip_special_tokens": True}, {}),
+        (ALL, {"min_tokens": 4, "max_tokens": 4}, LIMITED | {"min_tokens": 4}),
+        (ALL, VLLM, VLLM),
+        (ALL, {"best_of": 1, "echo": False, "suffix": "", "use_beam_search": False}, {}),
         (ALL, {"best_of": 2}, "'best_of' is not supported"),
         (ALL, {"suffix": "end"}, "'suffix' is not supported"),
-        (ALL, {"prompt_logprobs": 0}, "'prompt_logprobs' is not supported"),
         (ALL, {"allowed_token_ids": [5]}, "'allowed_token_ids' is not supported"),
         (ALL, {"temprature": 1}, "did you mean 'temperature'"),
         (TEXT, {"response_format": SCHEMA}, {"response_format": SCHEMA}),
@@ -125,6 +122,16 @@ async def test_every_frontend_gives_the_same_outcome(engine, frontends, fields, 
         [outcomes[name]] = raised.value.args
     assert outcomes == dict.fromkeys(frontends, outcome := outcomes["chat"])
     assert expected in outcome if isinstance(expected, str) else outcome == expected
+
+
+async def test_dynamos_priority_is_negated(engine):
+    hints = {"cache_salt": "a", "priority": 5}
+    tokenized = {"token_ids": [1], "sampling_options": {}, "stop_conditions": {}, "routing": hints}
+    chat = HELLO | {"nvext": {"cache_salt": "a", "agent_hints": {"priority": 5}}}
+    for translate, request in [(tokens.token_chat, tokenized), (media.text_chat, chat)]:
+        with pytest.raises(Submitted) as raised:
+            await anext(translate(engine, "m", request))
+        assert raised.value.args == ({"cache_salt": "a", "priority": -5},)
 
 
 async def test_min_tokens_outlasts_a_limit_that_dynamo_lowered(engine):

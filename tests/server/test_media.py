@@ -126,8 +126,7 @@ async def test_the_requests_that_aiperf_sends(http, route, body, tokens):
         *_, reply, done = (line.removeprefix("data: ") for line in reply.splitlines() if line)
         assert done == "[DONE]"
     assert json.loads(reply)["usage"]["completion_tokens"] == tokens
-    for unmet in ({"ignore_eos": False}, {"min_tokens": 5}, {"stop": "a"}):
-        assert "min_tokens needs" in (await http.post(route, json=body | unmet)).text
+    assert "min_tokens is 5" in (await http.post(route, json=body | {"min_tokens": 5})).text
 
 
 async def test_a_template_without_tools_refuses_them(http):

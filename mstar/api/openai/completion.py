@@ -15,7 +15,7 @@ from mstar.api.fields import Json
 from mstar.api.models import choose_adapter
 from mstar.api.openai.choices import Choices, generate_choices
 from mstar.engine import Engine
-from mstar.errors import RequestError
+from mstar.errors import BadRequest, RequestError
 from mstar.protocol import Chunk, GenerateRequest, Usage
 
 # A whole reply's chunks are joined in runs of this many. Millions would stall the collector.
@@ -29,6 +29,7 @@ class StreamOptions(Struct):
 class Body(Choices, kw_only=True):
     model: str = ""
     stream: bool = False
+    echo: bool = False
     stream_options: StreamOptions | None = None
     # Labels for the client's own records.
     user: str = ""
@@ -53,8 +54,12 @@ class _WholeChoice:
         self.runs: list[Chunk] = []
         self.latest: list[Chunk] = []
         self.logprobs: Json = {}
+        self.prompt_logprobs = EncodedList()
 
     def add(self, chunk: Chunk) -> None:
+        if chunk.metadata:
+            self.prompt_logprobs.extend(chunk.metadata.pop("prompt_logprobs", []))
+            chunk.metadata.pop("prompt_token_ids", None)
         self.latest.append(chunk)
         if len(self.latest) == _RUN:
             self.runs.append(Chunk.join_text(self.latest))
@@ -83,7 +88,8 @@ class Completion(ABC):
         self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._engine = engine
         self._requests = requests
-        self.n = body.n
+        self.n, self._echo = body.n, body.echo
+        self._asks_for_prompt_logprobs = "prompt_logprobs" in requests[0].options
         reply_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         adapter = choose_adapter(engine, name, body.model)
         for request in requests:
@@ -110,9 +116,14 @@ class Completion(ABC):
             choice = self._choice(index, reply, self._whole_content(index, reply))
             choices.append(choice | {"logprobs": gathered.logprobs or None})
         usage = self._usage.as_dict()
-        return {**self._header, "object": self.whole_object, "choices": choices, "usage": usage}
+        whole = {**self._header, "object": self.whole_object, "choices": choices, "usage": usage}
+        if "prompt_logprobs" in self._requests[0].options:
+            self._add_prompt_logprobs(whole, [gathered.prompt_logprobs for gathered in replies])
+        return whole
 
     async def events(self) -> AsyncGenerator[Json]:
+        if self._asks_for_prompt_logprobs:
+            raise BadRequest("a streamed reply has no place for prompt_logprobs")
         header, begun = self._header | {"object": self.event_object}, set()
         async with contextlib.aclosing(self._chunks(streamed=True)) as chunks:
             async for index, chunk in chunks:
@@ -126,7 +137,35 @@ class Completion(ABC):
             yield {**header, "choices": [], "usage": self._usage.as_dict()}
 
     def _chunks(self, streamed: bool) -> AsyncGenerator[tuple[int, Chunk]]:
+        return self._echoed(self._generate()) if self._echo else self._generate()
+
+    def _generate(self) -> AsyncGenerator[tuple[int, Chunk]]:
         return generate_choices(self._engine, self._requests, self.n)
+
+    async def _echoed(
+        self, chunks: AsyncGenerator[tuple[int, Chunk]]
+    ) -> AsyncGenerator[tuple[int, Chunk]]:
+        begun = set()
+        async with contextlib.aclosing(chunks):
+            async for index, chunk in chunks:
+                if index not in begun and chunk.modality == "text":
+                    begun.add(index)
+                    yield (
+                        index,
+                        Chunk("text", self._echo_of(self._requests[index // self.n]).encode()),
+                    )
+                yield index, chunk
+
+    def _echo_of(self, request: GenerateRequest) -> str:
+        """A chat repeats its last message, if the reply has the same role."""
+        last, options = request.messages[-1], request.options
+        continues = options.get("continue_final_message")
+        if last.role != "assistant" and options.get("add_generation_prompt", not continues):
+            return ""
+        return "\n".join(part for part in last.parts if isinstance(part, str))
+
+    def _add_prompt_logprobs(self, whole: Json, by_choice: list[EncodedList]) -> None:
+        whole["prompt_logprobs"] = by_choice[0]
 
     def _has_news(self, chunk: Chunk) -> bool:
         return bool(chunk.data or chunk.reasoning or chunk.token_ids or chunk.finish_reason)

@@ -69,7 +69,9 @@ class SpokenChat(ChatCompletion):
                 if chunk.finish_reason and self.encodes:
                     sound += await encoders[index].finish()
                 ready = len(sound) if chunk.finish_reason else len(sound) // _UNIT * _UNIT
-                chunk.metadata, unsent[index] = {"sound": [sound[:ready]]}, sound[ready:]
+                scores = chunk.metadata.get("prompt_logprobs", [])
+                chunk.metadata = {"sound": [sound[:ready]], "prompt_logprobs": scores}
+                unsent[index] = sound[ready:]
                 yield index, chunk
 
     def _has_news(self, chunk: Chunk) -> bool:

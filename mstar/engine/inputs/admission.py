@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from mstar.config.schema import EngineConfig
 from mstar.engine.run import Run
-from mstar.transport.messages import URGENT_PLACES
+from mstar.protocol import URGENT_PLACES
 
 # The oldest request is admitted after it has been overtaken this many times.
 _MAX_OVERTAKES = 4

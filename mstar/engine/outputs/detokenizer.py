@@ -9,12 +9,21 @@ class Detokenizer:
     """The pieces join to the whole decode, cut before the first stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop_strings: list[str], continues: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stop_strings: list[str],
+        continues: bool = False,
+        min_tokens: int = 0,
+        special: bool = False,
     ) -> None:
-        """`continues` is for tokens that follow other text."""
+        """`continues` is for tokens that follow other text. `special` shows special tokens.
+
+        A stop string does not count if it ends within the first `min_tokens`.
+        """
         self._tokenizer = tokenizer
         self._stop_strings = stop_strings
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=not special)
+        self._special = special
         self._ids: list[int] = []
         self._decoded_length = 0
         self._undecoded = False
@@ -25,6 +34,7 @@ class Detokenizer:
         for token in tokenizer.encode("a") if continues else ():
             self._ids.append(token)
             self._decoded_length += len(self._stream.step(tokenizer.backend, token) or "")
+        self._unstoppable = len(self._ids) + min_tokens
 
     def push(self, token: int) -> str:
         self._ids.append(token)
@@ -43,12 +53,13 @@ class Detokenizer:
         """What was held back, including a character that the last token left incomplete."""
         if self.stopped:
             return ""
-        tail = self._tokenizer.decode(self._ids)[self._decoded_length :] if self._undecoded else ""
-        return self._release(tail) + self._held
+        whole = self._tokenizer.decode(self._ids, special=self._special) if self._undecoded else ""
+        return self._release(whole[self._decoded_length :]) + self._held
 
     def _release(self, piece: str) -> str:
-        text, self._held = self._held + piece, ""
-        if found := [at for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
+        text, old, self._held = self._held + piece, len(self._held), ""
+        stops = self._stop_strings if len(self._ids) > self._unstoppable else ()
+        if found := [at for s in stops if (at := text.find(s, max(0, old + 1 - len(s)))) >= 0]:
             self.stopped = True
             return text[: min(found)]
         for start in range(len(text)):

@@ -11,9 +11,10 @@ from mstar.engine.outputs.media import (
     AudioProcessor,
     ImageProcessor,
 )
+from mstar.engine.outputs.prompt_logprobs import PromptLogprobs
 from mstar.engine.outputs.text import TextProcessor, TranscriptProcessor
 from mstar.engine.run import Output, Run
-from mstar.graph import Model
+from mstar.graph import Model, Prompt, TextPrompt
 from mstar.graph.transcription import Transcript
 from mstar.protocol import Chunk, GenerateRequest, Usage
 
@@ -31,11 +32,19 @@ _UNREAD = attrgetter("unread")
 class OutputProcessor:
     """Gives each of a request's outputs to the processor for its modality."""
 
-    def __init__(self, run: Run, model: Model, request: GenerateRequest, tensor_dtype: str) -> None:
+    def __init__(self, run: Run, model: Model, request: GenerateRequest, prompt: Prompt) -> None:
         self._run = run
         is_raw, usage = request.raw_prompt is not None, Usage(run.prompt_tokens)
-        self._context = OutputContext(run, model, request.detokenize, is_raw, tensor_dtype, usage)
+        self._context = OutputContext(
+            run, model, request.detokenize, is_raw, prompt.tensor_dtype, usage
+        )
         self._processors: dict[str, ModalityProcessor] = {}
+        self._prompt_logprobs = None
+        if (
+            isinstance(prompt, TextPrompt)
+            and (count := prompt.sampling.prompt_logprobs) is not None
+        ):
+            self._prompt_logprobs = PromptLogprobs(prompt.ids, count, model.tokenizer)
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
         """Closing the generator early aborts the request."""
@@ -44,6 +53,10 @@ class OutputProcessor:
             while True:
                 await run.changed.wait()
                 run.changed.clear()
+                if self._prompt_logprobs:
+                    for chunk in self._prompt_logprobs.chunks(run.prompt_scores):
+                        yield chunk
+                        await asyncio.sleep(0)
                 chunks: list[Chunk] = []
                 # One piece per modality. The rest stays in the run, where it can be freed.
                 taken = set()
@@ -86,6 +99,7 @@ class OutputProcessor:
         last.finish_reason = "length" if any(end.reason == "length" for end in ends) else "stop"
         stop_tokens = [end.stop_token for end in ends if end.stop_token is not None]
         last.stop_token, last.usage = stop_tokens[0] if stop_tokens else None, usage
+        last.stop_logprobs = next((end.stop_logprobs for end in ends if end.stop_logprobs), None)
         usage.completion_tokens += len(stop_tokens)
         for processor in self._processors.values():
             processor.finish(last)

@@ -4,6 +4,7 @@ from mstar.engine.outputs.base import ModalityProcessor, OutputContext
 from mstar.engine.outputs.detokenizer import Detokenizer
 from mstar.engine.run import Output
 from mstar.graph import TextOptions
+from mstar.graph.options import CompletionOptions
 from mstar.graph.transcription import Transcript
 from mstar.processing.reasoning import ReasoningParser
 from mstar.protocol import Chunk
@@ -15,8 +16,13 @@ _MAX_ENTRIES = 1024
 
 def _new_detokenizer(context: OutputContext, continues: bool = False) -> Detokenizer:
     stop = options.stop if isinstance(options := context.run.options, TextOptions) else []
+    extra = options if isinstance(options, CompletionOptions) else CompletionOptions()
     return Detokenizer(
-        context.model.tokenizer, [stop] if isinstance(stop, str) else stop, continues
+        context.model.tokenizer,
+        [stop] if isinstance(stop, str) else stop,
+        continues,
+        min_tokens=extra.min_tokens,
+        special=not extra.skip_special_tokens,
     )
 
 

@@ -60,10 +60,20 @@ def text_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
     # These are for the frontend, which also decides whether its client gets a stream.
     hidden = ("nvext", "stream_options", "mm_processor_kwargs")
     body = {key: value for key, value in request.items() if key not in hidden}
+    extensions = request.get("nvext") or {}
+    body |= scheduling_fields(extensions | (extensions.get("agent_hints") or {}))
     task = chat_completion(engine, name, body | extra_fields(request))
     asks_for_usage = (request.get("stream_options") or {}).get("include_usage")
     task.include_usage = bool(asks_for_usage or not task.stream)
     return _spoken_chat(task, engine) if isinstance(task, SpokenChat) else task.events()
+
+
+def scheduling_fields(hints: Json) -> Json:
+    """Dynamo's priority is more urgent the higher it is, and ours the lower."""
+    priority = -(hints.get("priority") or 0)
+    return given_fields(
+        {"priority": priority or None, "cache_salt": hints.get("cache_salt") or None}
+    )
 
 
 def extra_fields(request: Json) -> Json:
@@ -75,7 +85,7 @@ async def _spoken_chat(task: SpokenChat, engine: Engine) -> AsyncGenerator[Json]
     """The frontend removes `delta.audio`, so speech goes out as `audio_url` content parts."""
     if task.format not in ("wav", "pcm"):
         raise BadRequest("through Dynamo, audio.format must be 'wav' or 'pcm16'")
-    if "logprobs" in task.request.options or task.n > 1:
+    if {"logprobs", "prompt_logprobs"} & task.request.options.keys() or task.n > 1:
         raise BadRequest("through Dynamo, logprobs and an n above 1 cannot go with audio output")
     is_wav, rate, task.encodes = task.format == "wav", engine.model.sample_rate, False
 

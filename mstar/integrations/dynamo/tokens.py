@@ -11,7 +11,7 @@ from mstar.api.openai.messages import media_from_url
 from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
-from mstar.integrations.dynamo.media import extra_fields
+from mstar.integrations.dynamo.media import extra_fields, scheduling_fields
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
 
 _HANDOFF = "mstar_handoff"
@@ -19,9 +19,17 @@ _HANDOFF = "mstar_handoff"
 
 async def token_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
     asked, n = _engine_request(engine, name, request)
+    scores: list[list[Json | None]] = [[] for _ in range(n)]
     async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
         async for index, chunk in chunks:
-            yield {"index": index} | _token_reply(engine, chunk)
+            if "prompt_logprobs" in chunk.metadata:
+                scores[index] += chunk.metadata["prompt_logprobs"]
+                continue
+            reply = {"index": index} | _token_reply(engine, chunk)
+            if chunk.usage and scores[index]:
+                # The frontend looks for them in the last chunk.
+                reply["engine_data"] = {"prompt_logprobs": scores[index]}
+            yield reply
 
 
 async def hand_off(engine: Engine, name: str, role: str, request: Json) -> AsyncGenerator[Json]:
@@ -36,13 +44,15 @@ async def hand_off(engine: Engine, name: str, role: str, request: Json) -> Async
 def _engine_request(engine: Engine, name: str, request: Json) -> tuple[GenerateRequest, int]:
     """And the number of choices."""
     extra = extra_fields(request)
-    choices, options = parse_request(engine.model, _client_fields(request) | extra, Choices)
+    fields = _client_fields(request) | scheduling_fields(request.get("routing") or {}) | extra
+    choices, options = parse_request(engine.model, fields, Choices)
+    if extra.get("skip_special_tokens") is False:
+        raise BadRequest(
+            "the frontend detokenizes, so skip_special_tokens must be a top-level field"
+        )
     if "stop" not in extra:
         # The frontend cuts the text at the stop strings, and then cancels us.
         options.pop("stop", None)
-    if (request.get("routing") or {}).get("cache_salt"):
-        # It asks that no other tenant's prompts be shared with, which this also gives.
-        options["prefix_cache"] = False
     prefilled = (request.get("prefill_result") or {}).get("disaggregated_params")
     asked = GenerateRequest(
         messages=[Message("user", [*_media(request)])],

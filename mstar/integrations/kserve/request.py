@@ -62,6 +62,8 @@ class InferRequest:
             raise BadRequest("n above 1 is for text output only")
         if self.options.get("timestamps") and not self.flag("return_metadata"):
             raise BadRequest("timestamps come in the metadata output; set return_metadata")
+        if "prompt_logprobs" in self.options and not self.flag("return_metadata"):
+            raise BadRequest("prompt_logprobs come in the metadata output; set return_metadata")
         # Files need a place in the prompt: unless the text marks one, the template gives it.
         marked = any(mark in self.text for mark in model.placeholders.values())
         continues = "completions" in model.tasks and (marked or not self.media)

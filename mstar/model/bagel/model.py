@@ -109,6 +109,8 @@ class Bagel(graph.TextModel):
         )
         given = [name for name, value in request.options.items() if value is not None]
         refuse_idle_options(given, outputs, thinks)
+        if makes_image or request.media:
+            options.refuse(["prompt_logprobs"], "cannot go with pictures in this model")
         ids = self._frame(self.prompt_ids(request, self.LLM, "kv_cache"), makes_image, thinks)
         pictures: list[Picture] = []
 

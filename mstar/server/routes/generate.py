@@ -38,7 +38,7 @@ async def generate(http: Request) -> Response:
     async def whole() -> dict[str, Any]:
         outputs: dict[str, list[dict[str, Any]]] = {}
         async for line in _lines(engine, request):
-            if "logprobs" in line["metadata"]:
+            if "logprobs" in line["metadata"] or "prompt_logprobs" in line["metadata"]:
                 line["metadata"] = in_slices(encode(line["metadata"]))
             outputs.setdefault(line.pop("modality"), []).append(line)
         answerer = {"model": request.adapter or http.app.state.name} if form.model else {}

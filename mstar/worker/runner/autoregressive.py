@@ -126,13 +126,16 @@ class AutoregressiveRunner:
             self.can_repeat, (hidden, sampled) = False, replayed
             return self._sampling.finish(SampledRows(rows, hidden, np.arange(len(rows)), sampled))
         chosen = [i for i, row in enumerate(rows) if row.gives_result and tasks[i].start.sampling]
-        step = self._run_mixed(rows, tasks, chosen, causal)
+        step, scores = self._run_mixed(rows, tasks, chosen, causal)
         self.can_repeat = False
         finished = self._sampling.finish(step) if chosen else list
 
         def collect() -> list[RowOutput]:
             results = dict(zip(chosen, finished(), strict=True))
-            return [results.get(index) or RowOutput() for index in range(len(rows))]
+            outputs = [results.get(index) or RowOutput() for index in range(len(rows))]
+            for index, table in scores.items():
+                outputs[index].prompt_scores = table.numpy().tobytes()
+            return outputs
 
         return collect
 
@@ -146,8 +149,11 @@ class AutoregressiveRunner:
 
     def _run_mixed(
         self, rows: list[ScheduledRequest], tasks: list[_Task], chosen: list[int], causal: bool
-    ) -> SampledRows:
-        """A step with any number of tokens a row. It samples the rows at the indices `chosen`."""
+    ) -> tuple[SampledRows, dict[int, Tensor]]:
+        """A step with any number of tokens a row. It samples the rows at the indices `chosen`.
+
+        It also gives the result of `score_prompts`.
+        """
         ends = np.cumsum([row.spans[0].length for row in rows])
         places, embeddings = _spliced_in_step(rows, tasks, ends)
         if (fed := self._fed_embeddings(rows)) is not None:
@@ -167,6 +173,7 @@ class AutoregressiveRunner:
             batch._spliced = spliced
             with self._adapters.of_tokens(rows):
                 hidden = self._forward(batch, ids)
+        scores = self._sampling.score_prompts(rows, hidden, ends)
         sampling = [rows[index] for index in chosen]
         if all(map(self._sampling.has_second_pass, sampling)):
             sampled = ids.new_ones(2, len(chosen))
@@ -175,7 +182,7 @@ class AutoregressiveRunner:
             last = hidden.index_select(0, last_tokens)
             with self._adapters.of_samples(sampling):
                 sampled = self._sampling.sample(last, previous, metadata)
-        return SampledRows(sampling, hidden, ends[chosen] - 1, sampled)
+        return SampledRows(sampling, hidden, ends[chosen] - 1, sampled), scores
 
 
 def _spliced_in_step(
