@@ -82,7 +82,7 @@ def with_base(config: EngineConfig, cache_dir: Path | None) -> EngineConfig:
 def with_adapters_tokenizer(base: Checkpoint, config: EngineConfig, scratch: Path) -> Checkpoint:
     """The default adapter may have been trained with another chat template or end token.
 
-    `config` has the adapters' local folders. Links to the files of both go into the new folder `scratch`.
+    `config` has the adapters' local folders. Links to the files go into the new folder `scratch`.
     """
     adapters = {name: Checkpoint(Path(folder)) for name, folder in config.lora_modules.items()}
     served = (
