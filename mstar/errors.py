@@ -20,6 +20,19 @@ class BadRequest(RequestError):
         super().__init__(message, 400)
 
 
+class ContextLengthExceeded(BadRequest):
+    """LiteLLM knows it by the opening words, and LangChain by the code.
+
+    The code is in the message too, since not every frontend has a place for one.
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(self, limit: int, cause: str) -> None:
+        opening = f"This model's maximum context length is {limit} tokens"
+        super().__init__(f"{opening} ({self.code}): {cause}")
+
+
 class NotFound(RequestError):
     """The client named a model or an adapter that is not served."""
 

@@ -45,6 +45,7 @@ METRICS = """
     histogram e2e_request_latency_seconds output_modalities
     histogram time_to_first_output_seconds output_modalities
     counter http_refusals_total route status
+    counter ignored_hints_total field
     histogram request_queue_seconds output_modalities
     gauge conductor_requests state
     gauge component_in_flight component

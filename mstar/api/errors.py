@@ -2,7 +2,7 @@
 
 import logging
 
-from mstar.errors import NotFound, RequestError
+from mstar.errors import ContextLengthExceeded, NotFound, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +16,8 @@ def as_request_error(error: BaseException) -> RequestError:
 
 
 def openai_error_code(error: RequestError) -> str | None:
+    if isinstance(error, ContextLengthExceeded):
+        return error.code
     return "model_not_found" if isinstance(error, NotFound) else None
 
 

@@ -51,13 +51,22 @@ def comma_list(value: str | list[str]) -> list[str]:
 
 def form_fields(form: Mapping[str, str], options: type[Struct], route: type[Struct]) -> Json:
     """As they would be in a JSON body. Repeated fields, named with "[]", come joined by commas."""
-    fields, types = {}, _field_types(options) | _field_types(route)
+    fields: Json = {}
+    types = _field_types(options) | _field_types(route)
     for given, text in form.items():
-        name = given.removesuffix("[]")
-        name = name if types.get(name) == {inspect.ListType} else given
+        name, _, key = given.removesuffix("]").partition("[")
+        if key and inspect.DictType in types.get(name, ()):
+            if not isinstance(entries := fields.setdefault(name, {}), dict):
+                raise BadRequest(f"field {name!r} is given twice")
+            entries[key] = _form_value(text, set())
+            continue
+        name = name if types.get(name) == {inspect.ListType} and not key else given
         if name in fields:
             raise BadRequest(f"field {name!r} is given twice")
-        if text:
+        if name in _lists_of_text(route) and given != name:
+            # A word such as "2024" or "true" stays text.
+            fields[name] = comma_list(text)
+        elif text:
             fields[name] = _form_value(text, types.get(name, set()))
     return fields
 
@@ -68,6 +77,13 @@ def _field_types(shape: type[Struct]) -> dict[str, set[type]]:
     types = {field.name: inspect.type_info(field.type) for field in structs.fields(shape)}
     members = {n: t.types if isinstance(t, inspect.UnionType) else (t,) for n, t in types.items()}
     return {name: set(map(type, found)) - {inspect.NoneType} for name, found in members.items()}
+
+
+@functools.cache
+def _lists_of_text(shape: type[Struct]) -> set[str]:
+    types = {field.name: inspect.type_info(field.type) for field in structs.fields(shape)}
+    lists = {name: t.item_type for name, t in types.items() if isinstance(t, inspect.ListType)}
+    return {name for name, item in lists.items() if isinstance(item, inspect.StrType)}
 
 
 def _form_value(text: str, types: set[type]) -> Any:

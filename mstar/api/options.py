@@ -5,37 +5,13 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from mstar.api.fields import Json, given_fields
-from mstar.config.strict import convert, describe_unknown
+from mstar.api.foreign_fields import check_foreign_field, without_inert
+from mstar.config.strict import convert
 from mstar.errors import BadRequest
 from mstar.graph import Model
 
 S = TypeVar("S", bound=Struct)
 _Limit = Annotated[int, Meta(ge=1)]
-
-# Options of OpenAI and vLLM that mstar or some models lack, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": ([],),
-    "best_of": (1,),
-    "echo": (False,),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "logit_bias": ({},),
-    "max_thinking_tokens": (),
-    "min_tokens": (0,),
-    "parallel_tool_calls": (True, False),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "service_tier": ("auto", "default"),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True,),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "use_beam_search": (False,),
-}
 
 
 class TokenLimits(Struct):
@@ -68,10 +44,10 @@ def parse_options(model: Model, fields: Json, route_fields: tuple[str, ...] = ()
             options[name] = value
         elif name in aliases:
             limits[name] = value
-        elif name not in _UNSUPPORTED:
-            raise BadRequest(describe_unknown("field", name, route_fields + known + aliases))
-        elif value not in _UNSUPPORTED[name]:
-            raise BadRequest(f"this value of {name!r} is not supported")
+        else:
+            check_foreign_field(name, value, route_fields + known + aliases)
+    if isinstance(tools := options.get("tools"), list):
+        options["tools"] = [without_inert(tool) for tool in tools]
     if limits:
         _apply_limits(options, limits)
     return options

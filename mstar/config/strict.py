@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
@@ -12,17 +13,35 @@ from mstar.errors import ConfigError
 
 T = TypeVar("T")
 
+_WORD = re.compile(r"[^\s_-]+")
+# Two swapped letters leave a word of four this similar.
+_SAME_WORD, _SAME_NAME = 0.75, 0.85
+
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
 def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """A sentence that rejects `name` and offers the nearest of `known`."""
-    choices = sorted(known)
+    """A sentence that rejects `name`, and offers the one of `known` that it may stand for."""
+    choices, given = sorted(known), str(name)[:80].lower()
     shown = repr(name)[:80]
-    folded = {choice.lower(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(str(name)[:80].lower(), folded, n=1, cutoff=0.5):
-        return f"unknown {kind} {shown}; did you mean {folded[nearest[0]]!r}?"
+    if likely := [choice for choice in choices if _may_stand_for(given, choice.lower())]:
+        nearest = max(likely, key=lambda choice: _similarity(given, choice.lower()))
+        return f"unknown {kind} {shown}; did you mean {nearest!r}?"
     return f"unknown {kind} {shown}; the choices are: {', '.join(choices) or 'none'}"
+
+
+def _may_stand_for(given: str, choice: str) -> bool:
+    """A slip of the keys, or words left out. With a different word, it means something else."""
+    words, others = _WORD.findall(given), _WORD.findall(choice)
+    if not (words and others):
+        return False
+    return _similarity("".join(words), "".join(others)) >= _SAME_NAME or all(
+        any(_similarity(word, other) >= _SAME_WORD for other in others) for word in words
+    )
+
+
+def _similarity(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()
 
 
 def check_known(kind: str, name: Any, known: Collection[str], at: str = "") -> None:

@@ -1,6 +1,6 @@
 """The model author's API. It imports no torch: tensors appear only in a node's module."""
 
-from mstar.errors import BadRequest, ConfigError, StartupError
+from mstar.errors import BadRequest, ConfigError, ContextLengthExceeded, StartupError
 from mstar.graph.frames import FrameNode
 from mstar.graph.handles import Collected, Ref, Segment, Sequence, Splice, Stream, Window, Windows
 from mstar.graph.model import Model, Prompt
@@ -37,6 +37,7 @@ __all__ = [
     "Collected",
     "ConfigError",
     "ContextCache",
+    "ContextLengthExceeded",
     "FrameNode",
     "GenerateRequest",
     "Media",

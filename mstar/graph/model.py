@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from mstar.errors import BadRequest, ConfigError
+from mstar.errors import BadRequest, ConfigError, ContextLengthExceeded
 from mstar.graph.nodes import Node
 from mstar.graph.options import Options
 from mstar.graph.request import Request
@@ -117,6 +117,10 @@ class Model:
         """What the engine calls, so that a base class can complete what a family prepared."""
         return self.prepare(request, options)
 
+    def follows_hint(self, option: str, value: str) -> bool:
+        """Whether `prepare` takes this value. If not, a route that has it as a hint drops it."""
+        return option in self.options_type.__struct_fields__
+
     def prepares_quickly(self, request: GenerateRequest) -> bool:
         """True runs `prepare` on the event loop, for work that costs less than a thread's turn."""
         return False
@@ -146,14 +150,13 @@ class Model:
         capacity = self.capacity[cache]
         room = capacity - prompt_tokens
         if room < 1:
-            raise BadRequest(
-                f"the prompt has {prompt_tokens} tokens, and prompt and output together "
-                f"may have {capacity}"
-            )
+            cause = f"the prompt has {prompt_tokens} tokens, which leaves no room for output"
+            raise ContextLengthExceeded(capacity, cause)
         if asked is not None and asked > room:
-            raise BadRequest(
+            raise ContextLengthExceeded(
+                capacity,
                 f"{prompt_tokens} prompt tokens and {asked} output tokens exceed the limit of "
-                f"{capacity}; ask for at most {room}"
+                f"{capacity}; ask for at most {room}",
             )
         return asked or room
 

@@ -124,6 +124,17 @@ class Recogniser(TextModel):
             raise BadRequest("stop strings and timestamps cannot be used together")
         return request.media[0]
 
+    def follows_hint(self, option: str, value: str) -> bool:
+        try:
+            if option == "language":
+                self.check_language(value)
+        except BadRequest:
+            return False
+        return super().follows_hint(option, value)
+
+    def check_language(self, language: str) -> None:
+        """Raises `BadRequest` for one that the model cannot be told to expect."""
+
     def last_tokens(self, prompt: str, most: int) -> list[int]:
         """Clients send the transcript so far as the prompt, and its end is what matters."""
         if most < 1:

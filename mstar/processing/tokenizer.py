@@ -9,7 +9,7 @@ import jinja2
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-from mstar.errors import BadRequest, StartupError
+from mstar.errors import BadRequest, ContextLengthExceeded, StartupError
 from mstar.processing.chat_template import names_in, processor_template, render, to_turn
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.tokenizer_loader import LoadedTokenizer
@@ -79,7 +79,8 @@ class Tokenizer:
         backend = self.unescaping_backend if ESCAPE in text else self.backend
         try:
             if limit is not None and self._is_far_over(text, limit):
-                raise BadRequest(f"a prompt of {len(text)} characters cannot fit in {limit} tokens")
+                cause = f"a prompt of {len(text)} characters cannot fit in {limit} tokens"
+                raise ContextLengthExceeded(limit, cause)
             if len(text) <= _SHORT_CHARACTERS:
                 return list(backend.encode(text, add_special_tokens=special).ids)
             # The batch form releases the GIL, which for a short text costs more than the work.

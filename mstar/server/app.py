@@ -23,6 +23,7 @@ from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
 from mstar.server.responses import error_response
 from mstar.server.routes import audio, generate, images, models, openpi, realtime, text, websocket
+from mstar.server.routes.hints import NameIgnoredHints
 from mstar.server.uploads import AdmitBodies, Uploads
 
 _status = APIRouter()
@@ -60,6 +61,7 @@ def create_app(
         app.include_router(router)
     for failure in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(failure, _refuse)
+    app.add_middleware(NameIgnoredHints)
     app.state.timelines = {}
     app.add_middleware(timelines.RecordTimelines, timelines=app.state.timelines)
     app.add_middleware(AdmitBodies, uploads=app.state.uploads, max_bytes=int(max_body_mb * 2**20))

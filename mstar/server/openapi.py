@@ -11,6 +11,7 @@ from fastapi.openapi.utils import get_openapi
 from msgspec import Struct, structs
 
 from mstar.api.fields import Json
+from mstar.api.foreign_fields import InertFields
 from mstar.api.openai import transcription
 from mstar.api.openai.chat import ChatBody
 from mstar.api.openai.images import ImagesBody, ImageSources
@@ -97,17 +98,18 @@ def _failure(path: str) -> Json:
 def _bodies(model: Model) -> tuple[Json, dict[str, dict[str, str]]]:
     """The schemas, and per route the name of one for each type of body that it takes."""
     options = model.options_type
+    common = InertFields, options
     speaks = {"text", "audio"} <= set(model.output_modalities)
     types = [
         _joined("ModelOptions", options),
         _joined("GenerateForm", GenerateForm),
-        _joined("ChatRequest", options, TokenLimits, SpokenBody if speaks else ChatBody),
-        _joined("CompletionRequest", options, TokenLimits, TextBody),
-        _joined("SpeechRequest", options, SpeechBody),
-        _joined("RecordingForm", options, transcription.TranscriptionForm),
-        _joined("ImageRequest", options, ImagesBody),
-        _joined("ImageEditRequest", options, ImagesBody, ImageSources),
-        _joined("ImageEditForm", options, ImagesBody),
+        _joined("ChatRequest", *common, TokenLimits, SpokenBody if speaks else ChatBody),
+        _joined("CompletionRequest", *common, TokenLimits, TextBody),
+        _joined("SpeechRequest", *common, SpeechBody),
+        _joined("RecordingForm", *common, transcription.TranscriptionForm),
+        _joined("ImageRequest", *common, ImagesBody),
+        _joined("ImageEditRequest", *common, ImagesBody, ImageSources),
+        _joined("ImageEditForm", *common, ImagesBody),
     ]
     _, schemas = msgspec.json.schema_components(
         [*types, LoadAdapter, UnloadAdapter, Error, OpenAIError], ref_template=_REFERENCE
@@ -145,7 +147,7 @@ def _describe_forms(schemas: Json) -> None:
     fields = schemas["RecordingForm"]["properties"]
     for name in transcription.SET_BY_FIELD:
         fields.pop(name, None)
-    for name in ("include", "timestamp_granularities"):
+    for name in ("include", "timestamp_granularities", "keywords", "languages"):
         fields[f"{name}[]"] = fields.pop(name)
 
 

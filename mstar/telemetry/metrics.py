@@ -50,6 +50,9 @@ class Metrics(Collector):
     def _count_refusal(self, route: str, status: int) -> None:
         self._store.add("http_refusals_total", 1, route, str(status))
 
+    def _count_ignored_hint(self, field: str) -> None:
+        self._store.add("ignored_hints_total", 1, field)
+
     def _take_report(self, rank: int, report: MetricsReport) -> None:
         self._store.merge(report.increases)
         self._reports = {**self._reports, rank: (perf_counter(), report)}

@@ -11,6 +11,10 @@ http_refusals_total:
   kind: counter
   labels: [route, status]
   description: HTTP requests turned away unsubmitted.
+ignored_hints_total:
+  kind: counter
+  labels: [field]
+  description: Hints in requests that the model could not follow.
 e2e_request_latency_seconds:
   kind: histogram
   labels: [output_modalities]

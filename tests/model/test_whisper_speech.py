@@ -301,7 +301,7 @@ async def test_a_short_clip_on_every_route(api, http, clips):
         ({"response_format": "verbose_json", "timestamp_granularities": ["line"]}, "'line'"),
         ({"response_format": "vtt", "stream": True}, "a stream has text only"),
         ({"response_format": "text", "include": ["logprobs"]}, "needs the response_format"),
-        ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy"),
+        ({"known_speaker_names": ["a"]}, "'known_speaker_names' is not supported"),
         ({"keywords": ["a", "b"]}, "unknown field 'keywords"),
         ({"extra_body": {"langauge": "en"}}, "did you mean 'language'"),
         ({"extra_body": {"logprobs": 1}}, r"use include\[\]"),

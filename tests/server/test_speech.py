@@ -202,7 +202,6 @@ async def test_a_model_with_speed_and_instructions_gets_them():
         ({"response_format": []}, "response_format"),
         ({"stream_format": "json"}, "stream_format"),
         ({"stream_format": "sse", "stream": False}, "sse"),
-        ({"instructions": "Whisper."}, "takes no instructions"),
         ({"sed": 1}, "did you mean 'seed'"),
         ({"seed": "one"}, "seed"),
     ],

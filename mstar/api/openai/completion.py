@@ -6,7 +6,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -24,6 +24,10 @@ _RUN = 64
 
 class StreamOptions(Struct):
     include_usage: bool = False
+    # It asks for padding, which clients skip.
+    include_obfuscation: bool = False
+    # vLLM's running counts. Load generators send it, and read only the last.
+    continuous_usage_stats: bool = False
 
 
 class Body(Choices, kw_only=True):
@@ -31,11 +35,6 @@ class Body(Choices, kw_only=True):
     stream: bool = False
     echo: bool = False
     stream_options: StreamOptions | None = None
-    # Labels for the client's own records.
-    user: str = ""
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
-    metadata: dict[str, Any] | None = None
 
 
 def require_task(engine: Engine, task: str) -> None:

@@ -28,9 +28,6 @@ from mstar.protocol import GenerateRequest, Media, Message
 class ImagesBody(Struct, kw_only=True):
     prompt: Annotated[str, Meta(min_length=1)]
     model: str = ""
-    # Labels for the client's own records.
-    user: str = ""
-    safety_identifier: str = ""
     n: Annotated[int, Meta(ge=1)] = 1
     size: str = "auto"
     response_format: Literal["b64_json"] = "b64_json"
@@ -38,13 +35,18 @@ class ImagesBody(Struct, kw_only=True):
     output_compression: Annotated[int, Meta(ge=0, le=100)] = 100
     quality: Literal["auto", "standard"] = "auto"
     background: Literal["auto", "opaque"] = "auto"
-    moderation: Literal["auto"] = "auto"
+    moderation: Literal["auto", "low"] = "auto"
     stream: bool = False
     partial_images: Literal[0] = 0
 
 
 class _Source(Struct):
-    image_url: str
+    image_url: str = ""
+    file_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.file_id or not self.image_url:
+            raise ValueError("this server keeps no files; send each picture as an image_url")
 
 
 class ImageSources(Struct):

@@ -23,7 +23,9 @@ class _Url(Struct):
 
 
 class _ImageUrl(_Url):
-    detail: Detail | None = None
+    detail: Detail | Literal["original"] | None = None
+    # LiteLLM's media type. The content decides the format.
+    format: str | None = None
 
 
 class _VideoUrl(_Url):
@@ -38,8 +40,13 @@ class _InlineAudio(Struct):
 
 
 class _Part(Struct, kw_only=True):
-    # Frameworks mark prefixes to cache with it, which here are cached anyway.
+    # Clients mark prefixes and files to cache with these, which here are cached anyway.
     cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+    uuid: Any = None
+    # Frameworks send a reply's parts back with these, for their own records.
+    annotations: Any = None
+    provider_specific_fields: Any = None
 
 
 class TextPart(_Part, tag="text"):
@@ -75,6 +82,7 @@ class _Called(Struct):
     arguments: str | dict[str, Any]
     # The `openai` package's `parse` adds this to replies, which clients then send back.
     parsed_arguments: Any = None
+    provider_specific_fields: Any = None
 
 
 class _ToolCall(Struct):
@@ -83,6 +91,10 @@ class _ToolCall(Struct):
     type: Literal["function"] = "function"
     # Left over from a stream's deltas.
     index: int | None = None
+    # Frameworks keep other providers' signatures and cache marks in these.
+    provider_specific_fields: Any = None
+    extra_content: Any = None
+    cache_control: Any = None
 
 
 class _EarlierSpeech(Struct):
@@ -184,7 +196,9 @@ def _to_part(part: Part) -> str | Media:
         case TextPart(text) | RefusalPart(text):
             return text
         case ImagePart(source):
-            return media_from_url("image", source.url, source.detail)
+            # By default a picture already keeps its size, as far as the model allows.
+            detail = None if source.detail == "original" else source.detail
+            return media_from_url("image", source.url, detail)
         case AudioPart(source):
             return media_from_url("audio", source.url)
         case VideoPart(source):

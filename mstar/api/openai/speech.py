@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from mstar.api.fields import Json
+from mstar.api.hints import offer_hint
 from mstar.api.models import choose_adapter
 from mstar.api.openai.completion import require_task, token_counts
 from mstar.api.options import parse_request
@@ -60,10 +61,7 @@ class Speech:
             raise BadRequest("stream_format 'sse' cannot go with 'stream': false")
         if body.voice:
             options["voice"] = voice_name(body.voice)
-        if body.instructions:
-            if "instructions" not in option_names:
-                raise BadRequest("this model takes no instructions")
-            options["instructions"] = body.instructions
+        offer_hint(engine, "instructions", options, "instructions", body.instructions)
         self._stretch = body.speed
         if "speed" in option_names and body.speed != 1:
             options["speed"], self._stretch = body.speed, 1.0

@@ -9,12 +9,16 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from mstar.api.fields import Json
+from mstar.api.fields import Json, given_fields
+from mstar.api.foreign_fields import without_inert
+from mstar.api.hints import ignore_hints
 from mstar.api.openai.chat import ChatBody, ChatCompletion
 from mstar.api.openai.speech import SpeechEncoder, VoiceId, voice_name
 from mstar.api.options import set_option
+from mstar.config.strict import convert, describe_unknown
 from mstar.engine import Engine
 from mstar.errors import BadRequest
+from mstar.graph.options import Tool
 from mstar.media.sound.writer import AudioFormat
 from mstar.protocol import Chunk
 
@@ -28,15 +32,37 @@ class _Sound(Struct):
     format: Literal["wav", "aac", "mp3", "flac", "opus", "pcm16"] = "wav"
 
 
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
 class SpokenBody(ChatBody, kw_only=True):
     audio: _Sound = field(default_factory=_Sound)
 
 
 def chat_completion(engine: Engine, name: str, data: Any) -> ChatCompletion:
     """The kind that the body's `modalities` ask for."""
-    modalities = data.get("modalities") if isinstance(data, dict) else None
+    fields = given_fields(data)
+    verbosity, modalities = fields.pop("verbosity", "medium"), fields.get("modalities")
+    if isinstance(choice := fields.get("tool_choice"), dict) and "allowed_tools" in choice:
+        fields |= _only_allowed_tools(fields.get("tools", []), choice["allowed_tools"])
     speaks = isinstance(modalities, list) and "audio" in modalities
-    return (SpokenChat if speaks else ChatCompletion)(engine, name, data)
+    completion = (SpokenChat if speaks else ChatCompletion)(engine, name, fields)
+    ignore_hints(engine, {"verbosity": verbosity != "medium"})
+    return completion
+
+
+def _only_allowed_tools(tools: Any, choice: Any) -> Json:
+    """The model is shown no others."""
+    allowed = convert(choice, _AllowedTools, BadRequest, "tool_choice.allowed_tools")
+    wanted = {tool.function.name for tool in allowed.tools}
+    given = [without_inert(tool) for tool in tools] if isinstance(tools, list) else tools
+    names = [tool.function.name for tool in convert(given, list[Tool], BadRequest, "tools")]
+    if missing := wanted.difference(names):
+        raise BadRequest(f"tool_choice: {describe_unknown('tool', min(missing), names)}")
+    kept = [tool for tool, name in zip(given, names, strict=True) if name in wanted]
+    return {"tools": kept, "tool_choice": allowed.mode}
 
 
 class SpokenChat(ChatCompletion):

@@ -4,11 +4,12 @@ import contextlib
 import math
 import zlib
 from collections.abc import AsyncGenerator
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from mstar.api.fields import Json
+from mstar.api.hints import ignore_hints, offer_hint
 from mstar.api.models import choose_adapter
 from mstar.api.openai.completion import require_task, token_counts
 from mstar.api.openai.subtitles import srt, vtt
@@ -22,6 +23,8 @@ _SUBTITLES = {"srt": srt, "vtt": vtt}
 # Model options that the routes set, each with the field to use in its place.
 SET_BY_FIELD = {"timestamps": "timestamp_granularities[]", "logprobs": "include[]"}
 
+Terms = Annotated[list[str], Meta(max_length=1024)]
+
 
 class TranscriptionForm(Struct):
     model: str = ""
@@ -31,7 +34,10 @@ class TranscriptionForm(Struct):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["segment", "word"]] = field(default_factory=list)
     include: list[Literal["logprobs"]] = field(default_factory=list)
-    chunking_strategy: Literal["auto"] = "auto"
+    # Hints.
+    keywords: Terms = field(default_factory=list)
+    languages: Terms = field(default_factory=list)
+    chunking_strategy: Literal["auto"] | dict[str, Any] = "auto"
 
 
 class Transcription:
@@ -61,8 +67,9 @@ class Transcription:
             options["logprobs"] = 0
         if kind == "translation" and options.setdefault("task", "translate") != "translate":
             raise BadRequest("the task of this route is 'translate'")
+        prompt = _apply_hints(engine, fields, options)
         self._request = GenerateRequest(
-            messages=[Message("user", [recording, fields.prompt])],
+            messages=[Message("user", [recording, prompt])],
             output_modalities=["text"],
             options=options,
             request_id=fields.request_id,
@@ -125,6 +132,16 @@ class Transcription:
             if text
         ]
         return {"logprobs": entries}
+
+
+def _apply_hints(engine: Engine, fields: TranscriptionForm, options: Json) -> str:
+    """Returns the prompt. The keywords end it, since a long one loses its start."""
+    if len(set(fields.languages)) == 1 and "language" not in options:
+        offer_hint(engine, "languages", options, "language", fields.languages[0])
+    else:
+        ignore_hints(engine, {"languages": fields.languages not in ([], [options.get("language")])})
+    ignore_hints(engine, {"chunking_strategy": fields.chunking_strategy != "auto"})
+    return " ".join(filter(None, [fields.prompt, ", ".join(fields.keywords)]))
 
 
 def _timestamps(fields: TranscriptionForm) -> list[str]:

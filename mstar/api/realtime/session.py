@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mstar.api.fields import Json, parse_message
+from mstar.api.hints import ignore_hints
 from mstar.api.models import choose_adapter
 from mstar.api.openai.messages import decode_base64
 from mstar.api.realtime.duplex import Duplex
@@ -126,12 +127,16 @@ class RealtimeSession:
             self._detector = None
         if not settings.transcribes:
             self._transcriber.keep_last(0)
+        ignored = settings.ignored_hints.keys() - self._settings.ignored_hints.keys()
+        ignore_hints(self._engine, dict.fromkeys(ignored, True))
         self._settings = settings
         await self._describe("session.updated")
 
     async def _describe(self, kind: str) -> None:
         names = {"id": self._id, "object": "realtime.session"}
-        await self._outbox.send(kind, session=self._settings.describe() | names)
+        ignored = sorted(self._settings.ignored_hints)
+        notes = {"ignored": ignored} if ignored else {}
+        await self._outbox.send(kind, session=self._settings.describe() | names, **notes)
 
     async def _append(self, samples: np.ndarray) -> None:
         settings = self._settings

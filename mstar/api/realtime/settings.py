@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 import soundfile
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from mstar.api.fields import given_fields
+from mstar.api.fields import Json, given_fields
+from mstar.api.openai.speech import VoiceId, voice_name
+from mstar.api.openai.transcription import Terms
 from mstar.api.options import parse_options, set_option
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
@@ -59,6 +61,7 @@ class ServerVad(_Detection, tag="server_vad"):
     threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.5
     prefix_padding_ms: Annotated[int, Meta(ge=0, le=5_000)] = 300
     silence_duration_ms: Annotated[int, Meta(ge=0, le=10_000)] = 500
+    idle_timeout_ms: int | UnsetType = UNSET
 
 
 class _SemanticVad(_Detection, tag="semantic_vad"):
@@ -71,6 +74,9 @@ class _Recogniser(Struct):
     model: str = ""
     language: str | None = None
     prompt: str = ""
+    keywords: Terms | UnsetType = UNSET
+    languages: Terms | UnsetType = UNSET
+    delay: str | UnsetType = UNSET
 
 
 class _Input(Struct):
@@ -82,7 +88,7 @@ class _Input(Struct):
 
 class _Output(Struct):
     format: Format = field(default_factory=Format)
-    voice: str | None = None
+    voice: str | VoiceId | None = None
     speed: float = 1.0
 
 
@@ -91,14 +97,10 @@ class _Audio(Struct):
     output: _Output = field(default_factory=_Output)
 
 
-class _Metadata(Struct):
-    model_kwargs: dict[str, Any] = field(default_factory=dict)
-
-
 class _Tracing(Struct):
     """Nothing is traced. Its metadata is the one free field that Dynamo's frontend passes on."""
 
-    metadata: _Metadata
+    metadata: Any = field(default_factory=dict)
     # Labels that the frontend requires.
     workflow_name: str = ""
     group_id: str = ""
@@ -119,7 +121,11 @@ class _Session(Struct):
     tool_choice: Literal["auto", "none"] = "auto"
     # The model's own options, for which OpenAI's session has no place.
     model_kwargs: dict[str, Any] = field(default_factory=dict)
-    tracing: _Tracing | None = None
+    tracing: _Tracing | Literal["auto"] | None = None
+    parallel_tool_calls: bool | UnsetType = UNSET
+    reasoning: dict[str, Any] | UnsetType = UNSET
+    truncation: str | dict[str, Any] | UnsetType = UNSET
+    prompt: dict[str, Any] | UnsetType = UNSET
 
 
 def is_duplex(model: Model) -> bool:
@@ -140,6 +146,7 @@ class Settings:
         recogniser = heard.transcription or _Recogniser()
         self.transcribes = session.type == "transcription" or not is_duplex(model)
         self._check_fit()
+        self.ignored_hints = _take_unused_hints(session)
         self.model_name = recogniser.model or session.model
         self.input_format, self.output_format = heard.format, spoken.format
         self.detection = heard.turn_detection if type(heard.turn_detection) is ServerVad else None
@@ -152,7 +159,7 @@ class Settings:
             raise BadRequest(f"session.output_modalities may hold {', '.join(self.modalities)}")
         if "audio" not in asked:
             self.modalities = ["text"]
-        limit, voice = session.max_output_tokens, spoken.voice
+        limit, voice = session.max_output_tokens, spoken.voice and voice_name(spoken.voice)
         if voice in OPENAI_VOICES and "voice" not in model.options_type.__struct_fields__:
             # Clients must often name one, and it stands for the model's only voice.
             voice = None
@@ -162,9 +169,13 @@ class Settings:
             "speed": None if spoken.speed == 1 else spoken.speed,
             "max_output_tokens": None if limit == "inf" else limit,
         }
-        traced = session.tracing.metadata.model_kwargs if session.tracing else {}
+        labels = session.tracing.metadata if isinstance(session.tracing, _Tracing) else None
+        traced = labels.get("model_kwargs", {}) if isinstance(labels, dict) else {}
         joined = given_fields(session.model_kwargs)
-        for name, value in [*given_fields(traced).items(), *given_fields(options).items()]:
+        for name, value in [
+            *given_fields(traced, "model_kwargs").items(),
+            *given_fields(options).items(),
+        ]:
             set_option(joined, name, value, "model_kwargs")
         self.options = parse_options(model, joined)
         convert(self.options, model.options_type, BadRequest, "session")
@@ -193,7 +204,10 @@ class Settings:
     def transcription_fields(self) -> dict[str, Any]:
         """Those with which the transcription route would do a turn."""
         include = ["logprobs"] if self._session.include else []
-        return {"model": self.model_name, "prompt": self.prompt, "include": include} | self.options
+        recogniser = self._session.audio.input.transcription or _Recogniser()
+        hints = {"keywords": recogniser.keywords or [], "languages": recogniser.languages or []}
+        fields = {"model": self.model_name, "prompt": self.prompt, "include": include}
+        return fields | hints | self.options
 
     def _check_fit(self) -> None:
         session, heard = self._session, self._session.audio.input
@@ -202,8 +216,8 @@ class Settings:
             raise BadRequest("this model does not transcribe; session.type must be 'realtime'")
         if session.tools:
             raise BadRequest("session.tools must be empty: a realtime session calls no tools")
-        if heard.noise_reduction is not None:
-            raise BadRequest("noise_reduction must be null: this server does not filter sound")
+        if session.prompt:
+            raise BadRequest("this server keeps no prompts; send session.instructions instead")
         if self.transcribes:
             if isinstance(detection, _SemanticVad):
                 raise BadRequest("turn_detection must be 'server_vad' or null for a recogniser")
@@ -217,6 +231,22 @@ class Settings:
                 "this model decides when to speak and when to yield, so turn_detection cannot "
                 "set eagerness, or turn off create_response or interrupt_response"
             )
+
+
+def _take_unused_hints(session: _Session) -> Json:
+    """They are cleared, so that the session describes only what is in effect."""
+    heard, hints = session.audio.input, {}
+    for owner, name, cleared in (
+        (heard, "noise_reduction", None),
+        (heard.transcription, "delay", UNSET),
+        (heard.turn_detection, "idle_timeout_ms", UNSET),
+        (session, "reasoning", UNSET),
+        (session, "truncation", UNSET),
+    ):
+        if (value := getattr(owner, name, None)) and value != "disabled":
+            hints[name] = value
+            setattr(owner, name, cleared)
+    return hints
 
 
 def _merged(old: Any, changes: dict[str, Any], depth: int = 0) -> dict[str, Any]:

@@ -171,9 +171,10 @@ class Bagel(graph.TextModel):
         # A plan lies between two markers.
         needed, capacity = length + canvas.tokens + 2 * thinks, self.capacity["kv_cache"]
         if needed + (asked or thinks) > capacity:
-            raise graph.BadRequest(
+            raise graph.ContextLengthExceeded(
+                capacity,
                 f"the prompt ({length} tokens){', the plan' * thinks} and the picture to make "
-                f"({canvas.tokens}) exceed the limit of {capacity}"
+                f"({canvas.tokens}) exceed the limit of {capacity}",
             )
         return asked or min(_PLAN_TOKENS, capacity - needed)
 

@@ -91,6 +91,9 @@ class Qwen3ASR(graph.Recogniser):
         ready = all(ready_clip(media, SAMPLE_RATE, _QUICK_SECONDS) for media in request.media)
         return ready and self.is_brief(request)
 
+    def check_language(self, language: str) -> None:
+        languages.requested_code(language)
+
     def prepare(self, request: graph.GenerateRequest, options: Qwen3ASROptions) -> ASRPrompt:
         media = self.recording_of(request, options)
         language = languages.requested_code(options.language) if options.language else None

@@ -82,9 +82,13 @@ class Qwen3TTS(TalkerModel):
     def text_vocab_size(self) -> int:
         return self.config.talker_config.text_vocab_size
 
+    def follows_hint(self, option: str, value: str) -> bool:
+        return option != "instructions" or self.config.tts_model_size != "0b6"
+
     def prepare(self, request: graph.GenerateRequest, options: Qwen3TTSOptions) -> SpeechPrompt:
         config, voice = self.config, self.resolve_voice(options.voice)
-        if (instructions := options.instructions.strip()) and config.tts_model_size == "0b6":
+        instructions = options.instructions.strip()
+        if instructions and not self.follows_hint("instructions", instructions):
             raise graph.BadRequest("the 0.6B checkpoint takes no instructions; the 1.7B ones do")
         start = opening(config, self.tokenizer, voice, options.language, instructions)
         sampling, padding = self._sampling(options), config.talker_config.codec_pad_id

@@ -125,6 +125,9 @@ class Whisper(graph.Recogniser):
         most = self.config.max_target_positions // 2 - 1
         return [self.tokens.prev_sot_token_id, *self.last_tokens(f" {text.strip()}", most)]
 
+    def check_language(self, language: str) -> None:
+        self._language_and_task(WhisperOptions(language=language))
+
     def _language_and_task(self, options: WhisperOptions) -> tuple[str | None, str]:
         """As in transformers, forced tokens count only if nothing names a language or a task."""
         tokens, code = self.tokens, options.language and language_code(options.language)
