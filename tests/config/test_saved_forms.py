@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import re
 import time
-from argparse import Namespace
 
 import msgspec
 import pytest
@@ -13,6 +12,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from mstar.cli import check
+from mstar.cli.main import build_parser
 from mstar.config.schema import EngineConfig, load_config, parse_config
 from mstar.errors import ConfigError
 from tests.config.test_config import deploy
@@ -130,7 +130,7 @@ async def test_a_fault_is_reported_at_once_with_its_line_and_cause(saved, fault)
     content, line, cause = FAULTS[fault]
     began = time.process_time()
     with pytest.raises(ConfigError, match=f"config.YAML: line {line}: .*{re.escape(cause)}"):
-        await check.run(Namespace(config=str(saved(content)), weights="tiny", cache_dir=None))
+        await check.run(build_parser().parse_args(["check", str(saved(content)), "--weights=tiny"]))
     assert time.process_time() - began < 1
 
 

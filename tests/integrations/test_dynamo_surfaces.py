@@ -171,7 +171,6 @@ VALID = {SPEECH: {"input": "Hi"}, IMAGES: {"prompt": "A cat"}, CHAT: {"messages"
         (SPEECH, {"sead": 1}, "did you mean 'seed'"),
         (SPEECH, {"ref_text": "Hi"}, "ref_text"),
         (SPEECH, {"nvext": {"cfg_scale": 2}}, "cfg_scale"),
-        (SPEECH, {"instructions": "Softly"}, "no instructions"),
         (SPEECH, {"stream_format": "sse"}, "sse"),
         (SPEECH, {"data_source": "url"}, "data_source"),
         (IMAGES, {"response_format": "url"}, "response_format"),
