@@ -54,6 +54,13 @@ class SpeechTruncated(RequestError):
         super().__init__("the speech reached the model's length limit, and was cut")
 
 
+def status_of(error: BaseException) -> int:
+    """A cancelled task or a closed generator means that the client gave up."""
+    if isinstance(error, RequestError):
+        return error.status
+    return 500 if isinstance(error, Exception) else 499
+
+
 class StartupError(Exception):
     """The engine or a frontend cannot start. The message says what to change."""
 

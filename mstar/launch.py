@@ -1,4 +1,4 @@
-"""What every way of starting mstar shares: the engine's flags, logging, signals and exit codes."""
+"""What every way of starting mstar shares: the engine's flags, signals and exit codes."""
 
 import argparse
 import asyncio
@@ -8,15 +8,12 @@ import re
 import resource
 import signal
 import socket
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import uvloop
-from rich.console import Console
-from rich.logging import RichHandler
 
 from mstar.config.lora_flags import add_lora_flags, apply_lora_flags
 from mstar.config.schema import RANDOM_PREFIX, locating_faults
@@ -35,6 +32,7 @@ from mstar.registry import (
     family_with_default,
     find_family,
 )
+from mstar.telemetry.logs import FORMATS, announce
 from mstar.transport.settings import DEFAULT_PORT, PROTOCOLS, Role, Transport
 
 DRAIN_SECONDS = 30
@@ -58,7 +56,7 @@ class Launch:
             timeout=self.timeout,
             cache_dir=self.cache_dir,
             transport=self.transport,
-            telemetry=self.telemetry,
+            telemetry=replace(self.telemetry, served_model_name=self.name),
             socket_path_prefix=self.socket_path_prefix,
             role=role,
         )
@@ -125,6 +123,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> N
     flag("--log-stats-file", type=Path, help="append the profiles to this file instead")
     levels = ("DEBUG", "INFO", "WARNING", "ERROR")
     flag("--log-level", type=str.upper, choices=levels, default="INFO")
+    flag("--log-format", choices=FORMATS, help="default: text, or json with DYN_LOGGING_JSONL=1")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -236,16 +235,6 @@ def _from_checkpoint(
     return config, RANDOM_PREFIX + source if weights else source
 
 
-def configure_logging(level: str) -> None:
-    handler: logging.Handler = RichHandler(console=Console(stderr=True), show_path=False)
-    style = "%(message)s"
-    if not sys.stderr.isatty():
-        handler, style = logging.StreamHandler(), "%(asctime)s %(levelname)s %(message)s"
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.basicConfig(format=style, datefmt="%H:%M:%S", handlers=[handler])
-    logging.getLogger("mstar").setLevel(level)
-
-
 def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
     """The exit status of `main`. A start-up error is one line on stderr, and status 2."""
     keep_freed_memory()
@@ -255,7 +244,7 @@ def run_main(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
     try:
         return uvloop.run(main())
     except (StartupError, OSError) as error:
-        print(f"mstar: {error}", file=sys.stderr)
+        announce(f"mstar: {error}", logging.ERROR)
         return 2
     except (asyncio.CancelledError, KeyboardInterrupt):
         return 130

@@ -17,26 +17,26 @@ groups:
         # Bad input fails in preprocessing, and is not the server's fault.
         expr: |
           (
-            sum by (instance, model_name) (rate(mstar_requests_total{outcome=~"error|timeout|truncated"}[5m]))
+            sum by (instance, served_model_name) (rate(mstar_requests_total{outcome=~"error|timeout|truncated"}[5m]))
             - (
-              sum by (instance, model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))
-              or sum by (instance, model_name) (0 * mstar_requests_in_flight)
+              sum by (instance, served_model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))
+              or sum by (instance, served_model_name) (0 * mstar_requests_in_flight)
             )
-          ) / sum by (instance, model_name) (rate(mstar_requests_total[5m])) > 0.05
+          ) / sum by (instance, served_model_name) (rate(mstar_requests_total[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Over 5% of the requests to {{ $labels.instance }} fail, time out or are cut."
       - alert: MstarPreprocessingFailing
         expr: |
-          sum by (instance, model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))
-          / sum by (instance, model_name) (rate(mstar_requests_total[5m])) > 0.5
+          sum by (instance, served_model_name) (rate(mstar_data_worker_preprocess_failures_total[5m]))
+          / sum by (instance, served_model_name) (rate(mstar_requests_total[5m])) > 0.5
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Most input to {{ $labels.instance }} fails to decode. Its log says if the fault is ours."
       - alert: MstarTurningClientsAway
-        expr: sum by (instance, model_name) (rate(mstar_http_refusals_total{status="503"}[5m])) > 0
+        expr: sum by (instance, served_model_name) (rate(mstar_http_refusals_total{status="503"}[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -44,7 +44,7 @@ groups:
       - alert: MstarSlowAdmission
         expr: |
           histogram_quantile(
-            0.95, sum by (instance, model_name, le) (rate(mstar_request_queue_seconds_bucket[5m]))
+            0.95, sum by (instance, served_model_name, le) (rate(mstar_request_queue_seconds_bucket[5m]))
           ) > 5
         for: 10m
         labels: {severity: warning}

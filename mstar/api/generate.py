@@ -1,6 +1,5 @@
 """The model-independent request that /generate and its WebSocket share."""
 
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +31,7 @@ class GenerateFields(Struct):
             messages=[_user_turn(self.text, files, order, model.input_modalities)],
             output_modalities=comma_list(self.output_modalities),
             options=parse_options(model, nested_fields(self.model_kwargs, "model_kwargs")),
-            request_id=self.request_id or secrets.token_hex(16),
+            request_id=self.request_id or None,
             adapter=choose_adapter(engine, name, self.model),
         )
 

@@ -13,7 +13,17 @@ from packaging.requirements import Requirement
 from mstar.errors import StartupError
 from mstar.integrations.triton.install import install as install_triton
 
-_EXTRAS = ("bench", "cuda", "dynamo", "dynamo-frontend", "heic", "kokoro", "metrics", "mooncake")
+_EXTRAS = (
+    "bench",
+    "cuda",
+    "dynamo",
+    "dynamo-frontend",
+    "heic",
+    "kokoro",
+    "metrics",
+    "mooncake",
+    "otel",
+)
 _PIP = [sys.executable, "-m", "pip", "install"]
 
 

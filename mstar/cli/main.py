@@ -5,7 +5,8 @@ import functools
 
 from mstar import __version__
 from mstar.cli import bench, check, install, serve, triton
-from mstar.launch import configure_logging, run_main
+from mstar.launch import run_main
+from mstar.telemetry.logs import configure_logging
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -31,5 +32,5 @@ def serve_config() -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    configure_logging(arguments.log_level)
+    configure_logging(arguments.log_level, getattr(arguments, "log_format", None))
     return run_main(functools.partial(arguments.run, arguments))

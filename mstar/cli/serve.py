@@ -14,6 +14,7 @@ from mstar.config.schema import locating_faults
 from mstar.errors import StartupError
 from mstar.launch import add_engine_flags, resolve_launch
 from mstar.registry import find_family
+from mstar.telemetry.logs import announce
 
 
 def add_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
@@ -87,7 +88,7 @@ async def run(arguments: argparse.Namespace) -> int:
         raise StartupError(f"the {frontend} frontend checks no origins; remove --allowed-origins")
 
     def on_ready() -> None:
-        print(welcome(family, launch.name, frontend, host, port, bool(api_key)), flush=True)
+        announce(welcome(family, launch.name, frontend, host, port, bool(api_key)))
 
     if frontend == "dynamo":
         from mstar.integrations.dynamo.local import serve as serve_dynamo

@@ -134,6 +134,7 @@ class LiveCall:
 
     async def _chunks(self) -> AsyncGenerator[Any]:
         delivery, recorder, trace = self._delivery, self._recorder, self._run.trace
+        measures_all = recorder and recorder.settings.measures_all
         try:
             yield None
             async with contextlib.aclosing(self._reply.chunks()) as chunks:
@@ -142,7 +143,9 @@ class LiveCall:
                         break
                     delivery.was_read, is_last = True, chunk.finish_reason
                     if recorder and trace:
-                        recorder.delivered(trace, chunk)
+                        trace.output_bytes += len(chunk.data)
+                        if measures_all or is_last or not trace.first_chunks:
+                            recorder.delivered(trace, chunk)
                         if is_last:
                             recorder.finished(trace)
                     yield chunk

@@ -36,8 +36,8 @@ from mstar.graph import Model, Options, Prompt
 from mstar.media.fetch import fetch_media
 from mstar.protocol import Chunk, GenerateRequest
 from mstar.telemetry.recorder import Recorder
+from mstar.telemetry.scope import RequestScope, open_scope
 from mstar.telemetry.settings import Telemetry
-from mstar.telemetry.timeline import Timeline
 from mstar.telemetry.trace import Trace
 from mstar.transport.messages import WorkerStats
 from mstar.transport.settings import Role, Transport
@@ -88,7 +88,7 @@ class Engine:
         self._conductor: Conductor | None = None
         self._cleanup = contextlib.AsyncExitStack()
         self._input_processor = InputProcessor(timeout, self.health)
-        # None while nothing is measured, which includes the warm-up.
+        # None until the warm-up is over.
         self._recorder: Recorder | None = None
         # By request id. A request has no delivery while it is being prepared.
         self._open: dict[str, Delivery | None] = {}
@@ -108,7 +108,7 @@ class Engine:
         """Fetch the weights and start the workers. Raises `StartupError`."""
         try:
             recorder = Recorder(self._telemetry)
-            self._cleanup.callback(recorder.close)
+            self._cleanup.push_async_callback(asyncio.to_thread, recorder.close)
             folder = self._cleanup.enter_context(socket_folder(self._socket_path_prefix))
             self._cleanup.callback(self._input_processor.close)
             given = await asyncio.to_thread(with_base, self.config, self._cache_dir)
@@ -130,9 +130,8 @@ class Engine:
             watching = asyncio.create_task(drop_stalled_readers(self._deliveries))
             self._cleanup.callback(watching.cancel)
             await self._warm_up()
-            if self._telemetry.measures_all:
-                conductor.watch(recorder)
-                self._recorder = recorder
+            conductor.watch(recorder)
+            self._recorder = recorder
         except BaseException:
             await self.close()
             raise
@@ -217,7 +216,8 @@ class Engine:
 
     async def submit(self, request: GenerateRequest) -> LiveCall:
         """Like `generate`, but return once the request has its place in the queue."""
-        return await self._begin(request, live=False)
+        with self.request_scope(request.request_id):
+            return await self._begin(request, live=False)
 
     async def hand_off(self, request: GenerateRequest) -> dict[str, Any]:
         """Do the encode or prefill role's share. The result is the next engine's `handoff`."""
@@ -228,9 +228,16 @@ class Engine:
 
     async def open_call(self, request: GenerateRequest) -> LiveCall:
         """Start a request that its client goes on feeding."""
-        if not self.model.client_streams:
-            raise BadRequest("this model takes no live input")
-        return await self._begin(request, live=True)
+        with self.request_scope(request.request_id):
+            if not self.model.client_streams:
+                raise BadRequest("this model takes no live input")
+            return await self._begin(request, live=True)
+
+    def request_scope(
+        self, request_id: str | None = None, **about: Any
+    ) -> contextlib.AbstractContextManager[RequestScope]:
+        """What is submitted inside is one request in the log and in traces; see `open_scope`."""
+        return open_scope(self._recorder.publish if self._recorder else None, request_id, **about)
 
     def abort(self, request_id: str) -> bool:
         """End the request with status 499. False if it is not open."""
@@ -284,7 +291,7 @@ class Engine:
         if not self._started.waiting.has_place(options.priority, self._places_taken):
             raise RequestError("the queue is full (max_queued_requests); retry later", 503)
         deadline = time.monotonic() + self._input_processor.timeout
-        recorder = self._choose_recorder()
+        recorder = self._recorder
         if request.handoff and not self._role:
             raise BadRequest("only an engine with a role takes a handoff")
         modalities = check_modalities(request, self.model)
@@ -293,7 +300,7 @@ class Engine:
             for media in request.media:
                 live_input.count(media)
         request_id = self._claim(request.request_id)
-        trace = recorder.submitted(request_id, request, modalities) if recorder else None
+        trace = recorder.submitted(request, modalities) if recorder else None
         fetched, decoded, adapter = Reservation(self.upload_memory), contextlib.ExitStack(), None
 
         def leave(error: BaseException) -> None:
@@ -303,6 +310,8 @@ class Engine:
 
         try:
             adapter = self._started.adapters.acquire(request.adapter)
+            if trace:
+                trace.adapter = request.adapter
             with recorder.preparing(trace) if recorder and trace else contextlib.nullcontext():
                 await self._fetch(request, fetched)
                 if request.media and not live:
@@ -343,14 +352,6 @@ class Engine:
         if not live:
             await call.end_input()
         return call
-
-    def _choose_recorder(self) -> Recorder | None:
-        if not (self._telemetry.measures_all or Timeline.current()):
-            return None
-        if not (self._recorder or self._telemetry.measures_all):
-            self._recorder = Recorder(self._telemetry)
-            self._started.watch(self._recorder)
-        return self._recorder
 
     async def _fetch(self, request: GenerateRequest, memory: Reservation) -> None:
         if named := [media for media in request.media if media.url]:

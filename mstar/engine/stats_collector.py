@@ -28,13 +28,16 @@ class StatsCollector:
         self._deployment = deployment
         self._runs = runs
         self._post = post
-        for rank in deployment.placement.ranks if recorder.settings.measures_all else ():
-            post(rank, wire.EnableMetrics(recorder.settings.metrics, recorder.settings.profiles))
+        settings, has_spans = recorder.settings, recorder.spans is not None
+        for rank in deployment.placement.ranks if settings.measures_all or has_spans else ():
+            post(rank, wire.EnableMetrics(settings.metrics, settings.profiles, has_spans))
             if recorder.metrics:
                 post(rank, wire.GetMetrics())
 
     def follow(self, run: Run, trace: Trace) -> None:
-        run.trace, run.edges, trace.ingested = trace, TransferLabels(self._holder), perf_counter()
+        run.trace, trace.ingested = trace, perf_counter()
+        if self._recorder.settings.measures_all:
+            run.edges = TransferLabels(self._holder)
         run.on_end.append(self._note_end)
 
     def on_released(self, run: Run, acks: Mapping[int, wire.CancelAck]) -> None:

@@ -152,6 +152,8 @@ class CallTask(Task):
     next_index: int = 0
     # Keeps its compiled grammar in the cache.
     grammar: object = None
+    # Where its steps are added up, if they are timed.
+    timing: wire.Timing | None = None
     # The rest is the scheduler's.
     admitted: bool = False
     adapter: int = 0

@@ -16,11 +16,12 @@ from mstar.api.sockets import SocketWork
 from mstar.engine import Engine
 from mstar.errors import Aborted, RequestError
 from mstar.server import timelines
-from mstar.server.guards import OPEN_PATHS, CountRefusals, RequireKey
+from mstar.server.guards import OPEN_PATHS, RequireKey
 from mstar.server.openapi import describe_api
 from mstar.server.origins import RefuseForeignOrigins
 from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
+from mstar.server.request_ids import RecordRequests
 from mstar.server.responses import error_response
 from mstar.server.routes import audio, generate, images, models, openpi, realtime, text, websocket
 from mstar.server.routes.hints import NameIgnoredHints
@@ -76,7 +77,7 @@ def create_app(
     if "*" not in origins:
         app.add_middleware(RefuseForeignOrigins, allowed=origins)
     paths = {getattr(route, "path", "") for router in routers for route in router.routes}
-    app.add_middleware(CountRefusals, engine=engine, routes=paths)
+    app.add_middleware(RecordRequests, engine=engine, routes=paths)
     describe = functools.partial(describe_api, app, OPEN_PATHS if api_key else None)
     app.openapi = functools.cache(describe)  # type: ignore[method-assign]
     return app

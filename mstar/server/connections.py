@@ -16,6 +16,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from mstar.engine.outputs import delivery
 from mstar.errors import RequestError
 from mstar.heap import return_freed_memory
+from mstar.server.request_ids import REQUEST
 from mstar.server.responses import CONNECTION, error_response
 
 log = logging.getLogger(__name__)
@@ -200,10 +201,14 @@ class HttpProtocol(SweptProtocol, HttpToolsProtocol):
         # A client that has sent nothing would take it for the answer to its first request.
         if (not self.cycle.response_started) if is_body else self.connection.received:
             body = error_response(self.scope["path"] if is_body else "", error).body
+            named = ""
+            if is_body and (request := self.scope.get(REQUEST)):
+                request.fail(error.status)
+                named = f"x-request-id: {request.echoed_id}\r\n"
             head = (
                 f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\n"
                 "connection: close\r\ncontent-type: application/json\r\n"
-                f"content-length: {len(body)}\r\n\r\n"
+                f"{named}content-length: {len(body)}\r\n\r\n"
             )
             self.transport.write(head.encode() + body)
         self.transport.close()

@@ -155,7 +155,9 @@ class StreamedFile(_Watched):
                 async for part in parts:
                     await send({"type": "http.response.body", "body": part, "more_body": True})
             except RequestError as error:
-                log.warning("A reply to %s was broken off: %s", scope["path"], error)
+                log.warning(
+                    "A reply to %s was broken off with status %d", scope["path"], error.status
+                )
                 return
         await send({"type": "http.response.body"})
 

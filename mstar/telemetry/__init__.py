@@ -1,1 +1,1 @@
-"""Metrics and request profiles. Nothing here runs unless one of them is switched on."""
+"""Logs, metrics, request profiles and OpenTelemetry spans."""

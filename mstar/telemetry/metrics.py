@@ -25,11 +25,12 @@ class Metrics(Collector):
     def __init__(
         self,
         model_name: str,
+        served_model_name: str,
         ranks: list[int],
         store: MetricStore,
         live_gauges: Callable[[MetricStore], None],
     ) -> None:
-        self._model_name = model_name
+        self._names = model_name, served_model_name
         self._live_gauges = live_gauges
         self._store = store
         self._reports: Mapping[int, tuple[float, MetricsReport]] = dict.fromkeys(
@@ -74,17 +75,18 @@ class Metrics(Collector):
 
     def _family(self, name: str, members: list[Series]) -> Metric:
         family = DEFINITIONS[name]
-        heading, labels = (f"mstar_{name}", family.description), ("model_name", *family.labels)
+        heading = f"mstar_{name}", family.description
+        labels = "model_name", "served_model_name", *family.labels
         if family.kind == "histogram":
             histogram = HistogramMetricFamily(*heading, labels=labels)
             bounds = [*map(floatToGoString, family.buckets), "+Inf"]
             for series in members:
                 *counts, total = series.values
                 buckets = list(zip(bounds, itertools.accumulate(counts), strict=True))
-                histogram.add_metric((self._model_name, *series.labels), buckets, total)
+                histogram.add_metric((*self._names, *series.labels), buckets, total)
             return histogram
         kind = CounterMetricFamily if family.kind == "counter" else GaugeMetricFamily
         metric = kind(*heading, labels=labels)
         for series in members:
-            metric.add_metric((self._model_name, *series.labels), series.values[0])
+            metric.add_metric((*self._names, *series.labels), series.values[0])
         return metric

@@ -39,6 +39,8 @@ def render(trace: Trace) -> str:
     sections = ["\n".join(lines) for part in parts if (lines := list(part))]
     outcome = "" if trace.outcome == "success" else f" ({trace.outcome})"
     title, rule = f" Request profile: {trace.request_id}{outcome}", "=" * _WIDTH
+    if trace.x_request_id not in ("", trace.request_id):
+        title += f"\n X-Request-Id: {trace.x_request_id}"
     return "\n".join([rule, title, rule, f"\n{'-' * _WIDTH}\n".join(sections), rule])
 
 

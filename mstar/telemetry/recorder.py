@@ -1,26 +1,27 @@
-"""Follows each request through the engine, and turns what happens into metrics and profiles."""
+"""Follows each request through the engine, and turns what happens into the telemetry that is on."""
 
 import contextlib
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from mstar.errors import Aborted, RequestError, StartupError
+from mstar.errors import RequestError, StartupError, status_of
 from mstar.protocol import Chunk, GenerateRequest, Media
+from mstar.telemetry import request_log
 from mstar.telemetry.profile import ProfileLog
+from mstar.telemetry.scope import RequestScope, current_scope
 from mstar.telemetry.settings import Telemetry
+from mstar.telemetry.spans import SpanSender
 from mstar.telemetry.store import MetricStore
 from mstar.telemetry.timeline import Timeline
-from mstar.telemetry.trace import Trace
+from mstar.telemetry.trace import Trace, outcome_of
 from mstar.transport import messages as wire
 
 if TYPE_CHECKING:
     from mstar.telemetry.metrics import Metrics
 
-# A frontend sets a list here to learn which requests were submitted on its client's behalf.
-SUBMISSIONS: ContextVar[list[str]] = ContextVar("submissions")
 _OUTCOMES = ("success", "error", "abort", "timeout", "truncated")
 
 
@@ -36,6 +37,8 @@ class Recorder:
         self._open: set[Trace] = set()
         self._output: dict[str, list[list[float]]] = {}
         self._profiles = ProfileLog(settings.log_stats_file) if settings.profiles else None
+        self.spans = SpanSender.from_environment()
+        self._served_name = ""
 
     def start(
         self,
@@ -45,6 +48,7 @@ class Recorder:
         states: Callable[[], Mapping[str, int]],
     ) -> None:
         """`output` is the model's usual modality, and `states` counts the conductor's requests."""
+        self._served_name = self.settings.served_model_name or model_name
         if not self.settings.metrics:
             return
         from mstar.telemetry.metrics import Metrics
@@ -56,7 +60,7 @@ class Recorder:
             for state, count in states().items():
                 gauges.add("conductor_requests", count, state)
 
-        self.metrics = Metrics(model_name, ranks, self._store, live_gauges)
+        self.metrics = Metrics(model_name, self._served_name, ranks, self._store, live_gauges)
         # A series that appears with its first event would hide that event from rate().
         for outcome in _OUTCOMES:
             self._store.add("requests_total", 0, output, outcome)
@@ -66,10 +70,25 @@ class Recorder:
         if self._profiles:
             self._profiles.close()
             self._profiles = None
+        if spans := self.spans:
+            self.spans = None
+            spans.close()
 
-    def submitted(self, request_id: str, request: GenerateRequest, outputs: list[str]) -> Trace:
-        SUBMISSIONS.get([]).append(request_id)
-        trace = Trace(request_id, request, outputs)
+    def publish(self, scope: RequestScope) -> None:
+        """What needed no model and went well, such as a list of models, is only for debugging."""
+        level = logging.INFO if scope.traces or scope.failure else logging.DEBUG
+        spans = self.spans if level == logging.INFO else None
+        if spans or request_log.log.isEnabledFor(level):
+            fields = request_log.summarize(scope, self._served_name)
+            request_log.log_request(fields, level)
+            if spans:
+                spans.send(scope, fields)
+
+    def submitted(self, request: GenerateRequest, outputs: list[str]) -> Trace:
+        scope = current_scope()
+        assert scope
+        trace = Trace(scope.name_next(request.request_id), request, outputs)
+        scope.add(trace)
         self._open.add(trace)
         if timeline := Timeline.current():
             timeline.add(trace)
@@ -94,8 +113,10 @@ class Recorder:
         self._store.observe("data_worker_preprocess_seconds", seconds, trace.input_modalities)
 
     def delivered(self, trace: Trace, chunk: Chunk) -> None:
-        if chunk.finish_reason and "truncated" in chunk.metadata:
-            trace.truncated = True
+        """Unless all is measured, it needs only a reply's first output and its last chunk."""
+        if chunk.finish_reason:
+            trace.finish_reason = chunk.finish_reason
+            trace.truncated = "truncated" in chunk.metadata
         if not (chunk.data or chunk.token_ids):
             return
         modality, size = chunk.modality, len(chunk.data)
@@ -132,10 +153,11 @@ class Recorder:
         if trace.outcome:
             return
         trace.finished = perf_counter()
-        trace.outcome = "truncated" if trace.truncated else _outcome(error)
+        trace.status = status_of(error) if error else 200
+        trace.outcome = "truncated" if trace.truncated else outcome_of(trace.status)
         self._open.remove(trace)
         self._store.add("requests_total", 1, trace.output_modalities, trace.outcome)
-        if trace.outcome == "success":
+        if self.metrics and trace.outcome == "success":
             self._observe_success(trace)
         self._publish_if_complete(trace)
 
@@ -150,6 +172,9 @@ class Recorder:
                 self._profiles.write(trace)
             if trace.complete:
                 trace.complete.set()
+            if on_complete := trace.on_complete:
+                trace.on_complete = None
+                on_complete()
 
     def _observe_success(self, trace: Trace) -> None:
         first_output = min(trace.first_chunks.values(), default=trace.finished)
@@ -164,11 +189,3 @@ class Recorder:
             self._store.observe(family, seconds, trace.output_modalities)
         for modality, moment in trace.first_chunks.items():
             self._store.observe("time_to_first_chunk_seconds", moment - trace.submitted, modality)
-
-
-def _outcome(error: BaseException | None) -> str:
-    if error is None:
-        return "success"
-    if isinstance(error, Aborted) or not isinstance(error, Exception):
-        return "abort"
-    return "timeout" if isinstance(error, RequestError) and error.status == 504 else "error"

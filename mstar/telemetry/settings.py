@@ -11,6 +11,8 @@ class Telemetry:
     # Profiles go here rather than to standard output. It implies `log_stats`.
     log_stats_file: Path | None = None
     nvtx: bool = False
+    # What metrics, the log and spans call the model. By default, it is the config's `model`.
+    served_model_name: str | None = None
 
     @property
     def profiles(self) -> bool:
@@ -18,5 +20,5 @@ class Telemetry:
 
     @property
     def measures_all(self) -> bool:
-        """Otherwise only the requests that ask for a timeline are measured."""
+        """Whether every chunk and transfer is measured."""
         return self.metrics or self.profiles

@@ -238,6 +238,9 @@ class Timing(Record):
     pre: float = 0.0
     forward: float = 0.0
     post: float = 0.0
+    # When the first of them began and the last ended.
+    start: float = 0.0
+    end: float = 0.0
     # Only for a timeline: the steps' time on the device, and when it began and ended.
     seconds: float = 0.0
     spans: list[tuple[float, float]] = field(default_factory=list)
@@ -314,6 +317,7 @@ class EnableMetrics(Tagged):
 
     metrics: bool
     profiles: bool
+    spans: bool = False
 
 
 class Series(Record):

@@ -113,7 +113,8 @@ class Worker:
                     self._post_to_conductor(self._stats())
                 case wire.EnableMetrics():
                     self._metrics.enabled = message
-                    self._mailbox.time_transfers(self._post_to_conductor, message.profiles)
+                    if message.metrics or message.profiles:
+                        self._mailbox.time_transfers(self._post_to_conductor, message.profiles)
                 case wire.GetMetrics():
                     self._post_to_conductor(self._metrics.report())
                 case wire.SubscribeKVEvents():

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 from pathlib import Path
 
 import msgspec
@@ -12,6 +11,7 @@ from mstar.deployment import Deployment, WorkerSpec
 from mstar.distributed.kv_connector import KVConnector
 from mstar.errors import StartupError
 from mstar.graph import Checkpoint
+from mstar.telemetry.logs import configure_logging, flush_logs
 from mstar.transport import messages as wire
 from mstar.transport.codec import Codec
 from mstar.transport.cuda_ipc import CudaIpc
@@ -29,8 +29,7 @@ log = logging.getLogger(__name__)
 @torch.inference_mode()
 def run(spec_path: Path) -> None:
     spec = msgspec.msgpack.decode(spec_path.read_bytes(), type=WorkerSpec)
-    logging.basicConfig(format=f"worker {spec.rank}: %(message)s", stream=sys.stderr)
-    logging.getLogger("mstar").setLevel(spec.log_level)
+    configure_logging(spec.log_level, rank=spec.rank)
     converter = TensorConverter()
     codec = Codec(spec.rank, spec.segments, converter.to_host, converter.from_host)
     mailbox = Mailbox(Path(spec.socket_folder), spec.rank, codec)
@@ -65,6 +64,7 @@ def run(spec_path: Path) -> None:
         expected = isinstance(error, StartupError | OSError)
         if not expected:
             log.exception("Loading failed")
+        flush_logs()
         send(wire.StartupFailed(str(error) if expected else f"{type(error).__name__}: {error}"))
         # Staying until the conductor ends us lets it report the reason rather than a bare exit.
         mailbox.wait()

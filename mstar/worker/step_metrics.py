@@ -1,4 +1,4 @@
-"""Measures a worker's steps, for metrics, profiles and timelines."""
+"""Measures a worker's steps, for metrics, profiles, spans and timelines."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -53,7 +53,7 @@ class StepMetrics:
         self._timings: defaultdict[int, dict[tuple[str, str], wire.Timing]] = defaultdict(dict)
 
     def record(self, step: TimedStep) -> None:
-        if self.enabled.profiles or self.timelines:
+        if self.enabled.profiles or self.enabled.spans or self.timelines:
             self._add_timings(step)
         if not (self.enabled.metrics and step.batch):
             return
@@ -87,18 +87,28 @@ class StepMetrics:
         return wire.MetricsReport(increases.series(), gauges.series(), in_flight)
 
     def _add_timings(self, step: TimedStep) -> None:
-        # A step counts once for a request, however many of its rows are that request's.
-        for request, node, walk in {(t.request, t.call.node, t.call.walk) for t, _ in step.batch}:
-            has_timeline = request.id in self.timelines
-            if (self.enabled.profiles or has_timeline) and not request.cancelled:
-                timing = self._timings[request.id].setdefault((node, walk), wire.Timing(node, walk))
-                timing.steps += 1
+        end, is_detailed = step.start + step.seconds, self.enabled.profiles or self.timelines
+        for task, _ in step.batch:
+            timing = task.timing or self._start_timing(task, step.start)
+            # A step counts once for a request, however many of its rows are that request's.
+            if timing is None or timing.end == end or task.request.cancelled:
+                continue
+            timing.steps += 1
+            timing.end = end
+            if is_detailed:
                 timing.pre += step.pre
                 timing.forward += step.forward
                 timing.post += step.post
-                if has_timeline:
+                if task.request.id in self.timelines:
                     timing.seconds += step.seconds
-                    add_span(timing.spans, step.start, step.start + step.seconds)
+                    add_span(timing.spans, step.start, end)
+
+    def _start_timing(self, task: CallTask, start: float) -> wire.Timing | None:
+        request, key = task.request, (task.call.node, task.call.walk)
+        is_wanted = self.enabled.profiles or self.enabled.spans or request.id in self.timelines
+        if is_wanted and not request.cancelled:
+            task.timing = self._timings[request.id].setdefault(key, wire.Timing(*key, start=start))
+        return task.timing
 
 
 def add_span(spans: list[tuple[float, float]], start: float, end: float) -> None:

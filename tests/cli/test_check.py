@@ -19,7 +19,7 @@ from tests.support.checkpoints import write_tiny_decoder
 @pytest.fixture
 def check(monkeypatch, capsys, tmp_path):
     """Takes a config's name or its text, and gives the exit status, stdout and stderr."""
-    monkeypatch.setattr("mstar.cli.main.configure_logging", lambda level: None)
+    monkeypatch.setattr("mstar.cli.main.configure_logging", lambda *_: None)
 
     def run(config, *flags):
         if "\n" in config:

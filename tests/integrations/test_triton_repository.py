@@ -89,6 +89,8 @@ async def test_every_engine_flag_reaches_the_backend(tmp_path, monkeypatch):
     untried = {name for name, value in vars(given).items() if value == vars(defaults)[name]}
     # A folder has no revision, so tests/cli/test_hub.py tries that.
     untried.remove("revision")
+    # The process's own format is written, as is its level.
+    untried.remove("log_format")
     assert untried == {"config", "served_model_name", "log_level", "repository", "force", "run"}
 
     folder = tmp_path / "models" / "llama"

@@ -57,14 +57,14 @@ async def test_only_the_request_that_asks_is_timed(client, monkeypatch):
     timed, on_released = [], StatsCollector.on_released
 
     def note(collector, run, acks):
-        timed.append((run.trace is not None, bool(acks[0].timings)))
+        timed.append(bool(acks[0].timings))
         on_released(collector, run, acks)
 
     monkeypatch.setattr(StatsCollector, "on_released", note)
     asking, other = await asyncio.gather(speak(client, 20, ASKING), speak(client, 10))
     await timeline_of(client, asking)
     assert "x-mstar-timeline" not in other.headers
-    assert sorted(timed) == [(False, False), (True, True)]
+    assert sorted(timed) == [False, True]
 
 
 async def test_several_choices_and_a_refusal_have_timelines(client):

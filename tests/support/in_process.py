@@ -8,7 +8,6 @@ import asyncio
 import threading
 import traceback
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
@@ -103,7 +102,7 @@ class _ThreadSupervisor:
         process.Mailbox = _StoppableMailbox
         # Freezing the test's heap would keep every model that it has loaded.
         process.gc = mock.Mock()
-        process.logging = SimpleNamespace(basicConfig=mock.Mock(), getLogger=mock.Mock())
+        process.configure_logging = mock.Mock()
         self._on_death, self._loop = on_death, asyncio.get_running_loop()
         self.processes = {}
 

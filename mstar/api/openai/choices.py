@@ -67,7 +67,8 @@ def _choice(request: GenerateRequest, index: int, number: int) -> GenerateReques
         # Not seed + number, which would give neighbouring seeds most of their choices in common.
         digest = hashlib.blake2b(f"{seed}/{number}".encode(), digest_size=8).digest()
         options = options | {"seed": int.from_bytes(digest, signed=True)}
-    return structs.replace(request, options=options, request_id=f"{request.request_id}-{index}")
+    request_id = request.request_id and f"{request.request_id}-{index}"
+    return structs.replace(request, options=options, request_id=request_id)
 
 
 async def _merge(streams: dict[int, AsyncGenerator[Chunk]]) -> AsyncGenerator[tuple[int, Chunk]]:

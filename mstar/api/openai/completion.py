@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
@@ -17,6 +16,7 @@ from mstar.api.openai.choices import Choices, generate_choices
 from mstar.engine import Engine
 from mstar.errors import BadRequest, RequestError
 from mstar.protocol import Chunk, GenerateRequest, Usage
+from mstar.telemetry.scope import current_request_id
 
 # A whole reply's chunks are joined in runs of this many. Millions would stall the collector.
 _RUN = 64
@@ -89,10 +89,10 @@ class Completion(ABC):
         self._requests = requests
         self.n, self._echo = body.n, body.echo
         self._asks_for_prompt_logprobs = "prompt_logprobs" in requests[0].options
-        reply_id = f"{self.id_prefix}-{secrets.token_hex(16)}"
+        reply_id = f"{self.id_prefix}-{current_request_id()}"
         adapter = choose_adapter(engine, name, body.model)
         for request in requests:
-            request.request_id, request.adapter = reply_id, adapter
+            request.adapter = adapter
         self._header = {"id": reply_id, "created": int(time.time()), "model": adapter or name}
         self._usage = Usage()
         self._token_texts: dict[int, str] = {}

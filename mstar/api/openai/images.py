@@ -6,7 +6,6 @@ import contextlib
 import io
 import os
 import re
-import secrets
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -73,7 +72,6 @@ class Images:
             messages=[Message("user", [*sources, body.prompt])],
             output_modalities=["image"],
             options=options,
-            request_id=f"image-{secrets.token_hex(16)}",
             adapter=choose_adapter(engine, name, body.model),
         )
 

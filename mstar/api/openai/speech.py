@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import secrets
 from collections.abc import AsyncGenerator, Callable
 from typing import Annotated, Any, Literal
 
@@ -18,6 +17,7 @@ from mstar.engine import Engine
 from mstar.errors import BadRequest, SpeechTruncated
 from mstar.media.sound.writer import MEDIA_TYPES, AudioFormat, AudioWriter
 from mstar.protocol import GenerateRequest, Message, Usage
+from mstar.telemetry.scope import current_request_id
 
 
 class VoiceId(Struct):
@@ -68,7 +68,7 @@ class Speech:
         self.stream, self.stream_format = body.stream, body.stream_format
         self.response_format = body.response_format
         self.media_type = MEDIA_TYPES[body.response_format]
-        self.request_id = f"speech-{secrets.token_hex(16)}"
+        self.request_id = f"speech-{current_request_id()}"
         self.finish_reason, self.truncated = "", False
         self.usage = Usage()
         self._engine = engine
@@ -76,7 +76,6 @@ class Speech:
             messages=[Message("user", [body.input])],
             output_modalities=["audio"],
             options=options,
-            request_id=self.request_id,
             adapter=choose_adapter(engine, name, body.model),
         )
 

@@ -45,6 +45,8 @@ class OutputProcessor:
             and (count := prompt.sampling.prompt_logprobs) is not None
         ):
             self._prompt_logprobs = PromptLogprobs(prompt.ids, count, model.tokenizer)
+        if run.trace:
+            run.trace.usage = usage
 
     async def chunks(self) -> AsyncGenerator[Chunk]:
         """Closing the generator early aborts the request."""

@@ -5,7 +5,8 @@ import sys
 
 from mstar.integrations.dynamo.local import require_packages
 from mstar.integrations.dynamo.roles import WorkerRole, add_role_flags
-from mstar.launch import add_engine_flags, configure_logging, resolve_launch, run_main
+from mstar.launch import add_engine_flags, resolve_launch, run_main
+from mstar.telemetry.logs import configure_logging
 
 
 def main() -> int:
@@ -13,7 +14,7 @@ def main() -> int:
     add_engine_flags(parser, takes_model=True)
     add_role_flags(parser)
     arguments = parser.parse_args()
-    configure_logging(arguments.log_level)
+    configure_logging(arguments.log_level, arguments.log_format)
 
     async def start() -> int:
         require_packages("dynamo.runtime")

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import io
+import sys
+import threading
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -27,10 +30,14 @@ def as_handler(
         replies: asyncio.Queue[Json | None] = asyncio.Queue(1)
 
         async def produce() -> None:
-            if isinstance(request, dict):
-                # Another worker may have an adapter that we lack, so no other name will do.
-                require_model(engine, name, request.get("model"))
-            with within_upload_memory(engine, request):
+            is_session, headers = not isinstance(request, dict), context.trace_headers() or {}
+            with (
+                engine.request_scope(context.id(), headers=headers, session=is_session),
+                within_upload_memory(engine, request),
+            ):
+                if not is_session:
+                    # Another worker may have an adapter that we lack, so no other name will do.
+                    require_model(engine, name, request.get("model"))
                 async with contextlib.aclosing(translate(request)) as events:
                     async for event in events:
                         await replies.put(event)
@@ -51,6 +58,18 @@ def as_handler(
             stopped.cancel()
 
     return handle
+
+
+class QuietStderr(io.TextIOBase):
+    """For `sys.stderr`, to which Dynamo's threads print every error that a handler raises.
+
+    Those quote input, and are not JSON. The request has its line in the log already.
+    """
+
+    def write(self, text: str) -> int:
+        if threading.current_thread() is threading.main_thread():
+            print(text, end="", file=sys.__stderr__, flush=True)
+        return len(text)
 
 
 def _for_dynamo(error: RequestError, engine: Engine) -> Exception:

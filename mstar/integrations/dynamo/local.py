@@ -15,6 +15,8 @@ from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.kserve.signature import gives_only_arrays
 from mstar.launch import Launch, bind
 from mstar.registry import find_family
+from mstar.telemetry.logs import logs_json
+from mstar.telemetry.spans import chosen_exporter
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +75,10 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         os.environ.setdefault("DYN_HTTP_PRE_COMMIT_ERROR_PEEK_MS", "200")
         # After its usual 5 s, a burst of large requests would have the worker taken for dead.
         os.environ.setdefault("DYN_TCP_REQUEST_TIMEOUT", "60")
+        if logs_json() or chosen_exporter():
+            # Without the second, Dynamo gives a worker neither traceparent nor X-Request-Id.
+            os.environ["DYN_LOGGING_CONSOLE_FORMAT"] = "jsonl" if logs_json() else "readable"
+            os.environ["DYN_LOGGING_JSONL"] = "1"
         frontend_environment = dict(os.environ)
         uses = {
             "The mstar_* metrics": launch.telemetry.metrics,

@@ -1,7 +1,6 @@
 """Token mode, where the frontend applies the chat template, tokenizes and detokenizes."""
 
 import contextlib
-import secrets
 from collections.abc import AsyncGenerator
 
 from mstar.api.fields import Json
@@ -58,7 +57,6 @@ def _engine_request(engine: Engine, name: str, request: Json) -> tuple[GenerateR
         messages=[Message("user", [*_media(request)])],
         raw_prompt=request["token_ids"],
         options=options,
-        request_id=secrets.token_hex(16),
         detokenize=False,
         handoff=(prefilled or request.get("encoder_result") or {}).get(_HANDOFF),
         adapter=choose_adapter(engine, name, request.get("model")),

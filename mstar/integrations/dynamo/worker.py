@@ -18,7 +18,7 @@ from mstar.engine import Engine
 from mstar.errors import BadRequest, StartupError
 from mstar.integrations.dynamo.adapters import AdapterCards
 from mstar.integrations.dynamo.events import publish_events
-from mstar.integrations.dynamo.handlers import as_handler
+from mstar.integrations.dynamo.handlers import QuietStderr, as_handler
 from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown
@@ -43,7 +43,10 @@ async def serve(
     shutdown = Shutdown()
     async with launch.engine(worker_role.engine_role) as engine:
         runtime = _connect()
-        with tempfile.TemporaryDirectory(prefix="mstar-template-") as folder:
+        with (
+            tempfile.TemporaryDirectory(prefix="mstar-template-") as folder,
+            contextlib.redirect_stderr(QuietStderr()),
+        ):
             surfaces = await surfaces_of(engine, launch.name, worker_role, Path(folder))
             # Dynamo's operator takes a worker's health from an endpoint called "generate".
             names = ["generate", *(surface.name for surface in surfaces[1:])]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -104,7 +103,6 @@ class InferRequest:
             raw_prompt=None if self._templated else self.text,
             output_modalities=self.modalities,
             options=options,
-            request_id=secrets.token_hex(16),
             adapter=self.adapter,
         )
 

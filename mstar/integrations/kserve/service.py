@@ -32,6 +32,9 @@ class Inference:
     ends: bool = False
     # The one that the request was routed by, where a frontend has a model for each.
     adapter: str | None = None
+    # For the log and traces. Without `headers`, the frontend has opened the request's scope.
+    request_id: str | None = None
+    headers: dict[str, str] | None = None
 
 
 @dataclass
@@ -55,7 +58,10 @@ class Service:
 
     async def answer(self, inference: Inference) -> Responses:
         """Raises `RequestError`. Closing the generator aborts the request."""
-        with within_upload_memory(self._engine, inference.inputs):
+        with (
+            self._engine.request_scope(inference.request_id, headers=inference.headers),
+            within_upload_memory(self._engine, inference.inputs),
+        ):
             request = InferRequest(self._engine.model, inference.inputs, inference.parameters)
             if inference.adapter and request.adapter not in (None, inference.adapter):
                 raise BadRequest("lora_name and the model's name are different adapters")

@@ -30,9 +30,11 @@ from mstar.integrations.triton.relay import Relay, serve_relay
 from mstar.integrations.triton.repository import CONFIG_FILE
 from mstar.integrations.triton.responder import Responder
 from mstar.integrations.uploads import bytes_in
-from mstar.launch import configure_logging, resolve_launch
+from mstar.launch import resolve_launch
 from mstar.processes import die_with_parent
 from mstar.registry import find_family
+from mstar.telemetry.logs import configure_logging, flush_logs
+from mstar.telemetry.scope import HEADERS
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +93,7 @@ class TritonPythonModel:
         self._submit(self._cleanup.aclose()).result()
         concurrent.futures.wait(list(self._open), timeout=5)
         self._loop.call_soon_threadsafe(self._loop.stop)
+        flush_logs()
 
     async def _start(
         self, args: dict[str, str], declared: dict[str, Any], parameters: dict[str, str]
@@ -98,7 +101,7 @@ class TritonPythonModel:
         if not self._decoupled:
             raise ConfigError("a model that runs an engine must be decoupled")
         arguments = arguments_from(parameters, Path(args["model_repository"], CONFIG_FILE))
-        configure_logging(arguments.log_level)
+        configure_logging(arguments.log_level, arguments.log_format)
         _warn_of_small_shm()
         launch = resolve_launch(arguments)
         if _count_instances(declared) > 1 and find_family(launch.config.model).client_streams:
@@ -107,7 +110,8 @@ class TritonPythonModel:
         config = on_instance_device(launch.config, args["model_instance_kind"], device)
         version = Path(args["model_repository"], args["model_version"])
         listed = read_multi_lora(version)
-        engine = dataclasses.replace(launch, config=with_adapters(config, listed)).engine()
+        config = with_adapters(config, listed)
+        engine = dataclasses.replace(launch, config=config, name=args["model_name"]).engine()
         service = Service(await self._cleanup.enter_async_context(engine))
         await self._cleanup.enter_async_context(serve_relay(args["model_name"], service))
         if engine.metrics:
@@ -152,12 +156,18 @@ def _inference(request: Any) -> Inference:
     # The generate routes know nothing of sequences, and leave these among the parameters.
     named = parameters.pop("sequence_id", 0)
     starts, ends = (parameters.pop(f"sequence_{edge}", False) for edge in ("start", "end"))
+    # Forwarded headers come as parameters, in the client's own capitals.
+    headers = {k.lower(): str(parameters.pop(k)) for k in list(parameters) if k.lower() in HEADERS}
+    # If Triton traces the request, its span is the parent of ours.
+    headers |= json.loads(request.trace().get_context() or "{}")
     return Inference(
         inputs,
         parameters,
         request.correlation_id() or (named if type(named) is int else str(named)),
         bool(starts or flags & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
         bool(ends or flags & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+        request_id=request.request_id(),
+        headers=headers,
     )
 
 

@@ -17,6 +17,7 @@ from mstar.integrations.triton.losses import lost_a_stub, lost_a_worker
 from mstar.integrations.triton.parameters import STOP_SERVER, parameters_of
 from mstar.integrations.triton.repository import model_files, model_name, write_files
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind
+from mstar.telemetry.scope import HEADERS
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ def server_command(repository: Path, host: str, port: int) -> tuple[list[str], d
     command += [f"--model-repository={repository}", f"--exit-timeout-secs={DRAIN_SECONDS}"]
     # Completing a config would import mstar in one more process, to find nothing missing.
     command.append("--disable-auto-complete-config")
+    for protocol in ("http", "grpc"):
+        command.append(f"--{protocol}-header-forward-pattern=(?i)^({'|'.join(HEADERS)})$")
     for offset, service in enumerate(("http", "grpc", "metrics")):
         bind(host, port + offset).close()
         command += [f"--{service}-address={host}", f"--{service}-port={port + offset}"]

@@ -12,6 +12,7 @@ from mstar.config.strict import describe_unknown
 from mstar.engine import EngineConfig
 from mstar.errors import ConfigError
 from mstar.launch import Launch, add_engine_flags
+from mstar.telemetry.logs import logs_json
 
 # The streaming model whose engine a unary model uses.
 ENGINE_MODEL = "engine_model"
@@ -40,6 +41,7 @@ def parameters_of(launch: Launch) -> dict[str, str]:
         "log_stats": telemetry.log_stats,
         "log_stats_file": telemetry.log_stats_file,
         "log_level": logging.getLevelName(logging.getLogger("mstar").level or logging.INFO),
+        "log_format": "json" if logs_json() else None,
     }
     defaults = vars(_parser().parse_args([]))
     return {name: _text(value) for name, value in values.items() if value != defaults[name]}

@@ -15,6 +15,7 @@ from mstar.errors import BadRequest, RequestError
 from mstar.protocol import GenerateRequest
 from mstar.server.bodies import read_form
 from mstar.server.responses import Streamed, Whole
+from mstar.telemetry.scope import current_request_id
 
 router = APIRouter()
 
@@ -42,7 +43,7 @@ async def generate(http: Request) -> Response:
                 line["metadata"] = in_slices(encode(line["metadata"]))
             outputs.setdefault(line.pop("modality"), []).append(line)
         answerer = {"model": request.adapter or http.app.state.name} if form.model else {}
-        return {"request_id": request.request_id, **answerer, "outputs": outputs}
+        return {"request_id": current_request_id(), **answerer, "outputs": outputs}
 
     return Whole(whole)
 

@@ -82,7 +82,8 @@ class _Connection:
         began = time.perf_counter()
         with contextlib.suppress(*CLOSED):
             try:
-                actions = await self._infer(frame)
+                with self._engine.request_scope():
+                    actions = await self._infer(frame)
             except RequestError as error:
                 # The client takes any text for an error.
                 await self._socket.send_text(f"{error.status}: {error}")

@@ -107,6 +107,9 @@ class _Connection:
             else:
                 await sender.drop_append()
         except RequestError as error:
+            named = sender.request_id if isinstance(sender.request_id, str) else None
+            with self._engine.request_scope(named) as refused:
+                refused.fail(error.status)
             await sender.fail(error)
         finally:
             if task:
@@ -135,7 +138,8 @@ class _Connection:
         with contextlib.suppress(*CLOSED):
             try:
                 try:
-                    call = await (self._open(asked, live) if live else self._submit(asked))
+                    with self._engine.request_scope(asked.request_id):
+                        call = await (self._open(asked, live) if live else self._submit(asked))
                     await self._relay(call, asked.streaming, sender)
                 finally:
                     if live:
