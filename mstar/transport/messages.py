@@ -230,7 +230,7 @@ class Cancel(Tagged):
 
 
 class Timing(Record):
-    """The host's seconds on the steps that one request had of one walk."""
+    """The host's seconds on one request's steps of one walk, which ran from `start` to `end`."""
 
     node: str
     walk: str
@@ -238,7 +238,6 @@ class Timing(Record):
     pre: float = 0.0
     forward: float = 0.0
     post: float = 0.0
-    # When the first of them began and the last ended.
     start: float = 0.0
     end: float = 0.0
     # Only for a timeline: the steps' time on the device, and when it began and ended.
@@ -313,8 +312,6 @@ class WorkerStats(Tagged):
 
 
 class EnableMetrics(Tagged):
-    """Start measuring."""
-
     metrics: bool
     profiles: bool
     spans: bool = False

@@ -52,7 +52,8 @@ def collecting(protocol="http/protobuf"):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
-            if self.path == "/v1/traces":
+            # Triton sends its own spans as JSON.
+            if self.path == "/v1/traces" and "protobuf" in self.headers["content-type"]:
                 collector.Export(messages.ExportTraceServiceRequest.FromString(body))
             self.send_response(200)
             self.send_header("content-length", "0")

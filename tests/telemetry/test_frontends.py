@@ -82,7 +82,8 @@ def test_one_id_leads_everywhere(frontend, protocol, metrics_offset, tmp_path):
     assert (served["model"], served["outcome"]) == ("tuned", "success")
     assert (served["completion_tokens"], served["finish_reason"]) == (4, "length")
     assert (refused["outcome"], refused["status"]) == ("refused", 400)
-    assert (refused["trace_id"], "mine-1" in refused.values()) == (TRACE, True)
+    assert refused["trace_id"] == TRACE
+    assert refused.get("x_request_id", refused["request_id"]) in ("mine-1", "theirs-2")
     # Dynamo's frontend logs the errors that it sends.
     ours = re.sub(r'.*"target":"dynamo_llm::http.*', "", log)
     assert SECRET not in ours + str(collector.spans)
@@ -96,8 +97,8 @@ def test_one_id_leads_everywhere(frontend, protocol, metrics_offset, tmp_path):
     root = spans.pop("mstar.request")
     assert list(spans) == ["preprocess", "queue", "LLM.prefill", "LLM.decode"]
     assert {(span.trace, span.parent) for span in spans.values()} == {(TRACE, root.id)}
-    # Dynamo puts spans of its own in between.
-    assert (root.trace, root.parent == PARENT) == (TRACE, frontend != "dynamo")
+    # The other two put spans of their own in between.
+    assert (root.trace, root.parent == PARENT) == (TRACE, frontend == "standalone")
     assert (root.service, root.attributes["gen_ai.usage.output_tokens"]) == ("mstar", 4)
     moments = [began, root.start, *(span.start for span in spans.values()), root.end, ended]
     assert moments == sorted(moments)

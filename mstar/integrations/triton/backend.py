@@ -158,8 +158,9 @@ def _inference(request: Any) -> Inference:
     starts, ends = (parameters.pop(f"sequence_{edge}", False) for edge in ("start", "end"))
     # Forwarded headers come as parameters, in the client's own capitals.
     headers = {k.lower(): str(parameters.pop(k)) for k in list(parameters) if k.lower() in HEADERS}
-    # If Triton traces the request, its span is the parent of ours.
-    headers |= json.loads(request.trace().get_context() or "{}")
+    # If Triton traces the request, its span is our parent. It ignores a caller's "not sampled".
+    if not headers.get("traceparent", "").endswith("-00"):
+        headers |= json.loads(request.trace().get_context() or "{}")
     return Inference(
         inputs,
         parameters,

@@ -18,6 +18,7 @@ from mstar.integrations.triton.parameters import STOP_SERVER, parameters_of
 from mstar.integrations.triton.repository import model_files, model_name, write_files
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown, bind
 from mstar.telemetry.scope import HEADERS
+from mstar.telemetry.spans import chosen_exporter
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
         write_files(Path(folder), model_files(name, launch.config, parameters))
         command, environment = server_command(Path(folder), host, port)
         command.append(f"--log-info={str(level <= logging.DEBUG).lower()}")
+        command += _trace_flags()
         regions = f"triton_{os.getuid()}_{host.replace(':', '.')}_{port}_"
         command.append(f"--backend-config=python,shm-region-prefix-name={regions}")
         with (
@@ -77,6 +79,17 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
             # Left to itself, it would wait for idle clients to close their connections.
             stop(server)
             return 1
+
+
+def _trace_flags() -> list[str]:
+    """The generate routes forward no header, so only Triton's own tracing brings traceparent."""
+    if chosen_exporter() != "http/protobuf":
+        return []
+    base = os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or "http://localhost:4318"
+    url = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or f"{base.rstrip('/')}/v1/traces"
+    # At this rate, it traces only the requests that come with a context.
+    settings = "mode=opentelemetry", "level=TIMESTAMPS", "rate=0", f"opentelemetry,url={url}"
+    return [f"--trace-config={setting}" for setting in settings]
 
 
 @contextlib.contextmanager
