@@ -81,7 +81,7 @@ class TokenLogprobs(Struct, array_like=True):
 class Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    # Of the completion's. None unless the reply could begin with reasoning.
+    # Of the completion's. None except in a chat with a model that can reason.
     reasoning_tokens: int | None = None
 
     def as_dict(self) -> dict[str, Any]:

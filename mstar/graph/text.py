@@ -101,7 +101,7 @@ class TextModel(Model):
             prompt.reasoning = reasoning
             tags += [reasoning.opening, reasoning.closing]
             if grammar := prompt.sampling.grammar:
-                grammar = after_reasoning(grammar, reasoning, self.tokenizer)
+                grammar = after_reasoning(grammar, options, reasoning, self.tokenizer)
                 prompt.sampling = structs.replace(prompt.sampling, grammar=grammar)
         for text in tags:
             if text in self.tokenizer.reserved and text not in self.tokenizer.markers:

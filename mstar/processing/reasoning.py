@@ -24,14 +24,13 @@ def find_reasoning_format(tokenizer: Tokenizer) -> ReasoningFormat | None:
 class ReasoningParser:
     """Splits text into reasoning and answer, however it is cut into pieces.
 
-    Only the start of a reply can be reasoning. The line breaks beside the tags belong to neither.
+    Only the start of a reply can be reasoning. As in vLLM and Dynamo, white space is kept.
     """
 
     def __init__(self, tags: ReasoningFormat) -> None:
         self._tags = tags
         self._may_open, self.is_inside = not tags.is_open, tags.is_open
-        self._follows_tag = tags.is_open
-        # Text that may yet turn out to be a tag, or the white space before one.
+        # Text that may yet turn out to be a tag, or the white space before the opening one.
         self._held = ""
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
@@ -40,25 +39,16 @@ class ReasoningParser:
         if self._may_open:
             start = text.lstrip()
             if start.startswith(opening):
-                text, self.is_inside, self._follows_tag = start[len(opening) :], True, True
+                text, self.is_inside = start[len(opening) :], True
             elif opening.startswith(start) and not last:
                 self._held = text
                 return "", ""
             self._may_open = False
         if self.is_inside:
-            inside, closed, text = self._trim(text).partition(closing)
-            if closed:
-                reasoning, self.is_inside, self._follows_tag = inside.rstrip("\n"), False, True
-            else:
-                reasoning = inside if last else before_partial(inside, closing).rstrip("\n")
-                self._held = inside[len(reasoning) :]
-        return reasoning, self._trim(text)
-
-    def _trim(self, text: str) -> str:
-        if self._follows_tag:
-            text = text.lstrip("\n")
-            self._follows_tag = not text
-        return text
+            inside, closed, text = text.partition(closing)
+            reasoning = inside if closed or last else before_partial(inside, closing)
+            self._held, self.is_inside = inside[len(reasoning) :], not closed
+        return reasoning, text
 
 
 def before_partial(text: str, tag: str) -> str:

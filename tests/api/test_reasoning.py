@@ -12,15 +12,12 @@ from mstar.integrations.kserve.response import InferResponse
 from tests.support import tools
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
-from tests.support.scripted import ANSWER, REASONING, write_scripted
-from tests.support.tools import closed, tool
+from tests.support.scripted import ANSWER, PAINT, PAINTED, REASONING, write_scripted
 
 pytestmark = pytest.mark.slow
 
 HELLO = [{"role": "user", "content": "Hello"}]
 OPENS = {"chat_template_kwargs": {"opens": True}}
-PAINT = [tool("paint", closed(colour={"const": "red"}, coats={"const": 2}, wet={"const": True}))]
-PAINTED = {"colour": "red", "coats": 2, "wet": True}
 
 
 @contextlib.asynccontextmanager
@@ -55,32 +52,37 @@ def summary(reply):
     reasoning = message.model_extra.get("reasoning")
     assert reasoning == message.model_extra.get("reasoning_content")
     calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
-    return reasoning, message.content or None, calls, reply.choices[0].finish_reason
+    return (
+        reasoning,
+        (message.content or "").lstrip("\n") or None,
+        calls,
+        reply.choices[0].finish_reason,
+    )
 
 
 @pytest.mark.parametrize(
     ("fields", "expected", "count"),
     [
-        ({}, (REASONING, ANSWER, [], "stop"), 3),
-        (OPENS | {"n": 2}, (REASONING, ANSWER, [], "stop"), 6),
+        ({}, (REASONING, ANSWER, [], "stop"), 4),
+        (OPENS | {"n": 2}, (REASONING, ANSWER, [], "stop"), 8),
         (OPENS | {"max_tokens": 2}, ("Hm", None, [], "length"), 2),
-        ({"include_reasoning": False}, (None, ANSWER, [], "stop"), 3),
-        ({"reasoning_effort": "none"}, (None, ANSWER, [], "stop"), None),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, (None, ANSWER, [], "stop"), None),
-        ({"reasoning_effort": "none", "enable_thinking": True}, (REASONING, ANSWER, [], "stop"), 3),
-        ({"structured_outputs": {"choice": ["yes"]}}, (REASONING, "yes", [], "stop"), 3),
-        (OPENS | {"guided_json": {"const": 17}}, (REASONING, "17", [], "stop"), 3),
+        ({"include_reasoning": False}, (None, ANSWER, [], "stop"), 4),
+        ({"reasoning_effort": "none"}, (None, ANSWER, [], "stop"), 0),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, (None, ANSWER, [], "stop"), 0),
+        ({"reasoning_effort": "none", "enable_thinking": True}, (REASONING, ANSWER, [], "stop"), 4),
+        ({"structured_outputs": {"choice": ["yes"]}}, (REASONING, "yes", [], "stop"), 4),
+        (OPENS | {"guided_json": {"const": 17}}, (REASONING, "17", [], "stop"), 4),
         (
             {"tools": PAINT, "tool_choice": "required", "parallel_tool_calls": False},
             (REASONING, None, [("paint", PAINTED)], "tool_calls"),
-            3,
+            4,
         ),
     ],
 )
 async def test_reasoning_comes_apart_from_the_answer(served, fields, expected, count):
     reply = await chat(served[1], **fields)
     details = reply.usage.completion_tokens_details
-    assert (summary(reply), details and details.reasoning_tokens) == (expected, count)
+    assert (summary(reply), details.reasoning_tokens) == (expected, count)
 
 
 async def test_keywords_reach_the_template_as_text(served):
@@ -130,10 +132,10 @@ async def test_bad_template_options_are_refused(served, fields, cause):
 
 async def test_a_raw_prompt_keeps_its_reasoning_in_the_text(served):
     engine = served[0]
-    assert (await reply_to(engine, raw=":")).text == f"<think>{REASONING}</think>\n{ANSWER}"
+    assert (await reply_to(engine, raw=":")).text == f"<think>{REASONING}</think>{ANSWER}"
     assert (await reply_to(engine, raw=":", guided_choice=["yes"])).text == "yes"
     opened = await reply_to(engine, raw="<think>", guided_choice=["yes"])
-    assert "".join(opened.text.split()) == f"{REASONING}</think>yes"
+    assert opened.text == f"{REASONING}</think>yes"
 
 
 async def test_tensor_frontends_give_the_reasoning_as_metadata(served):

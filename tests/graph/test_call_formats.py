@@ -153,8 +153,9 @@ def test_mistral_calls_in_a_list(tmp_path):
 def test_structured_outputs(xml, kind, value, good, bad):
     for options in ({"structured_outputs": {kind: value}}, {f"guided_{kind}": value}):
         assert allowed(xml, good + bad, options) == good
-    thought = [f"Hm.</think>\n\n{text}" for text in good + bad]
+    thought = [f"Hm.</think>{text}" for text in good + bad]
     assert allowed(xml, thought + good, options, OPEN) == thought[: len(good)]
+    assert xml.allows(f"Hm.</think>\n\n{good[0]}", options, OPEN) == (kind == "json")
 
 
 def test_white_space_in_json_can_be_chosen(xml):
@@ -203,12 +204,12 @@ def test_calls_come_after_the_reasoning(xml, mistral):
 @pytest.mark.parametrize(
     ("tags", "text", "reasoning", "answer"),
     [
-        (THINK, "\n<think>\na\n\nb </thin\n</think>\n\n c\n", "a\n\nb </thin", " c\n"),
-        (THINK, "<think>\n\n</think>\n\na</think>", "", "a</think>"),
+        (THINK, "\n<think>\na\n\nb </thin\n</think>\n\n c\n", "\na\n\nb </thin\n", "\n\n c\n"),
+        (THINK, "<think></think>a</think>", "", "a</think>"),
         (THINK, " <thinker> <think>a</think>", "", " <thinker> <think>a</think>"),
         (THINK, "<thi", "", "<thi"),
         (THINK, "<think>a </th", "a </th", ""),
-        (OPEN, "a\n</think>b", "a", "b"),
+        (OPEN, "a</think>b", "a", "b"),
         (OPEN, "a, and", "a, and", ""),
     ],
 )

@@ -83,7 +83,7 @@ class Judge:
         options = convert(options, ChatOptions, BadRequest)
         grammar = checked_grammar(options, self.calls, self.tokenizer, self.grammars)
         if reasoning:
-            grammar = after_reasoning(grammar, reasoning, self.tokenizer)
+            grammar = after_reasoning(grammar, options, reasoning, self.tokenizer)
         return self.grammars.compile(grammar).result().deep_copy()
 
     def allows(self, text, options, reasoning=None):

@@ -3,7 +3,7 @@
 from mstar.engine.outputs.base import ModalityProcessor, OutputContext
 from mstar.engine.outputs.detokenizer import Detokenizer
 from mstar.engine.run import Output
-from mstar.graph import TextOptions
+from mstar.graph import TextModel, TextOptions
 from mstar.graph.options import CompletionOptions
 from mstar.graph.transcription import Transcript
 from mstar.processing.reasoning import ReasoningParser
@@ -34,9 +34,12 @@ class TextProcessor(ModalityProcessor):
 
     def __init__(self, context: OutputContext) -> None:
         super().__init__(context)
-        tags = context.run.reasoning if context.detokenize and not context.is_raw else None
-        self._parser = ReasoningParser(tags) if tags else None
-        self._reasoning_tokens = 0
+        model, is_chat = context.model, context.detokenize and not context.is_raw
+        self._parser = (
+            ReasoningParser(tags) if is_chat and (tags := context.run.reasoning) else None
+        )
+        if is_chat and isinstance(model, TextModel) and model.reasoning_format:
+            context.usage.reasoning_tokens = 0
 
     async def read(self, output: Output) -> list[Chunk]:
         chunk, pieces, entries, context = Chunk("text"), [], 0, self.context
@@ -68,18 +71,14 @@ class TextProcessor(ModalityProcessor):
         chunk.data = "".join(pieces).encode()
         return [chunk] if chunk.data or chunk.reasoning or chunk.token_ids else []
 
-    def finish(self, last: Chunk) -> None:
-        if self._parser:
-            self.context.usage.reasoning_tokens = self._reasoning_tokens
-
     def _answer(self, chunk: Chunk, text: str, last: bool = False) -> str:
         """Of one token's text, or of what was held back. The reasoning goes into the chunk."""
         assert self._parser
-        was_inside = self._parser.is_inside
+        # As in Dynamo's frontend, the closing tag counts and the opening one does not.
+        if self._parser.is_inside and not last:
+            self.context.usage.reasoning_tokens = (self.context.usage.reasoning_tokens or 0) + 1
         reasoning, answer = self._parser.push(text, last)
         chunk.reasoning += reasoning
-        # As in vLLM, the tags themselves do not count.
-        self._reasoning_tokens += was_inside and self._parser.is_inside and not last
         return answer
 
 

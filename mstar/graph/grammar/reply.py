@@ -70,7 +70,9 @@ def reply_grammar(
     return "\n".join(grammar.rules(functions, bool(answer)) + (answer if optional else []))
 
 
-def after_reasoning(grammar: str, tags: ReasoningFormat, tokenizer: Tokenizer) -> str:
+def after_reasoning(
+    grammar: str, options: ChatOptions, tags: ReasoningFormat, tokenizer: Tokenizer
+) -> str:
     """The same grammar for the answer, with free reasoning before it."""
     opening, closing = (lark.tag(text, tokenizer) for text in (tags.opening, tags.closing))
     if tags.closing in tokenizer.reserved:
@@ -78,19 +80,23 @@ def after_reasoning(grammar: str, tags: ReasoningFormat, tokenizer: Tokenizer) -
         reasoning = f"reasoning: {marked} THOUGHT? {closing}"
     else:
         reasoning = f"reasoning[lazy]: THOUGHT {closing}"
-    lead_in = r"reasoning /\n{1,2}/?"
+    # Models leave a blank line here, which only JSON and calls can begin with unharmed.
+    is_exact = any(form.json is None and not form.json_object for form in _forms(options))
+    lead_in = "reasoning" if is_exact else r"reasoning /\n{1,2}/?"
     start = f"start: {lead_in} reply" if tags.is_open else f"start: ({opening} {lead_in})? reply"
     reply = grammar.replace("start:", "reply:", 1)
     return "\n".join([start, reasoning, f"THOUGHT: {lark.ANY_TEXT}", reply])
 
 
+def _forms(options: ChatOptions) -> list[StructuredOutputs]:
+    given = [options.structured_outputs] if options.structured_outputs else []
+    older = {kind: getattr(options, f"guided_{kind}") for kind in _KINDS}
+    return given + [StructuredOutputs(**{k: v}) for k, v in older.items() if v is not None]
+
+
 def _answer(options: ChatOptions, compiles: PatternCheck) -> list[str]:
     """The rule `answer` with those that it uses, if the request gives the answer a form."""
-    given = [options.structured_outputs] if options.structured_outputs else []
-    for kind in _KINDS:
-        if (value := getattr(options, f"guided_{kind}")) is not None:
-            given.append(StructuredOutputs(**{kind: value}))
-    wanted = options.response_format
+    given, wanted = _forms(options), options.response_format
     if wanted and wanted.type == "text":
         wanted = None
     if len(given) + bool(wanted) > 1:

@@ -36,7 +36,6 @@ _TOOL_PARSERS = {
     "mistral_list": "mistral",
     "mistral_args": "mistral",
 }
-_REASONING_PARSERS = {"<think>": "qwen3", "[THINK]": "mistral"}
 
 
 @dataclass
@@ -118,8 +117,9 @@ async def _token_surface(
     limits.max_num_seqs = engine.config.max_concurrent_requests
     if isinstance(model, TextModel) and (calls := model.call_format):
         limits.tool_call_parser = _TOOL_PARSERS[calls.style]
-    if isinstance(model, TextModel) and (reasoning := model.reasoning_format):
-        limits.reasoning_parser = _REASONING_PARSERS[reasoning.opening]
+    if isinstance(model, TextModel) and model.reasoning_format:
+        # It reads <think> tags, which `MistralRewriter` puts in the place of Mistral's.
+        limits.reasoning_parser = "qwen3"
     card: dict[str, Any] = {"runtime_config": limits, **_worker_type(worker_role)}
     card["max_gpu_lora_count"] = engine.max_loras
     if worker_role.use_encoder:

@@ -11,6 +11,7 @@ from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.integrations.dynamo.media import extra_fields, scheduling_fields
+from mstar.integrations.dynamo.mistral import MistralRewriter
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
 
 _HANDOFF = "mstar_handoff"
@@ -19,11 +20,13 @@ _HANDOFF = "mstar_handoff"
 async def token_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
     asked, n = _engine_request(engine, name, request)
     scores: list[list[Json | None]] = [[] for _ in range(n)]
+    rewriters = [MistralRewriter(engine.model) for _ in range(n)]
     async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
         async for index, chunk in chunks:
             if "prompt_logprobs" in chunk.metadata:
                 scores[index] += chunk.metadata["prompt_logprobs"]
                 continue
+            rewriters[index].rewrite(chunk)
             reply = {"index": index} | _token_reply(engine, chunk)
             if chunk.usage and scores[index]:
                 # The frontend looks for them in the last chunk.
