@@ -84,6 +84,10 @@ async def test_three_engines_give_the_reply_of_one(caplog, monkeypatch):
         assert "for another prompt" in caplog.text
         assert (await answer(decoder, red, await encoder.hand_off(red)))[0] == replies[0][0]
         assert await prefiller.hand_off(request_for(raw=[7])) == {}
+        assert await prefiller.hand_off(question("red", prompt_logprobs=0)) == {}
+        caplog.clear()
+        assert (await answer(decoder, question("red", cache_salt="a"), handoff))[0] == replies[0][0]
+        assert "for another prompt" in caplog.text
         with pytest.raises(BadRequest, match="malformed"):
             await answer(decoder, red, {"kind": "cache"})
         for idle in engines:

@@ -82,6 +82,19 @@ def test_limits_logprobs_and_completions(deployment):
     assert http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 7
 
 
+def test_vllms_sampling_options(deployment):
+    http, _ = deployment
+    hints = {"extra_fields": ["prompt_logprobs"], "agent_hints": {"priority": 3}, "cache_salt": "a"}
+    reply = chat(http, prompt_logprobs=1, nvext=hints).json()
+    scores = reply["nvext"]["prompt_logprobs"]
+    assert (len(scores), scores[0]) == (reply["usage"]["prompt_tokens"], None)
+    assert all(min(e["rank"] for e in position.values()) == 1 for position in scores[1:])
+    biased = {"stop_token_ids": [70], "mm_processor_kwargs": {"logit_bias": {"70": 100}}}
+    for least in (0, 3):
+        reply = chat(http, min_tokens=least, **biased).json()
+        assert reply["usage"]["completion_tokens"] == least + 1
+
+
 def test_detail_reaches_the_model(deployment):
     http, _ = deployment
     picture = encoded(circle(size=(130, 130)))
@@ -178,7 +191,6 @@ def test_a_schema_and_a_forced_tool_shape_the_reply(deployment):
         ({"messages": picture_question(b"junk", "?")}, "the image is not one of"),
         ({"allowed_token_ids": [5]}, "allowed_token_ids"),
         ({"guided_regex": "(?=a)"}, "look-around"),
-        ({"min_tokens": 2}, "min_tokens needs"),
         ({"nvext": {"max_thinking_tokens": 5}}, "is not supported"),
         ({"max_tokens": 5000}, "4096"),
         ({"max_tokens": 0}, "Max tokens"),

@@ -98,6 +98,15 @@ async def repeated_prefixes_reach_their_worker(fleet):
     assert sum(right) >= 0.9 * len(repeats)
     await until(lambda: fleet.hits() - before >= sum(right) * PREFIX)
 
+    # The router knows each page's salt.
+    async def salted(salt):
+        extensions = traced["nvext"] | {"cache_salt": salt}
+        reply = await fleet.complete(tokens(0, PREFIX + 1), 2, nvext=extensions)
+        await asyncio.sleep(0.3)
+        return reply["nvext"]["timing"]["kv_hit_rate"] > 0.8
+
+    assert [await salted(salt) for salt in "aba"] == [False, False, True]
+
     # Once the pages are evicted, the router no longer counts on them.
     assert (await ask(0, "still there"))[1]["kv_hit_rate"] > 0.8
     await asyncio.gather(*(fleet.complete(tokens(f"flood {n}", 1000), 1) for n in range(16)))

@@ -114,6 +114,16 @@ async def test_a_client_of_the_vllm_backend(server, stream):
         assert prompt * stream + text == echoed["text_output"] != prompt
 
 
+def test_vllms_sampling_options(server):
+    sampling = {"stop_token_ids": [70], "logit_bias": {"70": 100}, "min_tokens": 3}
+    sampling |= {"prompt_logprobs": 1, "priority": -1, "cache_salt": "a"}
+    asked = ONCE | {"return_metadata": True, "return_num_output_tokens": True}
+    outputs = server.infer("m_unary", asked | {"sampling_parameters": sampling})
+    assert outputs["num_output_tokens"].tolist() == [4]
+    assert len(json.loads(outputs["metadata"][0])["prompt_logprobs"]) == len("Once")
+    assert "priority" in generate(server, **ONCE, priority="high").json()["error"]
+
+
 def test_the_request_that_tritons_openai_frontend_makes(server):
     """With `--backend vllm` it sends these seven inputs, and OpenAI's defaults as options."""
     sampling = {"frequency_penalty": 0, "presence_penalty": 0, "n": 1, "top_p": 1, "seed": 2}
@@ -168,7 +178,7 @@ def test_each_sequence_has_an_element_in_every_output(server):
         ({"text_input": "Hi", "sampling_parameters": "{"}, "sampling_parameters is not valid JSON"),
         ({"text_input": "Hi", "sampling_parameters": {"max_tokens": 0}}, "max_tokens"),
         ({"text_input": "Hi", "sampling_parameters": {"top_p": "most"}}, "top_p"),
-        ({"text_input": "Hi", "sampling_parameters": {"min_tokens": 3}}, "min_tokens"),
+        ({"text_input": "Hi", "sampling_parameters": {"prompt_logprobs": 1}}, "return_metadata"),
         ({"text_input": "Hi", "sampling_parameters": {"n": 500}}, "n: Expected `int` <= 128"),
         ({"text_input": "Hi", "sampling_parameters": {"topk": 1}}, "did you mean 'top_k'"),
     ],

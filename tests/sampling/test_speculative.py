@@ -30,7 +30,9 @@ async def test_drafts_save_steps_and_change_nothing(tiny_llama, tmp_path, device
         expected = [await ask(engine, *case) for case in CASES]
         stop = {"max_output_tokens": 41, "stop_token_ids": [expected[0][0][7]]}
         cases = [*CASES, (CASES[0][0], stop)]
-        expected.append(await ask(engine, *cases[-1]))
+        cases.insert(0, (CASES[0][0], stop | {"min_tokens": 12}))
+        expected = [await ask(engine, *cases[0]), *expected, await ask(engine, *cases[-1])]
+        assert len(expected[0][0]) >= 12
     # The drafts are right but for every fifth token, and where a token recurs.
     following = torch.zeros(VOCAB, dtype=torch.long)
     for tokens, _ in expected:
@@ -40,7 +42,7 @@ async def test_drafts_save_steps_and_change_nothing(tiny_llama, tmp_path, device
     torch.save(following, tmp_path / "following.pt")
 
     async with engine_for("tests.toys.drafter:Drafter", tmp_path, **config) as engine:
-        assert await ask(engine, *cases[1]) == expected[1]
+        assert await ask(engine, *cases[2]) == expected[2]
         assert 11 < (await wait_until_idle(engine)).workers[0].steps < 30
         assert await asyncio.gather(*(ask(engine, *case) for case in cases)) == expected
         assert (await wait_until_idle(engine)).workers[0].counters["recomputes"]

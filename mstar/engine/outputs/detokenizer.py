@@ -47,6 +47,7 @@ class Detokenizer:
 
     def write(self, text: str) -> str:
         """Like `push`, for the text of a special token that is to show."""
+        self._unstoppable -= 1
         return self._release(text)
 
     def finish(self) -> str:

@@ -50,6 +50,18 @@ async def test_it_matches_transformers_alone_and_batched(engine, oracle, precisi
     assert bool(worker.captured_steps) == (precision["device"] == "cuda")
 
 
+async def test_a_prompt_with_a_picture_is_scored_whole_each_time(engine, oracle, exact):
+    if not exact:
+        pytest.skip("compared in float32")
+    parts = [circle("white", (200, 130)), "s" * 100]
+    ids, extra = oracle.inputs(parts)
+    expected = oracle.logprobs(oracle.model, ids, extra)[range(len(ids) - 1), ids[1:]].tolist()
+    for _ in range(2):
+        scores = (await ask(engine, parts, prompt_logprobs=0)).metadata["prompt_logprobs"]
+        found = [entry[str(t)]["logprob"] for t, entry in zip(ids[1:], scores[1:], strict=True)]
+        assert found == pytest.approx(expected, abs=1e-3)
+
+
 async def test_a_hit_is_cut_back_to_a_snapshot(engine, oracle, exact):
     # 6 tokens of template, 28 of picture and its marks, and 80 of text are common to all.
     shared = [circle("yellow", (200, 130)), "w" * 82]
