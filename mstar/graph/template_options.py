@@ -7,14 +7,16 @@ from typing import Any
 from mstar.errors import BadRequest
 from mstar.processing.chat_template import is_reserved
 from mstar.processing.tokenizer import Tokenizer
+from mstar.protocol import GenerateRequest
 
-TEMPLATE_OPTIONS = (
-    "chat_template_kwargs",
-    "enable_thinking",
-    "reasoning_effort",
-    "add_generation_prompt",
-    "continue_final_message",
-)
+# The options that only a chat template can honour, with the values that ask nothing of it.
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "chat_template_kwargs": ({},),
+    "enable_thinking": (),
+    "reasoning_effort": (),
+    "add_generation_prompt": (False,),
+    "continue_final_message": (False,),
+}
 # Qwen's name for the switch, and DeepSeek's.
 _SWITCHES = ("enable_thinking", "thinking")
 # Nearer than any two variables of published templates are to each other.
@@ -39,10 +41,19 @@ def template_variables(options: Mapping[str, Any], tokenizer: Tokenizer) -> dict
     adds = options.get("add_generation_prompt")
     if continues and adds:
         raise BadRequest("continue_final_message and add_generation_prompt cannot both be true")
-    return tokenizer.escape(variables) | {  # type: ignore[no-any-return]
+    escaped: dict[str, Any] = tokenizer.escape(variables)
+    return escaped | {
         "add_generation_prompt": not continues if adds is None else adds,
         "continue_final_message": continues,
     }
+
+
+def refuse_template_options(request: GenerateRequest) -> None:
+    """For a raw prompt. A frontend that applied the template itself may still forbid reasoning."""
+    idle = _IDLE if request.detokenize else _IDLE | {"reasoning_effort": ("none",)}
+    for name, values in idle.items():
+        if request.options.get(name) not in (None, *values):
+            raise BadRequest(f"{name} is for the chat template, which a raw prompt skips")
 
 
 def asks_to_think(options: Mapping[str, Any]) -> bool | None:

@@ -12,7 +12,7 @@ from mstar.graph.grammar.reply import FORMAT_OPTIONS, after_reasoning, checked_g
 from mstar.graph.model import Model, Prompt
 from mstar.graph.nodes import TokenNode
 from mstar.graph.options import ChatOptions, CompletionOptions, Options, TextOptions, first_given
-from mstar.graph.template_options import TEMPLATE_OPTIONS, asks_to_think, template_variables
+from mstar.graph.template_options import asks_to_think, refuse_template_options, template_variables
 from mstar.processing.checkpoint import Checkpoint
 from mstar.processing.generation import GenerationConfig, configured_end_tokens, refuse_other_heads
 from mstar.processing.grammar_compiler import GrammarCompiler
@@ -29,6 +29,7 @@ _BRIEF_TOKENS, _BRIEF_CHARACTERS, _BRIEF_TURNS = 4096, 400, 8
 _TOP_K = 50
 # Enough of the end of a prompt to hold a tag that is spelt out, and white space.
 _TAIL_TOKENS = 16
+_BANNED = -1e4
 
 
 @dataclass(kw_only=True)
@@ -97,7 +98,10 @@ class TextModel(Model):
         if not (isinstance(prompt, TextPrompt) and isinstance(options, ChatOptions)):
             return prompt
         tags = list(self.call_format.tags) if options.tools and self.call_format else []
-        if reasoning := self._reasoning_after(prompt.ids, request):
+        reasoning = self._reasoning_after(prompt.ids, request)
+        if reasoning and asks_to_think(request.options) is False:
+            prompt.sampling = self._without_reasoning(prompt.sampling, reasoning)
+        if reasoning:
             prompt.reasoning = reasoning
             tags += [reasoning.opening, reasoning.closing]
             if grammar := prompt.sampling.grammar:
@@ -126,9 +130,8 @@ class TextModel(Model):
     def prompt_ids(self, request: GenerateRequest, node: TokenNode, cache: str) -> list[int]:
         """The request's raw prompt, or its messages in the chat template, as tokens."""
         limit, raw = self.capacity[cache], request.raw_prompt
-        for name in TEMPLATE_OPTIONS if raw is not None else ():
-            if (value := request.options.get(name)) or (name, value) == ("enable_thinking", False):
-                raise BadRequest(f"{name} is for the chat template, which a raw prompt skips")
+        if raw is not None:
+            refuse_template_options(request)
         if isinstance(raw, list):
             ids = raw
         elif raw is not None:
@@ -225,8 +228,6 @@ class TextModel(Model):
             return None
         ending = self.tokenizer.decode(ids[-_TAIL_TOKENS:], special=True).rstrip()
         if ending.endswith(tags.opening):
-            if asks_to_think(request.options) is False:
-                raise BadRequest("this checkpoint's chat template cannot switch reasoning off")
             return replace(tags, is_open=True)
         if request.options.get("continue_final_message"):
             begun = "".join(part for part in request.messages[-1].parts if isinstance(part, str))
@@ -237,6 +238,15 @@ class TextModel(Model):
         # A frontend that detokenizes for itself has also applied the chat template itself.
         is_chat = request.raw_prompt is None or not request.detokenize
         return tags if is_chat and not ending.endswith(tags.closing) else None
+
+    def _without_reasoning(self, sampling: Sampling, tags: ReasoningFormat) -> Sampling:
+        """For a prompt that leaves room for reasoning although the client switched it off."""
+        if tags.is_open:
+            raise BadRequest("reasoning cannot be switched off, since the prompt has begun it")
+        if (opening := self.tokenizer.reserved.get(tags.opening)) is None:
+            return sampling
+        biases = dict(sampling.logit_bias) | {opening: _BANNED}
+        return structs.replace(sampling, logit_bias=tuple(biases.items()))
 
     def _grammar(self, options: ChatOptions) -> str | None:
         assert self.grammars

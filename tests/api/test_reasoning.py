@@ -169,5 +169,7 @@ async def test_mistral_marks_reasoning_and_calls_with_special_tokens(tmp_path):
             result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
             reply = await chat(client, [*HELLO, message, result], tools=PAINT)
             assert summary(reply) == (REASONING, ANSWER, [], "stop")
-        with pytest.raises(openai.BadRequestError, match="cannot switch reasoning off"):
+        # This template has no switch.
+        assert summary(await chat(client, reasoning_effort="none", max_tokens=2))[0] is None
+        with pytest.raises(openai.BadRequestError, match="cannot be switched off"):
             await chat(client, reasoning_effort="none", **OPENS)

@@ -60,7 +60,7 @@ ROLL, WEATHER = call("roll", sides=6), call("weather", city="Oslo", unit="C")
             [WEATHER],
             ["Hi", WEATHER.replace("Oslo", "Bergamo"), WEATHER.replace("C", "K")],
         ),
-        (NAMED, [ROLL], [WEATHER, f"{ROLL}\n{ROLL}"]),
+        (NAMED, [ROLL, f"{ROLL}\n"], [WEATHER, f"{ROLL}\n{ROLL}"]),
         ({"tools": [tool("f", closed(a={"const": 1}))]}, [call("f", b="x\ny")], [call("f")[:-3]]),
         ({"tools": [tool("f")], "tool_choice": "required"}, [call("f")], [call("f", a=1)]),
     ],

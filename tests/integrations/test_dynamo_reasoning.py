@@ -73,6 +73,11 @@ def test_reasoning_comes_apart_from_the_answer(chat, fields, expected, count):
     assert (summary(reply), details["reasoning_tokens"]) == (expected, count)
 
 
+def test_reasoning_is_switched_off_for_a_template_without_a_switch(chat):
+    replies = [chat("mistral", reasoning_effort=effort, max_tokens=2) for effort in ("low", "none")]
+    assert [summary(reply)[0] for reply in replies] == ["H", None]
+
+
 def test_keywords_reach_the_template_as_text(chat):
     plain, typed = (
         chat("qwen", chat_template_kwargs={"preface": text})["usage"]["prompt_tokens"]

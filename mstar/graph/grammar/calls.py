@@ -64,7 +64,7 @@ class CallGrammar:
             rules = [f"calls: body {f'({opening} body)*' * self.several}"]
         else:
             more = f'("\\n"? {opening} call)*' * self.several
-            rules = [f"call: {after} body {before} {others[0]}", f"calls: call {more}"]
+            rules = [f"call: {after} body {before} {others[0]}", f'calls: call {more} "\\n"?']
         if not self.optional:
             return [f"start: {opening} calls", *rules]
         if has_answer:

@@ -10,6 +10,7 @@ from mstar.api.openai.messages import media_from_url
 from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
+from mstar.graph.template_options import asks_to_think
 from mstar.integrations.dynamo.media import extra_fields, scheduling_fields
 from mstar.integrations.dynamo.mistral import MistralRewriter
 from mstar.protocol import Chunk, GenerateRequest, Media, Message
@@ -82,6 +83,9 @@ def _client_fields(request: Json) -> Json:
     limit = fields["max_output_tokens"] = fields.pop("max_tokens", None)
     if limit and fields.get("min_tokens"):
         fields["min_tokens"] = min(fields["min_tokens"], limit)
+    parsing = (request.get("extra_args") or {}).get("reasoning_parser_kwargs") or {}
+    if asks_to_think(parsing) is False:
+        fields["reasoning_effort"] = "none"
     guides = dict(fields.pop("guided_decoding", None) or {})
     if (schema := guides.pop("json", None)) is not None:
         # From a response_format, or from a tool_choice that forces a call.
