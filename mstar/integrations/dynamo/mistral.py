@@ -5,6 +5,8 @@ Its `mistral` tool parser reads only a JSON list, and not `[TOOL_CALLS]name[ARGS
 answer for reasoning.
 """
 
+from functools import cached_property
+
 from mstar.graph import Model, TextModel
 from mstar.processing.tool_format import ARGS, CALL_ID, TOOL_CALLS
 from mstar.protocol import Chunk, TokenLogprobs
@@ -17,21 +19,29 @@ class MistralRewriter:
     """For one reply. The tokens of other models pass unchanged."""
 
     def __init__(self, model: Model) -> None:
-        texts: dict[str, str] = {}
-        if isinstance(model, TextModel):
-            calls, reasoning = model.call_format, model.reasoning_format
-            texts |= _CALLS if calls and calls.style == "mistral_args" else {}
-            texts |= _REASONING if reasoning and reasoning.opening in _REASONING else {}
-        self._tokenizer, reserved = model.tokenizer, model.tokenizer.reserved
-        self._texts = {reserved[tag]: text for tag, text in texts.items() if tag in reserved}
+        self._model = model
         self._has_calls = self._has_logprobs = False
+
+    @cached_property
+    def _texts(self) -> dict[int, str]:
+        """By the token that each replaces."""
+        if not isinstance(model := self._model, TextModel):
+            return {}
+        calls, reasoning, reserved = (
+            model.call_format,
+            model.reasoning_format,
+            model.tokenizer.reserved,
+        )
+        texts = _CALLS if calls and calls.style == "mistral_args" else {}
+        texts = texts | (_REASONING if reasoning and reasoning.opening in _REASONING else {})
+        return {reserved[tag]: text for tag, text in texts.items() if tag in reserved}
 
     def rewrite(self, chunk: Chunk) -> None:
         if not self._texts:
             return
         runs = [self._replace(token) for token in chunk.token_ids]
         ends_calls = self._has_calls and chunk.finish_reason == "stop"
-        ending = self._tokenizer.encode("}]") if ends_calls else []
+        ending = self._model.tokenizer.encode("}]") if ends_calls else []
         chunk.token_ids = [token for run in (*runs, ending) for token in run]
         self._has_logprobs |= bool(chunk.logprobs)
         if self._has_logprobs:
@@ -44,4 +54,4 @@ class MistralRewriter:
     def _replace(self, token: int) -> list[int]:
         if (text := self._texts.get(token)) == _CALLS[TOOL_CALLS]:
             text, self._has_calls = '}, {"name": "' if self._has_calls else text, True
-        return self._tokenizer.encode(text) if text else [token]
+        return self._model.tokenizer.encode(text) if text else [token]
