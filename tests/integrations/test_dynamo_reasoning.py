@@ -90,6 +90,7 @@ def test_keywords_reach_the_template_as_text(chat):
 def test_calls_follow_the_reasoning_and_can_be_sent_back(chat, model, count):
     named = {"type": "function", "function": {"name": "paint"}}
     forced = chat(model, tools=PAINT, tool_choice=named)
+    assert forced["usage"]["completion_tokens_details"]["reasoning_tokens"] == 4
     assert summary(forced) == (REASONING, None, [("paint", PAINTED)])
     reply = chat(model, tools=PAINT, logprobs=True, guided_grammar=f"start: {CALLS[model]}")
     assert summary(reply) == (REASONING, None, [("paint", PAINTED)] * count)

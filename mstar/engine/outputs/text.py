@@ -35,9 +35,9 @@ class TextProcessor(ModalityProcessor):
     def __init__(self, context: OutputContext) -> None:
         super().__init__(context)
         model, is_chat = context.model, context.detokenize and not context.is_raw
-        self._parser = (
-            ReasoningParser(tags) if is_chat and (tags := context.run.reasoning) else None
-        )
+        # Dynamo's frontend splits the text itself, but counts by chunks unless it is given a count.
+        tags = context.run.reasoning if is_chat or not context.detokenize else None
+        self._parser = ReasoningParser(tags) if tags else None
         if is_chat and isinstance(model, TextModel) and model.reasoning_format:
             context.usage.reasoning_tokens = 0
 
@@ -53,7 +53,7 @@ class TextProcessor(ModalityProcessor):
                 chunk.token_ids.append(item)
                 if items.logprobs:
                     chunk.logprobs.append(items.logprobs[index])
-                if context.detokenize:
+                if context.detokenize or self._parser:
                     detokenizer = self._detokenizer or _new_detokenizer(context, context.is_raw)
                     self._detokenizer = detokenizer
                     shown = context.run.shown_tokens.get(item)
