@@ -77,6 +77,11 @@ _CODE = 'if a < b:\n\tprint("</parameter> \\ é")\n'
     ("shape", "values", "bad"),
     [
         ({"type": "string"}, {"12": "12", "": "", "true": "true", _CODE: _CODE}, []),
+        (
+            {"type": "string", "maxLength": 9000},
+            {"a\n</p\n\n<": "a\n</p\n\n<"},
+            ["\n</parameter>a"],
+        ),
         ({"type": "string", "minLength": 2}, {"ab": "ab"}, ["a"]),
         ({"type": "integer", "maximum": 20}, {"12": 12, "-3": -3}, ["21", "1.5", "a"]),
         ({"type": "boolean"}, {"true": True, "False": False}, ["yes"]),

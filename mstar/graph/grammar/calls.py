@@ -107,12 +107,15 @@ class CallGrammar:
     def _free_arguments(self) -> list[str]:
         if self.calls.style != "qwen_xml":
             return [f"free: {lark.json_value({'type': 'object'})}"]
+        # A line that does not begin with the closing tag. Written with the operator ~, it is too
+        # costly to combine with a maxLength.
+        tag, line = VALUE_END.strip(), r"[^\n]*"
+        others = "|".join(rf"{tag[:at]}([^{tag[at]}\n]{line})?" for at in range(len(tag)))
         # The lexer does not go back, so a value and its end are one lexeme.
         return [
             r"free: (/<parameter=[^>\n]+>\n/ VALUE)*",
             f"VALUE: UNENDED {_END}",
-            f"UNENDED: ~({lark.ANY_TEXT} {json.dumps(VALUE_END.rstrip())} {lark.ANY_TEXT})"
-            f" & {lark.ANY_TEXT}",
+            "UNENDED: " + lark.regex(rf"{line}(\n({others}))*"),
         ]
 
     def _arguments(self, rule: str, schema: dict[str, Any], lenient: bool) -> list[str]:
