@@ -23,7 +23,7 @@ class KVCacheManager:
 
         A prefill takes the pages for all its chunks at once, so that it never stops halfway.
         """
-        if not task.started and task.history and not task.call.loop:
+        if not task.cursor and task.history and not task.call.loop:
             return self._start_prefill(task)
         steps = 1 + len(task.drafts)
         for table, use in zip(task.sequences, task.call.segments, strict=True):

@@ -73,12 +73,10 @@ class Preemptor:
         return True
 
     def can_preempt(self, request: RequestState, pool: CacheManager) -> bool:
-        """A prompt that has begun is left to finish, since its pages are not committed yet."""
-        if not (held := _held(request, pool)) or any(
-            isinstance(task, CallTask) and task.started and task.cursor < len(task.tokens)
-            for task in request.tasks
-        ):
+        if not (held := _held(request, pool)):
             return False
+        if begun := _begun_prefills(request, pool):
+            return all(map(_can_restart, begun))
         return self._can_evict(*held.values()) or bool(self._caches_behind(request, pool))
 
     def break_deadlock(
@@ -123,12 +121,25 @@ class Preemptor:
 
     def _preempt(self, request: RequestState, pool: CacheManager) -> bool:
         """Evict all of its sequences in `pool` or, if that cannot be done, none."""
+        if begun := _begun_prefills(request, pool):
+            return self._restart(begun)
         held = _held(request, pool)
         if not (held and self._can_evict(*held.values())):
             return False
         self._stop_waiting(request)
         for number in sorted(held, key=lambda number: self._can_recompute(held[number])):
             self._evict(request, number)
+        return True
+
+    def _restart(self, prefills: list[CallTask]) -> bool:
+        """Their chunks so far are not committed, and so are computed again."""
+        if not all(map(_can_restart, prefills)):
+            return False
+        for task in prefills:
+            self._kv_cache.counters["recomputes"] += 1
+            task.cursor = 0
+            for table in task.sequences:
+                table.clear()
         return True
 
     def _stop_waiting(self, request: RequestState) -> None:
@@ -213,6 +224,20 @@ class Preemptor:
 
 def _held(request: RequestState, pool: CacheManager) -> dict[int, SequenceState]:
     return {n: s for n, s in request.sequences.items() if s.manager is pool and s.pages}
+
+
+def _begun_prefills(request: RequestState, pool: CacheManager) -> list[CallTask]:
+    return [
+        task
+        for task in request.tasks
+        if isinstance(task, CallTask) and 0 < task.cursor < len(task.tokens)
+        if any(table.manager is pool for table in task.sequences)
+    ]
+
+
+def _can_restart(prefill: CallTask) -> bool:
+    """Only a sequence's first call can, and only if it has sent no scores to the client."""
+    return bool(prefill.history) and not (prefill.sequences[0].length or prefill.scores_prompt)
 
 
 def _awaits_a_peer(request: RequestState, pool: CacheManager) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import pytest
 
 from mstar.errors import RequestError
+from tests.support.checkpoints import greedy
 from tests.support.engines import engine_for, reply_to, request_for, streaming, wait_until_idle
 
 pytestmark = pytest.mark.slow
@@ -59,3 +60,16 @@ async def test_the_queue_is_in_order_of_priority_and_starves_nobody(tiny_llama):
         async with asyncio.timeout(60):
             await asyncio.gather(*(flood() for _ in range(4)), ask(100))
         assert ended.index(100) >= 4
+
+
+async def test_a_prompt_that_gave_way_halfway_gets_the_same_reply(tiny_llama):
+    folder, reference = tiny_llama
+    ids, pool = [n % 500 for n in range(600)], {"kv_cache": {"max_num_pages": 38}}
+    async with engine_for("llama", folder, max_batch_tokens=4, resources=pool) as engine:
+        long = asyncio.create_task(reply_to(engine, raw=ids, max_output_tokens=4))
+        while (await engine.stats()).workers[0].steps < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        await reply_to(engine, priority=-1, **SHORT)
+        assert not long.done()
+        assert (await long).token_ids == greedy(reference, ids, 4)
+        assert (await wait_until_idle(engine)).workers[0].counters["recomputes"] == 1

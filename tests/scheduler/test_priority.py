@@ -56,6 +56,16 @@ def test_urgent_requests_start_within_two_steps(full, host_pages, usual, urgent)
     assert rig.pool.used == 0
 
 
+def test_a_half_prefilled_prompt_that_fills_the_pool_begins_again():
+    rig = Rig(pages=51, budget=8)
+    rig.ask(0, prompt=200, limit=2, then=FREE)
+    for _ in range(5):
+        rig.step()
+    assert steps_until_it_starts(rig, 1, priority=-1) <= 2
+    rig.run()
+    assert (rig.tokens(0), rig.pool.used) == ([200, 201, 202], 0)
+
+
 def test_an_urgent_request_takes_its_turn_before_other_nodes():
     rig = Rig()
     rig.ask(0, prompt=1, limit=100)
