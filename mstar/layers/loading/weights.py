@@ -219,7 +219,7 @@ def checkpoint_keys(module: nn.Module) -> Callable[[str], str] | None:
     return None if rename is None else lambda name: _renamed(name, rename)
 
 
-def _shards(root: nn.Module, only_unsized: bool) -> Shards:
+def _shards(root: nn.Module, only_unsized: bool = False) -> Shards:
     """With `only_unsized`, just those of layers that learn their size as they load."""
     for path, module in root.named_modules():
         if only_unsized and not (isinstance(module, LinearBase) and module.unpack):
