@@ -1,14 +1,14 @@
 """A model that counts instead of computing, which leaves only the cost of serving."""
 
-from types import SimpleNamespace
 from typing import Any
 
 from mstar.graph import Node, Request, TextPrompt
 from mstar.model.llama.model import Llama
 
 
-def _count(batch: Any) -> list[int]:
-    return [300 + step % 200 for step in batch.steps]
+class Counter:
+    def count(self, batch: Any) -> list[int]:
+        return [300 + step % 200 for step in batch.steps]
 
 
 class Free(Llama):
@@ -16,7 +16,7 @@ class Free(Llama):
 
     def declare(self) -> None:
         super().declare()
-        self.counter = Node("counter", lambda _: SimpleNamespace(count=_count), max_batch=512)
+        self.counter = Node("counter", lambda _: Counter(), max_batch=512)
         self.count = self.counter.walk("count")
 
     async def run(self, request: Request, prompt: TextPrompt) -> None:
