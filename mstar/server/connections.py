@@ -18,6 +18,7 @@ from mstar.errors import RequestError
 from mstar.heap import return_freed_memory
 from mstar.server.request_ids import REQUEST
 from mstar.server.responses import CONNECTION, error_response
+from mstar.telemetry.scope import RequestScope
 
 log = logging.getLogger(__name__)
 
@@ -202,7 +203,7 @@ class HttpProtocol(SweptProtocol, HttpToolsProtocol):
         if (not self.cycle.response_started) if is_body else self.connection.received:
             body = error_response(self.scope["path"] if is_body else "", error).body
             named = ""
-            if is_body and (request := self.scope.get(REQUEST)):
+            if is_body and isinstance(request := self.scope.get(REQUEST), RequestScope):
                 request.fail(error.status)
                 named = f"x-request-id: {request.echoed_id}\r\n"
             head = (

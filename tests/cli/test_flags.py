@@ -49,7 +49,7 @@ def server(folder):
 
 @pytest.mark.slow
 def test_the_metrics_and_http_examples_run(server):
-    assert '"success",output_modalities="text",served_model_name="llama"} 1.0' in run_against(
+    assert '"success",output_modalities="text",served_model_name="smolvlm"} 1.0' in run_against(
         server, examples("reference/metrics.md", "bash")[1]
     )
     assert server.wait_for(lambda: " Request profile: " in server.log(), 10)
