@@ -1,6 +1,7 @@
 """The same fields give the same options, or the same refusal, through every frontend."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +18,7 @@ from mstar.graph import Checkpoint
 from mstar.graph.options import ChatOptions
 from mstar.integrations.dynamo import media, tokens
 from mstar.integrations.kserve.service import Inference, Service
+from mstar.telemetry.scope import open_scope
 from tests.toys.studio import Studio
 
 HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -41,7 +43,8 @@ def submit(request):
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     model = Chatter(Checkpoint(tmp_path_factory.mktemp("toy")), None)
-    return SimpleNamespace(model=model, submit=submit, generate=submit, upload_memory=Budget(2**20))
+    members = {"upload_memory": Budget(2**20), "request_scope": partial(open_scope, None)}
+    return SimpleNamespace(model=model, submit=submit, generate=submit, **members)
 
 
 def dynamo_tokens(engine, fields):

@@ -11,6 +11,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
+from mstar.errors import RequestError
 from mstar.telemetry import spans
 from tests.support.engines import engine_for, reply_to
 from tests.support.http import client_of
@@ -140,6 +141,14 @@ async def test_failures_are_logged_without_their_messages(http, logged, engine, 
     ]
     roots = [(await spans_of(collector, line["request_id"]))[-1] for line in lines]
     assert [root.failed for root in roots] == [False] * 4 + [True]
+
+
+async def test_an_adapter_is_named_only_if_it_exists(engine, logged):
+    with pytest.raises(RequestError):
+        await reply_to(engine, "Hi", adapter=SECRET)
+    with mock.patch.object(engine._started.adapters, "acquire", return_value=None):
+        await reply_to(engine, "Hi", adapter="pirate", max_output_tokens=1)
+    assert [line.get("adapter") for line in await logged(2)] == [None, "pirate"]
 
 
 async def test_a_client_that_leaves_is_an_abort_with_its_tokens(http, logged):
