@@ -38,7 +38,7 @@ async def test_it_makes_the_prompt_and_decides_the_tool_format(tiny_llama, tmp_p
         reply = await reply_to(engine, "Hi", max_output_tokens=6)
     ids = engine.model.tokenizer.encode("Rules. user: Hi\nassistant:")
     assert (reply.usage.prompt_tokens, reply.token_ids) == (len(ids), greedy(tiny_llama[1], ids, 6))
-    assert engine.model.call_format == CallFormat(False)
+    assert engine.model.call_format == CallFormat("llama3")
 
 
 async def test_a_broken_one_stops_the_start(tiny_llama):
