@@ -95,7 +95,7 @@ def test_tensor_parallelism_is_refused_without_a_plan(tmp_path):
 )
 async def test_quantized_checkpoints(tmp_path, model_type, scheme, pattern):
     write_tiny(tmp_path / "model", model_type, hidden_size=128, intermediate_size=128)
-    quantized, plain = quantize_folder(tmp_path / "model", scheme, pattern)
+    quantized, plain = quantize_folder(tmp_path / "model", tmp_path, scheme, pattern)
     model = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
     async with tiny_engine(quantized) as engine:
         await check(engine, model)
