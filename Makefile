@@ -50,9 +50,9 @@ test: .venv/all.done
 	$(BIN)/pytest -m "alone or gpu"
 
 # Follows the docs' install commands in two new environments, of several GB each, and
-# runs AIPerf from a third.
+# runs AIPerf and five client frameworks, each from one of its own.
 test-install: .venv/dev.done
-	$(BIN)/pytest tests/install/clean.py tests/install/load_tester.py tests/install/quantizers.py
+	$(BIN)/pytest tests/install/clean.py tests/install/load_tester.py tests/install/stock_clients.py tests/install/quantizers.py
 
 # ARGS go to the traffic and the loads, as in ARGS="--seed 1 --requests 2000".
 soak: .venv/dev.done setup-dynamo setup-triton

@@ -11,10 +11,12 @@ from mstar.config.schema import (
     CacheSettings,
     EngineConfig,
     SlotSettings,
+    VllmArgs,
     locating_faults,
 )
 from mstar.config.strict import check_known, convert_settings
 from mstar.config.tuning import check_switches, with_environment
+from mstar.config.vllm_args import ModelOutline, expand_vllm_args
 from mstar.errors import ConfigError
 from mstar.graph import Attention, Checkpoint, Node, PagedCache, StateSlots, TokenNode
 from mstar.graph.model import resources_of
@@ -37,11 +39,13 @@ class Deployment:
     def _check(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         family = find_family(config.model)
         settings = convert_settings(config.model_kwargs, family.settings_type, "model_kwargs")
-        self.config = with_environment(config)
         self.model = family(replace(checkpoint, trusts_code=config.trust_remote_code), settings)
         if config.chat_template is not None:
             self.model.use_chat_template(read_template(config.chat_template))
         traits = {name: _traits(node) for name, node in self.model.nodes.items()}
+        if config.vllm_args != VllmArgs():
+            config = expand_vllm_args(config, self._outline(traits))
+        self.config = with_environment(config)
         self.placement = Placement(config, traits)
         if self.role == "encode":
             self.placement = self._encoders_alone(traits)
@@ -81,6 +85,14 @@ class Deployment:
         if limit is None and type(cache) is PagedCache:
             limit = self.config.max_seq_len
         return min(cache.max_seq_len, limit or cache.max_seq_len)
+
+    def _outline(self, traits: dict[str, NodeTraits]) -> ModelOutline:
+        model = self.model
+        nodes = [node for node in model.nodes.values() if not node.optional]
+        token_nodes = [node for node in nodes if isinstance(node, TokenNode)]
+        main = (token_nodes or [node for node in nodes if node.parallel] or nodes)[0]
+        caches = {n: r.max_seq_len for n, r in model.resources.items() if type(r) is PagedCache}
+        return ModelOutline(traits, main.name, caches, model.checkpoint.quantization())
 
     def _encoders_alone(self, traits: dict[str, NodeTraits]) -> Placement:
         """The config's layout without the token nodes, whose weights and caches would lie idle."""

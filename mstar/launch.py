@@ -18,6 +18,7 @@ import uvloop
 from mstar.config.lora_flags import add_lora_flags, apply_lora_flags
 from mstar.config.schema import RANDOM_PREFIX, locating_faults
 from mstar.config.strict import describe_unknown
+from mstar.config.vllm_flags import add_vllm_flags, apply_vllm_flags
 from mstar.engine import Engine, EngineConfig, Telemetry, load_config
 from mstar.engine.adapter_base import DEFAULT_ADAPTER, find_base, holds_adapter
 from mstar.engine.download import check_revision, fetch
@@ -83,8 +84,17 @@ def add_model_flags(parser: argparse.ArgumentParser, *, needs_config: bool = Fal
     flag("--revision", help="a branch, tag or commit of the Hugging Face id (default: main)")
     flag("--chat-template", help="a Jinja file, or its text, in place of the checkpoint's")
     flag("--trust-remote-code", action="store_true", help="let the checkpoint's Python files run")
-    flag("--cache-dir", type=Path, help="where Hugging Face downloads are kept")
+    flag(
+        "--download-dir",
+        "--cache-dir",
+        dest="cache_dir",
+        type=Path,
+        help="where downloads are kept",
+    )
+    # vLLM's images and charts name the model this way.
+    flag("--model", dest="model_flag", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     add_lora_flags(parser)
+    add_vllm_flags(parser)
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
@@ -139,7 +149,10 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
 
     `--config` replaces a named model's default layout, and the other flags the config's keys.
     """
-    model, weights, shipped = arguments.model, arguments.weights, shipped_configs()
+    model = vars(arguments).get("model_flag", arguments.model)
+    if arguments.model not in (None, model):
+        raise ConfigError(f"the model is named twice, as {arguments.model!r} and as {model!r}")
+    weights, shipped = arguments.weights, shipped_configs()
     given = load_config(arguments.config) if arguments.config else None
     is_checkpoint = False
     if model is None:
@@ -163,6 +176,7 @@ def resolve_config(arguments: argparse.Namespace) -> tuple[EngineConfig, str]:
     config.trust_remote_code |= arguments.trust_remote_code
     config.lora_modules = (default.lora_modules if default else {}) | config.lora_modules
     apply_lora_flags(arguments, config)
+    apply_vllm_flags(arguments, config)
     if config.weights:
         check_revision(config.weights, config.revision)
     # The file is read once, here: it may be a pipe, and Triton may start in another folder.

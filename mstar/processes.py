@@ -18,6 +18,8 @@ _PR_SET_PDEATHSIG = 1
 # Some builds of Python lack os.pidfd_open.
 _SYS_PIDFD_OPEN = 434
 
+API_KEY_VARIABLES = ("MSTAR_API_KEY", "VLLM_API_KEY")
+
 
 def python_command(*arguments: str) -> list[str]:
     # Under Triton this process is no ordinary interpreter, so the launcher names one.
@@ -26,7 +28,7 @@ def python_command(*arguments: str) -> list[str]:
 
 def spawn(command: Sequence[str], env: Mapping[str, str], **options: Any) -> Popen[bytes]:
     """The child leads a session, so Ctrl-C reaches us alone, and we stop our children in order."""
-    env = {name: value for name, value in env.items() if name != "MSTAR_API_KEY"}
+    env = {name: value for name, value in env.items() if name not in API_KEY_VARIABLES}
     options.setdefault("stdin", DEVNULL)
     return Popen(command, env=env, start_new_session=True, **options)
 

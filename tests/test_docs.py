@@ -1,3 +1,4 @@
+import argparse
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ import pytest
 
 from mstar.cli.main import build_parser
 from mstar.config import schema
+from mstar.config.vllm_flags import OTHER_FLAGS
 from mstar.graph.options import CompletionOptions
 from tests.conftest import ROOT
 from tests.support.engines import DEVICES, engine_for, reply_to
@@ -35,10 +37,12 @@ def test_the_embedding_example_runs():
 
 def test_every_flag_key_and_option_is_documented():
     commands = build_parser()._subparsers._group_actions[0].choices.values()
-    flags = {a.option_strings[-1] for c in commands for a in c._actions[1:] if a.option_strings}
+    actions = [a for c in commands for a in c._actions[1:] if a.help != argparse.SUPPRESS]
+    flags = {action.option_strings[-1] for action in actions if action.option_strings}
     structs = [value for value in vars(schema).values() if hasattr(value, "__struct_fields__")]
     for page, names in {
         "reference/commands.md": flags,
+        "guides/coming-from-vllm.md": [f"--{name}" for name in OTHER_FLAGS],
         "reference/config.md": {name for struct in structs for name in struct.__struct_fields__},
         "reference/http-api.md": CompletionOptions.__struct_fields__,
     }.items():

@@ -1,6 +1,7 @@
 """How every frontend reports a failure."""
 
 import logging
+from typing import Any
 
 from mstar.errors import ContextLengthExceeded, NotFound, RequestError
 
@@ -13,6 +14,11 @@ def as_request_error(error: BaseException) -> RequestError:
         return error
     log.error("A request failed", exc_info=error)
     return RequestError(repr(error))
+
+
+def openai_error(error: RequestError) -> dict[str, Any]:
+    kind, code = openai_error_type(error), openai_error_code(error)
+    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
 
 
 def openai_error_code(error: RequestError) -> str | None:

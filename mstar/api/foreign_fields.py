@@ -108,8 +108,15 @@ def check_foreign_field(name: str, value: Any, known: Iterable[str]) -> None:
         raise BadRequest(f"this value of {field!r} is not supported{advice}")
 
 
+def function_tool(tool: Any) -> Any:
+    """A tool or a choice of one, as the chat template may print it. The engine checks the rest."""
+    if isinstance(tool, Mapping) and (kind := tool.get("type", "function")) != "function":
+        raise BadRequest(f"tools of type {kind!r:.80} are not supported; only 'function' is")
+    return without_inert(tool)
+
+
 def without_inert(fields: Any) -> Any:
-    """For an object that goes to the chat template as it is. Any other value is left alone."""
+    """A value that is no object is left alone."""
     if not isinstance(fields, Mapping):
         return fields
     return {k: v for k, v in fields.items() if k not in InertFields.__struct_fields__}

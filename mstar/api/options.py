@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from mstar.api.fields import Json, given_fields
-from mstar.api.foreign_fields import check_foreign_field, without_inert
+from mstar.api.foreign_fields import check_foreign_field, function_tool
 from mstar.config.strict import convert
 from mstar.errors import BadRequest
 from mstar.graph import Model
@@ -47,7 +47,9 @@ def parse_options(model: Model, fields: Json, route_fields: tuple[str, ...] = ()
         else:
             check_foreign_field(name, value, route_fields + known + aliases)
     if isinstance(tools := options.get("tools"), list):
-        options["tools"] = [without_inert(tool) for tool in tools]
+        options["tools"] = [function_tool(tool) for tool in tools]
+    if "tool_choice" in options:
+        options["tool_choice"] = function_tool(options["tool_choice"])
     if limits:
         _apply_limits(options, limits)
     return options

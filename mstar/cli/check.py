@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> int:
-    subject = arguments.model or arguments.config
+    subject = vars(arguments).get("model_flag") or arguments.model or arguments.config
     if arguments.model and _is_config_file(path := Path(arguments.model)):
         if arguments.config:
             raise ConfigError(f"{path} is a config already; remove --config")

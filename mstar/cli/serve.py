@@ -13,6 +13,7 @@ from mstar.cli.welcome import welcome
 from mstar.config.schema import locating_faults
 from mstar.errors import StartupError
 from mstar.launch import add_engine_flags, resolve_launch
+from mstar.processes import API_KEY_VARIABLES
 from mstar.registry import find_family
 from mstar.telemetry.logs import announce
 
@@ -74,9 +75,9 @@ async def run(arguments: argparse.Namespace) -> int:
         family, frontend = find_family(launch.config.model), arguments.frontend
     if "image" in family.output_modalities:
         max_images()
-    api_key = (
-        os.environ.get("MSTAR_API_KEY", "") if arguments.api_key is None else arguments.api_key
-    )
+    if (api_key := arguments.api_key) is None:
+        # A server that took vLLM's place must not lose its key.
+        api_key = next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), "")
     if api_key and frontend != "standalone":
         raise StartupError(
             f"the {frontend} frontend cannot check an API key; "

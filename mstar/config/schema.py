@@ -15,6 +15,7 @@ from mstar.errors import ConfigError
 Positive = Annotated[int, Meta(ge=1, le=2**62)]
 Index = Annotated[int, Meta(ge=0, le=2**62)]
 LoRARank = Annotated[int, Meta(ge=1, le=1024)]
+_Ranks = Annotated[int, Meta(ge=1, le=256)]
 # None means that it was not set.
 Switch = bool | Annotated[int, Meta(ge=0, lt=2**31)] | None
 
@@ -78,6 +79,18 @@ class StreamSettings(Struct):
     max_items: Positive | UnsetType | None = UNSET
 
 
+class VllmArgs(Struct, frozen=True, omit_defaults=True):
+    """What vLLM's flags ask for. Which nodes and caches they mean depends on the model."""
+
+    max_model_len: Positive | None = None
+    tensor_parallel_size: _Ranks | None = None
+    data_parallel_size: _Ranks | None = None
+    enable_expert_parallel: bool = False
+    quantization: Literal["fp8", "awq", "gptq", "compressed-tensors"] | None = None
+    enable_prefix_caching: bool | None = None
+    block_size: Positive | None = None
+
+
 # Its `dict` holds the file that it came from, which is no key and is not sent to workers.
 class EngineConfig(Struct, kw_only=True, dict=True):
     model: str
@@ -108,6 +121,7 @@ class EngineConfig(Struct, kw_only=True, dict=True):
     speculation_mixes_walks: dict[str, bool | dict[str, bool]] = field(default_factory=dict)
     knobs: Knobs = field(default_factory=Knobs)
     node_groups: list[NodeGroup] = field(default_factory=list)
+    vllm_args: VllmArgs = field(default_factory=VllmArgs)
     rank_devices: dict[Index, Index] = field(default_factory=dict)
     resources: dict[str, dict[str, Any]] = field(default_factory=dict)
     # By name, each adapter's folder or Hugging Face id.

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -29,9 +27,10 @@ from mstar.engine.outputs.buffer import OutputBuffer
 from mstar.engine.outputs.delivery import Delivery, drop_stalled_readers
 from mstar.engine.outputs.processor import OutputProcessor
 from mstar.engine.preflight import fetch_checked
-from mstar.engine.warmups import load_warmup
+from mstar.engine.stats_collector import EngineStats
+from mstar.engine.warmups import run_warmups
 from mstar.engine.workers.folders import socket_folder
-from mstar.errors import Aborted, BadRequest, RequestError, StartupError
+from mstar.errors import Aborted, BadRequest, RequestError
 from mstar.graph import Model, Options, Prompt
 from mstar.media.fetch import fetch_media
 from mstar.protocol import Chunk, GenerateRequest
@@ -39,25 +38,14 @@ from mstar.telemetry.recorder import Recorder
 from mstar.telemetry.scope import RequestScope, open_scope
 from mstar.telemetry.settings import Telemetry
 from mstar.telemetry.trace import Trace
-from mstar.transport.messages import WorkerStats
 from mstar.transport.settings import Role, Transport
 
 if TYPE_CHECKING:
     from mstar.telemetry.metrics import Metrics
 
-log = logging.getLogger(__name__)
-
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 # Characters. Turning more than these into phonemes would keep other requests waiting.
 _LONG_SCRIPT = 4096
-
-
-@dataclass
-class EngineStats:
-    waiting: int
-    running: int
-    draining: int
-    workers: dict[int, WorkerStats]
 
 
 class Engine:
@@ -178,6 +166,11 @@ class Engine:
         """The tokens in a page of the cache that prompts go into."""
         return self._deployment.caches[self._deployment.prompt_cache()[1].name].page_size
 
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its output may have together."""
+        return self.model.capacity[self._deployment.prompt_cache()[1].name]
+
     async def total_pages(self) -> int:
         """The size of that cache in blocks of `page_size` tokens, over all replicas."""
         (node, cache), workers = self._deployment.prompt_cache(), (await self.stats()).workers
@@ -218,6 +211,17 @@ class Engine:
         """Like `generate`, but return once the request has its place in the queue."""
         with self.request_scope(request.request_id):
             return await self._begin(request, live=False)
+
+    async def prepare(self, request: GenerateRequest) -> Prompt:
+        """The model's prompt for a request, which is not run."""
+        check_modalities(request, self.model)
+        options = convert(request.options, self.model.options_type, BadRequest)
+        fetched = Reservation(self.upload_memory)
+        try:
+            await self._fetch(request, fetched)
+            return await self._input_processor.run(self.model.make_prompt, request, options)
+        finally:
+            fetched.release()
 
     async def hand_off(self, request: GenerateRequest) -> dict[str, Any]:
         """Do the encode or prefill role's share. The result is the next engine's `handoff`."""
@@ -272,17 +276,8 @@ class Engine:
         return self._conductor
 
     async def _warm_up(self) -> None:
-        accepted = self.model.input_modalities
-        for number, entry in enumerate(self.config.warmup_requests):
-            log.info("Running warmup_requests[%d]", number)
-            try:
-                request = await asyncio.to_thread(load_warmup, entry, accepted, self._cache_dir)
-                async for _ in self.generate(request):
-                    pass
-            except Exception as error:
-                if reason := self.health():
-                    raise StartupError(reason) from error
-                log.warning("warmup_requests[%d] was skipped: %s", number, error)
+        entries, accepted = self.config.warmup_requests, self.model.input_modalities
+        await run_warmups(entries, accepted, self._cache_dir, self.generate, self.health)
 
     async def _begin(self, request: GenerateRequest, live: bool) -> LiveCall:
         if reason := self.health():

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from time import perf_counter
 
 from mstar.deployment import Deployment
@@ -14,6 +15,14 @@ from mstar.transport import messages as wire
 from mstar.transport.transfer_timer import NO_REQUEST
 
 _REPORT_SECONDS = 1
+
+
+@dataclass
+class EngineStats:
+    waiting: int
+    running: int
+    draining: int
+    workers: dict[int, wire.WorkerStats]
 
 
 class StatsCollector:

@@ -1,14 +1,19 @@
-"""Turns the config's `warmup_requests` into requests."""
+"""Runs the config's `warmup_requests`."""
 
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
 from mstar.config.strict import convert
-from mstar.errors import ConfigError
+from mstar.errors import ConfigError, StartupError
 from mstar.media.detect import detect_modality
-from mstar.protocol import GenerateRequest, Media, Message
+from mstar.protocol import Chunk, GenerateRequest, Media, Message
+
+log = logging.getLogger(__name__)
 
 _HUB = "hf://"
 
@@ -24,6 +29,26 @@ class _Warmup(Struct):
     files: list[str | _File] = field(default_factory=list)
     output_modalities: str | list[str] | None = None
     model_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+async def run_warmups(
+    entries: list[Any],
+    accepted: tuple[str, ...],
+    cache_dir: Path | None,
+    generate: Callable[[GenerateRequest], AsyncIterator[Chunk]],
+    health: Callable[[], str | None],
+) -> None:
+    """One that fails is skipped, unless it took the engine down."""
+    for number, entry in enumerate(entries):
+        log.info("Running warmup_requests[%d]", number)
+        try:
+            request = await asyncio.to_thread(load_warmup, entry, accepted, cache_dir)
+            async for _ in generate(request):
+                pass
+        except Exception as error:
+            if reason := health():
+                raise StartupError(reason) from error
+            log.warning("warmup_requests[%d] was skipped: %s", number, error)
 
 
 def load_warmup(entry: Any, accepted: tuple[str, ...], cache_dir: Path | None) -> GenerateRequest:

@@ -137,7 +137,7 @@ class TextModel(Model):
         elif raw is not None:
             ids = self.tokenizer.encode(raw, special=True, limit=limit)
         elif request.text or request.media:
-            ids = self.tokenizer.encode(self._render(request), limit=limit)
+            ids = self.tokenizer.encode(self.render_chat(request), limit=limit)
         else:
             ids = []
         if not ids:
@@ -209,7 +209,8 @@ class TextModel(Model):
             grammar=self._grammar(options) if isinstance(options, ChatOptions) else None,
         )
 
-    def _render(self, request: GenerateRequest) -> str:
+    def render_chat(self, request: GenerateRequest) -> str:
+        """The messages in the chat template, with one placeholder for each file."""
         # The tools go to the template as the client wrote them, since it prints them.
         options, messages = request.options, request.messages
         tools = None if options.get("tool_choice") == "none" else options.get("tools")

@@ -20,7 +20,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from mstar.processes import python_command
+from mstar.processes import API_KEY_VARIABLES, python_command
 from mstar.processing import transformers_jobs
 
 
@@ -68,7 +68,9 @@ def _root(job: str) -> Path:
 
 def _run_in_child(query: str) -> str | None:
     command = python_command(transformers_jobs.__file__)
-    environment = os.environ | {"TRANSFORMERS_VERBOSITY": "error", "MSTAR_API_KEY": ""}
+    environment = (
+        os.environ | {"TRANSFORMERS_VERBOSITY": "error"} | dict.fromkeys(API_KEY_VARIABLES, "")
+    )
     child = subprocess.run(
         command, input=query, env=environment, capture_output=True, text=True, check=False
     )

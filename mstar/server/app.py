@@ -23,7 +23,17 @@ from mstar.server.playground import description
 from mstar.server.playground.files import ServePage
 from mstar.server.request_ids import RecordRequests
 from mstar.server.responses import error_response
-from mstar.server.routes import audio, generate, images, models, openpi, realtime, text, websocket
+from mstar.server.routes import (
+    audio,
+    generate,
+    images,
+    models,
+    openpi,
+    realtime,
+    text,
+    tokenization,
+    websocket,
+)
 from mstar.server.routes.hints import NameIgnoredHints
 from mstar.server.uploads import AdmitBodies, Uploads
 
@@ -35,6 +45,7 @@ _ROUTERS = (
     openpi.router,
     models.router,
     text.router,
+    tokenization.router,
     realtime.router,
     images.router,
     audio.router,

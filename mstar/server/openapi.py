@@ -19,8 +19,11 @@ from mstar.api.openai.speech import SpeechBody
 from mstar.api.openai.spoken_chat import SpokenBody
 from mstar.api.openai.text import TextBody
 from mstar.api.options import TokenLimits
+from mstar.api.responses.request import ResponsesBody
+from mstar.api.tokenization import DetokenizeBody, TokenizeBody, takes_text_prompts
 from mstar.graph import Model
 from mstar.media.sound.writer import MEDIA_TYPES
+from mstar.server.responses import OPENAI_STYLE_PATHS
 from mstar.server.routes.generate import GenerateForm
 from mstar.server.routes.models import LoadAdapter, UnloadAdapter
 
@@ -37,6 +40,9 @@ _ROUTES = {
     "/v1/unload_lora_adapter": (None, ["text/plain"]),
     "/v1/chat/completions": ("chat", [_JSON, _EVENTS]),
     "/v1/completions": ("completions", [_JSON, _EVENTS]),
+    "/v1/responses": ("chat", [_JSON, _EVENTS]),
+    "/tokenize": ("tokens", [_JSON]),
+    "/detokenize": ("tokens", [_JSON]),
     "/v1/audio/speech": ("speech", [*MEDIA_TYPES.values(), _EVENTS]),
     "/v1/audio/voices": ("speech", [_JSON]),
     "/v1/audio/transcriptions": ("transcription", [_JSON, "text/plain", _EVENTS]),
@@ -65,7 +71,12 @@ def describe_api(app: FastAPI, open_paths: tuple[str, ...] | None) -> Json:
     """Routes that the model lacks are left out. With a key, `open_paths` are those needing none."""
     model: Model = app.state.engine.model
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
-    offered = {None, *model.tasks, *model.output_modalities}
+    offered = {
+        None,
+        *model.tasks,
+        *model.output_modalities,
+        *["tokens"] * takes_text_prompts(model),
+    }
     schemas, bodies = _bodies(model)
     document["components"] = {"schemas": schemas}
     if open_paths is not None:
@@ -91,7 +102,7 @@ def describe_api(app: FastAPI, open_paths: tuple[str, ...] | None) -> Json:
 def _failure(path: str) -> Json:
     if path in ("/health", "/healthz"):
         return {"description": "The reason why the server cannot serve"}
-    schema = _named("OpenAIError" if path.startswith("/v1/") else "Error")
+    schema = _named("OpenAIError" if path.startswith(OPENAI_STYLE_PATHS) else "Error")
     return {"description": "The cause of the failure", "content": {_JSON: {"schema": schema}}}
 
 
@@ -105,6 +116,9 @@ def _bodies(model: Model) -> tuple[Json, dict[str, dict[str, str]]]:
         _joined("GenerateForm", GenerateForm),
         _joined("ChatRequest", *common, TokenLimits, SpokenBody if speaks else ChatBody),
         _joined("CompletionRequest", *common, TokenLimits, TextBody),
+        _joined("ResponseRequest", *common, TokenLimits, ResponsesBody),
+        _joined("TokenizeRequest", *common, ChatBody, TokenizeBody),
+        _joined("DetokenizeRequest", InertFields, DetokenizeBody),
         _joined("SpeechRequest", *common, SpeechBody),
         _joined("RecordingForm", *common, transcription.TranscriptionForm),
         _joined("ImageRequest", *common, ImagesBody),
@@ -117,10 +131,15 @@ def _bodies(model: Model) -> tuple[Json, dict[str, dict[str, str]]]:
     for schema in schemas.values():
         schema["additionalProperties"] = False
     _describe_forms(schemas)
+    # It takes a prompt in place of the messages.
+    del schemas["TokenizeRequest"]["required"]
     return schemas, {
         "/generate": {_FORM: "GenerateForm"},
         "/v1/chat/completions": {_JSON: "ChatRequest"},
         "/v1/completions": {_JSON: "CompletionRequest"},
+        "/v1/responses": {_JSON: "ResponseRequest"},
+        "/tokenize": {_JSON: "TokenizeRequest"},
+        "/detokenize": {_JSON: "DetokenizeRequest"},
         "/v1/audio/speech": {_JSON: "SpeechRequest"},
         "/v1/audio/transcriptions": {_FORM: "RecordingForm"},
         "/v1/audio/translations": {_FORM: "RecordingForm"},

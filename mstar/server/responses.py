@@ -13,22 +13,19 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mstar.api.encoded import SLICE_BYTES, Encoded, encode_json, in_slices
-from mstar.api.errors import openai_error_code, openai_error_type
+from mstar.api.errors import openai_error
 from mstar.errors import RequestError
 
 log = logging.getLogger(__name__)
 
+# Their errors have OpenAI's form.
+OPENAI_STYLE_PATHS = ("/v1/", "/tokenize", "/detokenize")
 # The key of the `Connection` in a scope's state.
 CONNECTION = "mstar.connection"
 
 
-def openai_error(error: RequestError) -> dict[str, Any]:
-    kind, code = openai_error_type(error), openai_error_code(error)
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": code}}
-
-
 def error_response(path: str, error: RequestError) -> Response:
-    body = openai_error(error) if path.startswith("/v1/") else {"detail": str(error)}
+    body = openai_error(error) if path.startswith(OPENAI_STYLE_PATHS) else {"detail": str(error)}
     headers = {"retry-after": "1"} if error.status == 503 else {}
     return Response(encode(body), error.status, headers, media_type="application/json")
 
@@ -118,10 +115,13 @@ class Streamed(_Watched):
     template: bytes
     describe_error: Callable[[RequestError], Any]
     closing: bytes = b""
+    # Whether a line with each event's `type` comes before it.
+    names_events: bool = False
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(event: Any) -> None:
-            if isinstance(body := encode_json(event, self.template), bytes):
+            name = b"event: %b\n" % event["type"].encode() if self.names_events else b""
+            if isinstance(body := encode_json(event, name + self.template), bytes):
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             else:
                 await _send_pieces(scope, send, body)
@@ -169,3 +169,8 @@ def _stream_start(media_type: str) -> dict[str, Any]:
 
 def server_sent(events: AsyncGenerator[Any]) -> Streamed:
     return Streamed(events, "text/event-stream", b"data: %b\n\n", openai_error, b"data: [DONE]\n\n")
+
+
+def named_events(events: AsyncGenerator[Any]) -> Streamed:
+    """Server-sent events as the Responses API has them, of which the last one marks the end."""
+    return Streamed(events, "text/event-stream", b"data: %b\n\n", openai_error, names_events=True)

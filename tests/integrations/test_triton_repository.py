@@ -82,7 +82,10 @@ async def test_every_engine_flag_reaches_the_backend(tmp_path, monkeypatch):
         --socket-path-prefix {tmp_path}/sockets --enable-nvtx --log-stats -O 0
         --log-stats-file {tmp_path}/profiles --chat-template {tmp_path}/chat.jinja
         --lora-modules a={tmp_path}/weights b=org/adapter --max-loras 2 --max-lora-rank 8
-        --allow-runtime-lora --enable-lora --trust-remote-code"""
+        --allow-runtime-lora --enable-lora --trust-remote-code
+        --max-model-len 1k -tp 2 -dp 2 -ep --gpu-memory-utilization 0.5 -q fp8 --dtype half
+        --device cuda --max-num-seqs 4 --max-num-batched-tokens 64 --block-size 32 --enforce-eager
+        --enable-prefix-caching --no-enable-prefix-caching"""
     (tmp_path / "chat.jinja").write_text("{{ messages[0].content }}\n")
     await init("llama", "models", *flags.replace(f"{tmp_path}/", "./").split())
     given, defaults = parse("init", "llama", "models", *flags.split()), parse("init", "models")

@@ -23,6 +23,9 @@ ROUTES = {
         "/generate": {"text": "Hi"},
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
         "/v1/completions": {"prompt": "Hi"},
+        "/v1/responses": {"input": "Hi"},
+        "/tokenize": {"prompt": "Hi"},
+        "/detokenize": {"tokens": [5]},
     }
     | dict.fromkeys(["/v1/models", "/v1/models/{name}", "/health", "/healthz", "/metrics"]),
     "whisper": {"/v1/audio/transcriptions": HEARD, "/v1/audio/translations": HEARD},

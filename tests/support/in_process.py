@@ -16,7 +16,16 @@ from mstar.engine import Engine, conductor
 from mstar.transport.mailbox import Mailbox
 
 # Other toys end, stop or patch the process that they run in.
-_HARMLESS_TOYS = ("drafter", "guided", "listener", "painter", "relay", "speaker", "studio")
+_HARMLESS_TOYS = (
+    "drafter",
+    "guided",
+    "listener",
+    "painter",
+    "relay",
+    "scripted",
+    "speaker",
+    "studio",
+)
 
 
 def can_share_a_process(config):

@@ -23,7 +23,7 @@ class _Url(Struct):
 
 
 class _ImageUrl(_Url):
-    detail: Detail | Literal["original"] | None = None
+    detail: Literal[Detail, "original"] | None = None
     # LiteLLM's media type. The content decides the format.
     format: str | None = None
 
@@ -89,6 +89,8 @@ class _ToolCall(Struct):
     id: str
     function: _Called
     type: Literal["function"] = "function"
+    # Declared so that a call of this other type is refused for its type.
+    custom: Any = None
     # Left over from a stream's deltas.
     index: int | None = None
     # Frameworks keep other providers' signatures and cache marks in these.

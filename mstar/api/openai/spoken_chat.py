@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from mstar.api.fields import Json, given_fields
-from mstar.api.foreign_fields import without_inert
+from mstar.api.foreign_fields import function_tool
 from mstar.api.hints import ignore_hints
 from mstar.api.openai.chat import ChatBody, ChatCompletion
 from mstar.api.openai.speech import SpeechEncoder, VoiceId, voice_name
@@ -57,7 +57,7 @@ def _only_allowed_tools(tools: Any, choice: Any) -> Json:
     """The model is shown no others."""
     allowed = convert(choice, _AllowedTools, BadRequest, "tool_choice.allowed_tools")
     wanted = {tool.function.name for tool in allowed.tools}
-    given = [without_inert(tool) for tool in tools] if isinstance(tools, list) else tools
+    given = [function_tool(tool) for tool in tools] if isinstance(tools, list) else tools
     names = [tool.function.name for tool in convert(given, list[Tool], BadRequest, "tools")]
     if missing := wanted.difference(names):
         raise BadRequest(f"tool_choice: {describe_unknown('tool', min(missing), names)}")

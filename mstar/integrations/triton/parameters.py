@@ -79,6 +79,9 @@ def on_instance_device(config: EngineConfig, kind: str, device: int) -> EngineCo
     if kind != "GPU":
         return structs.replace(config, device="cpu")
     ranks = {rank for group in config.node_groups for rank in group.ranks} or {0}
+    args = config.vllm_args
+    if args.tensor_parallel_size or args.data_parallel_size:
+        ranks = set(range((args.tensor_parallel_size or 1) * (args.data_parallel_size or 1)))
     if len({config.device_of(rank) for rank in ranks}) > 1:
         raise ConfigError("this layout takes several GPUs, so its instance must be KIND_MODEL")
     return structs.replace(config, device="cuda", rank_devices=dict.fromkeys(ranks, device))

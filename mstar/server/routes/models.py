@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from mstar.api.fields import Json, given_fields
 from mstar.api.models import check_adapter_name, named_adapters
+from mstar.api.tokenization import takes_text_prompts
 from mstar.config.strict import convert, describe_unknown
 from mstar.errors import BadRequest, NotFound
 from mstar.server.bodies import read_json
@@ -65,6 +66,8 @@ async def _fields(http: Request) -> Json:
 def _cards(http: Request) -> dict[str, Json]:
     state = http.app.state
     shared = {"object": "model", "created": state.created, "owned_by": "mstar"}
+    if takes_text_prompts(state.engine.model):
+        shared["max_model_len"] = state.engine.max_model_len
     cards = {state.name: {"id": state.name, **shared, "root": state.name, "parent": None}}
     for adapter, source in named_adapters(state.engine).items():
         cards[adapter] = {"id": adapter, **shared, "root": source, "parent": state.name}
