@@ -89,7 +89,7 @@ class Deployment:
     def _outline(self, traits: dict[str, NodeTraits]) -> ModelOutline:
         model = self.model
         nodes = [node for node in model.nodes.values() if not node.optional]
-        token_nodes = [node for node in nodes if isinstance(node, TokenNode)]
+        token_nodes: list[Node] = [node for node in nodes if isinstance(node, TokenNode)]
         main = (token_nodes or [node for node in nodes if node.parallel] or nodes)[0]
         caches = {n: r.max_seq_len for n, r in model.resources.items() if type(r) is PagedCache}
         return ModelOutline(traits, main.name, caches, model.checkpoint.quantization())

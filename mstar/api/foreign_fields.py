@@ -86,7 +86,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 _ADVICE = {
-    "add_special_tokens": "to choose the tokens yourself, send a prompt of token ids",
     "chat_template": "start the server with --chat-template",
     "function_call": "use 'tool_choice'",
     "functions": "use 'tools'",

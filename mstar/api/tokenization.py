@@ -78,8 +78,7 @@ async def _chat_ids(engine: Engine, name: str, fields: Json, special: bool) -> l
     request = (await asyncio.to_thread(chat_completion, engine, name, fields)).request
     if request.media:
         # How many tokens a file takes is known only once it is decoded.
-        if special:
-            raise BadRequest("add_special_tokens cannot go with files")
+        request.options["add_special_tokens"] = special
         prompt = await engine.prepare(request)
         assert isinstance(prompt, TextPrompt)
         return prompt.ids

@@ -47,8 +47,8 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*short, f"--{name}", **settings)
         if "-" in name:
             # vLLM takes underscores too.
-            hidden = settings | {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-            group.add_argument(f"--{name.replace('-', '_')}", **hidden)
+            settings.update(help=argparse.SUPPRESS, default=argparse.SUPPRESS)
+            group.add_argument(f"--{name.replace('-', '_')}", **settings)
 
     flag("max-model-len", type=_length, help="the most tokens in a prompt and its output, as in 8k")
     flag("tensor-parallel-size", "-tp", type=_count, help="the GPUs to shard the model over")

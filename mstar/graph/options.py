@@ -74,6 +74,8 @@ class CompletionOptions(TextOptions, kw_only=True):
     logit_bias: Annotated[dict[str, float], Meta(max_length=4096)] = field(default_factory=dict)
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     skip_special_tokens: bool = True
+    # By default only around a raw prompt, since a chat template writes its own.
+    add_special_tokens: bool | None = None
 
     def token_biases(self, vocab_size: int) -> tuple[tuple[int, float], ...]:
         """`logit_bias`, clamped as in vLLM."""

@@ -132,12 +132,15 @@ class TextModel(Model):
         limit, raw = self.capacity[cache], request.raw_prompt
         if raw is not None:
             refuse_template_options(request)
+        special = request.options.get("add_special_tokens", raw is not None)
         if isinstance(raw, list):
+            if "add_special_tokens" in request.options and not request.detokenize:
+                raise BadRequest("the frontend tokenizes, so add_special_tokens cannot be set")
             ids = raw
         elif raw is not None:
-            ids = self.tokenizer.encode(raw, special=True, limit=limit)
+            ids = self.tokenizer.encode(raw, special=special, limit=limit)
         elif request.text or request.media:
-            ids = self.tokenizer.encode(self.render_chat(request), limit=limit)
+            ids = self.tokenizer.encode(self.render_chat(request), special=special, limit=limit)
         else:
             ids = []
         if not ids:

@@ -5,9 +5,12 @@ import json
 import openai
 import pydantic
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from mstar.errors import RequestError
 from mstar.protocol import Chunk
+from tests.support.checkpoints import END_TOKEN
 from tests.support.engines import engine_for, wait_until_idle
 from tests.support.http import client_of
 from tests.support.samples import b64, circle, encoded
@@ -204,6 +207,25 @@ async def test_text_of_any_length_goes_to_tokens_and_back(http, engine):
         ("/detokenize", {"tokens": [10**6]}, "between 0 and"),
     ]:
         assert cause in (await http.post(route, json=body)).json()["error"]["message"]
+
+
+async def test_add_special_tokens_decides_whether_a_start_token_is_added(http, engine, monkeypatch):
+    start = TemplateProcessing("<|end|> $A", special_tokens=[("<|end|>", END_TOKEN)])
+    backend = Tokenizer.from_str(engine.model.tokenizer.backend.to_str())
+    backend.post_processor = start
+    monkeypatch.setattr(engine.model.tokenizer, "backend", backend)
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    for route, body, default in (
+        ("completions", {"prompt": "Hi"}, True),
+        ("chat/completions", chat, False),
+    ):
+        counts = {}
+        for special in (None, False, True):
+            asked = body | {"add_special_tokens": special}
+            counts[special] = (await http.post("/tokenize", json=asked)).json()["count"]
+            reply = await http.post(f"/v1/{route}", json=asked | {"max_tokens": 1})
+            assert reply.json()["usage"]["prompt_tokens"] == counts[special]
+        assert (counts[True], counts[None]) == (counts[False] + 1, counts[default])
 
 
 @pytest.mark.slow

@@ -28,6 +28,8 @@ def write_checkpoint(folder):
 
 def script(request, options):
     """It calls each tool once, then gives JSON if that is asked for, and else reports or greets."""
+    if not request.messages:
+        return GREETING
     last = request.messages[-1]
     thought = f"<think>{THOUGHT}</think>" if "Think" in request.text else ""
     if options.tools and last.role == "user":

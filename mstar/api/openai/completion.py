@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from mstar.api.encoded import EncodedList
 from mstar.api.fields import Json
+from mstar.api.hints import ignore_hints
 from mstar.api.models import choose_adapter
 from mstar.api.openai.choices import Choices, generate_choices
 from mstar.engine import Engine
@@ -26,7 +27,7 @@ class StreamOptions(Struct):
     include_usage: bool = False
     # It asks for padding, which clients skip.
     include_obfuscation: bool = False
-    # vLLM's running counts. Load generators send it, and read only the last.
+    # A hint, which load generators send to vLLM.
     continuous_usage_stats: bool = False
 
 
@@ -84,7 +85,9 @@ class Completion(ABC):
     ) -> None:
         """`requests` has one entry per prompt."""
         self.stream = body.stream
-        self.include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        streaming = body.stream_options or StreamOptions()
+        self.include_usage = streaming.include_usage
+        ignore_hints(engine, {"continuous_usage_stats": streaming.continuous_usage_stats})
         self._engine = engine
         self._requests = requests
         self.n, self._echo = body.n, body.echo

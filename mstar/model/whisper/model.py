@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -35,7 +36,11 @@ class Whisper(graph.Recogniser):
 
         heads = config.decoder_attention_heads
         head_dim = config.d_model // heads
-        shape = {"layers": config.decoder_layers, "kv_heads": heads, "head_dim": head_dim}
+        shape: dict[str, Any] = {
+            "layers": config.decoder_layers,
+            "kv_heads": heads,
+            "head_dim": head_dim,
+        }
         own = graph.PagedCache(name="kv_cache", max_seq_len=config.max_target_positions, **shape)
         cross = graph.ContextCache(
             name="cross_kv_cache", max_seq_len=config.max_source_positions, **shape
