@@ -12,6 +12,7 @@ from mstar.api.openai.images import max_images
 from mstar.cli.welcome import welcome
 from mstar.config.schema import locating_faults
 from mstar.errors import StartupError
+from mstar.integrations.dynamo.roles import add_mode_flag
 from mstar.launch import add_engine_flags, resolve_launch
 from mstar.processes import API_KEY_VARIABLES
 from mstar.registry import find_family
@@ -30,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser, *, takes_model: bool) -> None:
         dest="frontend",
         help="the same as --frontend dynamo",
     )
+    add_mode_flag(parser)
     flag("--host", default="0.0.0.0", help="the address to listen on (default: 0.0.0.0)")
     flag("--port", type=int, default=8000, help="the HTTP port (default: 8000)")
     flag("--api-key", help="the key that clients must send (default: MSTAR_API_KEY, else none)")
@@ -87,6 +89,8 @@ async def run(arguments: argparse.Namespace) -> int:
         raise StartupError(f"the {frontend} frontend stores no uploads; remove --upload-dir")
     if arguments.allowed_origins and frontend != "standalone":
         raise StartupError(f"the {frontend} frontend checks no origins; remove --allowed-origins")
+    if arguments.dynamo_mode != "token" and frontend != "dynamo":
+        raise StartupError("--dynamo-mode needs --frontend dynamo")
 
     def on_ready() -> None:
         announce(welcome(family, launch.name, frontend, host, port, bool(api_key)))
@@ -94,7 +98,7 @@ async def run(arguments: argparse.Namespace) -> int:
     if frontend == "dynamo":
         from mstar.integrations.dynamo.local import serve as serve_dynamo
 
-        return await serve_dynamo(launch, host, port, on_ready)
+        return await serve_dynamo(launch, host, port, arguments.dynamo_mode, on_ready)
     if frontend == "triton":
         from mstar.integrations.triton.local import serve as serve_triton
 

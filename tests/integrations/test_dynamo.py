@@ -162,6 +162,22 @@ def test_the_developer_role_is_the_system_role(deployment):
     assert answer("developer") == pytest.approx(answer("system"), abs=1e-4)
 
 
+def test_text_parts_reach_the_template_as_parts(deployment):
+    def count(content):
+        reply = chat(deployment[0], messages=[{"role": "user", "content": content}])
+        return reply.raise_for_status().json()["usage"]["prompt_tokens"]
+
+    assert count([{"type": "text", "text": text} for text in ("ab", "c")]) == count("abc")
+
+
+def test_a_pictures_tokens_count_when_a_stop_string_ends_the_reply(deployment):
+    asked = {"messages": picture_question(encoded(circle(size=(64, 64))), "?"), "max_tokens": 200}
+    asked |= {"guided_regex": "ab{150}"}
+    whole, cut = (chat(deployment[0], **asked, stop=stop).json() for stop in (None, "b"))
+    assert cut["choices"][0]["finish_reason"] == "stop"
+    assert cut["usage"]["prompt_tokens"] == whole["usage"]["prompt_tokens"]
+
+
 def test_several_choices_begin_with_the_single_one(deployment):
     sampled = {"temperature": 1, "seed": 3, "ignore_eos": True}
     [single] = chat(deployment[0], **sampled).json()["choices"]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from mstar.processing.tool_format import NO_TOOLS
 from tests.support.dynamo import dynamo_frontend
 from tests.support.metrics import Scrape
 
@@ -121,3 +122,10 @@ def test_a_client_that_leaves_harms_no_other(deployment, http):
         next(response.iter_lines())
     with stalled(deployment[1]), pytest.raises(httpx.ReadTimeout):
         http.post("/v1/completions", json=asking(), timeout=0.3)
+
+
+def test_a_tool_that_the_template_cannot_write_is_refused_with_the_cause(http):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [tool]}
+    response = http.post("/v1/chat/completions", json=body | {"tool_choice": "required"})
+    assert (response.status_code, NO_TOOLS in response.text) == (400, True), response.text

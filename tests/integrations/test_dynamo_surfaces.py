@@ -92,6 +92,14 @@ def test_speech_is_one_file_in_the_chosen_voice_and_format(client):
     np.testing.assert_allclose(samples, np.full(2 * FRAME, 0.25), atol=1e-4)
 
 
+def test_speech_that_asks_for_events_comes_as_audio_and_says_so(post):
+    plain, asking = (
+        post(SPEECH, input="Hi", max_new_tokens=3, **more)
+        for more in ({}, {"stream_format": "sse"})
+    )
+    assert (asking.headers["content-type"], asking.content) == ("audio/wav", plain.content)
+
+
 def test_speech_streams_and_a_disconnect_stops_it(deployment):
     dynamo, studio, _ = deployment
     body = {"model": "studio", "input": "Hi", "response_format": "wav", "max_new_tokens": 10**6}
@@ -171,7 +179,6 @@ VALID = {SPEECH: {"input": "Hi"}, IMAGES: {"prompt": "A cat"}, CHAT: {"messages"
         (SPEECH, {"sead": 1}, "did you mean 'seed'"),
         (SPEECH, {"ref_text": "Hi"}, "ref_text"),
         (SPEECH, {"nvext": {"cfg_scale": 2}}, "cfg_scale"),
-        (SPEECH, {"stream_format": "sse"}, "sse"),
         (SPEECH, {"data_source": "url"}, "data_source"),
         (IMAGES, {"response_format": "url"}, "response_format"),
         (IMAGES, {"quality": "hd"}, "quality"),

@@ -67,6 +67,9 @@ class TextProcessor(ModalityProcessor):
             text = self._detokenizer.finish()
             pieces.append(self._answer(chunk, text, last=True) if self._parser else text)
             self._detokenizer = None
+        if not (context.detokenize or context.usage.completion_tokens):
+            # A reader that detokenizes may stop before the usage comes.
+            chunk.metadata["prompt_tokens"] = context.usage.prompt_tokens
         context.usage.completion_tokens += len(chunk.token_ids)
         chunk.data = "".join(pieces).encode()
         return [chunk] if chunk.data or chunk.reasoning or chunk.token_ids else []

@@ -20,7 +20,9 @@ def main() -> int:
         require_packages("dynamo.runtime")
         from mstar.integrations.dynamo.worker import serve
 
-        worker_role = WorkerRole(arguments.role, arguments.use_encoder, arguments.publish_events)
+        worker_role = WorkerRole(
+            arguments.role, arguments.use_encoder, arguments.publish_events, arguments.dynamo_mode
+        )
         return await serve(resolve_launch(arguments), worker_role)
 
     return run_main(start)

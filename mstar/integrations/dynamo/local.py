@@ -61,7 +61,9 @@ def _frontend_flags(launch: Launch, host: str, port: int) -> tuple[list[str], in
     return [*flags, "--kserve-grpc-server", "--grpc-metrics-port", str(port + 2)], port + 2
 
 
-async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], None]) -> int:
+async def serve(
+    launch: Launch, host: str, port: int, mode: str, on_ready: Callable[[], None]
+) -> int:
     require_packages("dynamo.runtime", "dynamo.frontend")
     flags, listing_port = _frontend_flags(launch, host, port)
     for used in {port, listing_port}:
@@ -117,7 +119,7 @@ async def serve(launch: Launch, host: str, port: int, on_ready: Callable[[], Non
             try:
                 async with asyncio.timeout(None) as loading:
                     gone.add_done_callback(interrupt_loading)
-                    status = await worker.serve(launch, WorkerRole(), watch_frontend)
+                    status = await worker.serve(launch, WorkerRole(mode=mode), watch_frontend)
             except TimeoutError:
                 if not loading.expired():
                     raise

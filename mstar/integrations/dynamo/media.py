@@ -1,4 +1,4 @@
-"""Speech, images and text-mode chat, in the shapes that Dynamo's frontend carries."""
+"""Speech, images and spoken chat, in the shapes that Dynamo's frontend carries."""
 
 import base64
 import contextlib
@@ -11,7 +11,7 @@ from mstar.api.fields import Json, given_fields
 from mstar.api.openai.images import Images
 from mstar.api.openai.messages import media_from_url
 from mstar.api.openai.speech import Speech
-from mstar.api.openai.spoken_chat import SpokenChat, chat_completion
+from mstar.api.openai.spoken_chat import SpokenChat
 from mstar.engine import Engine
 from mstar.errors import BadRequest, SpeechTruncated
 from mstar.media.raw import sound_file
@@ -22,9 +22,8 @@ async def speech(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
     in_parts = body.pop("frontend_accepts_audio_chunks", False)
     if body.pop("data_source", "b64_json") != "b64_json":
         raise BadRequest("data_source must be 'b64_json'; this server stores nothing")
+    # The frontend has no stream_format 'sse'. Its Content-Type tells clients that they get audio.
     task = Speech(engine, name, body)
-    if task.stream_format == "sse":
-        raise BadRequest("Dynamo's frontend cannot send stream_format 'sse'")
     header: Json = {
         "id": task.request_id,
         "object": "audio.speech",
@@ -55,33 +54,7 @@ async def images(engine: Engine, name: str, request: Json) -> AsyncGenerator[Jso
     yield await Images(engine, name, body, sources).whole()
 
 
-def text_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
-    """The frontend passes the OpenAI body on, and merges our events for a whole reply."""
-    # These are for the frontend, which also decides whether its client gets a stream.
-    hidden = ("nvext", "stream_options", "mm_processor_kwargs")
-    body = {key: value for key, value in request.items() if key not in hidden}
-    extensions = request.get("nvext") or {}
-    body |= scheduling_fields(extensions | (extensions.get("agent_hints") or {}))
-    task = chat_completion(engine, name, body | extra_fields(request))
-    asks_for_usage = (request.get("stream_options") or {}).get("include_usage")
-    task.include_usage = bool(asks_for_usage or not task.stream)
-    return _spoken_chat(task, engine) if isinstance(task, SpokenChat) else task.events()
-
-
-def scheduling_fields(hints: Json) -> Json:
-    """Dynamo's priority is more urgent the higher it is, and ours the lower."""
-    priority = -(hints.get("priority") or 0)
-    return given_fields(
-        {"priority": priority or None, "cache_salt": hints.get("cache_salt") or None}
-    )
-
-
-def extra_fields(request: Json) -> Json:
-    """Of the one field of a chat whose contents the frontend lets through unchecked."""
-    return given_fields(request.get("mm_processor_kwargs") or {}, "mm_processor_kwargs")
-
-
-async def _spoken_chat(task: SpokenChat, engine: Engine) -> AsyncGenerator[Json]:
+async def spoken_chat(task: SpokenChat, engine: Engine) -> AsyncGenerator[Json]:
     """The frontend removes `delta.audio`, so speech goes out as `audio_url` content parts."""
     if task.format not in ("wav", "pcm"):
         raise BadRequest("through Dynamo, audio.format must be 'wav' or 'pcm16'")

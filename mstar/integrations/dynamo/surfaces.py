@@ -19,15 +19,21 @@ from mstar.engine import Engine
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
+from mstar.integrations.dynamo.refusals import frontend_tokenizer, with_refusals
 from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.template import chat_template
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
-from mstar.integrations.dynamo.tokens import hand_off, token_chat
+from mstar.integrations.dynamo.text import text_chat, text_completion
+from mstar.integrations.dynamo.tokens import TokenPrompts, hand_off, token_chat
 from mstar.integrations.kserve.service import Service
 from mstar.processing.tokenizer_loader import has_tokenizer
 from mstar.processing.transformers_cache import cache_folder
 
 _CARD_SUFFIXES = (".json", ".jinja", ".txt", ".model")
+_TEXT_SURFACES = (
+    ("chat", ModelType.Chat, text_chat),
+    ("completions", ModelType.Completions, text_completion),
+)
 # Dynamo's names for the parsers of our formats.
 _TOOL_PARSERS = {
     "hermes": "hermes",
@@ -70,8 +76,8 @@ async def surfaces_of(
     """At least one. `scratch` is a folder that lasts as long as the worker."""
     model, text, found = engine.model, ModelInput.Text, []
     no_files = {"skip_model_assets": True}
-    has_tokens = bool({"chat", "completions"} & set(model.tasks)) and not _needs_the_body(engine)
-    if worker_role != WorkerRole() and not has_tokens:
+    has_tokens = worker_role.mode == "token" and _takes_tokens(model)
+    if worker_role.needs_tokens and not has_tokens:
         raise StartupError(
             "roles and --publish-events need Dynamo's token mode, "
             "which is for models that chat or complete with no audio"
@@ -80,9 +86,9 @@ async def surfaces_of(
         found.append(await _token_surface(engine, name, worker_role, scratch))
         if worker_role.role != "aggregated":
             return found
-    elif "chat" in model.tasks:
-        chat = partial(media.text_chat, engine, name)
-        found.append(Surface("chat", text, ModelType.Chat, chat, no_files))
+    for task, kind, handle in () if has_tokens else _TEXT_SURFACES:
+        if task in model.tasks:
+            found.append(Surface(task, text, kind, partial(handle, engine, name), no_files))
     if "speech" in model.tasks:
         speech = partial(media.speech, engine, name)
         found.append(Surface("speech", text, ModelType.Audios, speech, no_files))
@@ -102,11 +108,11 @@ async def surfaces_of(
     return found
 
 
-def _needs_the_body(engine: Engine) -> bool:
+def _takes_tokens(model: Model) -> bool:
     """In token mode the frontend drops audio parts, and it needs a tokenizer."""
-    model = engine.model
     has_audio = "audio" in model.input_modalities + model.output_modalities
-    return has_audio or not has_tokenizer(model.tokenizer_files)
+    writes = not {"chat", "completions"}.isdisjoint(model.tasks)
+    return writes and not has_audio and has_tokenizer(model.tokenizer_files)
 
 
 async def _token_surface(
@@ -135,12 +141,14 @@ async def _token_surface(
     if template := chat_template(model):
         # Passed as a file, so that the frontend renders the very template that we would.
         path = scratch / "chat_template.jinja"
-        path.write_text(template)
+        path.write_text(with_refusals(template, model))
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
-    translate = partial(token_chat, engine, name)
+    prompts = TokenPrompts(model)
+    translate = partial(token_chat, engine, name, prompts)
     if worker_role.role in ("encode", "prefill"):
-        kinds, translate = ModelType.Empty, partial(hand_off, engine, name, worker_role.role)
+        kinds = ModelType.Empty
+        translate = partial(hand_off, engine, name, prompts, worker_role.role)
     return Surface("tokens", ModelInput.Tokens, kinds, translate, card, _lasting_folder(model))
 
 
@@ -179,7 +187,7 @@ def _lasting_folder(model: Model) -> Path:
     files |= {
         "config.json": json.encode(config | ends),
         "generation_config.json": json.encode(ends),
-        "tokenizer.json": model.tokenizer.unescaping_backend.to_str().encode(),
+        "tokenizer.json": frontend_tokenizer(model).to_str().encode(),
         "tokenizer_config.json": json.encode(settings),
     }
     digest = hashlib.blake2b(msgpack.encode(files), digest_size=8).hexdigest()

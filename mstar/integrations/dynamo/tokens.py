@@ -10,16 +10,48 @@ from mstar.api.openai.messages import media_from_url
 from mstar.api.options import parse_request
 from mstar.engine import Engine
 from mstar.errors import BadRequest
+from mstar.graph import Model
 from mstar.graph.template_options import asks_to_think
-from mstar.integrations.dynamo.media import extra_fields, scheduling_fields
 from mstar.integrations.dynamo.mistral import MistralRewriter
-from mstar.protocol import Chunk, GenerateRequest, Media, Message
+from mstar.integrations.dynamo.refusals import Refusals
+from mstar.integrations.dynamo.text import extra_fields, scheduling_fields
+from mstar.protocol import Chunk, GenerateRequest, Media, Message, Usage
 
 _HANDOFF = "mstar_handoff"
 
 
-async def token_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator[Json]:
-    asked, n = _engine_request(engine, name, request)
+class TokenPrompts:
+    """Makes the frontend's token ids into the prompt that the other frontends would give."""
+
+    def __init__(self, model: Model) -> None:
+        self._refusals = Refusals(model)
+        self._start = _start_tokens(model)
+
+    def read(self, ids: list[int]) -> list[int]:
+        self._refusals.check(ids)
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
+
+
+def _start_tokens(model: Model) -> list[int]:
+    """Those that the tokenizer puts before a text, and the frontend leaves out.
+
+    The worker cannot tell a completion from a chat, so there are none unless chats have them too.
+    """
+    tokenizer = model.tokenizer
+    marked = tokenizer.encode("a", special=True)
+    start = marked[: marked.index(tokenizer.encode("a")[0])]
+    # A checkpoint with no template of any use gets only completions.
+    with contextlib.suppress(BadRequest):
+        has_parts = len(model.input_modalities) > 1
+        chat = tokenizer.render_chat([Message("user", ["a"])], typed_parts=has_parts)
+        return start if tokenizer.encode(chat)[: len(start)] == start else []
+    return start
+
+
+async def token_chat(
+    engine: Engine, name: str, prompts: TokenPrompts, request: Json
+) -> AsyncGenerator[Json]:
+    asked, n = _engine_request(engine, name, prompts, request)
     scores: list[list[Json | None]] = [[] for _ in range(n)]
     rewriters = [MistralRewriter(engine.model) for _ in range(n)]
     async with contextlib.aclosing(generate_choices(engine, [asked], n)) as chunks:
@@ -35,16 +67,20 @@ async def token_chat(engine: Engine, name: str, request: Json) -> AsyncGenerator
             yield reply
 
 
-async def hand_off(engine: Engine, name: str, role: str, request: Json) -> AsyncGenerator[Json]:
+async def hand_off(
+    engine: Engine, name: str, prompts: TokenPrompts, role: str, request: Json
+) -> AsyncGenerator[Json]:
     # After a prefill that says "stop", the frontend would end the reply there.
     field, reason = (
         ("encoder_result", "stop") if role == "encode" else ("disaggregated_params", "length")
     )
-    handoff = await engine.hand_off(_engine_request(engine, name, request)[0])
+    handoff = await engine.hand_off(_engine_request(engine, name, prompts, request)[0])
     yield {"token_ids": [], "index": 0, "finish_reason": reason, field: {_HANDOFF: handoff}}
 
 
-def _engine_request(engine: Engine, name: str, request: Json) -> tuple[GenerateRequest, int]:
+def _engine_request(
+    engine: Engine, name: str, prompts: TokenPrompts, request: Json
+) -> tuple[GenerateRequest, int]:
     """And the number of choices."""
     extra = extra_fields(request)
     fields = _client_fields(request) | scheduling_fields(request.get("routing") or {}) | extra
@@ -59,7 +95,7 @@ def _engine_request(engine: Engine, name: str, request: Json) -> tuple[GenerateR
     prefilled = (request.get("prefill_result") or {}).get("disaggregated_params")
     asked = GenerateRequest(
         messages=[Message("user", [*_media(request)])],
-        raw_prompt=request["token_ids"],
+        raw_prompt=prompts.read(request["token_ids"]),
         options=options,
         detokenize=False,
         handoff=(prefilled or request.get("encoder_result") or {}).get(_HANDOFF),
@@ -127,6 +163,9 @@ def _token_reply(engine: Engine, chunk: Chunk) -> Json:
             ]
             for entry in chunk.logprobs
         ]
+    if count := chunk.metadata.get("prompt_tokens"):
+        # At a stop string the frontend never reads our last chunk, and would count a picture as 1.
+        reply["completion_usage"] = Usage(count).as_dict()
     if chunk.usage:
         reply |= {"finish_reason": chunk.finish_reason, "completion_usage": chunk.usage.as_dict()}
     if chunk.stop_token is not None:
