@@ -83,7 +83,8 @@ class Qwen3TTS(TalkerModel):
         return self.config.talker_config.text_vocab_size
 
     def follows_hint(self, option: str, value: str) -> bool:
-        return option != "instructions" or self.config.tts_model_size != "0b6"
+        is_too_small = option == "instructions" and self.config.tts_model_size == "0b6"
+        return not is_too_small and super().follows_hint(option, value)
 
     def prepare(self, request: graph.GenerateRequest, options: Qwen3TTSOptions) -> SpeechPrompt:
         config, voice = self.config, self.resolve_voice(options.voice)
