@@ -46,7 +46,7 @@ def frontend_tokenizer(model: Model) -> tokenizers.Tokenizer:
 class Refusals:
     def __init__(self, model: Model) -> None:
         self._tokenizer = model.tokenizer
-        self._mark = frontend_tokenizer(model).token_to_id(_MARK)
+        [self._mark] = frontend_tokenizer(model).encode(_MARK, add_special_tokens=False).ids
 
     def check(self, ids: list[int]) -> None:
         if ids.count(self._mark) > 1:

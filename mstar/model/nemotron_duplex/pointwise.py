@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from mstar.layers import Linear
-from mstar.layers.loading.shard import Shard
+from mstar.layers.loading.shard import Shard, Shards
 
 
 class Pointwise(Linear):
@@ -15,7 +15,7 @@ class Pointwise(Linear):
         super().__init__(inputs, outputs, bias)
         self._saved_shape = (outputs, inputs, *[1] * axes)
 
-    def shards(self, path: str) -> Iterator[tuple[str, Shard | None]]:
+    def shards(self, path: str) -> Shards:
         yield from super().shards(path)
         yield f"{path}.weight", Shard(self.weight.view(self._saved_shape), self._saved_shape)
 
