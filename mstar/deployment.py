@@ -193,3 +193,5 @@ class WorkerSpec(Struct):
     role: Role | None = None
     # For handoffs to and from other engines.
     handoff_transport: Transport | None = None
+    # How many losses of a replica came before this start.
+    epoch: int = 0

@@ -50,6 +50,8 @@ METRICS = """
     gauge conductor_requests state
     gauge component_in_flight component
     gauge conductor_status_age_seconds
+    counter replica_restarts_total
+    gauge workers_down
     gauge kv_pages_used component resource
     gauge kv_pages_total component resource
     gauge kv_pages_cached component resource

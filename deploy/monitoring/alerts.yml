@@ -13,6 +13,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A worker of {{ $labels.instance }} has stopped reporting."
+      - alert: MstarReplicaRestarting
+        expr: increase(mstar_replica_restarts_total[15m]) > 0 or mstar_workers_down > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A replica of {{ $labels.instance }} has failed. Its log says why."
       - alert: MstarRequestsFailing
         # Bad input fails in preprocessing, and is not the server's fault.
         expr: |

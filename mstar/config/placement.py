@@ -73,6 +73,15 @@ class Placement:
         """The one instance of several ranks that this rank is part of, if any."""
         return next((i for i in self.hosted[rank].values() if len(i.ranks) > 1), None)
 
+    @property
+    def has_replicas(self) -> bool:
+        return any(len(copies) > 1 for copies in self.replicas.values())
+
+    def serves_without(self, ranks: set[int]) -> bool:
+        """Whether every walk has a replica on other ranks."""
+        replicas = self.replicas.values()
+        return all(any(ranks.isdisjoint(i.ranks) for i in copies) for copies in replicas)
+
     def _place(self, group: NodeGroup) -> None:
         for node in group.node_names:
             check_known("node", node, self._traits)

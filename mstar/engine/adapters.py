@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from msgspec import structs
@@ -13,7 +14,7 @@ from msgspec import structs
 from mstar.config.placement import Placement
 from mstar.config.schema import EngineConfig
 from mstar.engine.download import fetch
-from mstar.errors import BadRequest, NotFound, RequestError, StartupError
+from mstar.errors import BadRequest, NotFound, RequestError, StartupError, writing_to
 from mstar.lora.names import Layers, Shape, join_layers
 from mstar.lora.peft_config import WEIGHT_FILES, PeftConfig, find_weight_file, naming_adapter
 from mstar.transport import messages as wire
@@ -50,9 +51,19 @@ class AdapterRegistry:
     """Every worker holds every adapter in host memory, under a number that is never used again."""
 
     def __init__(
-        self, config: EngineConfig, placement: Placement, post: Callable[[int, wire.Message], None]
+        self,
+        config: EngineConfig,
+        placement: Placement,
+        scratch: Path,
+        post: Callable[[int, wire.Message], None],
     ) -> None:
         self._config, self._placement, self._post = config, placement, post
+        self._scratch = scratch
+        # By number, all that the workers hold.
+        self._held: dict[int, wire.Adapter] = {}
+        self._down: set[int] = set()
+        self._all_up = asyncio.Event()
+        self._all_up.set()
         # The names, with the folder or hub id that each was given as.
         self.sources: dict[str, str] = {}
         self._adapters: dict[str, wire.Adapter] = {}
@@ -119,31 +130,75 @@ class AdapterRegistry:
     def fail(self, reason: str) -> None:
         """The workers will answer no more."""
         self._failure = reason
-        for number, rank in list(self._replies):
-            self.receive(rank, wire.AdapterLoaded(number, reason))
+        self.on_lost(self._placement.ranks, reason)
+        self._all_up.set()
 
-    async def _load(self, name: str, source: str, folder: str) -> None:
-        number, futures = next(self._numbers), []
-        for rank in () if self._failure else self._placement.ranks:
+    def on_lost(self, ranks: Collection[int], reason: str) -> None:
+        self._down.update(ranks)
+        self._all_up.clear()
+        for number, rank in list(self._replies):
+            if rank in ranks:
+                self.receive(rank, wire.AdapterLoaded(number, reason))
+
+    async def restore(self, ranks: Collection[int]) -> None:
+        """Load every adapter on restarted workers. Raises `StartupError`."""
+        adapters = list(self._held.values())
+        self._holders.update(adapter.number for adapter in adapters)
+        try:
+            for adapter in adapters:
+                replies = await self._ask(ranks, adapter.number, str(self._copy_of(adapter.number)))
+                for reply in replies:
+                    if reply.digest != adapter.digest:
+                        fault = reply.fault or "its files have changed"
+                        raise StartupError(f"adapter {adapter.name!r}: {fault}")
+            self._down.difference_update(ranks)
+            if not self._down:
+                self._all_up.set()
+        finally:
+            for adapter in adapters:
+                self.release(adapter)
+
+    async def _ask(
+        self, ranks: Collection[int], number: int, folder: str
+    ) -> list[wire.AdapterLoaded]:
+        futures = []
+        for rank in ranks:
             futures.append(asyncio.get_running_loop().create_future())
             self._replies[number, rank] = futures[-1]
             self._post(rank, wire.LoadAdapter(number, folder, self._layers))
-        replies: list[wire.AdapterLoaded] = await asyncio.gather(*futures)
+        return await asyncio.gather(*futures)
+
+    def _copy_of(self, number: int) -> Path:
+        return self._scratch / f"adapter-{number}"
+
+    async def _load(self, name: str, source: str, folder: str) -> None:
+        number = next(self._numbers)
+        if self._placement.has_replicas:
+            # A restart needs these very weights, and their owner may replace or remove the files.
+            await asyncio.to_thread(_copy, Path(folder), self._copy_of(number))
+        while self._down and not self._failure:
+            await self._all_up.wait()
+        replies = await self._ask(() if self._failure else self._placement.ranks, number, folder)
         if self._failure:
             raise RequestError(self._failure, 503)
         faults = [reply.fault for reply in replies if reply.fault]
         if faults or len({reply.digest for reply in replies}) > 1:
             self._free(number)
+            if self._down:
+                raise RequestError("a replica failed while it was loading; retry later", 503)
             raise StartupError(next(iter(faults), "its files changed while they were read"))
         nodes = frozenset(node for reply in replies for node in reply.nodes)
         self.release(self._adapters.get(name))
-        self._adapters[name] = wire.Adapter(number, name, replies[0].digest, nodes)
+        adapter = wire.Adapter(number, name, replies[0].digest, nodes)
+        self._adapters[name] = self._held[number] = adapter
         self.sources[name], self._holders[number] = source, 1
         log.info("Loaded the adapter %r for %s", name or source, ", ".join(sorted(nodes)))
 
     def _free(self, number: int) -> None:
         """A leader tells its followers, who may yet have steps with the adapter to run."""
-        for rank in () if self._failure else self._placement.ranks:
+        self._held.pop(number, None)
+        shutil.rmtree(self._copy_of(number), ignore_errors=True)
+        for rank in set(self._placement.ranks) - self._down:
             if (group := self._placement.tp_group_of(rank)) is None or group.leader == rank:
                 self._post(rank, wire.UnloadAdapter(number))
 
@@ -166,6 +221,13 @@ def _fetch(source: str, cache_dir: Path | None, most: int | None) -> tuple[str, 
     if not Path(source).expanduser().is_dir():
         _download_weights(source, cache_dir)
     return str(find_weight_file(folder).parent), rank
+
+
+def _copy(folder: Path, target: Path) -> None:
+    with writing_to(target):
+        target.mkdir()
+        for path in (folder / "adapter_config.json", find_weight_file(folder)):
+            shutil.copyfile(path, target / path.name)
 
 
 def _download_weights(repository: str, cache_dir: Path | None) -> None:

@@ -6,20 +6,17 @@ import logging
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from mstar.deployment import Deployment, WorkerSpec
+from mstar.deployment import Deployment
 from mstar.engine.adapters import AdapterRegistry
 from mstar.engine.inputs.admission import AdmissionQueue
 from mstar.engine.router import Router
 from mstar.engine.run import Run
 from mstar.engine.stats_collector import StatsCollector
-from mstar.engine.workers.heartbeat import Heartbeat
-from mstar.engine.workers.mps import Mps
-from mstar.engine.workers.supervisor import Supervisor
-from mstar.engine.workers.transports import choose_transports
+from mstar.engine.workers.pool import WorkerPool
 from mstar.errors import RequestError, StartupError
 from mstar.graph import Options, Prompt
 from mstar.heap import return_freed_memory
@@ -34,7 +31,7 @@ from mstar.transport.settings import Transport
 
 log = logging.getLogger(__name__)
 
-Listener = Callable[[int, wire.KVEvents | wire.StepReport], None]
+Listener = Callable[[int, wire.KVEvents | wire.StepReport | wire.PeersLost], None]
 
 # How long the engine is idle before it gives freed memory back.
 IDLE_TRIM_SECONDS = 3
@@ -50,33 +47,25 @@ def _as_numpy(array: HostArray) -> Any:
 
 class Conductor:
     def __init__(self, deployment: Deployment, folder: Path, transport: Transport) -> None:
-        self._transport, self._handoff_transport = choose_transports(
-            transport, deployment.placement, deployment.role is not None
-        )
+        self.workers = WorkerPool(deployment, folder, transport, self._post, self)
         self._deployment = deployment
-        self._folder = folder
         self._ranks = deployment.placement.ranks
         self._loop = asyncio.get_running_loop()
         self._segments = {rank: create_segment() for rank in (CONDUCTOR, *self._ranks)}
         self._mailbox = Mailbox(
             folder, CONDUCTOR, Codec(CONDUCTOR, self._segments, _refuse, _as_numpy)
         )
-        self._router = Router()
+        self._router = Router(self.workers.down)
         self._stats: StatsCollector | None = None
-        self._heartbeat: Heartbeat | None = None
         self._trim_timer: asyncio.TimerHandle | None = None
         self._listener: Listener | None = None
         self._numbers = itertools.count()
         self._flush_scheduled = False
         self._closed = False
         self._max_live_calls = deployment.config.max_concurrent_requests
-        self._ready: dict[int, wire.Ready] = {}
-        self._startup_done = asyncio.Event()
         self._cancel_acks: dict[int, dict[int, wire.CancelAck]] = {}
-        self._stats_waiters: dict[int, deque[asyncio.Future[wire.WorkerStats]]] = defaultdict(deque)
-        self._mps = Mps(self._on_fatal_error)
-        self.supervisor = Supervisor(self._on_fatal_error)
-        self.adapters = AdapterRegistry(deployment.config, deployment.placement, self._post)
+        self._stats_waiters: dict[int, deque[asyncio.Future[Any]]] = defaultdict(deque)
+        self.adapters = AdapterRegistry(deployment.config, deployment.placement, folder, self._post)
         # Running, or draining until every worker has acknowledged the cancel.
         self.admitted: dict[int, Run] = {}
         self.waiting = AdmissionQueue(deployment.config, self.admitted)
@@ -100,60 +89,31 @@ class Conductor:
         deployment = self._deployment
         usual_output = deployment.model.output_modalities[0]
         recorder.start(deployment.config.model, self._ranks, usual_output, self.count_states)
-        self._stats = StatsCollector(recorder, deployment, self.admitted, self._post)
+        self._stats = StatsCollector(recorder, deployment, self.admitted, self._post_if_up)
+        self._stats.enable(self._ranks)
         if recorder.settings.measures_all:
             self._mailbox.time_transfers(self._stats.take_transfer, recorder.settings.profiles)
 
     def subscribe_kv_events(self, listener: Listener) -> None:
         """Forward the KV events of the cache that prompts go into, from now on."""
         self._listener = listener
-        node, cache = self._deployment.prompt_cache()
-        replicas = self._deployment.placement.replicas
-        prefilling = {instance.leader for instance in replicas[node.name, node.prefill.name]}
-        for rank in {i.leader for walk in node.walk_names for i in replicas[node.name, walk]}:
-            self._post(rank, wire.SubscribeKVEvents(node.name, cache.name, rank in prefilling))
+        self._subscribe(self.workers.up)
 
     async def spawn_workers(self, nvtx: bool) -> None:
-        variables = await self._mps.start() if self._deployment.config.mps else {}
         self._loop.add_reader(self._mailbox.fileno(), self._receive_messages)
         self._receive_messages()
-        checkpoint = self._deployment.model.checkpoint
-        for rank in self._ranks:
-            spec = WorkerSpec(
-                rank=rank,
-                config=self._deployment.config,
-                checkpoint_folder=str(checkpoint.folder),
-                random_weights=checkpoint.random,
-                socket_folder=str(self._folder),
-                segments=self._segments,
-                log_level=log.getEffectiveLevel(),
-                transport=self._transport,
-                nvtx=nvtx,
-                role=self._deployment.role,
-                handoff_transport=self._handoff_transport,
-            )
-            self.supervisor.spawn(spec, len(self._ranks), variables)
+        await self.workers.spawn(self._segments, nvtx)
 
     async def wait_until_ready(self) -> None:
-        await self._startup_done.wait()
+        await self.workers.wait_until_ready()
         if self.failure:
             raise StartupError(self.failure)
-        model = self._deployment.model
-        model.on_cpu = all(ready.device.startswith("CPU") for ready in self._ready.values())
-        capacity = model.capacity
-        for ready in self._ready.values():
+        readies = self.workers.ready.values()
+        self._deployment.model.on_cpu = all(ready.device.startswith("CPU") for ready in readies)
+        for ready in readies:
             self._deployment.dtype = ready.dtype
             self.adapters.add_layers(ready.lora_layers)
-            for cache, tokens in ready.capacity.items():
-                capacity[cache] = min(tokens, capacity.get(cache, tokens))
-        if self._deployment.model.client_streams:
-            self._limit_live_calls()
-        self._heartbeat = Heartbeat(
-            self._deployment.config,
-            {rank: process.pid for rank, process in self.supervisor.processes.items()},
-            lambda rank: self._post(rank, wire.Ping()),
-            self._on_fatal_error,
-        )
+        self._fit_limits()
 
     def submit(
         self,
@@ -189,30 +149,82 @@ class Conductor:
     async def worker_stats(self) -> dict[int, wire.WorkerStats]:
         if self.failure:
             raise RequestError(self.failure, 503)
-        futures = [self._loop.create_future() for _ in self._ranks]
-        for rank, future in zip(self._ranks, futures, strict=True):
+        futures = {rank: self._loop.create_future() for rank in self.workers.up}
+        for rank, future in futures.items():
             self._stats_waiters[rank].append(future)
             self._post(rank, wire.GetStats())
-        return dict(zip(self._ranks, await asyncio.gather(*futures), strict=True))
+        replies = zip(futures, await asyncio.gather(*futures.values()), strict=True)
+        return {rank: stats for rank, stats in replies if stats}
 
     async def close(self) -> None:
         self._fail_all_requests("the server is shutting down")
         self._closed = True
         self._loop.remove_reader(self._mailbox.fileno())
-        await self.supervisor.stop()
-        await self._mps.stop()
+        await self.workers.close()
         self._mailbox.close()
         for descriptor in self._segments.values():
             os.close(descriptor)
 
-    def _limit_live_calls(self) -> None:
-        """A live call that found no room for its state would wait with no answer."""
+    def on_replica_lost(self, lost: wire.PeersLost, reason: str) -> None:
+        self._mailbox.forget(lost)
+        self.adapters.on_lost(lost.ranks, reason)
+        self._fit_limits()
+        for rank in lost.ranks:
+            self._router.forget(rank)
+            if self._listener:
+                self._listener(rank, lost)
+            for future in self._stats_waiters.pop(rank, ()):
+                if not future.done():
+                    future.set_result(None)
+        if self._stats:
+            self._stats.on_lost(lost.ranks)
+        for run in [run for run in self.admitted.values() if run.uses(lost.ranks)]:
+            run.ranks.difference_update(lost.ranks)
+            if (replies := self._cancel_acks.get(run.number)) is None:
+                run.end(RequestError(f"{reason}; retry the request", 503))
+            else:
+                for rank in lost.ranks:
+                    replies.pop(rank, None)
+                self._release_if_acked(run)
+
+    async def restore_replica(self, ranks: tuple[int, ...]) -> None:
+        await self.adapters.restore(ranks)
+
+    def on_replica_back(self, ranks: tuple[int, ...]) -> None:
+        self._fit_limits()
+        if self._listener:
+            self._subscribe(ranks)
+        if self._stats:
+            self._stats.on_back(ranks)
+
+    def on_fatal_error(self, reason: str) -> None:
+        if self.workers.has_started:
+            log.error("The engine cannot go on: %s", reason)
+        self._fail_all_requests(reason)
+
+    def _subscribe(self, ranks: Collection[int]) -> None:
+        node, cache = self._deployment.prompt_cache()
+        replicas = self._deployment.placement.replicas
+        prefilling = {instance.leader for instance in replicas[node.name, node.prefill.name]}
+        leaders = {i.leader for walk in node.walk_names for i in replicas[node.name, walk]}
+        for rank in leaders.intersection(ranks):
+            self._post(rank, wire.SubscribeKVEvents(node.name, cache.name, rank in prefilling))
+
+    def _fit_limits(self) -> None:
+        """To the workers that are up. A live call that found no room would wait with no answer."""
+        model, down = self._deployment.model, self.workers.down
         replicas = self._deployment.placement.replicas.values()
-        for rank, ready in self._ready.items():
-            copies = min(len(copies) for copies in replicas if any(rank in i.ranks for i in copies))
-            if ready.max_sequences and ready.max_sequences * copies < self._max_live_calls:
-                self._max_live_calls = ready.max_sequences * copies
-                log.info("Worker %d limits the server to %d live calls", rank, self._max_live_calls)
+        serving = [[i for i in copies if i.leader not in down] for copies in replicas]
+        self._max_live_calls = self._deployment.config.max_concurrent_requests
+        for rank in self.workers.up:
+            ready = self.workers.ready[rank]
+            for cache, tokens in ready.capacity.items():
+                model.capacity[cache] = min(tokens, model.capacity.get(cache, tokens))
+            copies = min(len(copies) for copies in serving if any(rank in i.ranks for i in copies))
+            most = (ready.max_sequences or 0) * copies
+            if model.client_streams and 0 < most < self._max_live_calls:
+                self._max_live_calls = most
+                log.info("Worker %d limits the server to %d live calls", rank, most)
 
     def _admit(self) -> None:
         while run := self.waiting.take():
@@ -251,8 +263,12 @@ class Conductor:
     def _trim_memory(self) -> None:
         if not (self.admitted or self.failure):
             return_freed_memory()
-            for rank in self._ranks:
+            for rank in self.workers.up:
                 self._post(rank, wire.TrimMemory())
+
+    def _post_if_up(self, rank: int, message: wire.Message) -> None:
+        if rank not in self.workers.down:
+            self._post(rank, message)
 
     def _post(self, rank: int, message: wire.Message) -> None:
         self._mailbox.post(rank, message)
@@ -281,8 +297,6 @@ class Conductor:
                     self._release_if_acked(self.admitted[request])
                 case wire.AdapterLoaded():
                     self.adapters.receive(rank, message)
-                case wire.Ping() if self._heartbeat:
-                    self._heartbeat.on_pong(rank)
                 case wire.WorkerStats():
                     if not (future := self._stats_waiters[rank].popleft()).done():
                         future.set_result(message)
@@ -292,32 +306,15 @@ class Conductor:
                     self._stats.take_report(rank, message)
                 case wire.Transfer() if self._stats:
                     self._stats.take_transfer(message)
-                case wire.Progress(text):
-                    log.info("Worker %d: %s", rank, text)
-                case wire.StartupFailed(reason):
-                    self._fail_all_requests(f"worker {rank}: {reason}")
-                case wire.Ready(device, capacity):
-                    sizes = "".join(
-                        f"; {name} holds {n} tokens a sequence" for name, n in capacity.items()
-                    )
-                    log.info("Worker %d: ready on %s%s", rank, device, sizes)
-                    self._ready[rank] = message
-                    if len(self._ready) == len(self._ranks):
-                        self._startup_done.set()
+                case _:
+                    self.workers.receive(rank, message)
         # Acknowledges any tensors that were pulled.
         self._flush_messages()
-
-    def _on_fatal_error(self, reason: str) -> None:
-        log.error("The engine cannot go on: %s", reason)
-        self._fail_all_requests(reason)
-        # A frontend may stay up to report it, and should not hold the GPUs meanwhile.
-        self.supervisor.kill()
 
     def _fail_all_requests(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.adapters.fail(self.failure)
-        if self._heartbeat:
-            self._heartbeat.stop()
+        self.workers.halt()
         for run in [*self.waiting.values(), *self.admitted.values()]:
             run.end(RequestError(self.failure, 503))
             if self._stats:
@@ -328,5 +325,4 @@ class Conductor:
                     future.set_exception(RequestError(self.failure, 503))
         self.admitted.clear()
         self._cancel_acks.clear()
-        self._startup_done.set()
         self.failed.set()

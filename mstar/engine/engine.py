@@ -150,11 +150,11 @@ class Engine:
     @property
     def devices(self) -> dict[int, str]:
         """Per rank, its device and dtype in words."""
-        return {rank: ready.device for rank, ready in self._started._ready.items()}
+        return {rank: ready.device for rank, ready in self._started.workers.ready.items()}
 
     @property
     def worker_pids(self) -> dict[int, int]:
-        return {rank: process.pid for rank, process in self._started.supervisor.processes.items()}
+        return self._started.workers.pids
 
     async def stats(self) -> EngineStats:
         conductor = self._started
@@ -175,7 +175,7 @@ class Engine:
         """The size of that cache in blocks of `page_size` tokens, over all replicas."""
         (node, cache), workers = self._deployment.prompt_cache(), (await self.stats()).workers
         hosted = self.placement.hosted.values()
-        leaders = {nodes[node.name].leader for nodes in hosted if node.name in nodes}
+        leaders = {nodes[node.name].leader for nodes in hosted if node.name in nodes} & {*workers}
         return sum(workers[rank].pages_total[cache.name] // len(cache.groups) for rank in leaders)
 
     def subscribe(self, listener: Callable[[EngineEvent], None]) -> None:

@@ -43,7 +43,10 @@ class EventMerger:
         self._holders: dict[bytes, set[int]] = {}
         self._used: dict[int, int] = {}
 
-    def receive(self, rank: int, message: wire.KVEvents | wire.StepReport) -> None:
+    def receive(self, rank: int, message: wire.KVEvents | wire.StepReport | wire.PeersLost) -> None:
+        if isinstance(message, wire.PeersLost):
+            held = [key for key, holders in self._holders.items() if rank in holders]
+            message = wire.KVEvents(0, [KVEvent(key) for key in held])
         if isinstance(message, wire.StepReport):
             self._listener(message.load)
             return

@@ -1,7 +1,7 @@
 """Chooses among replicas, by load and by where a prompt's prefix was last sent."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from mstar.config.placement import Instance
 
@@ -14,7 +14,8 @@ _PREFIX_WORTH = 4
 class Router:
     """It remembers what it sent rather than asking the workers, so a guess can be out of date."""
 
-    def __init__(self) -> None:
+    def __init__(self, down: Container[int] = ()) -> None:
+        self._down = down
         self._load: Counter[int] = Counter()
         self._seen: defaultdict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
 
@@ -23,7 +24,7 @@ class Router:
         rank = replicas[0].leader
         if len(replicas) > 1:
             blocks = _block_keys(tokens)
-            leaders = (replica.leader for replica in replicas)
+            leaders = (replica.leader for replica in replicas if replica.leader not in self._down)
             rank = min(leaders, key=lambda r: (self._cost(r, blocks), len(self._seen[r])))
             self._remember(self._seen[rank], blocks)
         self._load[rank] += 1
@@ -31,6 +32,10 @@ class Router:
 
     def release(self, rank: int) -> None:
         self._load[rank] -= 1
+
+    def forget(self, rank: int) -> None:
+        """Its prefix cache is gone."""
+        self._seen.pop(rank, None)
 
     def load(self, rank: int) -> int:
         return self._load[rank]

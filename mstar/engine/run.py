@@ -184,6 +184,9 @@ class Run:
             self._chosen[replicas] = self._router.acquire(replicas, tokens)
         return self._chosen[replicas]
 
+    def uses(self, ranks: tuple[int, ...]) -> bool:
+        return not {*self.ranks, *self._chosen.values()}.isdisjoint(ranks)
+
     def is_placed(self, node: str) -> bool:
         return node in self._deployment.placement.nodes
 

@@ -1,7 +1,7 @@
 """The conductor's side of telemetry: it asks the workers for theirs, and files what they send."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -37,11 +37,23 @@ class StatsCollector:
         self._deployment = deployment
         self._runs = runs
         self._post = post
-        settings, has_spans = recorder.settings, recorder.spans is not None
-        for rank in deployment.placement.ranks if settings.measures_all or has_spans else ():
-            post(rank, wire.EnableMetrics(settings.metrics, settings.profiles, has_spans))
-            if recorder.metrics:
-                post(rank, wire.GetMetrics())
+
+    def enable(self, ranks: Iterable[int]) -> None:
+        settings, has_spans = self._recorder.settings, self._recorder.spans is not None
+        for rank in ranks if settings.measures_all or has_spans else ():
+            self._post(rank, wire.EnableMetrics(settings.metrics, settings.profiles, has_spans))
+            if self._recorder.metrics:
+                self._post(rank, wire.GetMetrics())
+
+    def on_lost(self, ranks: tuple[int, ...]) -> None:
+        if metrics := self._recorder.metrics:
+            metrics._note_loss(ranks)
+
+    def on_back(self, ranks: tuple[int, ...]) -> None:
+        self.enable(ranks)
+        if metrics := self._recorder.metrics:
+            for rank in ranks:
+                metrics._take_report(rank, wire.MetricsReport([], [], {}))
 
     def follow(self, run: Run, trace: Trace) -> None:
         run.trace, trace.ingested = trace, perf_counter()

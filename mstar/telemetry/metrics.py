@@ -32,7 +32,8 @@ class Metrics(Collector):
     ) -> None:
         self._names = model_name, served_model_name
         self._live_gauges = live_gauges
-        self._store = store
+        self._store, self._workers = store, len(ranks)
+        store.add("replica_restarts_total", 0)
         self._reports: Mapping[int, tuple[float, MetricsReport]] = dict.fromkeys(
             ranks, (perf_counter(), MetricsReport([], [], {}))
         )
@@ -58,6 +59,10 @@ class Metrics(Collector):
         self._store.merge(report.increases)
         self._reports = {**self._reports, rank: (perf_counter(), report)}
 
+    def _note_loss(self, ranks: tuple[int, ...]) -> None:
+        self._store.add("replica_restarts_total", 1)
+        self._reports = {rank: last for rank, last in self._reports.items() if rank not in ranks}
+
     def _gauges(self) -> MetricStore:
         gauges, reports = MetricStore(), self._reports.values()
         self._live_gauges(gauges)
@@ -69,6 +74,7 @@ class Metrics(Collector):
                 in_flight[node].update(requests)
         for node, distinct in in_flight.items():
             gauges.add("component_in_flight", len(distinct), node)
+        gauges.add("workers_down", self._workers - len(reports))
         oldest = min(arrival for arrival, _ in reports)
         gauges.add("conductor_status_age_seconds", perf_counter() - oldest)
         return gauges

@@ -88,6 +88,12 @@ conductor_requests:
 conductor_status_age_seconds:
   kind: gauge
   description: The age of the oldest worker's latest report.
+replica_restarts_total:
+  kind: counter
+  description: Restarts of a replica that died, froze or failed to start again.
+workers_down:
+  kind: gauge
+  description: Workers that take no requests until their replica has restarted.
 component_in_flight:
   kind: gauge
   labels: [component]

@@ -12,7 +12,7 @@ from msgspec import Raw, ValidationError, msgpack
 
 from mstar.transport.arena import Arena, Blocks, TransferError
 from mstar.transport.buffers import BufferPool, copy_bytes
-from mstar.transport.messages import CONDUCTOR, ExecuteStep, Failed, Message, Record
+from mstar.transport.messages import CONDUCTOR, ExecuteStep, Failed, Message, PeersLost, Record
 from mstar.transport.mooncake import Mooncake
 from mstar.transport.transfer_timer import TransferTimer
 
@@ -30,6 +30,17 @@ class Frame(Record):
     messages: list[Message]
     # The tickets of blocks in the receiver's arenas that the sender has finished reading.
     pulled: list[int]
+    # Tells a restarted sender from the one that it replaces.
+    epoch: int = 0
+
+
+class _Envelope(Record):
+    """A frame whose messages are not decoded yet."""
+
+    sender: int
+    messages: list[Raw]
+    pulled: list[int]
+    epoch: int = 0
 
 
 class BFloat16:
@@ -71,6 +82,9 @@ class DevicePath(Protocol):
     def read(self, offset: int, details: Any) -> Any:
         """A copy of a peer's block, complete on return. Raises `TransferError`."""
 
+    def close_peers(self) -> None:
+        """Let go of the peers' memory, until the next `read`."""
+
 
 class Codec:
     """`to_host` and `from_host` translate between host arrays and the owner's own tensor type."""
@@ -81,14 +95,18 @@ class Codec:
         segments: Mapping[int, int],
         to_host: Callable[[Any], HostArray],
         from_host: Callable[[HostArray], Any],
+        epoch: int = 0,
     ) -> None:
-        self._rank = rank
+        self._rank, self._epoch = rank, epoch
         self._memories = {owner: mmap.mmap(descriptor, 0) for owner, descriptor in segments.items()}
         self._to_host = to_host
         self._from_host = from_host
         self._encoder = msgpack.Encoder(enc_hook=self._encode_array)
         self._decoder = msgpack.Decoder(Frame, ext_hook=self._decode_array)
         self._buffers = BufferPool()
+        if epoch:
+            # The worker before us may have left gigabytes there.
+            self._memories[rank].madvise(mmap.MADV_REMOVE)
         self._shared = Arena(self._memories[rank])
         self._arenas: dict[int, Blocks] = {_SHARED: self._shared}
         self._mooncake: Mooncake | None = None
@@ -96,6 +114,10 @@ class Codec:
         # Of the frame that is being encoded.
         self._reader = CONDUCTOR
         self._offered: list[int] = []
+        # By ticket, who has yet to acknowledge each block.
+        self._readers: dict[int, int] = {}
+        # Per peer that was lost, the least epoch of a frame that still counts.
+        self._epochs: dict[int, int] = {}
         self._logged: set[str] = set()
         # Per owner, the tickets of blocks that were read and not yet acknowledged.
         self.pulled: defaultdict[int, set[int]] = defaultdict(set)
@@ -132,7 +154,7 @@ class Codec:
             self._encoder = msgpack.Encoder(enc_hook=encode_array)
 
     def encode(self, frame: Frame, reader: int) -> bytes:
-        self._reader = reader
+        self._reader, frame.epoch = reader, self._epoch
         self._offered.clear()
         try:
             return self._encoder.encode(frame)
@@ -144,10 +166,25 @@ class Codec:
         try:
             frame = self._decoder.decode(data)
         except (ValidationError, TypeError, TransferError):
-            sender, messages, pulled = msgpack.decode(data, type=tuple[int, list[Raw], list[int]])
-            frame = Frame(sender, [self._salvage(message) for message in messages], pulled)
+            raw = msgpack.decode(data, type=_Envelope)
+            frame = Frame(raw.sender, list(map(self._salvage, raw.messages)), raw.pulled, raw.epoch)
         self._release(frame.pulled)
         return frame
+
+    def is_stale(self, data: bytes) -> bool:
+        """Whether a dead peer sent this frame."""
+        if not self._epochs:
+            return False
+        raw = msgpack.decode(data, type=_Envelope)
+        return raw.epoch < self._epochs.get(raw.sender, 0)
+
+    def forget(self, lost: PeersLost) -> None:
+        self._release([ticket for ticket, reader in self._readers.items() if reader in lost.ranks])
+        for rank in lost.ranks:
+            self._epochs[rank] = lost.epoch
+            self.pulled.pop(rank, None)
+        if self._device:
+            self._device.close_peers()
 
     def close(self) -> None:
         for memory in self._memories.values():
@@ -158,6 +195,7 @@ class Codec:
 
     def _release(self, tickets: list[int]) -> None:
         for ticket in tickets:
+            del self._readers[ticket]
             code, offset = divmod(ticket, _TICKETS_PER_ARENA)
             self._arenas[code].release(offset)
 
@@ -198,7 +236,8 @@ class Codec:
         return msgpack.Ext(_INLINE, msgpack.encode((*header, data)))
 
     def _describe(self, code: int, offset: int, details: Any) -> msgpack.Ext:
-        self._offered.append(code * _TICKETS_PER_ARENA + offset)
+        self._offered.append(ticket := code * _TICKETS_PER_ARENA + offset)
+        self._readers[ticket] = self._reader
         return msgpack.Ext(code, msgpack.encode((self._rank, offset, details)))
 
     def _skip_array(self, code: int, payload: memoryview) -> None:

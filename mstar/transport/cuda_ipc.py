@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "cuMemFree_v2": [_Address],
     "cuIpcGetMemHandle": [ctypes.POINTER(_Handle), _Address],
     "cuIpcOpenMemHandle_v2": [ctypes.POINTER(_Address), _Handle, ctypes.c_uint],
+    "cuIpcCloseMemHandle": [_Address],
     "cuMemcpyAsync": [_Address, _Address, ctypes.c_size_t, ctypes.c_void_p],
 }
 
@@ -87,6 +88,11 @@ class CudaIpc:
         self._copy(tensor.data_ptr(), self._opened[handle] + offset, tensor.nbytes)
         tensor.record_stream(torch.cuda.current_stream(self._device))
         return tensor
+
+    def close_peers(self) -> None:
+        while self._opened:
+            # This may fail for a dead peer's, and there is then nothing left to do.
+            self._driver.cuIpcCloseMemHandle(self._opened.popitem()[1])
 
     def _allocate(self) -> tuple[int, bytes]:
         base, handle = _Address(), _Handle()

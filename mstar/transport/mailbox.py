@@ -9,7 +9,7 @@ import zmq
 
 from mstar.errors import StartupError
 from mstar.transport.codec import Codec, Frame
-from mstar.transport.messages import Message, Transfer
+from mstar.transport.messages import Message, PeersLost, Transfer
 from mstar.transport.transfer_timer import TransferTimer
 
 
@@ -46,6 +46,15 @@ class Mailbox:
     def post(self, rank: int, message: Message) -> None:
         self._outgoing[rank].append(message)
 
+    def forget(self, lost: PeersLost) -> None:
+        """Drop all that is on its way to or from dead peers. Their successors start afresh."""
+        self._codec.forget(lost)
+        for rank in lost.ranks:
+            if socket := self._peers.pop(rank, None):
+                socket.close(linger=0)
+            self._outgoing.pop(rank, None)
+            del self._frames_sent[rank], self.frames_received[rank]
+
     def last_frames(self) -> dict[int, int]:
         """Per peer, the number of the last frame that holds anything posted so far."""
         return dict(self._frames_sent + Counter(self._outgoing.keys()))
@@ -71,7 +80,9 @@ class Mailbox:
     def receive(self) -> Iterator[tuple[int, Message]]:
         """The messages that have arrived, each with its sender."""
         while self._inbox.get(zmq.EVENTS) == zmq.POLLIN:
-            frame = self._codec.decode(self._inbox.recv())
+            if self._codec.is_stale(data := self._inbox.recv()):
+                continue
+            frame = self._codec.decode(data)
             if self._timer and self._timer.timed:
                 self._timer.report(frame.messages, frame.sender, by_reader=True)
             for message in frame.messages:

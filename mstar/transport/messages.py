@@ -4,13 +4,14 @@ Requests, values, sequences and streams are named by increasing integers. The la
 counter per request.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from mstar.kv_cache.hashing import Token
 from mstar.kv_cache.pool import KVEvent
 from mstar.protocol import StepLoad, TokenLogprobs
+from mstar.transport.descriptor import TransferDescriptor as TransferDescriptor
 from mstar.transport.sampling import Sampling as Sampling
 
 CONDUCTOR = -1
@@ -127,17 +128,6 @@ class RouteStream(Tagged):
 
 class DropValue(Tagged):
     value: int
-
-
-class TransferDescriptor(Struct):
-    """Where another engine has left a value."""
-
-    peer: str
-    address: Annotated[int, Meta(ge=0, lt=2**62)]
-    size: Annotated[int, Meta(ge=0, lt=2**40)]
-    # The offset of its msgpack.
-    contents: int
-    nonce: str
 
 
 class Import(Tagged):
@@ -288,6 +278,13 @@ class Ping(Tagged):
     """The heartbeat. A worker sends it back."""
 
 
+class PeersLost(Tagged):
+    """These ranks' workers from before `epoch` are dead. A worker sends it back."""
+
+    ranks: tuple[int, ...]
+    epoch: int
+
+
 class TrimMemory(Tagged):
     """The engine has been idle for a while, so freed memory may go back to the system."""
 
@@ -383,6 +380,7 @@ Message = (
     | Ready
     | StartupFailed
     | Ping
+    | PeersLost
     | TrimMemory
     | GetStats
     | WorkerStats

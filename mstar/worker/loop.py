@@ -100,6 +100,8 @@ class Worker:
                     self._post_to_conductor(message)
                     # A follower whose steps keep coming never leaves this loop.
                     self._send_messages()
+                case wire.PeersLost():
+                    self._forget_peers(message)
                 case wire.LoadAdapter():
                     self._adapters.start_loading(message, self._wake)
                 case wire.UnloadAdapter(number):
@@ -131,6 +133,13 @@ class Worker:
 
     def _post_to_conductor(self, message: wire.Message) -> None:
         self._mailbox.post(CONDUCTOR, message)
+
+    def _forget_peers(self, lost: wire.PeersLost) -> None:
+        self._mailbox.forget(lost)
+        for release in self._releases:
+            for rank in lost.ranks:
+                release.after_frames.pop(rank, None)
+        self._post_to_conductor(lost)
 
     def _release_drained(self) -> None:
         received = self._mailbox.frames_received

@@ -31,7 +31,7 @@ def run(spec_path: Path) -> None:
     spec = msgspec.msgpack.decode(spec_path.read_bytes(), type=WorkerSpec)
     configure_logging(spec.log_level, rank=spec.rank)
     converter = TensorConverter()
-    codec = Codec(spec.rank, spec.segments, converter.to_host, converter.from_host)
+    codec = Codec(spec.rank, spec.segments, converter.to_host, converter.from_host, spec.epoch)
     mailbox = Mailbox(Path(spec.socket_folder), spec.rank, codec)
 
     def send(message: wire.Message) -> None:
@@ -45,7 +45,8 @@ def run(spec_path: Path) -> None:
         on_network = spec.transport if spec.transport and spec.transport.protocol != "SHM" else None
         if network := spec.handoff_transport or on_network:
             index = deployment.placement.ranks.index(spec.rank)
-            mooncake = Mooncake(network, index, peers_restart=spec.role is not None)
+            peers_restart = spec.role is not None or deployment.placement.has_replicas
+            mooncake = Mooncake(network, index, peers_restart)
             if on_network:
                 codec.use_mooncake(mooncake)
             if spec.role:
@@ -57,9 +58,9 @@ def run(spec_path: Path) -> None:
             # Before loading, so that the caches are sized around its arena.
             torch.cuda.set_device(device)
             codec.use_device(CudaIpc(device, spec.config.device_of))
-        loaded = load_rank(
-            deployment, spec.rank, Path(spec.socket_folder), lambda text: send(wire.Progress(text))
-        )
+        # A restarted group must not find its predecessor's rendezvous.
+        (folder := Path(spec.socket_folder, f"epoch-{spec.epoch}")).mkdir(exist_ok=True)
+        loaded = load_rank(deployment, spec.rank, folder, lambda text: send(wire.Progress(text)))
     except Exception as error:
         expected = isinstance(error, StartupError | OSError)
         if not expected:

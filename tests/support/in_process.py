@@ -12,7 +12,8 @@ from unittest import mock
 
 import msgspec
 
-from mstar.engine import Engine, conductor
+from mstar.engine import Engine
+from mstar.engine.workers import pool
 from mstar.transport.mailbox import Mailbox
 
 # Other toys end, stop or patch the process that they run in.
@@ -103,7 +104,7 @@ class _StoppableMailbox(Mailbox):
 
 
 class _ThreadSupervisor:
-    """As much of `Supervisor` as the conductor uses."""
+    """As much of `Supervisor` as the pool uses."""
 
     def __init__(self, on_death):
         from mstar.worker import process
@@ -117,29 +118,28 @@ class _ThreadSupervisor:
 
     def spawn(self, spec, *_):
         def report_death():
-            self._loop.call_soon_threadsafe(self._on_death, f"worker {spec.rank} raised")
+            self._loop.call_soon_threadsafe(self._on_death, spec.rank, f"worker {spec.rank} raised")
 
         path = Path(spec.socket_folder) / f"worker-{spec.rank}.spec"
         path.write_bytes(msgspec.msgpack.encode(spec))
         self.processes[spec.rank] = thread = _WorkerThread(path, report_death)
         thread.start()
 
-    def kill(self):
-        for thread in self.processes.values():
-            thread.stop()
+    def kill(self, ranks):
+        for rank in self.processes.keys() & ranks:
+            self.processes[rank].stop()
 
-    async def stop(self):
-        self.kill()
-        while self.processes:
-            _, thread = self.processes.popitem()
+    async def wait(self, ranks):
+        for rank in self.processes.keys() & ranks:
+            thread = self.processes.pop(rank)
             await asyncio.to_thread(thread.join)
             if thread.mailbox:
                 thread.mailbox.close()
 
 
-def _choose_supervisor(on_death, usual=conductor.Supervisor):
+def _choose_supervisor(on_death, usual=pool.Supervisor):
     return (_ThreadSupervisor if asyncio.current_task() in _starting else usual)(on_death)
 
 
 _starting = set()
-conductor.Supervisor = _choose_supervisor
+pool.Supervisor = _choose_supervisor

@@ -33,15 +33,22 @@ class Heartbeat:
         config: EngineConfig,
         pids: Mapping[int, int],
         ping: Callable[[int], None],
-        on_failure: Callable[[str], None],
+        on_failure: Callable[[int, str], None],
     ) -> None:
         self._idle_limit, self._limit = config.heartbeat_timeout_s, config.step_timeout_s
         self._period = min(_BEAT_SECONDS, self._idle_limit / 4, self._limit / 4)
-        self._pids, self._ping, self._on_failure = pids, ping, on_failure
+        self._pids, self._ping, self._on_failure = dict(pids), ping, on_failure
         self._pending: dict[int, _PendingPing] = {}
         self._beating = asyncio.create_task(self._beat())
 
     def on_pong(self, rank: int) -> None:
+        self._pending.pop(rank, None)
+
+    def watch(self, rank: int, pid: int) -> None:
+        self._pids[rank] = pid
+
+    def forget(self, rank: int) -> None:
+        self._pids.pop(rank, None)
         self._pending.pop(rank, None)
 
     def stop(self) -> None:
@@ -50,17 +57,16 @@ class Heartbeat:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(self._period)
-            if self._pending and (reason := await self._check_pending()):
-                self._on_failure(reason)
-                return
+            if self._pending and (failure := await self._check_pending()):
+                self._on_failure(*failure)
+                continue
             for rank in self._pids.keys() - self._pending.keys():
                 self._pending[rank] = _PendingPing()
                 self._ping(rank)
 
-    async def _check_pending(self) -> str | None:
+    async def _check_pending(self) -> tuple[int, str] | None:
         stopped, working = set(), False
-        for rank, pending in list(self._pending.items()):
-            pid = self._pids[rank]
+        for rank, pid, pending in [(r, self._pids[r], p) for r, p in self._pending.items()]:
             processes = await asyncio.to_thread(list, session_of(pid))
             cpu_seconds = sum(process.cpu_seconds for process in processes)
             used, pending.cpu_seconds = cpu_seconds - pending.cpu_seconds, cpu_seconds
@@ -76,12 +82,12 @@ class Heartbeat:
             is_excused = working and rank not in stopped
             pending.idle_seconds = 0 if is_excused else pending.idle_seconds + self._period
             if pending.idle_seconds >= self._idle_limit:
-                return (
+                return rank, (
                     f"worker {rank} is frozen: it has neither answered nor computed "
                     f"for {self._idle_limit:g} s (heartbeat_timeout_s)"
                 )
             if pending.seconds >= self._limit:
-                return (
+                return rank, (
                     f"worker {rank} is stuck in a step of over {self._limit:g} s (step_timeout_s)"
                 )
         return None

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from subprocess import Popen, TimeoutExpired
 
@@ -18,7 +18,7 @@ from mstar.processes import kill_session, python_command, spawn
 class Supervisor:
     """Each worker shares a socket pair with us. Either side's death closes it for the other."""
 
-    def __init__(self, on_death: Callable[[str], None]) -> None:
+    def __init__(self, on_death: Callable[[int, str], None]) -> None:
         self._on_death = on_death
         self._loop = asyncio.get_running_loop()
         self._lifelines: dict[int, socket.socket] = {}
@@ -44,21 +44,20 @@ class Supervisor:
         with theirs:
             inherited = [theirs.fileno(), *spec.segments.values()]
             process = spawn([*command, str(theirs.fileno())], environment, pass_fds=inherited)
-        self.processes[spec.rank], self._lifelines[process.pid] = process, ours
+        self.processes[spec.rank], self._lifelines[spec.rank] = process, ours
         self._loop.add_reader(ours, self._report_death, spec.rank, ours)
 
-    def kill(self) -> None:
-        """End the workers and all that they have started, which a dead one leaves behind."""
-        for pid, lifeline in self._lifelines.items():
-            self._loop.remove_reader(lifeline)
-            kill_session(pid)
-            lifeline.close()
-        self._lifelines.clear()
+    def kill(self, ranks: Iterable[int]) -> None:
+        """End these workers and all that they have started, which a dead one leaves behind."""
+        for rank in ranks:
+            if lifeline := self._lifelines.pop(rank, None):
+                self._loop.remove_reader(lifeline)
+                kill_session(self.processes[rank].pid)
+                lifeline.close()
 
-    async def stop(self) -> None:
-        self.kill()
-        for process in self.processes.values():
-            await asyncio.to_thread(process.wait)
+    async def wait(self, ranks: Iterable[int]) -> None:
+        for rank in self.processes.keys() & ranks:
+            await asyncio.to_thread(self.processes[rank].wait)
 
     def _report_death(self, rank: int, lifeline: socket.socket) -> None:
         self._loop.remove_reader(lifeline)
@@ -69,4 +68,4 @@ class Supervisor:
             cause = "exited"
         else:
             cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        self._on_death(f"worker {rank} {cause}")
+        self._on_death(rank, f"worker {rank} {cause}")

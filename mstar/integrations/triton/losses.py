@@ -19,10 +19,10 @@ async def lost_a_stub(server: int) -> None:
 
 
 async def lost_a_worker(server: int) -> None:
-    """For a server that is ready. An engine that fails in any way ends all of its workers."""
-    workers = _running(b"mstar.worker", children_of(children_of({server})))
-    while workers and all(map(look_up, workers)):  # noqa: ASYNC110
-        await asyncio.sleep(_POLL_SECONDS)
+    """For a server that is ready. Only an engine that has failed is left with no worker."""
+    while workers := _running(b"mstar.worker", children_of(children_of({server}))):
+        while all(map(look_up, workers)):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 def _running(ending: bytes, pids: set[int]) -> set[int]:
