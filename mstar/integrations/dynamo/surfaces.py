@@ -9,7 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dynamo.llm import ModelInput, ModelRuntimeConfig, ModelType, WorkerType, register_model
+from dynamo.llm import (
+    ModelInput,
+    ModelRuntimeConfig,
+    ModelType,
+    RouterConfig,
+    RouterMode,
+    WorkerType,
+    register_model,
+)
 from dynamo.runtime import Endpoint
 from msgspec import json, msgpack
 
@@ -19,6 +27,7 @@ from mstar.engine import Engine
 from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
+from mstar.integrations.dynamo.peers import sign_card
 from mstar.integrations.dynamo.refusals import frontend_tokenizer, with_refusals
 from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.template import chat_template
@@ -77,9 +86,9 @@ async def surfaces_of(
     model, text, found = engine.model, ModelInput.Text, []
     no_files = {"skip_model_assets": True}
     has_tokens = worker_role.mode == "token" and _takes_tokens(model)
-    if worker_role.needs_tokens and not has_tokens:
+    if worker_role.engine_role and not has_tokens:
         raise StartupError(
-            "roles and --publish-events need Dynamo's token mode, "
+            "roles need Dynamo's token mode, "
             "which is for models that chat or complete with no audio"
         )
     if has_tokens:
@@ -105,6 +114,10 @@ async def surfaces_of(
         card = {"tensor_model_config": tensor_config(engine, name)}
         translate = partial(tensors, Service(engine), name)
         found.append(Surface("tensors", ModelInput.Tensor, ModelType.TensorBased, translate, card))
+    for surface in found if worker_role.publish_events else ():
+        if not surface.folder:
+            # A frontend that routes by the cache would otherwise refuse what has no tokens.
+            surface.card = surface.card | {"router_config": RouterConfig(RouterMode.RoundRobin)}
     return found
 
 
@@ -141,7 +154,7 @@ async def _token_surface(
     if template := chat_template(model):
         # Passed as a file, so that the frontend renders the very template that we would.
         path = scratch / "chat_template.jinja"
-        path.write_text(with_refusals(template, model))
+        path.write_text(template := with_refusals(template, model))
         card["custom_template_path"] = str(path)
         kinds = ModelType.Chat | ModelType.Completions
     prompts = TokenPrompts(model)
@@ -149,7 +162,9 @@ async def _token_surface(
     if worker_role.role in ("encode", "prefill"):
         kinds = ModelType.Empty
         translate = partial(hand_off, engine, name, prompts, worker_role.role)
-    return Surface("tokens", ModelInput.Tokens, kinds, translate, card, _lasting_folder(model))
+    folder, block = _lasting_folder(model), card.get("kv_cache_block_size")
+    sign_card(limits, folder, template, limits.context_length, block, worker_role.use_encoder)
+    return Surface("tokens", ModelInput.Tokens, kinds, translate, card, folder)
 
 
 def _worker_type(worker_role: WorkerRole) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from mstar.errors import BadRequest, StartupError
 from mstar.integrations.dynamo.adapters import AdapterCards
 from mstar.integrations.dynamo.events import publish_events
 from mstar.integrations.dynamo.handlers import QuietStderr, as_handler
+from mstar.integrations.dynamo.peers import closing_namespace, wait_for_matching_peers
 from mstar.integrations.dynamo.roles import WorkerRole
 from mstar.integrations.dynamo.surfaces import Surface, surfaces_of
 from mstar.launch import DRAIN_SECONDS, Launch, Shutdown
@@ -52,7 +53,17 @@ async def serve(
             names = ["generate", *(surface.name for surface in surfaces[1:])]
             component = _component(launch.name, worker_role.role)
             endpoints = [runtime.endpoint(f"{component}.{name}") for name in names]
-            if worker_role.publish_events:
+            has_tokens = surfaces[0].folder is not None
+            # With a companion, the deployment is ours alone.
+            if has_tokens and not companion:
+                limits = surfaces[0].card["runtime_config"]
+                matching = asyncio.create_task(wait_for_matching_peers(endpoints[0], limits))
+                asked = await shutdown.wait(matching, engine.wait_for_failure())
+                if asked or engine.health():
+                    runtime.shutdown()
+                    return 0 if asked else 1
+                matching.result()
+            if worker_role.publish_events and has_tokens:
                 await publish_events(engine, endpoints[0])
             served = list(zip(endpoints, surfaces, strict=True))
             adapters = AdapterCards(engine, launch.name, served)
@@ -75,6 +86,7 @@ async def serve(
             gc.collect()
             gc.freeze()
             atexit.register(gc.unfreeze)
+            peers = await endpoints[0].client()
             runtime.set_health_status(True)
             log.info("Registered %r with Dynamo", launch.name)
             companions = [companion()] if companion else []
@@ -82,9 +94,15 @@ async def serve(
                 engine.wait_for_failure(), asyncio.shield(serving), *companions
             )
             runtime.set_health_status(False)
-            for endpoint in endpoints:
-                await endpoint.unregister_endpoint_instance()
-            await asyncio.sleep(_DEREGISTER_SECONDS)
+            is_last = set(peers.instance_ids()) <= {endpoints[0].connection_id()}
+            ends_version = is_last and os.environ.get("DYN_NAMESPACE_WORKER_SUFFIX")
+            async with contextlib.AsyncExitStack() as leaving:
+                if asked and ends_version and worker_role.role == "aggregated":
+                    spare = runtime.endpoint(f"{component}-leaving.generate")
+                    await leaving.enter_async_context(closing_namespace(spare, launch.name))
+                for endpoint in endpoints:
+                    await endpoint.unregister_endpoint_instance()
+                await asyncio.sleep(_DEREGISTER_SECONDS)
             runtime.shutdown()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(serving, DRAIN_SECONDS)
