@@ -35,7 +35,7 @@ serve: setup-$(FRONTEND)
 	$(BIN)/mstar serve $(MODEL) --frontend $(FRONTEND) --host $(HOST) --port $(PORT) $(ARGS)
 
 setup: .venv/dev.done setup-dynamo setup-triton setup-mooncake $(BIN)/promtool $(BIN)/etcd \
-	$(BIN)/chromium
+	$(BIN)/chromium $(BIN)/helm
 setup-standalone: .venv/base.done
 setup-dynamo: .venv/dynamo.done
 setup-triton: .venv/triton.done
@@ -114,6 +114,12 @@ $(BIN)/chromium: | .venv/base.done
 	$(FIND_CHROMIUM) || { $(APT) update && \
 		$(APT) install --yes --no-install-recommends chromium-headless-shell >/dev/null; }
 	ln -sf "$$($(FIND_CHROMIUM))" $@
+
+# Debian has no Helm.
+$(BIN)/helm: | .venv/base.done
+	@command -v helm || command -v micromamba || { echo "Install helm or micromamba" >&2; exit 1; }
+	command -v helm || micromamba create -qy -p $(CURDIR)/.venv/helm -c conda-forge kubernetes-helm
+	ln -sf "$$(command -v helm || echo $(CURDIR)/.venv/helm/bin/helm)" $@
 
 # These are unpacked rather than installed, since their packages would also start a server.
 $(BIN)/promtool: PACKAGES = promtool prometheus

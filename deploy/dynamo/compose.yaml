@@ -2,8 +2,8 @@
 name: mstar-dynamo
 
 x-mstar: &mstar
-  image: mstar-dynamo
-  build: {context: ../.., dockerfile: deploy/dynamo/Dockerfile}
+  image: mstar:0.1.0
+  build: {context: ../.., dockerfile: deploy/Dockerfile}
   depends_on: [etcd]
   restart: unless-stopped
   # The worker gives open requests 30 s.
@@ -17,11 +17,13 @@ x-discovery: &discovery
 
 services:
   etcd:
-    image: quay.io/coreos/etcd:v3.5.21
+    image: quay.io/coreos/etcd:v3.4.23
     command:
       - etcd
+      - --data-dir=/data/etcd
       - --listen-client-urls=http://0.0.0.0:2379
       - --advertise-client-urls=http://etcd:2379
+    restart: unless-stopped
 
   frontend:
     <<: *mstar
@@ -39,6 +41,7 @@ services:
       <<: *discovery
       DYN_SYSTEM_PORT: "9090"
       HF_TOKEN: ${HF_TOKEN:-}
+    shm_size: 2gb
     volumes: ["cache:/home/ubuntu/.cache"]
     deploy:
       resources:

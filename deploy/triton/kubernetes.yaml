@@ -1,4 +1,4 @@
-# One model per pod. Change the image to where you pushed deploy/triton/Dockerfile's.
+# One model per pod. Apply ../cache.yaml first, and set `image` to where you pushed ../Dockerfile's.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -17,20 +17,16 @@ spec:
       # The pause before SIGTERM, Triton's exit timeout, and time to unload.
       terminationGracePeriodSeconds: 50
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
-      initContainers:
-        - name: repository
-          image: mstar-triton:0.1.0
-          command: [mstar, triton, init, smolvlm, /repository, --enable-metrics]
-          volumeMounts:
-            - {name: repository, mountPath: /repository}
       containers:
         - name: triton
-          image: mstar-triton:0.1.0
-          args:
-            - tritonserver
-            - --model-repository=/repository
-            - --disable-auto-complete-config
-            - --exit-timeout-secs=30
+          image: mstar:0.1.0
+          # It exits if the engine fails, which Triton alone would not notice.
+          command: [mstar, serve]
+          args: [smolvlm, --frontend, triton, --enable-metrics]
+          env:
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: hf-token-secret, key: HF_TOKEN, optional: true}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
@@ -42,26 +38,24 @@ spec:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5
             failureThreshold: 360
-          # Only a model's own route asks mstar. A dead worker fails it, and needs a restart.
           readinessProbe:
-            httpGet: {path: /v2/models/smolvlm/ready, port: http}
+            httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 5
-            timeoutSeconds: 6
+            timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /v2/models/smolvlm/ready, port: http}
+            httpGet: {path: /v2/health/live, port: http}
             periodSeconds: 10
-            timeoutSeconds: 6
+            timeoutSeconds: 5
           lifecycle:
             # Lets the Service stop sending requests first.
             preStop:
               exec: {command: [sleep, "5"]}
           volumeMounts:
-            - {name: repository, mountPath: /repository}
-            - {name: cache, mountPath: /cache}
+            - {name: cache, mountPath: /home/ubuntu/.cache}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - {name: repository, emptyDir: {}}
-        - {name: cache, emptyDir: {}}
+        - name: cache
+          persistentVolumeClaim: {claimName: mstar-cache}
         # Triton passes every tensor to its stubs through here, and the default is 64 MB.
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: 2Gi}

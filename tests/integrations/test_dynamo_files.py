@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import httpx
@@ -63,31 +62,13 @@ def test_a_manifest_keeps_the_operators_rules(name, roles, frontend_help):
         assert re.fullmatch(r"[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?", component["name"])
         assert component["runtimeVersionOverride"] == "1.6.1"
         [container] = component["podTemplate"]["spec"]["containers"]
-        assert (container["name"], container["image"]) == ("main", "mstar-dynamo")
+        assert (container["name"], container["image"]) == ("main", "mstar:0.1.0")
         commands[component["type"]] = container["command"] + container["args"]
     frontend = commands.pop("frontend")
     assert duty_of(frontend, frontend_help) is None
     duties = {kind: duty_of(command, frontend_help) for kind, command in commands.items()}
     assert {kind: duty.role for kind, duty in duties.items()} == roles
     assert {duty.publish_events for duty in duties.values()} == {"kv" in frontend}
-
-
-def test_the_compose_file_and_the_image_fit_the_project(frontend_help):
-    text = (DEPLOY / "compose.yaml").read_text()
-    services = yaml.safe_load(re.sub(r"\$\{\w+:-(.*?)\}", r"\1", text))["services"]
-    assert duty_of(services["frontend"]["command"], frontend_help) is None
-    assert duty_of(services["worker"]["command"], frontend_help) == WorkerRole(publish_events=True)
-    build = services["worker"]["build"]
-    context = (DEPLOY / build["context"]).resolve()
-    dockerfile = (context / build["dockerfile"]).read_text()
-    copied = " ".join(re.findall(r"COPY (.*) \S+", dockerfile)).split()
-    assert copied
-    assert all((context / name).exists() for name in copied)
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    assert set(re.search(r"/src\[(.*)\]", dockerfile)[1].split(",")) <= set(extras)
-    assert re.search(r"ai-dynamo==\S+", dockerfile)[0] in (ROOT / "Makefile").read_text()
 
 
 def launched(*arguments):

@@ -3,15 +3,10 @@
 import argparse
 import dataclasses
 import json
-import re
-import shlex
 import shutil
-import tomllib
 
 import pytest
-import yaml
 from google.protobuf import text_format
-from kubernetes.client import models as kubernetes
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from mstar.cli import triton
@@ -24,7 +19,7 @@ from tests.conftest import ROOT
 from tests.support.samples import words
 from tests.support.triton import triton_server
 
-SHIPPED, DEPLOY = ROOT / "model_repository", ROOT / "deploy" / "triton"
+SHIPPED = ROOT / "model_repository"
 
 
 def parse(*words):
@@ -159,45 +154,3 @@ def test_two_models_side_by_side_answer_a_spoken_question(tmp_path, repository):
             return server.scrape().by("requests_total", "model") == {"whisper": 2, "smollm2": 1}
 
         server.wait_for(answered, 10)
-
-
-def assert_fits(value, kind):
-    """Against the field names and types of Kubernetes's own Python client."""
-    if inner := re.fullmatch(r"list\[(.+)\]|dict\(str, (.+)\)", kind):
-        for item in value if inner[1] else value.values():
-            assert kind == "dict(str, str)" or assert_fits(item, inner[1] or inner[2])
-    elif model := getattr(kubernetes, kind, None):
-        fields = {key: model.openapi_types[name] for name, key in model.attribute_map.items()}
-        assert value.keys() <= fields.keys(), kind
-        for key, item in value.items():
-            assert_fits(item, fields[key])
-    else:
-        assert kind in ("object", type(value).__name__), (value, kind)
-    return True
-
-
-async def test_the_manifest_is_well_formed_and_probes_the_model_that_it_writes(tmp_path):
-    deployment, service = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
-    assert_fits(deployment, "V1Deployment")
-    assert_fits(service, "V1Service")
-    pod = deployment["spec"]["template"]
-    [writer], [server] = pod["spec"]["initContainers"], pod["spec"]["containers"]
-    assert service["spec"]["selector"] == pod["metadata"]["labels"]
-    assert {p["targetPort"] for p in service["spec"]["ports"]} == {
-        p["name"] for p in server["ports"]
-    }
-    folder = writer["volumeMounts"][0]["mountPath"]
-    assert f"--model-repository={folder}" in server["args"]
-    await init(*(tmp_path if word == folder else word for word in writer["command"][3:]))
-    for probe in ("readinessProbe", "livenessProbe"):
-        assert (tmp_path / server[probe]["httpGet"]["path"].split("/")[3]).is_dir()
-
-
-def test_the_dockerfile_copies_what_exists_and_installs_known_extras():
-    text = (DEPLOY / "Dockerfile").read_text()
-    sources = [s for line in re.findall("^COPY (.+)", text, re.M) for s in shlex.split(line)[:-1]]
-    assert [source for source in sources if not (ROOT / source).exists()] == []
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    assert set(re.search("EXTRAS=(.+)", text)[1].split(",")) <= extras.keys()

@@ -4,6 +4,7 @@
 """
 
 import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -19,19 +20,30 @@ _SERVER = HOME / "carrier" / "pytriton" / "tritonserver"
 # That backend corrupts tensors under numpy 2, so it gets numpy 1 in front of our packages.
 _STUB_NUMPY = "numpy==1.26.4"
 _STUB_ENVIRONMENT = HOME / "stub-environment"
+_COMMAND = [str(_SERVER / "bin" / "tritonserver"), f"--backend-directory={_SERVER / 'backends'}"]
+# The stub takes the first python3 on the path, and must load that interpreter's own library.
+_PREFIXES = {
+    "PATH": str(_STUB_ENVIRONMENT / "bin"),
+    "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
+}
 
 
 def installed_server() -> tuple[list[str], dict[str, str]] | None:
     """The command and the environment variables that start the server installed here."""
     if not (HOME / "complete").exists():
         return None
-    command = [str(_SERVER / "bin" / "tritonserver"), f"--backend-directory={_SERVER / 'backends'}"]
-    # The stub takes the first python3 on the path, and must load that interpreter's own library.
-    libraries = [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]
-    return command, {
-        "PATH": f"{_STUB_ENVIRONMENT / 'bin'}:{os.environ.get('PATH', '')}",
-        "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),
-    }
+    paths = {name: [first, os.environ.get(name)] for name, first in _PREFIXES.items()}
+    return [*_COMMAND], {name: ":".join(filter(None, parts)) for name, parts in paths.items()}
+
+
+def write_command(folder: Path) -> None:
+    """A `tritonserver` that does the same from a shell. One that is already there stays."""
+    if (script := folder / "tritonserver").exists():
+        return
+    lines = [f'export {n}={shlex.quote(first)}"${{{n}:+:${n}}}"' for n, first in _PREFIXES.items()]
+    lines.append(f'[ -n "$MSTAR_PYTHON" ] || export MSTAR_PYTHON={shlex.quote(sys.executable)}')
+    script.write_text("\n".join(["#!/bin/sh", *lines, f'exec {shlex.join(_COMMAND)} "$@"\n']))
+    script.chmod(0o755)
 
 
 def install() -> None:
@@ -46,6 +58,7 @@ def install() -> None:
     packages = _STUB_ENVIRONMENT / "lib" / f"python{version}" / "site-packages"
     _pip_install(_STUB_NUMPY, packages)
     share_packages(Path(site.getsitepackages()[0]), packages)
+    write_command(Path(sysconfig.get_path("scripts")))
     (HOME / "complete").touch()
 
 

@@ -1,5 +1,5 @@
-# Dynamo's frontend and the mstar worker in one image. From the repository's root:
-#   docker build -f deploy/dynamo/Dockerfile -t mstar-dynamo .
+# One image for all three frontends. From the repository's root:
+#   docker build -f deploy/Dockerfile -t mstar:0.1.0 .
 
 # The devel image, since FlashInfer compiles its kernels with nvcc.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
@@ -10,15 +10,16 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/mstar
 ENV PATH=/opt/mstar/bin:$PATH PIP_NO_CACHE_DIR=1
-RUN pip install torch==2.13.0
+# The versions that the GPU tests have run with.
+RUN pip install torch==2.11.0 transformers==5.17.0 flashinfer-python==0.6.18
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY configs /src/configs
 COPY mstar /src/mstar
-# ai-dynamo asks for aisimulate, which the frontend does not use and which builds only with access
-# to NVIDIA's own index.
-RUN pip install '/src[cuda,metrics,mooncake,dynamo-frontend]' \
-    && pip install --no-deps ai-dynamo==1.6.1 \
+# mstar itself pins Dynamo and Triton. The kokoro and heic parts bring libraries under the GPL.
+ARG PARTS="cuda dynamo-frontend heic kokoro metrics mooncake otel triton"
+RUN pip install /src \
+    && mstar install $PARTS \
     && install --directory --owner ubuntu /home/ubuntu/.cache
 
 USER 1000
@@ -26,4 +27,5 @@ WORKDIR /home/ubuntu
 ENV HOME=/home/ubuntu
 # Weights and compiled kernels.
 VOLUME /home/ubuntu/.cache
-CMD ["python3", "-m", "mstar.integrations.dynamo", "--help"]
+EXPOSE 8000
+CMD ["mstar", "serve", "smolvlm", "--frontend", "standalone", "--enable-metrics"]
