@@ -156,7 +156,7 @@ def test_promtool_accepts_the_output_and_the_rules(every_series):
     # The contract fixes this one name, against Prometheus's custom.
     assert findings == 'mstar_kv_pages_total non-counter metrics should not have "_total" suffix\n'
     status, report = promtool("check", "config", MONITORING / "prometheus.yml")
-    assert (status, "8 rules found" in report) == (0, True)
+    assert (status, "9 rules found" in report) == (0, True)
 
 
 def test_each_query_is_valid_and_names_real_series(every_series, tmp_path):
