@@ -229,7 +229,8 @@ def test_each_tiling(kind, tokens, inputs, group):
 
 @pytest.mark.parametrize(("inputs", "group", "gated"), [(3200, 128, 0), (576, 64, 1), (200, 32, 0)])
 def test_one_token_errs_less_than_bfloat16_weights_would(inputs, group, gated):
-    matrix, x, bias = random_matrix("int4", 22, inputs, group), random(1, inputs), random(22)
+    # With few rows, the largest product of a SwiGLU would decide both norms by itself.
+    matrix, x, bias = random_matrix("int4", 90, inputs, group), random(1, inputs), random(90)
     x[0, 5] = 256
     finish, weight = ops.swiglu if gated else torch.clone, matrix.dequantize().cpu()
     expected, rounded = (finish(x @ w.T + bias) for w in (weight, weight.bfloat16().float()))

@@ -16,8 +16,8 @@ class Pointwise(Linear):
         self._saved_shape = (outputs, inputs, *[1] * axes)
 
     def shards(self, path: str) -> Shards:
-        yield from super().shards(path)
-        yield f"{path}.weight", Shard(self.weight.view(self._saved_shape), self._saved_shape)
+        as_saved = Shard(self.weight.view(self._saved_shape), self._saved_shape)
+        yield from (dict(super().shards(path)) | {f"{path}.weight": as_saved}).items()
 
 
 class Upsample(Linear):
