@@ -45,7 +45,9 @@ class _Source(Struct):
 
     def __post_init__(self) -> None:
         if self.file_id or not self.image_url:
-            raise ValueError("this server keeps no files for a file_id; send each picture as an image_url")
+            raise ValueError(
+                "this server keeps no files for a file_id; send each picture as an image_url"
+            )
 
 
 class ImageSources(Struct):

@@ -27,12 +27,10 @@ class Tiling(NamedTuple):
     stages: int
     columns: int
     warps: int
-    # Whether a further launch sums them instead, so that each program of `expand` need not.
-    sums_first: bool
 
 
 # By block size. A decode's program reads all that it needs at once, as latency sets its pace.
-TILINGS = {16: Tiling(512, 16, 1, 512, 8, False), 64: Tiling(128, 4, 3, 64, 4, False)}
+TILINGS = {16: Tiling(512, 16, 1, 512, 8), 64: Tiling(128, 4, 3, 64, 4)}
 
 
 @triton.jit
@@ -214,7 +212,7 @@ def shrink(x: Tensor, slots: LayerSlots, mapping: LoRAMapping) -> Tensor:
         x, a, shrunk, a.stride(0), a.shape[-1], span, *shared, depth, looks_up,
         num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=has_pdl(x.device),
     )  # fmt: skip
-    return shrunk.sum(1, keepdim=True) if tiling.sums_first else shrunk
+    return shrunk
 
 
 def expand(
