@@ -208,7 +208,7 @@ async def test_an_adapter_goes_around_packed_weights(tmp_path, monkeypatch, sche
 
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
     write_tiny_decoder(tmp_path / "base", "llama", num_hidden_layers=1, **sizes)
-    quantized, plain = quantize_folder(tmp_path / "base", scheme)
+    quantized, plain = quantize_folder(tmp_path / "base", tmp_path, scheme)
     base = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)
     models = {None: base, "a": write_adapter(base, tmp_path / "a")}
     monkeypatch.setattr(PackedLinearMethod, "packs_on_cpu", True)

@@ -134,7 +134,9 @@ async def test_parallel_layouts_match_transformers(saved, layout):
 async def test_two_ranks_divide_the_scales_and_adapters_of_linear_attention(tmp_path):
     """Each takes three runs of rows from in_proj_qkv, which begin inside blocks of scales."""
     tiny_model(folder := tmp_path / "model", "qwen3_5_moe").save_pretrained(folder)
-    quantized, plain = quantize_folder(folder, "fp8 block", "language_model.*_proj(_qkv|_z)?$")
+    quantized, plain = quantize_folder(
+        folder, tmp_path, "fp8 block", "language_model.*_proj(_qkv|_z)?$"
+    )
     targets = ["in_proj_qkv", "q_proj", "out_proj"]
     model = AutoModelForImageTextToText.from_pretrained(plain)
     oracle = Oracle(plain, write_adapter(model, tmp_path / "a", target_modules=targets))
