@@ -16,7 +16,7 @@ from mstar.engine.inputs.budget import Budget
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.graph.options import ChatOptions
-from mstar.integrations.dynamo import media, tokens
+from mstar.integrations.dynamo import media, text, tokens
 from mstar.integrations.kserve.service import Inference, Service
 from mstar.telemetry.scope import open_scope
 from tests.toys.studio import Studio
@@ -47,6 +47,10 @@ def engine(tmp_path_factory):
     return SimpleNamespace(model=model, submit=submit, generate=submit, **members)
 
 
+def token_chat(engine, name, request):
+    return tokens.token_chat(engine, name, SimpleNamespace(read=list), request)
+
+
 def dynamo_tokens(engine, fields):
     """Each field goes where Dynamo's frontend puts it. It has no place for the others."""
     rest = dict(fields)
@@ -66,12 +70,12 @@ def dynamo_tokens(engine, fields):
         "extra_args": {"sampling_options": take("allowed_token_ids")},
         "mm_processor_kwargs": rest,
     }
-    return anext(tokens.token_chat(engine, "m", request))
+    return anext(token_chat(engine, "m", request))
 
 
 def kserve(engine, fields):
     inputs = {"text_input": "Hi", "sampling_parameters": json.dumps(fields)}
-    tensors = {name: np.array([text.encode()], object) for name, text in inputs.items()}
+    tensors = {name: np.array([given.encode()], object) for name, given in inputs.items()}
     return anext(Service(engine).answer(Inference(tensors, {})))
 
 
@@ -82,7 +86,8 @@ def passed_through(fields):
 TEXT = {
     "chat": lambda e, f: chat_completion(e, "m", HELLO | f).whole(),
     "completions": lambda e, f: TextCompletion(e, "m", {"prompt": "Hi"} | f).whole(),
-    "dynamo text": lambda e, f: anext(media.text_chat(e, "m", HELLO | f)),
+    "dynamo text": lambda e, f: anext(text.text_chat(e, "m", HELLO | f)),
+    "dynamo completions": lambda e, f: anext(text.text_completion(e, "m", {"prompt": "Hi"} | f)),
     "dynamo tokens": dynamo_tokens,
     "kserve": kserve,
 }
@@ -131,7 +136,7 @@ async def test_dynamos_priority_is_negated(engine):
     hints = {"cache_salt": "a", "priority": 5}
     tokenized = {"token_ids": [1], "sampling_options": {}, "stop_conditions": {}, "routing": hints}
     chat = HELLO | {"nvext": {"cache_salt": "a", "agent_hints": {"priority": 5}}}
-    for translate, request in [(tokens.token_chat, tokenized), (media.text_chat, chat)]:
+    for translate, request in [(token_chat, tokenized), (text.text_chat, chat)]:
         with pytest.raises(Submitted) as raised:
             await anext(translate(engine, "m", request))
         assert raised.value.args == ({"cache_salt": "a", "priority": -5},)
