@@ -16,7 +16,8 @@ from mstar.engine.inputs.budget import Budget
 from mstar.errors import BadRequest
 from mstar.graph import Checkpoint
 from mstar.graph.options import ChatOptions
-from mstar.integrations.dynamo import media, text, tokens
+from mstar.integrations.dynamo import media, text_mode
+from mstar.integrations.dynamo.token_mode import handlers
 from mstar.integrations.kserve.service import Inference, Service
 from mstar.telemetry.scope import open_scope
 from tests.toys.studio import Studio
@@ -48,7 +49,7 @@ def engine(tmp_path_factory):
 
 
 def token_chat(engine, name, request):
-    return tokens.token_chat(engine, name, SimpleNamespace(read=list), request)
+    return handlers.token_chat(engine, name, SimpleNamespace(read=list), request)
 
 
 def dynamo_tokens(engine, fields):
@@ -86,8 +87,10 @@ def passed_through(fields):
 TEXT = {
     "chat": lambda e, f: chat_completion(e, "m", HELLO | f).whole(),
     "completions": lambda e, f: TextCompletion(e, "m", {"prompt": "Hi"} | f).whole(),
-    "dynamo text": lambda e, f: anext(text.text_chat(e, "m", HELLO | f)),
-    "dynamo completions": lambda e, f: anext(text.text_completion(e, "m", {"prompt": "Hi"} | f)),
+    "dynamo text": lambda e, f: anext(text_mode.text_chat(e, "m", HELLO | f)),
+    "dynamo completions": lambda e, f: anext(
+        text_mode.text_completion(e, "m", {"prompt": "Hi"} | f)
+    ),
     "dynamo tokens": dynamo_tokens,
     "kserve": kserve,
 }
@@ -136,7 +139,7 @@ async def test_dynamos_priority_is_negated(engine):
     hints = {"cache_salt": "a", "priority": 5}
     tokenized = {"token_ids": [1], "sampling_options": {}, "stop_conditions": {}, "routing": hints}
     chat = HELLO | {"nvext": {"cache_salt": "a", "agent_hints": {"priority": 5}}}
-    for translate, request in [(token_chat, tokenized), (text.text_chat, chat)]:
+    for translate, request in [(token_chat, tokenized), (text_mode.text_chat, chat)]:
         with pytest.raises(Submitted) as raised:
             await anext(translate(engine, "m", request))
         assert raised.value.args == ({"cache_salt": "a", "priority": -5},)

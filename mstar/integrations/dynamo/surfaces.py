@@ -28,12 +28,12 @@ from mstar.errors import StartupError, writing_to
 from mstar.graph import Model, TextModel
 from mstar.integrations.dynamo import media
 from mstar.integrations.dynamo.peers import sign_card
-from mstar.integrations.dynamo.refusals import frontend_tokenizer, with_refusals
 from mstar.integrations.dynamo.roles import WorkerRole
-from mstar.integrations.dynamo.template import chat_template
 from mstar.integrations.dynamo.tensors import tensor_config, tensors
-from mstar.integrations.dynamo.text import text_chat, text_completion
-from mstar.integrations.dynamo.tokens import TokenPrompts, hand_off, token_chat
+from mstar.integrations.dynamo.text_mode import text_chat, text_completion
+from mstar.integrations.dynamo.token_mode.handlers import TokenPrompts, hand_off, token_chat
+from mstar.integrations.dynamo.token_mode.refusals import frontend_tokenizer, with_refusals
+from mstar.integrations.dynamo.token_mode.template import chat_template
 from mstar.integrations.kserve.service import Service
 from mstar.processing.tokenizer_loader import has_tokenizer
 from mstar.processing.transformers_cache import cache_folder

@@ -1,4 +1,4 @@
-"""Token mode, where the frontend applies the chat template, tokenizes and detokenizes."""
+"""Answers a request that comes as token ids, or hands it off to the next role."""
 
 import contextlib
 from collections.abc import AsyncGenerator
@@ -12,9 +12,9 @@ from mstar.engine import Engine
 from mstar.errors import BadRequest
 from mstar.graph import Model
 from mstar.graph.template_options import asks_to_think
-from mstar.integrations.dynamo.mistral import MistralRewriter
-from mstar.integrations.dynamo.refusals import Refusals
-from mstar.integrations.dynamo.text import extra_fields, scheduling_fields
+from mstar.integrations.dynamo.text_mode import extra_fields, scheduling_fields
+from mstar.integrations.dynamo.token_mode.mistral import MistralRewriter
+from mstar.integrations.dynamo.token_mode.refusals import Refusals
 from mstar.protocol import Chunk, GenerateRequest, Media, Message, Usage
 
 _HANDOFF = "mstar_handoff"

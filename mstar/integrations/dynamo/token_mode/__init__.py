@@ -1,0 +1,1 @@
+"""Token mode, where the frontend applies the chat template, tokenizes and detokenizes."""
