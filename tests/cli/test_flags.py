@@ -54,7 +54,8 @@ def test_the_metrics_and_http_examples_run(server):
     )
     assert server.wait_for(lambda: " Request profile: " in server.log(), 10)
     for script in examples("reference/http-api.md", "bash"):
-        assert '"finish_reason"' in run_against(server, script)
+        expected = '"prompt":' if "/detokenize" in script else '"finish_reason"'
+        assert expected in run_against(server, script)
 
 
 @pytest.mark.slow

@@ -374,7 +374,16 @@ def test_actions_travel_as_tensors(tmp_path):
         state = np.float32([[1, 2, 3], [4, 5, 6]])
         asked = {"robot_state": state, "image_pixels": np.full((1, 4, 5, 3), 200, np.uint8)}
         asked["output_modalities"] = ["text", "image", "action"]
-        reply = arrays(client.infer("studio", tensors(**asked), parameters={"max_tokens": 2}))
+
+        def attempt():
+            try:
+                return client.infer("studio", tensors(**asked), parameters={"max_tokens": 2})
+            except InferenceServerException as error:
+                # The frontend finds a surface's card a moment before its endpoint.
+                if error.status() != "StatusCode.UNAVAILABLE":
+                    raise
+
+        reply = arrays(dynamo.frontend.wait_for(attempt, 30))
         np.testing.assert_array_equal(reply["action_output"], [2 * state, 4 * state])
         assert reply["text_output"].tolist() == [b"5x4 picture"]
         assert (reply["image_output"].shape, reply["image_output"].min() >= 100) == (

@@ -61,7 +61,7 @@ _FINE_TUNES = {
     "bagel": partial(
         fine_tunes.one_layer, "language_model.model.layers.0.mlp_moe_gen.down_proj", 160, 96
     ),
-    "pi05": partial(fine_tunes.one_layer, "expert.layers.0.mlp.down_proj", 192, 64),
+    "pi05": partial(fine_tunes.one_layer, "dit.layers.0.mlp.down_proj", 192, 64),
 }
 
 

@@ -4,6 +4,7 @@ This finds a layer whose weight a family reads or rewrites without `refuse_lora`
 """
 
 import asyncio
+import itertools
 import json
 
 import numpy as np
@@ -41,7 +42,8 @@ async def answer(engine, family, adapter):
             engine, *parts, outputs=[modality], adapter=adapter, **options
         ):
             if modality == "text":
-                own += [*chunk.token_ids, *(entry.chosen for entry in chunk.logprobs)]
+                for token, entry in itertools.zip_longest(chunk.token_ids, chunk.logprobs):
+                    own += [token, entry.chosen] if entry else [token]
             elif chunk.data and modality == "image":
                 own += list(np.frombuffer(pixels(chunk.data), np.uint8) / 512)
             elif chunk.data and modality == "audio":

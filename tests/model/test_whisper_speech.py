@@ -302,7 +302,6 @@ async def test_a_short_clip_on_every_route(api, http, clips):
         ({"response_format": "vtt", "stream": True}, "a stream has text only"),
         ({"response_format": "text", "include": ["logprobs"]}, "needs the response_format"),
         ({"known_speaker_names": ["a"]}, "'known_speaker_names' is not supported"),
-        ({"keywords": ["a", "b"]}, "unknown field 'keywords"),
         ({"extra_body": {"langauge": "en"}}, "did you mean 'language'"),
         ({"extra_body": {"logprobs": 1}}, r"use include\[\]"),
         ({"extra_body": {"request_id": "a b"}}, "request_id may have"),

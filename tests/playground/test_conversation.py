@@ -95,7 +95,7 @@ async def server_at(port, engine, name, key=""):
 async def test_pressing_a_button_twice_acts_once(browser, studio, gate):
     async with playground_of(browser, studio) as page:
         panel = await open_panel(page, "Chat")
-        await panel.get_by_label("Message").fill("Hello")
+        await panel.get_by_label("Message", exact=True).fill("Hello")
         button = panel.get_by_role("button", name="Send")
         await button.dblclick()
         await reached(gate)
@@ -121,7 +121,7 @@ async def test_a_stop_before_the_first_word_gives_the_message_back(browser, stud
         await attach(panel, PICTURE)
         await send(panel, "Look")
         await reached(gate)
-        await panel.get_by_label("Message").fill("closely")
+        await panel.get_by_label("Message", exact=True).fill("closely")
         await panel.get_by_role("button", name="Stop").click()
         await expect(panel.get_by_role("article")).to_have_count(0)
         await expect(panel.get_by_role("status")).to_contain_text("Your message is back")
@@ -184,7 +184,7 @@ async def test_the_page_follows_restarts_with_another_key_or_model(browser, stud
             await send(panel, "Two")
             await expect(page.get_by_label("API key")).to_be_focused()
             await page.keyboard.type("new\n")
-            await expect(panel.get_by_label("Message")).to_have_value("Two")
+            await expect(panel.get_by_label("Message", exact=True)).to_have_value("Two")
             await expect(panel).not_to_contain_text("401")
             assert len(await sent_messages(panel, page.keyboard.press("Enter"))) == 3
             await last_reply(panel, 2)
@@ -214,7 +214,7 @@ async def test_a_full_context_says_so_and_offers_a_way_on(browser, llama):
         panel = await open_panel(page, "Chat", max_output_tokens=2)
         for text in ("x y " * 200, "x y " * 20_000):
             await send(panel, text)
-            await expect(panel.get_by_label("Message")).to_have_value(text)
+            await expect(panel.get_by_label("Message", exact=True)).to_have_value(text)
             await expect(panel.get_by_role("alert").last).to_contain_text("Send less at once")
         await panel.get_by_role("button", name="Clear").click()
 

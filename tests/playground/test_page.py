@@ -147,7 +147,7 @@ async def test_markup_stays_text_and_errors_are_plain(browser, studio):
         await expect(reply.get_by_role("alert")).to_have_text(
             re.compile(r"image “<i>a.png”.* \(400\)")
         )
-        await expect(panel.get_by_label("Message")).to_have_value(MARKUP)
+        await expect(panel.get_by_label("Message", exact=True)).to_have_value(MARKUP)
 
         sound = recording(tone(0.5), 16_000)
         await attach(panel, {"name": "tone.wav", "mimeType": "audio/wav", "buffer": sound})
@@ -174,7 +174,7 @@ async def test_a_key_and_a_keyboard_are_enough_on_a_narrow_screen(browser, studi
         await page.keyboard.type("wrong\n")
         await expect(page.get_by_role("alert")).to_have_text("The server refused that key.")
         await page.keyboard.type("clé\n")
-        await expect(page.get_by_label("Message")).to_be_focused()
+        await expect(page.get_by_label("Message", exact=True)).to_be_focused()
         await page.keyboard.insert_text("long" * 40)
         await page.keyboard.press("Enter")
         await expect(await last_reply(page.get_by_role("tabpanel"))).to_contain_text("long" * 40)

@@ -304,7 +304,9 @@ async def test_a_failure_after_the_start_raises_in_the_stream(client, engine):
     events = await client.chat.completions.create(
         model="test", messages=HELLO, n=2, stream=True, extra_body={"ignore_eos": True}
     )
-    assert engine.abort(f"{(await anext(events)).id}-1")
+    await anext(events)
+    _, second_choice = engine._open
+    assert engine.abort(second_choice)
     with pytest.raises(openai.APIError, match="aborted") as raised:
         _ = [event async for event in events]
     ErrorObject.model_validate(raised.value.body, strict=True)

@@ -60,9 +60,10 @@ if input():
     with start(script) as process:
         assert process.stdout.readline() == "done\n"
         if is_read_later:
-            *lines, notice, last = process.communicate("more\n")[1].splitlines()
-            assert f"Dropped {12_000 - len(lines)} log lines" in notice
-            assert last.endswith(" INFO last")
+            written = process.communicate("more\n")[1]
+            dropped = sum(map(int, re.findall(r"Dropped (\d+) log lines", written)))
+            assert 0 < dropped == 12_000 - written.count("x" * 100)
+            assert written.endswith(" INFO last\n")
         else:
             print(file=process.stdin, flush=True)
         assert process.wait(30) == 0

@@ -25,7 +25,7 @@ class Network(torch.nn.Module):
     def paint(self, batch):
         if any(batch["poisoned"]):
             raise ValueError("a poisoned row")
-        grain = (batch.noise(3).abs() * 8).to(torch.uint8).cpu().numpy()
+        grain = (batch.noise(3).abs().clamp(max=3) * 8).to(torch.uint8).cpu().numpy()
         return [
             np.asarray(canvas) // 2 + row
             for canvas, row in zip(batch["canvas"], grain, strict=True)

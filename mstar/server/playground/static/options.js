@@ -4,7 +4,7 @@ import { el, labelled } from "./dom.js";
 
 // These have controls of their own, or give results that the page does not show.
 const LEFT_OUT = ["voice", "logprobs", "timestamps", "tools", "tool_choice", "parallel_tool_calls"];
-const GENERAL = ["seed", "prefix_cache"];
+const GENERAL = ["seed", "prefix_cache", "cache_salt", "priority"];
 
 function control({ name, kind, choices, default: usual }) {
   if (kind === "choice") {
