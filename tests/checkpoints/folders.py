@@ -34,7 +34,12 @@ def write_configs(folder, family, **changes):
 def fresh_model(folder, family):
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(folder)
-    return getattr(transformers, CLASSES[family])(config).requires_grad_(False).eval()
+    model = getattr(transformers, CLASSES[family])(config).requires_grad_(False).eval()
+    for name, parameter in model.named_parameters():
+        # transformers leaves the Talker's experts as they were in memory, which may be NaN.
+        if name.startswith("talker.") and (".experts." in name or ".mlp.gate." in name):
+            parameter.normal_(std=0.02)
+    return model
 
 
 def theirs(folder, family):

@@ -70,6 +70,7 @@ async def test_abort_by_id_and_reuse_of_the_id(engine):
     assert await chunks_of(engine, request_id="a.1")
 
 
+@pytest.mark.slow
 async def test_a_timeout_stops_the_work(engine):
     with pytest.raises(RequestError, match="timed out after 5 s"):
         await chunks_of(engine, fault="endless")

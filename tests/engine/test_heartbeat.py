@@ -14,6 +14,7 @@ MODEL = "tests.toys.sleeper:Sleeper"
 IMPATIENT = {"heartbeat_timeout_s": LONG_SECONDS / 3}
 
 
+@pytest.mark.slow
 async def test_work_that_takes_long_raises_no_alarm():
     async with engine_for(MODEL, "tiny", **IMPATIENT) as engine:
         for act in ("compute", "compile"):

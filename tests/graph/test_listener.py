@@ -79,6 +79,7 @@ async def test_bad_input_ends_the_call(engine):
         await anext(call.chunks())
 
 
+@pytest.mark.slow
 async def test_input_restarts_the_timeout(engine):
     call = await engine.open_call(request_for())
     for frame in FRAMES[:3]:

@@ -332,6 +332,7 @@ async def test_a_repeated_prompt_hits_the_prefix_cache(engine):
     assert await hits() == before
 
 
+@pytest.mark.slow
 async def test_32_requests_finish_in_a_pool_for_4(engine, reference):
     async def crowd(engine):
         asked = (

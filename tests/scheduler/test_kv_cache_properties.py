@@ -242,6 +242,7 @@ def simulate(seed, slots=64, runner_type=TokenRunner, program=program, pool=full
     return scheduler.counters + runner.counters
 
 
+@pytest.mark.slow
 def test_every_request_is_right_and_every_page_comes_back():
     totals = sum(map(simulate, range(300)), Counter())
     assert min(totals[name] for name in ("offloads", "recomputes", "prefix_hit_tokens")) > 100

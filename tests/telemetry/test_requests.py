@@ -58,6 +58,7 @@ async def until(condition, seconds=5):
         await asyncio.sleep(0.01)
 
 
+@pytest.mark.slow
 async def test_a_scripted_run(engine, http):
     start = await reported(engine)
     assert start("requests_total") == start("step_seconds_count") == 0, "warm-ups do not count"

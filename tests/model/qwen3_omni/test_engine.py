@@ -291,6 +291,7 @@ async def test_bad_requests_name_their_cause(engine, parts, outputs, options, ca
         await chunks_of(engine, *parts, outputs=outputs, **options)
 
 
+@pytest.mark.slow
 async def test_two_workers_match_with_graphs_and_a_cache_that_runs_out(oracle, expected, capfd):
     """`split` has these groups too."""
     config = {

@@ -55,6 +55,7 @@ def test_what_cannot_be_served_stops_the_start(tmp_path, edit, cause):
         Deployment(parse_config({"model": "qwen3_omni"}), checkpoint)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 @pytest.mark.parametrize("device", DEVICES)
 async def test_in_bfloat16_it_errs_no_more_than_transformers(oracle, device, capfd):
