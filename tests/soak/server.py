@@ -71,13 +71,8 @@ class Server(Running):
         return named | {f"worker {rank}": worker for rank, worker in enumerate(self.ranks())}
 
     def tracebacks(self):
-        """Dynamo prints one for every error that a handler reports, with the error's cause."""
         log = self.log()
-        if self.frontend == "dynamo":
-            marks = ("A Dynamo request failed", "Preparing a request failed", "never retrieved")
-        else:
-            marks = ("Traceback",)
-        return "".join(log[log.find(mark) :][:3000] for mark in marks if mark in log)
+        return log[log.find("Traceback") :][:3000] if "Traceback" in log else ""
 
 
 @contextlib.asynccontextmanager
